@@ -1,0 +1,69 @@
+"""What one attention site computes, apart from its sizes and from how it was spelled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from inductor_ext.ir.expr import PROB, Expr
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The query, the key or the value, as `[*batch, length, width]`."""
+
+    dtype: torch.dtype
+    width: int
+    # One entry per batch axis. False: the operand has size 1 there and is shared, as keys are by grouped heads.
+    spans: tuple[bool, ...]
+    needs_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A tensor that exactly one distinct `load` reads. A tensor read in two ways takes two slots."""
+
+    dtype: torch.dtype
+    rank: int
+    needs_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`dropout(weight(softmax_j(score(q_i . k_j)))) @ v`, at each position of the batch axes.
+
+    The query and the key share a dtype. The output has the value's.
+    """
+
+    query: Operand
+    key: Operand
+    value: Operand
+    score: Expr
+    # Linear in `prob`: head masks, or a fill with zeros after the softmax.
+    weight: Expr = PROB
+    # One more logit in each row's softmax, with no value. It does not depend on the key or the score.
+    sink: Expr | None = None
+    captured: tuple[Captured, ...] = ()
+    params: int = 0
+    dropout: float = 0.0
+    # A row wholly at -inf has NaN probabilities by hand, and zeros in SDPA and flex.
+    zero_dead_rows: bool = False
+    # Also give each row's largest score, and its log-sum-exp in natural units with a gradient.
+    returns_lse: bool = False
+    # Whether the user allowed TF32 for float32 products.
+    tf32: bool = False
+
+    @property
+    def batch_rank(self) -> int:
+        return len(self.query.spans)
+
+    @property
+    def needs_grad(self) -> bool:
+        return any(part.needs_grad for part in (self.query, self.key, self.value)) or any(
+            tensor.needs_grad for tensor in self.captured
+        )
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.score, self.weight) if self.sink is None else (self.score, self.weight, self.sink)

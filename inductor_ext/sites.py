@@ -1,0 +1,52 @@
+"""What is known about each attention site of this process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["matched", "fused", "rejected", "declined"]
+
+
+@dataclass
+class Check:
+    """The guard's verdict on one tensor at one step. Errors are shares of the reference's size."""
+
+    step: int
+    tensor: str  # "output", "lse", "grad_query", "grad_key", "grad_value", "grad_t0", ...
+    policy: str
+    measure: str  # the one nearest its limit: "norm", "max" or "non-finite"
+    error: float
+    eager_error: float
+    limit: float
+    passed: bool
+
+
+@dataclass
+class Site:
+    status: Status
+    reason: str
+    source: str  # file:line of the softmax, or of the SDPA or flex call
+    kernel: str | None = None
+    id: str = ""
+    code: str = ""  # the text of the source line
+    module: str = ""  # path of the enclosing module, such as "transformer.h.0.attn"
+    kind: str = "softmax"  # "softmax", "sdpa" or "flex"
+    device: str = ""
+    # For a declined site: file:line and text of the operation that stopped the match, and what to change.
+    stopped_at: str = ""
+    stopped_code: str = ""
+    advice: str = ""
+    operands: dict[str, str] = field(default_factory=dict)  # "query": "bfloat16[2, 4, 128, 64]"
+    chain: list[str] = field(default_factory=list)  # the operations that matched, in order
+    formula: dict[str, str] = field(default_factory=dict)  # "score", and "weight", "sink", "dropout" if any
+    calls: int = 0
+    # Of the block map at the latest check: "empty", "partial" and "full" counts, "tile_rows" and "tile_cols".
+    tiles: dict[str, int] = field(default_factory=dict)
+    tile_picture: list[str] = field(default_factory=list)  # rows of "." (empty), "+" (partial), "#" (full)
+    # Each has "pass", "name", "ms" (None if it was not timed or did not fit) and "chosen".
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+    latest: dict[str, Check] = field(default_factory=dict)  # by tensor
+    worst: dict[str, Check] = field(default_factory=dict)
+    history: list[Check] = field(default_factory=list)  # bounded: older entries are thinned
+    notes: list[str] = field(default_factory=list)
