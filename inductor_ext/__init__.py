@@ -1,0 +1,88 @@
+"""Fused, checked attention for torch.compile: `torch.compile(model, backend="inductor_ext")`.
+
+Importing this package imports no torch and changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from inductor_ext.errors import (
+    FusionRejectedError,
+    FusionRejectedWarning,
+    InductorExtError,
+    InductorExtWarning,
+    KernelBuildError,
+)
+from inductor_ext.flags import FlagError, config
+from inductor_ext.sites import Site
+from inductor_ext.versions import require_torch
+
+if TYPE_CHECKING:
+    from inductor_ext.reporting import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "FlagError",
+    "FusionRejectedError",
+    "FusionRejectedWarning",
+    "InductorExtError",
+    "InductorExtWarning",
+    "KernelBuildError",
+    "Site",
+    "config",
+    "disable",
+    "enable",
+    "explain",
+    "recheck",
+    "report",
+    "reset",
+]
+
+
+def enable() -> None:
+    """Make a plain `torch.compile(model)` fuse attention too, for code that names no backend."""
+    require_torch()
+    from inductor_ext import backend
+
+    backend.enable()
+
+
+def disable() -> None:
+    """Undo `enable()`."""
+    require_torch()
+    from inductor_ext import backend
+
+    backend.disable()
+
+
+def report() -> Report:
+    """A snapshot of every attention site that this process has compiled."""
+    from inductor_ext import registry
+    from inductor_ext.reporting import Report
+
+    return Report(registry.sites())
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """The sites of `fn(*args, **kwargs)`, from matching alone. Needs no GPU."""
+    require_torch()
+    from inductor_ext import backend
+    from inductor_ext.reporting import Report
+
+    return Report(backend.explain_sites(fn, *args, **kwargs))
+
+
+def recheck() -> None:
+    """Have the guard check every site on its next call."""
+    from inductor_ext import registry
+
+    registry.recheck()
+
+
+def reset() -> None:
+    """Forget all sites and the guard's verdicts on them."""
+    from inductor_ext import registry
+
+    registry.reset()

@@ -1,0 +1,1 @@
+"""The `inductor-ext` command."""

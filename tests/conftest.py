@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it is imported, which torch._dynamo does.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import inductor_ext  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture
+def device():
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    try:
+        from inductor_ext.entry import register
+
+        register()
+        inductor_ext.reset()
+    except ImportError:
+        pass
