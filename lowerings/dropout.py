@@ -1,0 +1,73 @@
+"""The dropout mask: a counter hash, once as kernel code and once in torch.
+
+A pair is kept where `row_word * key_word * batch_word`, modulo 2^32, reaches a threshold. The words are odd and
+each depends on one position, so a tile costs one multiplication and one comparison an element, in any layout.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inductor_ext.lowerings.printer import Printer
+
+WORD = 2**32 - 1
+# Odd multipliers below 2^31, so that they are int32 literals and products fit int64.
+MIXERS = (0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D)
+STEPS = {"i": 0x61C88647, "j": 0x3C6EF373, "bi": 0x297A2D39}
+
+
+def threshold(p: float) -> int:
+    return min(round(p * 2**31), 2**31 - 1)
+
+
+def _mixed(x: Tensor) -> Tensor:
+    for multiplier in MIXERS:
+        x = (x ^ (x >> 16)) * multiplier & WORD
+    return x ^ (x >> 16)
+
+
+def dropout_keep(
+    seed: Tensor, p: float, batch_index: Tensor, rows: Tensor, cols: Tensor, queries: int, keys: int
+) -> Tensor:
+    """The kernels' mask at the given int64 positions. It does not depend on the lengths."""
+    seed = seed.reshape(())
+    row_key = _mixed(seed & WORD)
+    col_key = _mixed((seed >> 32 & WORD) ^ row_key)
+
+    def word(position: Tensor, axis: str, key: Tensor) -> Tensor:
+        x = ((position & WORD) * STEPS[axis] + key) & WORD
+        return (_mixed(x) if axis == "bi" else x ^ (x >> 15)) | 1
+
+    def times(a: Tensor, b: Tensor) -> Tensor:
+        return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
+
+    product = times(times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
+    return (product >> 1 >= threshold(p)) & torch.tensor(p < 1, device=product.device)
+
+
+def _print_mixed(printer: Printer, x: str) -> str:
+    for multiplier in MIXERS:
+        x = printer.let(f"({x} ^ ({x} >> 16)) * {multiplier}")
+    return printer.let(f"{x} ^ ({x} >> 16)")
+
+
+def _print_word(printer: Printer, axis: str, key: str) -> str:
+    x = printer.let(f"{axis}.to({printer.dialect.ns}.uint32) * {STEPS[axis]} + {key}")
+    return printer.let(f"{_print_mixed(printer, x)} | 1" if axis == "bi" else f"({x} ^ ({x} >> 15)) | 1")
+
+
+def print_outer(printer: Printer, outer: str) -> tuple[str, str]:
+    """The words that a loop over the other axis shares, multiplied, and the key of that other axis."""
+    ns = printer.dialect.ns
+    seed = printer.let(f"{ns}.load(SEED)")
+    row_key = _print_mixed(printer, printer.let(f"{seed}.to({ns}.uint32)"))
+    col_key = _print_mixed(printer, printer.let(f"({seed} >> 32).to({ns}.uint32) ^ {row_key}"))
+    own, other = (row_key, col_key) if outer == "i" else (col_key, row_key)
+    return printer.let(f"{_print_word(printer, outer, own)} * {_print_word(printer, 'bi', col_key)}"), other
+
+
+def print_keep(printer: Printer, p: float, inner: str, shared: tuple[str, str]) -> str:
+    words, key = shared
+    product = printer.let(f"{words} * {_print_word(printer, inner, key)}")
+    return printer.let(f"{product} >= {2 * threshold(p)}" if p < 1 else f"{product} == 0")

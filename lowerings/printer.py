@@ -1,0 +1,250 @@
+"""Prints expressions as elementwise statements that are valid in both Triton and Gluon."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import sympy
+import torch
+
+from inductor_ext.ir import KEY, QUERY, Expr
+from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, FLOAT, INT, apply, index
+from inductor_ext.ir.index import FloorDiv, Mod
+from inductor_ext.lowerings import algebra
+from inductor_ext.lowerings.primitives import spelled_out
+from inductor_ext.lowerings.recipe import plain_axis
+
+BLOCK = 128  # the side of a block of the block map; no tile crosses one
+NARROW = 2**24  # unless a call is wide, positions and parameters are smaller than this
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "trunc_divide": "//", "fmod": "%"},
+    **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+EXTREMES = {"maximum": "maximum", "clamp_min": "maximum", "minimum": "minimum", "clamp_max": "minimum"}
+STARTS = {
+    QUERY: sympy.Symbol("i0", integer=True, nonnegative=True),
+    KEY: sympy.Symbol("j0", integer=True, nonnegative=True),
+}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    ns: str = "tl"
+    # The interpreter has no inline assembly, and neither rounds to bfloat16 nor computes in it.
+    interpreted: bool = False
+    wide: bool = False
+    fast_tanh: bool = False
+
+    def widen(self, text: str, dtype: torch.dtype) -> str:
+        """Floats of `dtype` as float32."""
+        ns = self.ns
+        if dtype == torch.bfloat16 and self.interpreted:
+            return f"({text}.to({ns}.uint16, bitcast=True).to({ns}.uint32) << 16).to({ns}.float32, bitcast=True)"
+        return text if dtype == torch.float32 else f"{text}.to({ns}.float32)"
+
+    def narrow(self, name: str, dtype: torch.dtype) -> str:
+        """The float32 variable `name` as the nearest floats of `dtype`."""
+        ns = self.ns
+        if dtype == torch.bfloat16 and self.interpreted:
+            bits = f"{name}.to({ns}.uint32, bitcast=True)"
+            nearest = f"{ns}.where({name} == {name}, ({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16, 0x7FC0)"
+            return f"{nearest}.to({ns}.uint16).to({ns}.bfloat16, bitcast=True)"
+        return name if dtype == torch.float32 else f"{name}.to({ns}.{type_name(dtype)})"
+
+
+def uniform(value: sympy.Expr) -> sympy.Expr:
+    """Rewrites quotients that cannot change within a block in terms of the tile's start, a scalar."""
+
+    def is_block_number(node: sympy.Expr) -> bool:
+        return isinstance(node, FloorDiv) and node.args[0] in STARTS and node.args[1].is_Integer
+
+    def of_start(node: sympy.Expr) -> sympy.Expr:
+        return node if node.args[1] % BLOCK else FloorDiv(STARTS[node.args[0]], node.args[1])
+
+    return value.replace(is_block_number, of_start)
+
+
+def names_in(node: Expr) -> set[str]:
+    """The positions and parameters that the printed form of `node` reads."""
+    parts = (uniform(part.value) for part in node.walk() if part.op == "index")
+    return {symbol.name for part in parts for symbol in part.free_symbols}
+
+
+@dataclass
+class Printer:
+    """One scope. Each node is printed once; `fork` opens an inner scope that reuses what is already there."""
+
+    dialect: Dialect
+    dtypes: Sequence[torch.dtype]  # of the captured tensors
+    # By position: the condition under which its lanes are real. Loads that depend on it are masked by that.
+    bounds: dict[str, str] = field(default_factory=dict)
+    names: dict[Expr, str] = field(default_factory=dict)
+    # For integers held as int32, a bound on their size.
+    sizes: dict[str, float] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+    counter: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    def fork(self, **bounds: str | None) -> Printer:
+        merged = {name: text for name, text in {**self.bounds, **bounds}.items() if text}
+        return replace(self, bounds=merged, names=dict(self.names), lines=[])
+
+    def take(self) -> str:
+        """The statements printed since the last call."""
+        text, self.lines = "\n".join(self.lines), []
+        return text
+
+    def let(self, text: str, size: float = math.inf) -> str:
+        name = f"_{next(self.counter)}"
+        self.lines.append(f"{name} = {text}")
+        self.sizes[name] = size
+        return name
+
+    def define(self, name: str, node: Expr) -> None:
+        self.lines.append(f"{name} = {self.emit(node)}")
+
+    def emit(self, node: Expr) -> str:
+        """The name of a variable that holds `node`."""
+        if node not in self.names:
+            self.names[node] = self._print(node)
+        return self.names[node]
+
+    def _print(self, node: Expr) -> str:
+        ns = self.dialect.ns
+        if node.op == "tanh" and self.dialect.fast_tanh:
+            arguments = f'"=f,f", [{self.emit(node.args[0])}], dtype={ns}.float32, is_pure=True, pack=1'
+            return self.let(f'{ns}.inline_asm_elementwise("tanh.approx.f32 $0, $1;", {arguments})')
+        if (simpler := spelled_out(node)) is not None:
+            return self.emit(simpler)
+        if node.op in ("score", "prob"):
+            return node.value or {"score": "s", "prob": "p"}[node.op]
+        if node.op == "const":
+            return self._constant(node.value)
+        if node.op == "index":
+            return self._index(uniform(node.value))
+        if node.op == "load":
+            return self._load(node)
+        if node.op in ("cast", "round_to", "absorb", "wrap"):
+            return self._convert(node)
+        args = [self.emit(arg) for arg in node.args]
+        return (
+            self._integer(node.op, args) if node.dtype == INT else self.let(self._operator(node.op, node.dtype, args))
+        )
+
+    def _operator(self, op: str, dtype: torch.dtype, args: list[str]) -> str:
+        ns = self.dialect.ns
+        if op == "div":
+            return f"{ns}.div_rn({args[0]}, {args[1]})" if not self.dialect.fast_tanh else f"{args[0]} / {args[1]}"
+        if op in INFIX:
+            return f"{args[0]} {INFIX[op]} {args[1]}"
+        if op in ("neg", "not"):
+            return f"-{args[0]}" if op == "neg" else f"{args[0]} == 0" if dtype == BOOL else f"~{args[0]}"
+        if op in EXTREMES:
+            nan = ", propagate_nan=tl.PropagateNan.ALL" if dtype == FLOAT else ""
+            return f"{ns}.{EXTREMES[op]}({args[0]}, {args[1]}{nan})"
+        return f"{ns}.{op}({', '.join(args)})"
+
+    def _constant(self, value: float) -> str:
+        if isinstance(value, bool):
+            return self.let(repr(value))
+        value = algebra.rounded(value)
+        if not math.isfinite(value):
+            return self.let(f'float("{value}")')
+        name = self.let(repr(value))
+        # Triton takes a subnormal literal for a float64.
+        return self.let(f"{name}.to({self.dialect.ns}.float32)") if 0 < abs(value) < 2**-126 else name
+
+    def _long(self, name: str) -> str:
+        return self.let(f"{name}.to({self.dialect.ns}.int64)") if self.sizes.get(name, 0) < math.inf else name
+
+    def _integer(self, op: str, args: list[str]) -> str:
+        """Integer arithmetic: in int32 where the result provably fits, else in int64."""
+        sizes = [self.sizes[arg] for arg in args[op == "where" :]]
+        if op in ("add", "sub", "mul", "shift_left", "shift_right"):
+            size = sum(sizes) if op in ("add", "sub") else math.prod(sizes) if op == "mul" else math.inf
+        else:
+            size = max(sizes) * (2 if op in ("and", "or", "xor", "not") else 1)
+        if not size < 2**31:
+            size, args = math.inf, [arg if op == "where" and not n else self._long(arg) for n, arg in enumerate(args)]
+        return self.let(self._operator(op, INT, args), size)
+
+    def _index(self, value: sympy.Expr) -> str:
+        if value.is_Integer:
+            name = self.let(str(value), max(abs(int(value)), 1))
+            return name if abs(value) < 2**31 else self._long(name)
+        if value.is_Symbol:
+            self.sizes[value.name] = NARROW
+            return self._long(value.name) if self.dialect.wide else value.name
+        if isinstance(value, (FloorDiv, Mod)):
+            plain = value.args[0].is_nonnegative and value.args[1].is_nonnegative
+            ops = ("trunc_divide", "floor_divide") if isinstance(value, FloorDiv) else ("fmod", "remainder")
+            return self.emit(apply(ops[not plain], *map(index, value.args)))
+        if value.is_Pow:
+            return self.emit(apply("pow", *map(index, value.args)))
+        # Scalars first, then each axis, so that as few operations as possible touch a whole tile.
+        parts = sorted(value.args, key=lambda part: (part.has(QUERY) + 2 * part.has(KEY), str(part)))
+        op = {sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum"}[value.func]
+        return self.emit(apply(op, index(value.func(*parts[:-1])), index(parts[-1])))
+
+    def _convert(self, node: Expr) -> str:
+        ns, source = self.dialect.ns, node.args[0]
+        if node.op == "cast" and node.dtype == FLOAT and (halves := self._as_difference(source)):
+            return self.emit(apply("add", *(Expr("cast", FLOAT, (half,)) for half in halves)))
+        x = self.emit(source)
+        if node.op == "cast":
+            if node.dtype == source.dtype:
+                return x
+            if node.dtype == INT and source.dtype == BOOL:
+                return self.let(f"{x}.to({ns}.int32)", 1)
+            return self.let(f"{x} != 0" if node.dtype == BOOL else f"{x}.to({ns}.{type_name(node.dtype)})")
+        if node.op == "wrap":
+            return self._held(f"{x}.to({ns}.{type_name(node.value)})", node.value)
+        nearest = self.dialect.widen(self.dialect.narrow(x, node.value), node.value)
+        return self.let(nearest if node.op == "round_to" else f"{ns}.where({x} <= {ABSORB_BELOW}, {nearest}, {x})")
+
+    def _as_difference(self, node: Expr) -> tuple[Expr, Expr] | None:
+        """The two terms of `±(i - j)`, which convert to float exactly and as vectors."""
+        if self.dialect.wide or node.op != "index" or node.value not in (QUERY - KEY, KEY - QUERY):
+            return None
+        a, b = node.value.args
+        return index(a), index(b)
+
+    def _held(self, text: str, dtype: torch.dtype) -> str:
+        """Elements of a tensor's own type, in the type in which expressions hold them."""
+        ns = self.dialect.ns
+        if dtype.is_floating_point:
+            return self.let(self.dialect.widen(text, dtype))
+        if dtype == torch.bool:
+            return self.let(f"{text} != 0")
+        if dtype in (torch.int64, torch.uint32, torch.uint64):
+            return self.let(f"{text}.to({ns}.int64)")
+        return self.let(f"{text}.to({ns}.int32)", min(2 ** (8 * dtype.itemsize), 2**31 - 1))
+
+    def address(self, node: Expr, base: str) -> tuple[str, str]:
+        """The pointers of a load into the tensor `base`, and the condition under which they are real, or ""."""
+        pointer, conditions = base, []
+        read = names_in(node)
+        conditions += dict.fromkeys(text for name, text in self.bounds.items() if name in read)
+        by_shape = sorted(enumerate(node.args), key=lambda pair: (QUERY in pair[1].symbols, KEY in pair[1].symbols))
+        for dim, arg in by_shape:
+            if arg == index(0):
+                continue
+            position = self.emit(arg)
+            pointer += f" + {self._long(position) if self.dialect.wide else position} * {base}_s{dim}"
+            if not plain_axis(arg):  # sizes along plain positions are checked on the host
+                if not (arg.op == "index" and arg.value.is_nonnegative):
+                    conditions.append(f"{position} >= 0")
+                conditions.append(f"{position} < T{node.value}_n{dim}")
+        return pointer, " & ".join(f"({condition})" for condition in conditions)
+
+    def _load(self, node: Expr) -> str:
+        pointer, real = self.address(node, f"T{node.value}")
+        mask = f", mask={real}, other=0" if real else ""
+        return self._held(f"{self.dialect.ns}.load({pointer}{mask})", self.dtypes[node.value])

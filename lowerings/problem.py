@@ -1,0 +1,242 @@
+"""One call as kernels see it: tensors and integers under the names that kernel source uses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir import Expr, param
+from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
+from inductor_ext.lowerings.masks import Mask
+from inductor_ext.lowerings.printer import BLOCK, NARROW
+from inductor_ext.lowerings.recipe import Recipe, plain_axis
+
+Tensors = dict[str, Tensor]
+Run = Callable[[Tensors], None]
+STRIDED = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")
+# Planes of the backward's ROWS: see templates/backward_queries.py.jinja.
+ROW_PLANES = 5
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a pass. `build` compiles it, and raises if it does not fit the card."""
+
+    name: str
+    build: Callable[[], Run]
+    # Whether a backward wants DQ32, a zeroed float32 [batch positions, padded queries, width].
+    accumulator: bool = False
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 0 for the interpreter
+    processors: int
+    shared_memory: int  # bytes that one block may use
+
+
+# Stand-ins for compiling without a GPU.
+CARDS = {
+    0: Card("interpreter", 0, 1, 2**30),
+    80: Card("sm_80", 80, 108, 163 * 1024),
+    86: Card("sm_86", 86, 82, 99 * 1024),
+    90: Card("sm_90", 90, 132, 227 * 1024),
+    100: Card("sm_100", 100, 148, 227 * 1024),
+}
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return CARDS[0]
+    found = torch.cuda.get_device_properties(device)
+    capability = found.major * 10 + found.minor
+    return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True)
+class Call:
+    recipe: Recipe
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    device: torch.device
+    card: Card
+    wide: bool  # some offset or position needs more than 32 bits
+    thorough: bool
+    deterministic: bool
+    tensors: Tensors
+    scalars: dict[str, int]
+
+    @property
+    def capability(self) -> int:
+        return self.card.capability
+
+    @property
+    def processors(self) -> int:
+        return self.card.processors
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.batch)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def record_size(queries: int, keys: int) -> int:
+    """Entries of a block map for one position of its mask: row lists, column lists and states."""
+    rows, cols = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
+    return 3 * (rows * cols + rows + cols)
+
+
+def strides(name: str, tensor: Tensor) -> dict[str, int]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return {f"{name}_s{dim}": 0 if size == 1 else stride for dim, (size, stride) in enumerate(pairs)}
+
+
+def _reach(tensor: Tensor, dims: slice) -> int:
+    return sum(size * stride for size, stride in zip(tensor.shape[dims], tensor.stride()[dims], strict=True))
+
+
+def common_scalars(
+    loads: Mapping[int, Expr], tensors: Tensors, params: Sequence[int], batch: Sequence[int], queries: int, keys: int
+) -> dict[str, int]:
+    """Lengths, parameters and the layout of the captured tensors."""
+    scalars = {"NQ": queries, "NK": keys, **{f"B{axis}": size for axis, size in enumerate(batch)}}
+    scalars.update({f"p{n}": int(value) for n, value in enumerate(params)})
+    extents = {"i": queries, "j": keys, **{f"b{axis}": size for axis, size in enumerate(batch)}}
+    for slot, node in loads.items():
+        tensor = tensors[f"T{slot}"]
+        scalars.update(strides(f"T{slot}", tensor))
+        for dim, (size, arg) in enumerate(zip(tensor.shape, node.args, strict=True)):
+            scalars[f"T{slot}_n{dim}"] = size
+            if (axis := plain_axis(arg)) and size != 1 and size < extents[axis]:
+                raise IndexError(f"index {extents[axis] - 1} is out of bounds for dimension {dim} with size {size}")
+    return scalars
+
+
+def is_wide(tensors: Tensors, params: Sequence[int], *lengths: int) -> bool:
+    """Offsets along batch axes of the strided operands are always 64-bit; this is about all the others."""
+    reaches = [_reach(tensors[name], slice(-2, None)) for name in STRIDED if name in tensors]
+    reaches += [_reach(tensor, slice(None)) for name, tensor in tensors.items() if name[0] == "T" or name == "MAP"]
+    return max(reaches, default=0) >= 2**31 or max(map(abs, (*params, *lengths))) >= NARROW - BLOCK
+
+
+def _map_strides(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> dict[str, int]:
+    found, stride = {}, record_size(queries, keys)
+    for axis in reversed(range(len(batch))):
+        found[f"MAP_s{axis}"] = stride if axis in mask.axes else 0
+        stride *= batch[axis] if axis in mask.axes else 1
+    return found
+
+
+def band_limits(recipe: Recipe, params: Sequence[int], queries: int, keys: int) -> tuple[int, int]:
+    if recipe.band is None:
+        return -queries, keys
+    values = {param(n): int(value) for n, value in enumerate(params)}
+    lows, highs = ([int(limit.subs(values)) for limit in side] for side in (recipe.band.lows, recipe.band.highs))
+    return min(max([-queries, *lows]), keys), max(min([keys, *highs]), -queries)
+
+
+def input_tensors(inputs: Inputs) -> Tensors:
+    tensors = {"Q": inputs.query, "K": inputs.key, "V": inputs.value}
+    for slot, tensor in enumerate(inputs.captured):
+        tensors[f"T{slot}"] = tensor
+    if inputs.seed is not None:
+        tensors["SEED"] = inputs.seed
+    if inputs.block_map is not None:
+        tensors["MAP"] = inputs.block_map
+    return tensors
+
+
+def forward_tensors(inputs: Inputs, outputs: Outputs) -> Tensors:
+    tensors = input_tensors(inputs)
+    tensors["OUT"] = outputs.out
+    if outputs.saved:
+        tensors["O32"], tensors["MAX"], tensors["SUM"] = outputs.saved
+    if outputs.lse is not None:
+        tensors["LSE"] = outputs.lse
+    if outputs.row_max is not None:
+        tensors["TOP"] = outputs.row_max
+    return tensors
+
+
+def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> Tensors:
+    tensors = input_tensors(inputs)
+    tensors["O32"], tensors["MAX"], tensors["SUM"] = saved
+    tensors["DO"] = gradients.out
+    for name, tensor in (("DQ", gradients.query), ("DK", gradients.key), ("DV", gradients.value)):
+        if tensor is not None:
+            tensors[name] = tensor
+    if gradients.lse is not None:
+        tensors["DLSE"] = gradients.lse.contiguous()
+    for slot, tensor in enumerate(gradients.captured):
+        if tensor is not None:
+            tensors[f"DT{slot}"] = tensor
+    return tensors
+
+
+def add_statistics(tensors: Tensors) -> None:
+    """Scratch for MAX and SUM, where nothing is saved for a backward."""
+    if "MAX" not in tensors:
+        out = tensors["OUT"]
+        tensors["MAX"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
+        tensors["SUM"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
+
+
+def add_backward_scratch(recipe: Recipe, tensors: Tensors) -> None:
+    """ROWS, and a gradient per row or per key for the captured tensors that vary with at most one of them."""
+    top = tensors["MAX"]
+    padded = ceil_div(top.shape[-1], BLOCK) * BLOCK
+    tensors["ROWS"] = top.new_empty((ROW_PLANES, math.prod(top.shape[:-1]), padded))
+    for slot in {*recipe.row_slots, *recipe.sink_slots}:
+        tensors[f"G{slot}"] = torch.empty_like(top)
+    for slot in recipe.key_slots:
+        tensors[f"G{slot}"] = top.new_empty((*top.shape[:-1], tensors["K"].shape[-2]))
+
+
+def make_call(
+    recipe: Recipe, inputs: Inputs, tensors: Tensors, capability: int | None = None, thorough: bool = False
+) -> Call:
+    batch, queries, keys = tuple(inputs.batch), inputs.query.shape[-2], inputs.key.shape[-2]
+    scalars = common_scalars(recipe.loads, tensors, inputs.params, batch, queries, keys)
+    scalars["LOW"], scalars["HIGH"] = band_limits(recipe, inputs.params, queries, keys)
+    for name in STRIDED:
+        if name in tensors:
+            scalars.update(strides(name, tensors[name]))
+    if recipe.mask:
+        scalars.update(_map_strides(recipe.mask, batch, queries, keys))
+    device = inputs.query.device
+    card = card_of(device) if capability is None else CARDS[capability]
+    wide = is_wide(tensors, inputs.params, queries, keys, *batch)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return Call(recipe, batch, queries, keys, device, card, wide, thorough, deterministic, tensors, scalars)
+
+
+def forward_call(
+    recipe: Recipe, inputs: Inputs, outputs: Outputs, capability: int | None = None, thorough: bool = False
+) -> Call:
+    tensors = forward_tensors(inputs, outputs)
+    add_statistics(tensors)
+    return make_call(recipe, inputs, tensors, capability, thorough)
+
+
+def backward_call(
+    recipe: Recipe,
+    inputs: Inputs,
+    saved: Sequence[Tensor],
+    gradients: Gradients,
+    capability: int | None = None,
+    thorough: bool = False,
+) -> Call:
+    tensors = backward_tensors(inputs, saved, gradients)
+    add_backward_scratch(recipe, tensors)
+    return make_call(recipe, inputs, tensors, capability, thorough)

@@ -1,0 +1,136 @@
+"""Everything that kernels derive from a site's description before they know its sizes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+
+from inductor_ext.ir import KEY, QUERY, SCORE, Attention, Expr
+from inductor_ext.lowerings import algebra, masks
+
+LOG2E = math.log2(math.e)
+# The fast path keeps a row only if its largest logit lies between these. Below, a mask may have swallowed the
+# scores and skipped tiles may count. Above, `logit * log2(e) - max` is too coarse for the operands' precision.
+LOWEST_MAX = -1024.0
+HIGHEST_MAX, HIGHEST_PRECISE_MAX = 16384.0, 4096.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    attention: Attention
+    exact: bool
+    # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
+    logits: dict[str, Expr]
+    # At most one of these is set.
+    mask: masks.Mask | None
+    band: masks.Band | None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(repr((self.attention, self.exact)).encode(), digest_size=12).hexdigest()
+
+    @cached_property
+    def loads(self) -> dict[int, Expr]:
+        """The node that reads each captured slot."""
+        return {node.value: node for expr in self.expressions for node in expr.walk() if node.op == "load"}
+
+    @cached_property
+    def weight(self) -> Expr:
+        return algebra.fold(self.attention.weight)
+
+    @cached_property
+    def sink(self) -> Expr | None:
+        return None if self.attention.sink is None else algebra.fold(self.attention.sink)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.logits["careful"], self.weight, *([] if self.sink is None else [self.sink]))
+
+    @property
+    def precise(self) -> bool:
+        """Whether results must be at float32's rounding level."""
+        return self.exact or self.attention.query.dtype == torch.float32
+
+    @property
+    def floor(self) -> float:
+        return float(round(LOWEST_MAX * LOG2E))
+
+    @property
+    def ceiling(self) -> float:
+        return float(round((HIGHEST_PRECISE_MAX if self.precise else HIGHEST_MAX) * LOG2E))
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.attention.dropout) if self.attention.dropout < 1 else 0.0
+
+    @cached_property
+    def scaled_score(self) -> Expr:
+        return algebra.scaled_score(self.logits["careful"])
+
+    @property
+    def score_scale(self) -> float:
+        """The constant that score gradients leave out, to be applied once to dQ and dK."""
+        return 1.0 if self.scaled_score == SCORE else self.scaled_score.args[1].value
+
+    def _learned(self, *exprs: Expr) -> list[int]:
+        read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}
+        return sorted(slot for slot in read if self.attention.captured[slot].needs_grad)
+
+    @cached_property
+    def row_slots(self) -> tuple[int, ...]:
+        """Captured tensors of the score or the weight that need a gradient and do not vary with the key."""
+        return tuple(slot for slot in self._learned(*self.expressions[:2]) if KEY not in self.loads[slot].symbols)
+
+    @cached_property
+    def key_slots(self) -> tuple[int, ...]:
+        """Those that vary with the key but not with the query."""
+        learned = self._learned(*self.expressions[:2])
+        return tuple(slot for slot in learned if self.loads[slot].symbols & {QUERY, KEY} == {KEY})
+
+    @cached_property
+    def tile_slots(self) -> tuple[int, ...]:
+        """Those that vary with both."""
+        return tuple(slot for slot in self._learned(*self.expressions[:2]) if algebra.on_both_axes(self.loads[slot]))
+
+    @cached_property
+    def sink_slots(self) -> tuple[int, ...]:
+        return tuple(self._learned(*self.expressions[2:]))
+
+    def slots(self, kind: str) -> tuple[int, ...]:
+        """The slots that the code of one kind of tile loads."""
+        nodes = (node for expr in (self.logits[kind], self.weight) for node in expr.walk())
+        return tuple(sorted({node.value for node in nodes if node.op == "load"}))
+
+    def direct_axes(self, slot: int) -> tuple[str | None, ...] | None:
+        return direct_axes(self.loads[slot])
+
+
+def plain_axis(node: Expr) -> str | None:
+    """The name of the position that an index is, if it is just that."""
+    is_position = node.op == "index" and node.value.is_Symbol and not node.value.name.startswith("p")
+    return node.value.name if is_position else None
+
+
+def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
+    """The distinct position along each dimension of a load (None for index 0), or None if it gathers."""
+    if not all(plain_axis(arg) or (arg.op == "index" and arg.value == 0) for arg in load.args):
+        return None
+    axes = tuple(plain_axis(arg) for arg in load.args)
+    named = [axis for axis in axes if axis]
+    return axes if len(set(named)) == len(named) else None
+
+
+@lru_cache(maxsize=1024)
+def recipe_of(attention: Attention, exact: bool = False) -> Recipe:
+    score = algebra.fold(attention.score)
+    fast = algebra.without_absorb(score)
+    split = masks.split_score(attention, fast)
+    logits = {"careful": score, "partial": fast, "full": split.plain}
+    if split.masked == algebra.FALSE:
+        return Recipe(attention, exact, logits, None, None)
+    band = masks.band_of(split)
+    return Recipe(attention, exact, logits, None if band else masks.mask_from(attention, split), band)

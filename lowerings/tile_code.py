@@ -1,0 +1,161 @@
+"""The site-specific statements of a kernel: logits, weights and their gradients, for one tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from inductor_ext.ir import PROB, Expr
+from inductor_ext.ir.expr import BOOL, const
+from inductor_ext.lowerings import algebra, dropout
+from inductor_ext.lowerings.algebra import ZERO, variable
+from inductor_ext.lowerings.derivative import gradients
+from inductor_ext.lowerings.printer import Dialect, Printer, names_in
+from inductor_ext.lowerings.recipe import LOG2E, Recipe, plain_axis
+
+KEEP = Expr("score", BOOL, value="keep")
+
+
+def load_arguments(loads: Mapping[int, Expr]) -> list[str]:
+    """The kernel parameters through which these loads read their tensors."""
+    names = []
+    for slot, node in sorted(loads.items()):
+        names.append(f"T{slot}")
+        for dim, arg in enumerate(node.args):
+            names.append(f"T{slot}_s{dim}")
+            if not plain_axis(arg):
+                names.append(f"T{slot}_n{dim}")
+    return names
+
+
+class TileCode:
+    """The code of one loop over tiles. `outer` is the position, "i" or "j", that the loop holds fixed."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        ns: str = "tl",
+        wide: bool = False,
+        outer: str = "i",
+        ok: str | None = None,
+        interpreted: bool = False,
+    ) -> None:
+        self.recipe, self.outer, self.inner = recipe, outer, "j" if outer == "i" else "i"
+        dialect = Dialect(ns, interpreted, wide, fast_tanh=not (recipe.precise or interpreted))
+        self.printer = Printer(dialect, [tensor.dtype for tensor in recipe.attention.captured]).fork(**{outer: ok})
+        self.random: tuple[str, str] | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        attention = self.recipe.attention
+        names = load_arguments(self.recipe.loads) + [f"p{n}" for n in range(attention.params)]
+        if attention.dropout:
+            names.append("SEED")
+        if self.recipe.mask:
+            names += ["MAP", *(f"MAP_s{axis}" for axis in range(attention.batch_rank))]
+        return names
+
+    def map_base(self) -> str:
+        """The block map's record for this batch position."""
+        assert self.recipe.mask is not None
+        cast = f".to({self.printer.dialect.ns}.int64)" if self.printer.dialect.wide else ""
+        return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.recipe.mask.axes)])
+
+    def invariants(self) -> str:
+        """Terms that the loop does not change."""
+        for expr in (self.recipe.logits["partial"], self.recipe.weight):
+            for node in expr.walk():
+                is_work = node.op not in ("const", "index") and not node.varies
+                if is_work and not {self.inner, f"{self.inner}0"} & names_in(node):
+                    self.printer.emit(node)
+        if self.recipe.attention.dropout:
+            self.random = dropout.print_outer(self.printer, self.outer)
+        return self.printer.take()
+
+    def sink(self) -> str:
+        """Defines `z`, the sink's logit."""
+        assert self.recipe.sink is not None
+        scope = self.printer.fork()
+        scope.define("z", self.recipe.sink)
+        return scope.take()
+
+    def sink_gradients(self) -> str:
+        """Reads `dz`. Defines `g{slot}` for the sink's tensors."""
+        assert self.recipe.sink is not None
+        scope, found = self.printer.fork(), gradients(self.recipe.sink, variable("dz"))
+        for slot in self.recipe.sink_slots:
+            scope.define(f"g{slot}", found.get(self.recipe.loads[slot], ZERO))
+        return scope.take()
+
+    def tile(self, kind: str, ok: str | None = None, loaded: Mapping[int, str] | None = None) -> Tile:
+        scope = self.printer.fork(**{self.inner: ok})
+        scope.names.update({self.recipe.loads[slot]: name for slot, name in (loaded or {}).items()})
+        return Tile(self, kind, scope)
+
+
+class Tile:
+    """One place in a kernel where a tile of one kind ("full", "partial" or "careful") is worked on."""
+
+    def __init__(self, code: TileCode, kind: str, printer: Printer) -> None:
+        self.code, self.recipe, self.kind, self.printer = code, code.recipe, kind, printer
+        self.score = self.recipe.logits[kind]
+        self.unscaled, factor = (self.score, 1.0) if kind == "careful" else algebra.peel_factor(self.score)
+        self.factor = factor * LOG2E
+
+    def logits(self) -> str:
+        """Reads `s`. Defines `x`: times `factor`, it is the logit in log2 units."""
+        x = self.printer.emit(self.unscaled)
+        reads_score = any(node.op == "score" for node in self.unscaled.walk())
+        self.printer.lines.append(f"x = {x}" if reads_score else f"x = {x} + {self.printer.dialect.ns}.zeros_like(s)")
+        return self.printer.take()
+
+    def _dropped(self, x: Expr) -> Expr:
+        rate = self.recipe.attention.dropout
+        if not rate:
+            return x
+        if KEEP not in self.printer.names:
+            shared = self.code.random or dropout.print_outer(self.printer, self.code.outer)
+            self.printer.names[KEEP] = dropout.print_keep(self.printer, rate, self.code.inner, shared)
+        # Eager multiplies by its mask, so a NaN survives being dropped. Only hard rows have NaNs.
+        return algebra.where(KEEP, x, algebra.mul(x, ZERO) if self.kind == "careful" else ZERO)
+
+    def _define_real(self, name: str, node: Expr, could_poison: bool) -> None:
+        """Padding lanes hold whatever the expression makes of zeros, so sums must not see them."""
+        value, real = (
+            self.printer.emit(node),
+            " & ".join(dict.fromkeys(f"({ok})" for ok in self.printer.bounds.values())),
+        )
+        text = f"{self.printer.dialect.ns}.where({real}, {value}, 0.0)" if real and could_poison else value
+        self.printer.lines.append(f"{name} = {text}")
+
+    def weights(self) -> str:
+        """Reads `p`. Defines `pw`, which multiplies the values."""
+        self._define_real("pw", self._dropped(self.recipe.weight), self.recipe.weight != PROB)
+        return self.printer.take()
+
+    def spoiled(self) -> str:
+        """Defines `bad`: what `pw` would be if the probability were NaN."""
+        self._define_real("bad", algebra.substitute(self.recipe.weight, {PROB: const(torch.nan)}), True)
+        return self.printer.take()
+
+    def gradients(self, slots: Sequence[int] = ()) -> str:
+        """Reads `p`, `dp` and `delta`, and in careful tiles `dlse`. Defines `pw`, `ds` and `g{slot}`."""
+        recipe, weights = self.recipe, self.weights()
+        of_weight = gradients(recipe.weight, algebra.mul(self._dropped(variable("dp")), const(recipe.keep_scale)))
+        excess = algebra.sub(of_weight.get(PROB, ZERO), variable("delta"))
+        if self.kind == "careful":
+            # Where one key has all the weight the two terms are equal, but they were summed in different orders.
+            alone = Expr("eq", BOOL, (PROB, algebra.ONE))
+            excess = algebra.add(algebra.where(alone, algebra.mul(excess, ZERO), excess), variable("dlse"))
+        upstream = algebra.mul(PROB, excess)
+        of_score = gradients(self.score, upstream)
+        ds = of_score.get(recipe.scaled_score, ZERO)
+        if ds == ZERO:
+            ds = algebra.mul(PROB, ZERO)
+        self._define_real("ds", ds, ds != upstream or recipe.weight != PROB)
+        for slot in slots:
+            load = recipe.loads[slot]
+            total = algebra.add(of_score.get(load, ZERO), of_weight.get(load, ZERO))
+            self._define_real(f"g{slot}", algebra.mul(PROB, ZERO) if total == ZERO else total, True)
+        return f"{weights}\n{self.printer.take()}"
