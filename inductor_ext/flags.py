@@ -38,7 +38,7 @@ def _one_of(*choices: str, **aliases: tuple[str, ...]) -> Callable[[object], str
 
     def parse(value: object) -> str:
         word = str(value).strip().lower()
-        if word not in spellings:
+        if value is None or word not in spellings:
             raise ValueError(f"Valid values: {', '.join(choices)}.{_nearest(word, choices)}")
         return spellings[word]
 
@@ -140,7 +140,7 @@ def _unknown(spelled: str, name: str, valid: Iterable[str], prefix: str = "") ->
     return UnknownFlagError(f"inductor_ext has no flag '{spelled}'.{_nearest(name, valid, prefix)} Valid: {listed}.")
 
 
-def _parse(name: str, value: object, spelled: str) -> object:
+def _parse(name: str, value: object, spelled: str) -> Any:
     try:
         return FLAGS[name].metadata["parse"](value)
     except ValueError as error:

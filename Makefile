@@ -1,0 +1,35 @@
+# Every target sets up the environment it needs, under .venv*.
+PYTHON ?= python3
+JOBS ?= 2
+VENV ?= .venv
+NEWEST ?= .venv-newest
+PYTEST = -m pytest -n $(JOBS) --dist worksteal --timeout 900 --durations 15
+
+.PHONY: demo test test-newest lint benchmark clean
+
+demo: $(VENV)/.ready
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/.ready
+	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-newest: $(NEWEST)/.ready
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) -m core $(ARGS)
+
+lint: $(VENV)/.ready
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+benchmark: $(VENV)/.ready
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-newest build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.ready: REQUIRED = torch==2.11.0 -e '.[dev,interpreter]'
+$(NEWEST)/.ready: REQUIRED = torch==2.16.0 -e '.[dev]'
+$(VENV)/.ready $(NEWEST)/.ready: setup.cfg Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python $(REQUIRED)
+	touch $@

@@ -1,0 +1,107 @@
+"""Time plain attention under inductor_ext, beside eager, stock Inductor and the hand rewrites."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from benchmarks import pool, tables
+from benchmarks.bench import Job, Row
+from benchmarks.models import MODELS
+from benchmarks.sweep import SWEEP
+from benchmarks.workloads import WORKLOADS
+
+ATTENTION_SIDES = ["inductor_ext", "template", "flex", "cudnn", "flash", "efficient", "inductor", "eager"]
+# suite: its cases, its default sides, and the sides that run only when named
+SUITES = {
+    "workloads": (list(WORKLOADS), ATTENTION_SIDES, ["flex_tuned"]),
+    "sweep": (list(SWEEP), ATTENTION_SIDES[:5], [*ATTENTION_SIDES[5:], "flex_tuned"]),
+    "models": (list(MODELS), ["inductor_ext", "sdpa", "inductor"], ["template", "sdpa_ext", "eager"]),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    cores = len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suite", nargs="?", choices=SUITES, default="workloads")
+    add("--out", type=Path, help="the JSON file, rewritten after each result (default: benchmarks/results/SUITE.json)")
+    add("--only", help="cases, as names or globs with commas between them")
+    add("--sides", help="sides, likewise")
+    add("--update", action="store_true", help="keep the other results that are in the file")
+    add("--jobs", type=int, default=cores + cores // 8, help="processes that compile at once (default: %(default)s)")
+    add("--timeout", type=float, default=900, help="seconds for a wave of jobs to compile (default: %(default)s)")
+    add("--window", type=float, default=40, help="milliseconds to time each side for (default: %(default)s)")
+    add("--tiny", action="store_true", help="toy sizes that also run on a CPU, to try the benchmark itself")
+    return parser
+
+
+def _select(parser: argparse.ArgumentParser, globs: str, names: Sequence[str]) -> list[str]:
+    chosen = []
+    for glob in filter(None, map(str.strip, globs.split(","))):
+        if not (found := [name for name in names if fnmatchcase(name, glob)]):
+            parser.error(f"nothing is called '{glob}'. Choose from: {', '.join(names)}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+class Results:
+    """The JSON file, and a line of progress for each change to it."""
+
+    def __init__(self, path: Path, suite: str, update: bool) -> None:
+        self.path, self.start, self.lock = path, time.monotonic(), threading.Lock()
+        self.data: Row = json.loads(path.read_text()) if update and path.exists() else {"suite": suite, "rows": {}}
+        self.failed = False
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def record(self, case: str, side: str, row: Row, versions: Row) -> None:
+        with self.lock:
+            self.failed |= "error" in row
+            self.data.update(versions)
+            self.data["rows"][case][side].update(row)
+            partial = self.path.with_suffix(".partial")
+            partial.write_text(json.dumps(self.data, separators=(",", ":")) + "\n")
+            partial.replace(self.path)
+            if "skipped" not in row:
+                print(f"{time.monotonic() - self.start:4.0f} s {case} {side}: {tables.brief(row)}", flush=True)
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    all_cases, default_sides, other_sides = SUITES[args.suite]
+    cases = _select(parser, args.only or "*", all_cases)
+    sides = _select(parser, args.sides, default_sides + other_sides) if args.sides else default_sides
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if args.tiny and not args.out:
+        parser.error("--tiny needs --out, so that it does not replace real results")
+    if not torch.cuda.is_available():
+        if not args.tiny:
+            parser.error("there is no CUDA card here. Add --tiny to try the benchmark on the CPU")
+        os.environ["TRITON_INTERPRET"] = "1"
+    if args.jobs > 1:  # the workers fill the cores by themselves
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+
+    results = Results(args.out or Path(__file__).parent / "results" / f"{args.suite}.json", args.suite, args.update)
+    for case in cases:
+        results.data["rows"].setdefault(case, {}).update({side: {} for side in sides})
+    # A model's first step is timed in a process of its own.
+    groups = [(side,) for side in sides] if args.suite == "models" else [tuple(sides)]
+    jobs = [Job(args.suite, case, group, args.tiny, args.window) for group in groups for case in cases]
+    pool.run(jobs, args.jobs, args.timeout, results.record)
+    print(f"\n{tables.render(results.data)}\nResults are in {results.path}")
+    return int(results.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""What a worker needs of a benchmark."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+import inductor_ext
+
+Row = dict[str, Any]
+
+
+class Unsupported(Exception):
+    """This side cannot run this case."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """The sides of one case that share a process."""
+
+    suite: str
+    case: str
+    sides: tuple[str, ...]
+    tiny: bool
+    window_ms: float
+
+
+class Bench(Protocol):
+    def prepare(self, side: str) -> Row:
+        """Compile and run the side once, while other workers do the same."""
+
+    def measure(self, side: str) -> Row:
+        """Time the side, alone on the card."""
+
+
+def compiled(fn: Callable[..., Any], side: str) -> Callable[..., Any]:
+    if side == "template":
+        return torch.compile(fn, backend="inductor_ext", dynamic=False, options={"inductor_ext.kernel": "template"})
+    if side in ("inductor_ext", "sdpa_ext"):
+        return torch.compile(fn, backend="inductor_ext", dynamic=False)
+    return torch.compile(fn, dynamic=False, mode="max-autotune-no-cudagraphs" if side == "flex_tuned" else None)
+
+
+@contextmanager
+def noting_sites(row: Row, known: set[str]) -> Iterator[None]:
+    """Add to `known` the sites that the block finds or calls, and describe all of `known` in the row."""
+    before = {site.id: site.calls for site in inductor_ext.report().sites}
+    yield
+    sites = inductor_ext.report().to_dict()["sites"]
+    known.update(site["id"] for site in sites if site["calls"] != before.get(site["id"]))
+    shown = ("status", "reason", "kernel", "tiles", "candidates", "worst")
+    if known:
+        row["sites"] = [{key: site[key] for key in shown} for site in sites if site["id"] in known]

@@ -1,0 +1,82 @@
+"""Run jobs in waves: the workers of a wave compile all at once, then take turns to be timed."""
+
+from __future__ import annotations
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.bench import Job, Row
+from benchmarks.worker import serve
+
+# Called with the case, the side, what is newly known of them, and the worker's versions.
+Record = Callable[[str, str, Row, Row], None]
+MEASURE_TIMEOUT_S = 60
+
+
+class Worker:
+    def __init__(self, job: Job, folder: Path, record: Record) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.job, self.record = job, record
+        self.pending = list(job.sides)
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, job, folder))
+        self.process.start()
+        theirs.close()
+
+    def _ask(self, phase: str, side: str, timeout_s: float) -> Row:
+        versions: Row = {}
+        try:
+            self.pipe.send((phase, side))
+            if self.pipe.poll(max(timeout_s, 0)):
+                row, versions = self.pipe.recv()
+            else:
+                row = {"error": f"{phase} took too long"}
+        except (EOFError, OSError):
+            row = {"error": f"the worker died in {phase}"}
+        self.record(self.job.case, side, row, versions)
+        if phase == "measure" or row.keys() & {"error", "skipped"}:
+            self.pending.remove(side)
+        if "error" in row:  # it may have left the CUDA context broken, so the other sides get a new process
+            self.stop()
+        return row
+
+    def prepare(self, deadline: float) -> None:
+        for side in self.job.sides:
+            if not self.pipe.closed:
+                self._ask("prepare", side, deadline - time.monotonic())
+
+    def measure(self) -> None:
+        for side in list(self.pending):
+            if not self.pipe.closed:
+                self._ask("measure", side, MEASURE_TIMEOUT_S)
+        self.stop()
+
+    def stop(self) -> None:
+        self.pipe.close()
+        self.process.kill()
+        self.process.join()
+
+
+def run(jobs: Sequence[Job], at_once: int, timeout_s: float, record: Record) -> None:
+    """A side that fails, crashes or hangs is recorded as such, and the rest of its job goes into a later wave."""
+    queue = list(jobs)
+    with tempfile.TemporaryDirectory(prefix="inductor-ext-bench-", ignore_cleanup_errors=True) as folder:
+        while queue:
+            deadline = time.monotonic() + timeout_s
+            workers = [Worker(job, Path(folder), record) for job in queue[:at_once]]
+            threads = ThreadPoolExecutor(len(workers))
+            try:
+                for future in [threads.submit(worker.prepare, deadline) for worker in workers]:
+                    future.result()
+                for worker in workers:
+                    worker.measure()
+            finally:
+                for worker in workers:
+                    worker.stop()
+                threads.shutdown()
+            queue = queue[at_once:] + [replace(w.job, sides=tuple(w.pending)) for w in workers if w.pending]

@@ -1,0 +1,135 @@
+"""Results as Markdown tables."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+Row = dict[str, Any]
+Case = dict[str, Row]  # by side
+
+REWRITES = ("cudnn", "flash", "efficient", "flex", "flex_tuned")
+OURS = ("inductor_ext", "template")
+PASSES = {"fwd": "Forward", "train": "Forward and backward"}
+TITLES = {
+    "eager": "Eager",
+    "inductor": "Stock Inductor",
+    "cudnn": "cuDNN",
+    "flash": "Flash",
+    "efficient": "Efficient",
+    "flex": "Flex",
+    "flex_tuned": "Flex, tuned",
+    "sdpa": "SDPA, stock Inductor",
+    "inductor_ext": "Ours",
+    "template": "Ours, template",
+    "sdpa_ext": "SDPA, ours",
+}
+
+
+def best_rewrite(case: Case, key: str) -> str | None:
+    timed = [side for side in REWRITES if key in case.get(side, {})]
+    return min(timed, key=lambda side: case[side][key], default=None)
+
+
+def speedup(case: Case, side: str, key: str) -> float | None:
+    """The side's speed as a multiple of the fastest rewrite's."""
+    best = best_rewrite(case, key)
+    return case[best][key] / case[side][key] if best and key in case.get(side, {}) else None
+
+
+def _statuses(row: Row) -> str:
+    return ", ".join(f"{n} {status}" for status, n in Counter(s["status"] for s in row.get("sites", [])).items())
+
+
+def brief(row: Row) -> str:
+    figures = [f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms") if key in row]
+    return row.get("error") or " ".join([*figures, _statuses(row)]).strip()
+
+
+def _cell(row: Row, key: str, form: str = ".3g") -> str:
+    return format(row[key], form) if key in row else "failed" if "error" in row else "–"
+
+
+def _ratio(value: float | None) -> str:
+    return "–" if value is None else f"{value:.2f}×"
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]]
+    return f"**{title}**\n\n" + "\n".join(lines) + "\n"
+
+
+def _sides(cases: dict[str, Case]) -> list[str]:
+    return [side for side in TITLES if any(side in case for case in cases.values())]
+
+
+def _mean(ratios: Sequence[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio is not None]
+    if not known:
+        return "–"
+    return _ratio(geometric_mean(known)) + ("" if len(known) == len(ratios) else f" ({len(known)} of {len(ratios)})")
+
+
+def _times(cases: dict[str, Case], name: str) -> str:
+    key, sides = f"{name}_ms", _sides(cases)
+    cases = {title: case for title, case in cases.items() if any(key in row for row in case.values())}
+    ours = [side for side in OURS if side in sides]
+    rows = [
+        [title, *(_cell(case.get(s, {}), key) for s in sides), *(_ratio(speedup(case, s, key)) for s in ours)]
+        for title, case in cases.items()
+    ]
+    means = [_mean([speedup(case, side, key) for case in cases.values()]) for side in ours]
+    header = ["Workload", *(TITLES[side] for side in sides), *(f"{TITLES[side]}: speed" for side in ours)]
+    title = f"{PASSES[name]}, in ms, and speed relative to the fastest rewrite"
+    return _table(title, header, [*rows, ["Geometric mean", *[""] * len(sides), *means]])
+
+
+def _errors(row: Row) -> str:
+    errors = dict(row.get("errors", {}))
+    if not errors:
+        return "–"
+    out = errors.pop("output")
+    worst = max(errors.values(), key=lambda error: error if error == error else float("inf"), default=None)
+    return f"{out:.1e}" + ("" if worst is None else f" / {worst:.1e}")
+
+
+def _cost(title: str, case: Case) -> list[str]:
+    name = "train" if any("train_ms" in row for row in case.values()) else "fwd"
+    eager, ours = case.get("eager", {}), case.get("inductor_ext", {})
+    best = case.get(best_rewrite(case, f"{name}_ms") or "", {})
+    kernels = ", ".join(sorted({site["kernel"] for site in ours.get("sites", []) if site["kernel"]}))
+    memory = [_cell(row, f"{name}_mib", ".0f") for row in (eager, best, ours)]
+    host = _cell(ours, "fwd_host_us", ".0f")
+    return [title, *memory, *map(_errors, (eager, best, ours)), host, _statuses(ours) or "–", kernels or "–"]
+
+
+def _costs(cases: dict[str, Case]) -> str:
+    header = [f"{what}: {side}" for what in ("MiB", "Error") for side in ("eager", "rewrite", "ours")]
+    return _table(
+        "Peak memory, error against float64 (output / worst gradient), and host time of a compiled forward call",
+        ["Workload", *header, "Host µs", "Sites", "Kernel"],
+        [_cost(title, case) for title, case in cases.items()],
+    )
+
+
+def _model(title: str, case: Case, sides: Sequence[str]) -> list[str]:
+    figures = (("train_ms", ".1f"), ("train_mib", ",.0f"), ("first_s", ".0f"))
+    rows = [case.get(side, {}) for side in sides]
+    cells = [" / ".join(_cell(r, *figure) for figure in figures) if "train_ms" in r else _cell(r, "") for r in rows]
+    ours = case.get("inductor_ext", {})
+    peers = [case.get(side, {}).get("train_ms") for side in ("inductor", "sdpa")]
+    ratios = [_ratio(peer / ours["train_ms"] if peer and "train_ms" in ours else None) for peer in peers]
+    return [title, *cells, *ratios, _statuses(ours) or "–"]
+
+
+def render(results: dict[str, Any]) -> str:
+    cases = results["rows"]
+    machine = f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.\n"
+    if results["suite"] != "models":
+        return "\n".join([machine, *(_times(cases, name) for name in PASSES), _costs(cases)])
+    sides = _sides(cases)
+    header = ["Model", *(TITLES[side] for side in sides), "Speed against stock", "Speed against SDPA", "Sites"]
+    rows = [_model(title, case, sides) for title, case in cases.items()]
+    return "\n".join([machine, _table("Step in ms / peak MiB / cold first step in s", header, rows)])

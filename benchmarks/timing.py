@@ -1,0 +1,56 @@
+"""Clocks and memory meters. On a CPU they only show that the benchmark runs."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Step = Callable[[], object]
+
+
+def finish() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def host_ms(step: Step, calls: int = 7) -> float:
+    """Median time for Python to issue the step, without waiting for the card."""
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    finish()
+    return statistics.median(times) * 1e3
+
+
+def launched_ms(step: Step, window_ms: float) -> float:
+    """Median time of the step as launched from Python, with a cold L2 cache."""
+    if not torch.cuda.is_available():
+        return host_ms(step, calls=1)
+    from triton.testing import do_bench
+
+    return do_bench(step, warmup=window_ms / 4, rep=window_ms, return_mode="median")
+
+
+def replayed_ms(step: Step, window_ms: float) -> float:
+    """Median time of the step's CUDA graph, which holds no host overhead."""
+    if not torch.cuda.is_available():
+        return launched_ms(step, window_ms)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return launched_ms(graph.replay, window_ms)
+
+
+def peak_mib(step: Step) -> tuple[float, float]:
+    """Memory in use before the step, and its peak during the step."""
+    if not torch.cuda.is_available():
+        return 0.0, 0.0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return before / 2**20, torch.cuda.max_memory_allocated() / 2**20

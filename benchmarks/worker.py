@@ -1,0 +1,62 @@
+"""The process that holds one job's compiled functions, from compiling them to timing them."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from benchmarks.attention import AttentionBench
+from benchmarks.bench import Bench, Job, Row, Unsupported
+from benchmarks.card import Card
+from benchmarks.models import ModelBench
+from inductor_ext.errors import InductorExtWarning
+
+
+def _versions(card: Card) -> Row:
+    import triton
+
+    device = torch.cuda.get_device_name() if card.device == "cuda" else "CPU (Triton's interpreter)"
+    return {"device": device, "torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda}
+
+
+def _attempt(bench: Bench, phase: str, side: str) -> Row:
+    try:
+        return getattr(bench, phase)(side)
+    except Unsupported as reason:
+        return {"skipped": str(reason)}
+    except Exception as error:
+        traceback.print_exc(limit=-8)
+        return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+
+
+def serve(pipe: Connection, job: Job, folder: Path) -> None:
+    """Answer each (phase, side) with a row, until the pipe closes."""
+    if job.suite == "models":  # a first step counts as cold only on empty caches
+        cache = tempfile.mkdtemp(dir=folder)
+        for name in ("TORCHINDUCTOR", "TRITON", "INDUCTOR_EXT"):
+            os.environ[f"{name}_CACHE_DIR"] = f"{cache}/{name.lower()}"
+    from inductor_ext.entry import register
+
+    register()
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("default", InductorExtWarning)
+    torch._dynamo.config.recompile_limit = 64  # past it, a side would silently run eagerly
+    card = Card(folder)
+    if card.device == "cuda":
+        card.tune_in_turn()
+        # Autograd ties each leaf to the stream it was first used on, and the default one cannot be captured.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    bench = (ModelBench if job.suite == "models" else AttentionBench)(job, card)
+    while True:
+        try:
+            phase, side = pipe.recv()
+        except EOFError:
+            return
+        row = _attempt(bench, phase, side)
+        pipe.send((row, _versions(card)))

@@ -1,0 +1,83 @@
+"""Arguments of the `inductor-ext` command. Nothing here imports torch, so `--help` answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from inductor_ext import __version__
+from inductor_ext.errors import InductorExtError
+from inductor_ext.flags import ENV_PREFIX, FLAGS, FlagError, resolve
+
+USAGE_ERROR = 2
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()  # the script may change folder
+
+
+def _flags_help() -> str:
+    lines = ["flags, read from the environment:"]
+    for name, flag in FLAGS.items():
+        lines.append(f"  {ENV_PREFIX}{name.upper()} (default: {flag.default or 'unset'})")
+        lines += textwrap.wrap(flag.metadata["doc"], 79, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--json", action="store_true", help="print only JSON; the script's own output goes to standard error")
+    add("--html", type=_path, metavar="FILE", help="write a page with each block map and the errors over time")
+    add("--out", type=_path, metavar="DIR", help="write the FX graphs, before and after, and the Triton source")
+    add("--steps", type=_positive, metavar="N", help="stop after N optimizer steps, or N calls if there is none")
+    how = parser.add_mutually_exclusive_group().add_argument
+    how("--match-only", action="store_true", help="find the sites but run them unfused (the default without a GPU)")
+    how("--interpret", action="store_true", help="run the kernels and the guard in Triton's CPU interpreter (slow)")
+    add("script", nargs=argparse.REMAINDER, help="the script; all that follows it is passed to it")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inductor-ext",
+        description="Fused, checked attention for torch.compile.",
+        epilog=_flags_help(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, purpose in (
+        ("dump", "run an unedited script and show its attention sites"),
+        ("check", "like dump, but fail if a site is rejected or declined, or none is found"),
+    ):
+        usage = "%(prog)s [options] (script.py | -m module) [args ...]"
+        command = commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+        _add_script_arguments(command)
+    commands.add_parser("doctor", help="show versions, the card and its kernels, and run one small fused site")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        resolve(None)  # a bad variable is reported now, not after the script has loaded its data
+        if args.command == "doctor":
+            from inductor_ext.cli.doctor import doctor
+
+            return doctor()
+        from inductor_ext.cli.dump import dump
+
+        return dump(args)
+    except (InductorExtError, FlagError) as error:
+        print(f"inductor-ext: {error}", file=sys.stderr)
+        return USAGE_ERROR

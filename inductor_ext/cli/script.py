@@ -1,0 +1,70 @@
+"""Run a user's script or module in this process, as `python` would."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inductor_ext.errors import InductorExtError
+
+
+class StopScript(BaseException):
+    """Ends the script early. It passes through the script's own `except Exception`."""
+
+
+@dataclass
+class Script:
+    name: str
+    args: Sequence[str]
+    is_module: bool
+
+    @classmethod
+    def find(cls, words: Sequence[str], is_module: bool) -> Script:
+        words = words[1:] if words and words[0] == "--" else words
+        if not words:
+            raise InductorExtError("name a script to run, as in: inductor-ext dump train.py")
+        name = words[0]
+        if is_module:
+            sys.path.insert(0, os.getcwd())
+            # Only the top package is looked up: looking inside it would run its code.
+            top = name.partition(".")[0]
+            if not top or importlib.util.find_spec(top) is None:
+                raise InductorExtError(f"no module named '{name}'")
+        elif os.path.isfile(name):
+            sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+        elif not os.path.isfile(os.path.join(name, "__main__.py")):
+            raise InductorExtError(f"'{name}' is not a script" if os.path.exists(name) else f"no such file: '{name}'")
+        return cls(name, words[1:], is_module)
+
+    def run(self) -> int:
+        """The exit status that the script would have had by itself."""
+        sys.argv = [self.name, *self.args]
+        try:
+            if self.is_module:
+                runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+        except StopScript:
+            pass
+        except SystemExit as stop:
+            if stop.code is None or isinstance(stop.code, int):
+                return stop.code or 0
+            print(stop.code, file=sys.stderr)
+            return 1
+        except BaseException as error:
+            _print_traceback(error)
+            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+
+def _print_traceback(error: BaseException) -> None:
+    """From the script's own first frame on."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -1,0 +1,87 @@
+"""What `inductor_ext.report()` and `inductor_ext.explain()` return."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, get_args
+
+from inductor_ext.reporting.groups import fold, share_of_limit, short_path
+from inductor_ext.sites import Site, Status
+
+JSON_VERSION = 1
+
+
+def _snapshot(site: Site) -> Site:
+    # Each container is copied in one step, so another thread may go on recording meanwhile.
+    return Site(**{name: copy.copy(value) for name, value in vars(site).items()})
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Report:
+    """The sites as they were when the report was made. Print it for a table."""
+
+    def __init__(self, sites: Iterable[Site]) -> None:
+        self.sites = [_snapshot(site) for site in sites]
+
+    def counts(self) -> dict[str, int]:
+        """The number of sites of each status."""
+        return {status: sum(site.status == status for site in self.sites) for status in get_args(Status)}
+
+    def scalars(self) -> dict[str, float]:
+        """Flat figures for TensorBoard and its like: the counts, and each tensor's latest and worst check."""
+        scalars = {f"inductor_ext/{status}": float(count) for status, count in self.counts().items()}
+        names: set[str] = set()
+        for site in self.sites:
+            name = base = site.module or short_path(site.source).rpartition("/")[2]
+            repeat = 1
+            while name in names:
+                repeat += 1
+                name = f"{base}#{repeat}"
+            names.add(name)
+            for tensor, check in site.latest.items():
+                prefix = f"inductor_ext/{name}/{tensor}"
+                scalars[f"{prefix}/error"] = check.error
+                scalars[f"{prefix}/eager_error"] = check.eager_error
+                scalars[f"{prefix}/limit"] = check.limit
+                scalars[f"{prefix}/worst_share_of_limit"] = share_of_limit(site.worst.get(tensor, check))
+        return scalars
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": JSON_VERSION, "sites": [_finite(asdict(site)) for site in self.sites]}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_html(self, title: str = "Attention sites") -> str:
+        """One self-contained page, with each block map and the guard's errors over time."""
+        from inductor_ext.reporting.page import render
+
+        return render(fold(self.sites), title)
+
+    def details(self) -> str:
+        """All that is known of each site, as `inductor-ext dump` prints it."""
+        from inductor_ext.reporting import text
+
+        return text.plain(text.details(fold(self.sites)))
+
+    def __rich__(self) -> Any:
+        from inductor_ext.reporting import text
+
+        return text.summary(fold(self.sites))
+
+    def __repr__(self) -> str:
+        from inductor_ext.reporting import text
+
+        return text.plain(self.__rich__())

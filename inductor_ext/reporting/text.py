@@ -1,0 +1,91 @@
+"""Reports for a terminal, a pipe or a log."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from rich.console import Console, RenderableType
+from rich.console import Group as Lines
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline, share_of_limit
+
+STYLES = {"fused": "green", "matched": "cyan", "declined": "yellow", "rejected": "red", "FAILED": "red"}
+UNWRAPPED = 10_000  # a pipe has no width, and a path or reason that stays on one line can be searched for
+
+
+def _text(value: str) -> Text:
+    """Users' text is never read as markup or as terminal codes."""
+    shown = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in value)
+    return Text(shown, style=STYLES.get(value, ""))
+
+
+def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> Table:
+    grid = Table(*header, box=None, show_header=bool(header), pad_edge=False, header_style="dim")
+    for row in rows:
+        grid.add_row(*map(_text, row))
+    for column in grid.columns:
+        column.overflow = "fold"
+    return grid
+
+
+def _indented(part: RenderableType) -> Padding:
+    return Padding(part, (0, 0, 0, 2), expand=False)
+
+
+def _title(group: Group) -> Text:
+    count = f" x{len(group.sites)}" if len(group.sites) > 1 else ""
+    title = Text.assemble(_text(group.first.status), count, "  ", _text(group.source))
+    title.stylize("bold")
+    return title
+
+
+def _row(group: Group) -> list[str]:
+    site, worst = group.first, max(group.worst, key=share_of_limit, default=None)
+    check = f"{worst.error:.1e} / {worst.limit:.1e} {worst.tensor}" if worst else ""
+    cells = (group.source, group.module, site.operands.get("query"), site.kernel, check)
+    return [site.status, str(len(group.sites)), *(cell or "-" for cell in cells)]
+
+
+def summary(groups: Sequence[Group]) -> Lines:
+    parts: list[RenderableType] = [Text(headline(groups), style="bold")]
+    if groups:
+        header = ("status", "sites", "source", "module", "query", "kernel", "worst error / limit")
+        parts.append(table(map(_row, groups), header))
+    for group in groups:
+        if group.first.status in ("rejected", "declined"):
+            parts += ["", _title(group), _indented(table(group.problem()))]
+    if notes := dict.fromkeys(note for group in groups for note in group.notes):
+        parts += ["", *(_text(f"Note: {note}") for note in notes)]
+    return Lines(*parts)
+
+
+def details(groups: Sequence[Group]) -> Lines:
+    parts: list[RenderableType] = []
+    for group in groups:
+        parts += [_title(group), _indented(table(group.facts()))]
+        for rows, header in ((group.candidates(), CANDIDATE_COLUMNS), (group.checks(), CHECK_COLUMNS)):
+            if rows:
+                parts += ["", _indented(table(rows, header))]
+        parts.append("")
+    return Lines(*parts, Text(headline(groups), style="bold"))
+
+
+def plain(content: RenderableType) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=UNWRAPPED, color_system=None, force_jupyter=False).print(content)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def show(content: RenderableType, file: TextIO | None = None) -> None:
+    """In colour and wrapped on a terminal, and plain elsewhere."""
+    file = file or sys.stdout
+    if file.isatty():
+        Console(file=file).print(content)
+    else:
+        print(plain(content), file=file, flush=True)

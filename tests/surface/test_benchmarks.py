@@ -1,0 +1,81 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+from benchmarks import pool, publish, tables
+from benchmarks.attention import AttentionBench
+from benchmarks.bench import Job
+from benchmarks.card import Card
+from benchmarks.models import ModelBench
+from benchmarks.workloads import WORKLOADS
+from tests.surface.helpers import ROOT, python
+
+
+def test_speed_is_relative_to_the_fastest_rewrite_of_each_row():
+    def case(**times):
+        return {side: {"fwd_ms": ms} if ms else {"error": "broke"} for side, ms in times.items()}
+
+    rows = {
+        "a": case(inductor=0.1, cudnn=8, flex=9, inductor_ext=1),
+        "b": case(cudnn=None, flex=1, inductor_ext=2),
+        "c": case(flex=1, inductor_ext=None),
+    }
+    text = tables.render({"suite": "workloads", "rows": rows})
+    assert "| a | 0.1 | 8 | 9 | 1 | 8.00× |" in text
+    assert "| c | – | – | 1 | failed | – |" in text
+    assert "| 2.00× (2 of 3) |" in text
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if "dropout" not in name])
+def test_eager_is_near_the_float64_reference(name, tmp_path):
+    bench = AttentionBench(Job("workloads", name, ("eager",), True, 1), Card(tmp_path))
+    bench.prepare("eager")
+    errors = bench._errors("eager")
+    assert len(errors) == (1 + len(bench.work.args) if bench.work.train else 1)
+    assert all(0 < error < 0.03 for error in errors.values()), errors
+
+
+def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
+    out, page = tmp_path / "out.json", tmp_path / "performance.md"
+    sides = "template,flash,eager"
+    done = python("-m", "benchmarks", "sweep", "--tiny", "--only", "causal-512x64", "--sides", sides, "--out", out)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(out.read_text())
+    case = results["rows"]["causal-512x64"]
+    assert [site["status"] for site in case["template"]["sites"]] == ["fused"] * 2
+    assert "sites" not in case["eager"]
+    assert all(row["train_ms"] > 0 and row["errors"]["grad_key"] < 0.02 for row in case.values())
+
+    out.write_text(json.dumps(results | {"suite": "workloads"}))
+    page.write_text((ROOT / "docs/performance.md").read_text())
+    monkeypatch.setattr(sys, "argv", ["publish", str(out), "--page", str(page)])
+    publish.main()
+    assert tables.render(results) in page.read_text()
+    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_dead_worker_costs_only_the_side_it_was_on(monkeypatch):
+    rows, workers, start = {}, [], pool.Worker.__init__
+
+    def start_and_kill_the_first(worker, *args):
+        start(worker, *args)
+        workers.append(worker)
+        if len(workers) == 1:
+            os.kill(worker.process.pid, signal.SIGKILL)
+
+    monkeypatch.setattr(pool.Worker, "__init__", start_and_kill_the_first)
+    job = Job("sweep", "dense-512x64", ("flash", "eager"), True, 1)
+    pool.run([job], 1, 300, lambda case, side, row, versions: rows.setdefault(side, {}).update(row))
+    assert rows["flash"] == {"error": "the worker died in prepare"}
+    assert rows["eager"]["fwd_ms"] > 0
+
+
+def test_a_model_step(tmp_path):
+    bench = ModelBench(Job("models", "gpt2", ("eager",), True, 1), Card(tmp_path))
+    row = bench.prepare("eager") | bench.measure("eager")
+    assert row["loss"] == pytest.approx(torch.tensor(8192.0).log().item(), rel=0.05)
+    assert f"| gpt2 | {row['train_ms']:.1f} /" in tables.render({"suite": "models", "rows": {"gpt2": {"eager": row}}})

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+import inductor_ext
+
+pytestmark = pytest.mark.core
+
+
+def attention(q, k, v):
+    return (q @ k.transpose(-2, -1) / 4).softmax(-1) @ v
+
+
+@pytest.fixture
+def run(device):
+    """Compile anew, leaving Dynamo's caches as they are, and return the sites that this call found or used."""
+    operands = torch.randn(3, 1, 1, 16, 16, device=device).unbind()
+
+    def run(**kwargs):
+        before = {site.id: site.calls for site in inductor_ext.report().sites}
+        torch.testing.assert_close(torch.compile(attention, **kwargs)(*operands), attention(*operands))
+        return [site for site in inductor_ext.report().sites if site.calls != before.get(site.id)]
+
+    return run
+
+
+def policies(sites):
+    return [site.latest["output"].policy for site in sites]
+
+
+def test_a_changed_flag_takes_effect_at_the_next_compile(run, monkeypatch):
+    assert policies(run(backend="inductor_ext")) == ["accuracy"]
+    monkeypatch.setenv("INDUCTOR_EXT_GUARD", "parity")
+    assert policies(run(backend="inductor_ext")) == ["parity"]
+    inductor_ext.config.guard = "off"
+    assert [(site.status, site.latest) for site in run(backend="inductor_ext")] == [("fused", {})]
+    assert policies(run(backend="inductor_ext", options={"inductor_ext.guard": "parity"})) == ["parity"]
+
+
+def test_an_excluded_site_is_declined_with_the_pattern(run):
+    (site,) = run(backend="inductor_ext", options={"inductor_ext.exclude": "test_flags_*.py"})
+    assert site.status == "declined"
+    assert "test_flags_*.py" in site.reason
+
+
+def test_a_misspelt_option_stops_the_compile(run):
+    with pytest.raises(Exception, match="Did you mean 'inductor_ext.guard'"):
+        run(backend="inductor_ext", options={"inductor_ext.gard": "off"})
+
+
+def test_enable_and_disable_switch_a_plain_compile(run):
+    assert run() == []
+    inductor_ext.enable()
+    try:
+        assert [site.status for site in run()] == ["fused"]
+    finally:
+        inductor_ext.disable()
+    assert run() == []
+
+
+def test_sites_come_back_after_reset(run):
+    run(backend="inductor_ext")
+    inductor_ext.reset()
+    assert inductor_ext.report().sites == []
+    assert policies(run(backend="inductor_ext")) == ["accuracy"]
