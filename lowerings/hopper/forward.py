@@ -1,0 +1,81 @@
+"""The forward kernel's configurations and launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from inductor_ext.lowerings.hopper.kernel import Kernel, Stages
+from inductor_ext.lowerings.hopper.tiles import operand_tiles, padded_width
+from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
+
+
+@dataclass(frozen=True)
+class ForwardConfig:
+    groups: int  # consumer groups, of 64 queries each
+    step: int  # keys
+
+    @property
+    def name(self) -> str:
+        return f"hopper {64 * self.groups}x{self.step}"
+
+
+def forward_configs(call: Call) -> list[ForwardConfig]:
+    """Best guess first."""
+    attention = call.recipe.attention
+    width = padded_width(max(attention.query.width, attention.value.width))
+    if width > 128:
+        return [ForwardConfig(2, 64)]
+    if width > 64 or call.recipe.mask is not None:  # the block map has no rows of 192
+        return [ForwardConfig(2, 128), *[ForwardConfig(2, 64)] * call.thorough]
+    # Three groups have 160 registers a thread, which 128 keys fill before the score has had any.
+    is_plain = not attention.dropout and not call.recipe.loads
+    steps = (128, 64) if is_plain else (64, 128)
+    return [ForwardConfig(3, steps[0]), ForwardConfig(2, 128), ForwardConfig(3, steps[1])]
+
+
+class ForwardKernel(Kernel):
+    direction, outer = "forward", "i"
+
+    def __init__(self, call: Call, config: ForwardConfig) -> None:
+        super().__init__(call, config.groups, config.step)
+        self.config = config
+        self.registers = {2: (232, 40), 3: (160, 32)}[config.groups]
+        self.ragged = call.keys % (128 if self.listed else self.step) != 0
+        tensors = call.tensors
+        width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
+        self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
+        self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
+        self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
+        if value_width <= 128:
+            self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
+        else:  # no room to stage it
+            self.pointers["OUT"] = tensors["OUT"]
+            strides = (f"OUT_s{dim}" for dim in range(len(call.batch) + 1))
+            self.scalars.update({name: call.scalars[name] // 8 for name in strides})  # so that stores can be wide
+        self.pointers.update({name: tensors[name] for name in ("O32", "MAX", "SUM", "LSE", "TOP") if name in tensors})
+        self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
+        self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions)
+        self.fit(self._shared_bytes, deepest=4)
+
+    def _shared_bytes(self, stages: Stages) -> int:
+        size = {name: tiles.bytes for name, tiles in self.tiles.items()}
+        return self.groups * (stages.item * size["Q"] + size.get("OUT", 0)) + stages.step * (size["K"] + size["V"])
+
+    def partial_conditions(self, n: object) -> list[str]:
+        if self.listed:
+            return [f"{n} < first"]
+        return self.crosses_band(64, self.step) + [f"j0 > NK - {self.step}"] * self.ragged
+
+
+def build_forward(call: Call, config: ForwardConfig) -> Run:
+    kernel = ForwardKernel(call, config)
+    launch = kernel.launcher()
+    if not kernel.needs_counter:
+        return launch
+
+    def run(tensors: Tensors) -> None:
+        launch({**tensors, "NEXT": tensors["MAX"].new_zeros(1, dtype=torch.int32)})
+
+    return run

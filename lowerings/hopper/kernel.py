@@ -1,0 +1,198 @@
+"""What the forward and the backward share: the order of work, shared memory, and the template's context."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import jinja2
+import torch
+from torch import Tensor
+
+from inductor_ext.lowerings.hopper.fetch import Fetch, fetch_of
+from inductor_ext.lowerings.hopper.launch import Launcher
+from inductor_ext.lowerings.hopper.tiles import Tiles
+from inductor_ext.lowerings.problem import Call
+from inductor_ext.lowerings.recipe import LOG2E
+from inductor_ext.lowerings.tile_code import Tile, TileCode
+
+# Shared memory for barriers, tickets and the compiler's own scratch.
+RESERVED_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The depth of each ring."""
+
+    item: int = 1  # operands that stay for a whole work item
+    step: int = 2  # operands that change with each step
+    fetch: int = 1  # captured tensors
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+
+
+def render(template: str, **context: object) -> str:
+    text = _templates().get_template(f"{template}.jinja").render(context)
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
+
+
+def scratch(dtype: torch.dtype) -> Tensor:
+    """Stands for a tensor that is allocated at each launch."""
+    return torch.empty(0, dtype=dtype, device="meta")
+
+
+class Kernel:
+    """One configuration for one call. Templates know it as `k`.
+
+    A work item is a tile of the `outer` position, of which each consumer group owns 64. It advances along the
+    other position in steps of `step`.
+    """
+
+    direction: str
+    outer: str
+    registers: tuple[int, int]  # per thread, of a consumer and of the loader
+    log2e = LOG2E
+    shares = False  # whether an item runs over several positions of the fastest batch axis
+
+    def __init__(self, call: Call, groups: int, step: int) -> None:
+        self.call, self.recipe, self.groups, self.step = call, call.recipe, groups, step
+        self.inner = "j" if self.outer == "i" else "i"
+        self.listed = self.recipe.mask is not None
+        self.tiles: dict[str, Tiles] = {}
+        self.pointers: dict[str, Tensor] = {}
+        self.scalars = {name: call.scalars[name] for name in ("NQ", "NK", "LOW", "HIGH")}
+        self.scalars.update({f"B{axis}": size for axis, size in enumerate(call.batch)})
+        self.ticket = ["tile", "first", "count", *(f"b{axis}" for axis in range(len(call.batch)))]
+        found = (fetch_of(call, slot, self.inner, step, groups) for slot in self.recipe.slots("partial"))
+        self._fetches = [fetch for fetch in found if fetch]
+        self.stages = Stages()
+
+    def read_arguments(self, outer_ok: str | None, inner_ok: str | None) -> None:
+        """Set up the printer, given the conditions under which each position is real, and pass what it reads."""
+        self.code, self._inner_ok = TileCode(self.recipe, "gl", outer=self.outer, ok=outer_ok), inner_ok
+        for name in self.code.arguments:
+            if name in self.call.tensors:
+                self.pointers[name] = self.call.tensors[name]
+            else:
+                self.scalars[name] = self.call.scalars[name]
+
+    def schedule(self, tiles: int, positions: int) -> None:
+        """Items that differ in length are handed out by a counter, in sections long enough to even out."""
+        self.balanced = self.listed or self.recipe.band is not None
+        section = min(positions, math.ceil(2 * self.call.processors / tiles)) if self.balanced else 1
+        self.items = tiles * positions
+        self.scalars.update(ITEMS=self.items, TILES=tiles, POSITIONS=positions, SECTION=section)
+        if self.balanced:
+            self.pointers["NEXT"] = scratch(torch.int32)
+
+    def fit(self, used: Callable[[Stages], int], deepest: int) -> None:
+        """Deepen the rings as far as shared memory allows. `used` gives the bytes of all but the fetches."""
+
+        def fits(stages: Stages) -> bool:
+            fetched = stages.fetch * sum(fetch.bytes for fetch in self._fetches)
+            return used(stages) + fetched + RESERVED_BYTES <= self.call.card.shared_memory
+
+        while self._fetches and not fits(self.stages):
+            self._fetches.remove(max(self._fetches, key=lambda fetch: fetch.bytes))
+        wishes = [("fetch", 2), ("step", 3), ("item", 2), ("fetch", 3), ("step", deepest), ("fetch", deepest)]
+        for ring, depth in wishes:
+            if fits(deeper := replace(self.stages, **{ring: depth})):
+                self.stages = deeper
+        self.tiles.update({fetch.tiles.name: fetch.tiles for fetch in self._fetches})
+
+    @property
+    def needs_counter(self) -> bool:
+        """Whether a launch needs NEXT, a zeroed integer."""
+        return self.balanced and self.items > self.call.processors
+
+    @property
+    def axis_order(self) -> list[int]:
+        """Batch axes, fastest first: neighbours in time share their keys, or else a tile of bias."""
+        biases = [fetch.tiles for fetch in self.fetches("full") if fetch.copies > 1]
+
+        def slowness(axis: int) -> tuple[bool, ...]:
+            in_bias = any(dict(zip(bias.axes, bias.shape)).get(f"b{axis}", 1) > 1 for bias in biases)
+            return self.recipe.attention.key.spans[axis], in_bias
+
+        return sorted(reversed(range(len(self.call.batch))), key=slowness)
+
+    @property
+    def flat_position(self) -> str:
+        return flat_position(range(len(self.call.batch)))
+
+    @property
+    def unit_strides(self) -> list[str]:
+        """They are compiled in, so that loads along them can be wide."""
+        return [name for name, value in self.scalars.items() if name[0] == "T" and "_s" in name and value == 1]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.tiles, *self.pointers, *(name for name in self.scalars if name not in self.unit_strides)]
+
+    @property
+    def shared_names(self) -> list[str]:
+        return ["tickets", "ticket_ring", "starts", "fetch_ring", *(f"fetch{fetch.slot}" for fetch in self._fetches)]
+
+    def fetches(self, kind: str) -> list[Fetch]:
+        """Without a block map the loader does not know a step's kind, so it brings everything."""
+        slots = self.recipe.slots(kind if self.listed else "partial")
+        return [fetch for fetch in self._fetches if fetch.slot in slots]
+
+    def fetch_bytes(self, kind: str) -> int:
+        return sum(fetch.bytes for fetch in self.fetches(kind))
+
+    def fetch_position(self, fetch: Fetch, group: int) -> str:
+        if len(fetch.tiles.block) == 1:
+            return fetch.tiles.position(f"{self.inner}0")
+        return fetch.tiles.position(*(f"{axis}0 + {64 * group * (axis == self.outer)}" for axis in "ij"))
+
+    def tile(self, kind: str, fetched: bool = True) -> Tile:
+        """A fresh scope for one place in the source. Only partial steps cross an edge."""
+        tile = self.code.tile(kind, self._inner_ok if kind == "partial" else None)
+        for fetch in self.fetches(kind) if fetched else ():
+            held = tile.printer._held(f"raw{fetch.slot}", fetch.tiles.dtype)
+            tile.printer.names[self.recipe.loads[fetch.slot]] = held
+        return tile
+
+    def crosses_band(self, rows: int, columns: int) -> list[str]:
+        """Conditions under which the tile at (i0, j0) is not wholly inside the band."""
+        if self.recipe.band is None:
+            return []
+        return [f"j0 - i0 < LOW + {rows - 1}", f"j0 - i0 > HIGH - {columns - 1}"]
+
+    def partial_conditions(self, n: object) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def has_partial(self) -> bool:
+        return bool(self.partial_conditions(0))
+
+    def is_partial(self, n: object) -> str:
+        """Whether step `n` needs the mask or crosses an edge."""
+        return " | ".join(f"({condition})" for condition in self.partial_conditions(n))
+
+    def source(self) -> str:
+        return render(self.direction, k=self)
+
+    def launcher(self) -> Launcher:
+        scalars = {name: value for name, value in self.scalars.items() if name not in self.unit_strides}
+        # The block starts with an even share of the 64K registers, which the partitions then trade.
+        options = {"num_warps": 4, "maxnreg": 512 // (self.groups + 1) // 8 * 8}
+        grid = min(self.items, self.call.processors)
+        entry = f"hopper_{self.direction}"
+        return Launcher(self.source(), entry, self.tiles, self.pointers, scalars, options, grid, self.call.device)
+
+
+def flat_position(axes: range | list[int]) -> str:
+    """The row-major position along some batch axes."""
+    text = "gl.to_tensor(0)"
+    for number, axis in enumerate(axes):
+        text = f"({text}) * B{axis} + b{axis}" if number else f"b{axis}"
+    return text
