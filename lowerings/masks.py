@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import sympy
 import torch
@@ -29,7 +30,12 @@ class Mask:
     batch_rank: int
     slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.captured`
 
-    @property
+    @cached_property
+    def per_head(self) -> bool:
+        """Whether it varies along more than the first batch axis, as biases do and true masks seldom."""
+        return any(self.axes)
+
+    @cached_property
     def axes(self) -> tuple[int, ...]:
         """The batch axes along which the mask varies."""
         symbols = self.masked.symbols | self.clear.symbols

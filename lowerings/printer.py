@@ -18,7 +18,7 @@ from inductor_ext.lowerings.primitives import spelled_out
 from inductor_ext.lowerings.recipe import plain_axis
 
 BLOCK = 128  # the side of a block of the block map; no tile crosses one
-NARROW = 2**24  # unless a call is wide, positions and parameters are smaller than this
+NARROW = 2**22  # unless a call is wide, positions and parameters are smaller than this
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "trunc_divide": "//", "fmod": "%"},
     **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},

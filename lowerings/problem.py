@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -51,9 +52,13 @@ CARDS = {
 }
 
 
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").strip().lower() in ("1", "true", "on", "yes", "y")
+
+
 @cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
+    if device.type != "cuda" or interpreting():
         return CARDS[0]
     found = torch.cuda.get_device_properties(device)
     capability = found.major * 10 + found.minor

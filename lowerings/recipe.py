@@ -124,8 +124,13 @@ def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
     return axes if len(set(named)) == len(named) else None
 
 
-@lru_cache(maxsize=1024)
 def recipe_of(attention: Attention, exact: bool = False) -> Recipe:
+    """Equal descriptions get the same object, and with it the same kernels."""
+    return _recipe(attention, exact)
+
+
+@lru_cache(maxsize=1024)
+def _recipe(attention: Attention, exact: bool) -> Recipe:
     score = algebra.fold(attention.score)
     fast = algebra.without_absorb(score)
     split = masks.split_score(attention, fast)

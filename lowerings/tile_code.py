@@ -62,16 +62,30 @@ class TileCode:
         cast = f".to({self.printer.dialect.ns}.int64)" if self.printer.dialect.wide else ""
         return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.recipe.mask.axes)])
 
-    def invariants(self) -> str:
-        """Terms that the loop does not change."""
+    def _hoist(self, changing: set[str]) -> None:
         for expr in (self.recipe.logits["partial"], self.recipe.weight):
             for node in expr.walk():
-                is_work = node.op not in ("const", "index") and not node.varies
-                if is_work and not {self.inner, f"{self.inner}0"} & names_in(node):
+                if node.op not in ("const", "index") and not node.varies and not changing & names_in(node):
                     self.printer.emit(node)
+
+    def invariants(self) -> str:
+        """Terms that the loop does not change."""
+        self._hoist({self.inner, f"{self.inner}0"})
         if self.recipe.attention.dropout:
             self.random = dropout.print_outer(self.printer, self.outer)
         return self.printer.take()
+
+    def invariants_of_pairs(self, axes: Sequence[int], ok: str) -> str:
+        """Likewise for a loop that keeps one tile and runs over these batch axes."""
+        self.printer = self.printer.fork(**{self.inner: ok})
+        self._hoist({f"b{axis}" for axis in axes})
+        return self.printer.take()
+
+    def destination(self, slot: int, base: str, ok: str) -> tuple[str, str, str]:
+        """Statements, pointers and their condition, to address the tensor `base` as `slot` is read."""
+        scope = self.printer.fork(**{self.inner: ok})
+        pointer, real = scope.address(self.recipe.loads[slot], base)
+        return scope.take(), pointer, real
 
     def sink(self) -> str:
         """Defines `z`, the sink's logit."""
@@ -99,6 +113,7 @@ class Tile:
 
     def __init__(self, code: TileCode, kind: str, printer: Printer) -> None:
         self.code, self.recipe, self.kind, self.printer = code, code.recipe, kind, printer
+        self.ok = printer.bounds.get(code.inner)
         self.score = self.recipe.logits[kind]
         self.unscaled, factor = (self.score, 1.0) if kind == "careful" else algebra.peel_factor(self.score)
         self.factor = factor * LOG2E
@@ -122,11 +137,8 @@ class Tile:
 
     def _define_real(self, name: str, node: Expr, could_poison: bool) -> None:
         """Padding lanes hold whatever the expression makes of zeros, so sums must not see them."""
-        value, real = (
-            self.printer.emit(node),
-            " & ".join(dict.fromkeys(f"({ok})" for ok in self.printer.bounds.values())),
-        )
-        text = f"{self.printer.dialect.ns}.where({real}, {value}, 0.0)" if real and could_poison else value
+        value = self.printer.emit(node)
+        text = f"{self.printer.dialect.ns}.where({self.ok}, {value}, 0.0)" if self.ok and could_poison else value
         self.printer.lines.append(f"{name} = {text}")
 
     def weights(self) -> str:

@@ -1,0 +1,124 @@
+"""The portable template's backward: a pass over queries for dQ, then one over keys for dK and dV."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from inductor_ext.lowerings import launch
+from inductor_ext.lowerings.forward import repair_tiling, schedule
+from inductor_ext.lowerings.printer import BLOCK
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides
+from inductor_ext.lowerings.tilings import Tiling, spares, tilings
+from inductor_ext.lowerings.variant import bind, variant_for
+
+
+def plane_size(call: Call) -> dict[str, int]:
+    return {"PLANE": call.positions * ceil_div(call.queries, BLOCK) * BLOCK}
+
+
+class _Targets:
+    """Where a pass puts operand gradients: in place, or in float32 shares that are summed afterwards."""
+
+    def __init__(self, call: Call, names: Sequence[str], batch: Sequence[int], splits: int = 1) -> None:
+        self.names: list[str] = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.scalars: dict[str, int] = {}
+        for name in (name for name in names if name in call.tensors):
+            shape = (splits, *batch, *call.tensors[name].shape[-2:])
+            if math.prod(shape) != call.tensors[name].numel():
+                name = f"P{name[1]}"
+                self.shapes[name] = shape
+                self.scalars.update(strides(name, torch.empty(shape[1:], device="meta")))
+                self.scalars[f"{name}_STRIDE"] = math.prod(shape[1:])
+            self.names.append(name)
+
+    def around(self, kernel: Run) -> Run:
+        shapes = self.shapes
+
+        def run(tensors: Tensors) -> None:
+            for name, shape in shapes.items():
+                tensors[name] = tensors["MAX"].new_empty(shape)
+            kernel(tensors)
+            for name in shapes:
+                gradient = tensors[f"D{name[1]}"]
+                gradient.copy_(tensors.pop(name).sum_to_size(gradient.shape))
+
+        return run if shapes else kernel
+
+
+def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: bool = False) -> Run:
+    targets = _Targets(call, [] if stage == "prepare" else ["DQ"], call.batch)
+    variant = variant_for(
+        call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulator=accumulator
+    )
+    scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
+    return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
+
+
+def shared_axes(call: Call) -> tuple[int, ...]:
+    """The batch axes along which both keys and values are the same."""
+    attention = call.recipe.attention
+    return tuple(n for n in range(len(call.batch)) if not (attention.key.spans[n] or attention.value.spans[n]))
+
+
+def build_keys(call: Call, tiling: Tiling, stage: str = "whole") -> Run:
+    if not ({"DK", "DV"} & call.tensors.keys() or call.recipe.key_slots):
+        return lambda tensors: None
+    shared = shared_axes(call)
+    members = math.prod(call.batch[axis] for axis in shared)
+    positions = call.positions // members
+    programs = positions * ceil_div(call.keys, tiling.outer)
+    # Few long programs leave the card idle, more so when a mask makes them uneven.
+    wanted = call.processors * (4 if call.recipe.mask or call.recipe.band else 1) * (128 // max(tiling.outer, 64))
+    splits = 1 if stage == "repair" else min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
+    kept = [1 if axis in shared else size for axis, size in enumerate(call.batch)]
+    targets = _Targets(call, ["DK", "DV"], kept, splits)
+    variant = variant_for(call, "backward_keys", stage, tiling, shared=shared, targets=tuple(targets.names))
+    scalars = {**schedule(call, positions, ("Q", "DO")), **plane_size(call), "SHARED": members, "SPLITS": splits}
+    return targets.around(bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
+
+
+def pass_candidates(call: Call, name: str) -> tuple[list[Candidate], list[Candidate]]:
+    """For the pass over "queries" or "keys": those worth timing, and spares."""
+    build, length = (build_queries, call.queries) if name == "queries" else (build_keys, call.keys)
+
+    def candidate(tiling: Tiling) -> Candidate:
+        return Candidate(f"triton {tiling}", partial(build, call, tiling))
+
+    options = tilings(call, name, length)
+    return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
+
+
+def joined(call: Call, queries: Candidate, keys: Candidate) -> Candidate:
+    name = f"{queries.name} + {keys.name.removeprefix('triton ')}"
+    return Candidate(name, lambda: launch.chain(launch.build_all([queries.build, keys.build], call.device)))
+
+
+def can_repair(call: Call) -> bool:
+    """Whether each gradient has one writer in the repair, which adds to it in place."""
+    attention = call.recipe.attention
+    return attention.key.spans == attention.value.spans and call.tensors["Q"].shape[:-2] == call.batch
+
+
+def around_fast_path(call: Call, fast: Candidate) -> Candidate:
+    """A backward that has only the fast path, between this template's preparation and its repairs."""
+    width, device = call.recipe.attention.query.width, call.device
+    shape = (call.positions, ceil_div(call.queries, BLOCK) * BLOCK, width)
+
+    def allocate(tensors: Tensors) -> None:
+        tensors["DQ32"] = torch.empty(shape, dtype=torch.float32, device=device)
+
+    def build() -> Run:
+        builders = [
+            partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator),
+            fast.build,
+            partial(build_queries, call, repair_tiling(call, "queries", call.queries), "repair"),
+            partial(build_keys, call, repair_tiling(call, "keys", call.keys), "repair"),
+        ]
+        return launch.chain([*([allocate] if fast.accumulator else []), *launch.build_all(builders, device)])
+
+    return Candidate(fast.name, build)

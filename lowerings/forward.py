@@ -1,0 +1,95 @@
+"""The portable template's ways to run a forward."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from inductor_ext.ir import batch_axis
+from inductor_ext.lowerings import launch
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div
+from inductor_ext.lowerings.tilings import Tiling, padded, spares, tilings
+from inductor_ext.lowerings.variant import bind, variant_for
+
+L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
+SHORT = 32  # queries up to which grouped heads share a tile
+
+
+def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str, int]:
+    """The scalars of the templates' `schedule`. Without a mask all tiles are equally long."""
+    section = 1
+    if call.recipe.mask or call.recipe.band:
+        total = sum(call.tensors[name].numel() * call.tensors[name].element_size() for name in streamed)
+        section = ceil_div(positions, ceil_div(max(total, 1), L2_SHARE))
+    return {"POSITIONS": positions, "SECTION": section}
+
+
+def _packed_axis(call: Call) -> int | None:
+    """A batch axis along which keys, values and the mask are all the same."""
+    attention, mask = call.recipe.attention, call.recipe.mask
+    if call.queries > SHORT:
+        return None
+    for axis in reversed(range(len(call.batch))):
+        is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
+        if call.batch[axis] > 1 and not (attention.key.spans[axis] or attention.value.spans[axis] or is_masked):
+            return axis
+    return None
+
+
+def _splits(call: Call, programs: int, tiling: Tiling) -> int:
+    """Into how many shares to cut the keys, so that few queries still fill the card."""
+    wanted = call.processors * (8 if tiling.outer <= 32 else 1) // programs
+    return max(1, min(wanted, call.keys // 256, 64))
+
+
+def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
+    group = 1 if packed is None else call.batch[packed]
+    positions = call.positions // group
+    scalars = {**schedule(call, positions, ("K", "V")), "SPLITS": splits}
+
+    def stage(name: str, tiling: Tiling, copies: int = 1) -> Run:
+        programs = positions * ceil_div(call.queries * group, tiling.outer) * copies
+        return bind(call, variant_for(call, "forward", name, tiling, packed=packed), programs, scalars)
+
+    if splits == 1:
+        return stage("whole", tiling)
+    small = Tiling(16, min(tiling.inner, 32), 4, 1)
+    steps = launch.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
+    size = call.positions * call.queries * splits * (padded(call.recipe.attention.value.width) + 4)
+    device = call.device
+
+    def allocate(tensors: Tensors) -> None:
+        tensors["PARTS"] = torch.empty(size, dtype=torch.float32, device=device)
+
+    return launch.chain([allocate, *steps])
+
+
+def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
+    """Those worth timing, best guess first, and smaller ones in case none of them fits."""
+    packed = _packed_axis(call)
+    group = 1 if packed is None else call.batch[packed]
+    rows = call.queries * group
+
+    def candidate(tiling: Tiling) -> Candidate:
+        splits = _splits(call, call.positions // group * ceil_div(rows, tiling.outer), tiling)
+        name = f"triton {tiling}" + (" packed" if group > 1 else "") + (" split" if splits > 1 else "")
+        return Candidate(name, partial(build, call, tiling, packed, splits))
+
+    options = tilings(call, "decode" if rows <= SHORT else "forward", rows)
+    return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
+
+
+def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
+    """Small and shallow: nearly every program of a repair only finds that it has nothing to do."""
+    first = tilings(call, name, outer_length)[0]
+    return replace(first, inner=min(first.inner, 32), stages=1, partial_stages=None, registers=None)
+
+
+def build_repair(call: Call) -> Run:
+    """Redoes the hard rows after a kernel that has only the fast path."""
+    tiling = repair_tiling(call, "forward", call.queries)
+    programs = call.positions * ceil_div(call.queries, tiling.outer)
+    scalars = {"POSITIONS": call.positions, "SECTION": 1}
+    return bind(call, variant_for(call, "forward", "repair", tiling), programs, scalars)

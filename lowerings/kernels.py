@@ -1,0 +1,168 @@
+"""The kernels of one site: what the rest of the package calls."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir import Attention
+from inductor_ext.lowerings import block_map, launch, problem, source, variant
+from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
+from inductor_ext.lowerings.evaluate import evaluate, positions
+from inductor_ext.lowerings.planner import Plan, Planner
+from inductor_ext.lowerings.plans import Plans, layout, on_device
+from inductor_ext.lowerings.problem import Tensors
+from inductor_ext.lowerings.recipe import Recipe, recipe_of
+from inductor_ext.lowerings.tilings import Tiling
+from inductor_ext.lowerings.tuner import bucket
+
+
+def saved_shapes(
+    attention: Attention, batch: Sequence[int], queries: int, keys: int
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The unrounded output, each row's maximum and each row's sum."""
+    rows = (*batch, queries)
+    return [((*rows, attention.value.width), torch.float32), (rows, torch.float32), (rows, torch.float32)]
+
+
+@dataclass
+class _Shared:
+    """What equal descriptions have in common."""
+
+    planner: Planner
+    plans: Plans[Plan] = field(default_factory=Plans)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    # By shape bucket and pass: the kernels that have run, and by bucket: how many of them came after the first.
+    seen: dict[Hashable, set[str]] = field(default_factory=dict)
+    changes: dict[Hashable, int] = field(default_factory=dict)
+
+
+@lru_cache(maxsize=1024)
+def _shared(recipe: Recipe, library: bool, thorough: bool, only: str) -> _Shared:
+    return _Shared(Planner(library, thorough, only))
+
+
+def _bucket(inputs: Inputs) -> tuple[int, ...]:
+    return bucket(math.prod(inputs.batch), inputs.query.shape[-2], inputs.key.shape[-2])
+
+
+class Kernels:
+    """`library` lets PyTorch's fused kernels compete, `thorough` times every candidate, `exact` multiplies in
+    float32 and takes no approximate tanh, and `only` keeps the candidates whose names start with it."""
+
+    def __init__(
+        self, attention: Attention, *, library: bool, thorough: bool, exact: bool = False, only: str = ""
+    ) -> None:
+        self.recipe = recipe_of(attention, exact)
+        self._key = (self.recipe, library, thorough, only)
+        self._latest: dict[str, Plan] = {}
+
+    @property
+    def name(self) -> str:
+        """The forward kernel used last."""
+        return self._latest["forward"].name if "forward" in self._latest else "triton"
+
+    @property
+    def candidates(self) -> list[dict[str, Any]]:
+        return [dict(row) for plan in self._latest.values() for row in plan.candidates]
+
+    def choice(self, inputs: Inputs) -> Hashable:
+        """Changes with the shape bucket, and when a kernel that is new to the bucket takes over."""
+        sizes = _bucket(inputs)
+        return sizes, _shared(*self._key).changes.get(sizes, 0)
+
+    def forward(self, inputs: Inputs, outputs: Outputs) -> None:
+        tensors = problem.forward_tensors(inputs, outputs)
+        if not outputs.out.numel():
+            return
+        if not inputs.key.shape[-2]:
+            return self._without_keys(inputs, tensors)
+        self._run("forward", inputs, tensors, layout(tensors))
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> None:
+        tensors = problem.backward_tensors(inputs, saved, gradients)
+        if not (gradients.out.numel() and inputs.key.shape[-2]):
+            for name in tensors.keys() - {"DO", "DLSE"}:
+                if name.startswith("D"):
+                    tensors[name].zero_()
+            return
+        key = layout(tensors)
+        problem.add_backward_scratch(self.recipe, tensors)
+        self._run("backward", inputs, tensors, key)
+
+    def _run(self, direction: str, inputs: Inputs, tensors: Tensors, layouts: list[Hashable]) -> None:
+        shared, device = _shared(*self._key), inputs.query.device
+        key = (device, torch.are_deterministic_algorithms_enabled(), *inputs.params, *layouts)
+        plan = shared.plans.get(key)
+        if plan is None:
+            with shared.lock, torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+                plan = self._plan(shared, direction, inputs, dict(tensors))
+            if plan.final:
+                shared.plans.add(key, plan)
+        self._latest[direction] = plan
+        on_device(plan.run, tensors, device)
+
+    def _plan(self, shared: _Shared, direction: str, inputs: Inputs, tensors: Tensors) -> Plan:
+        if direction == "forward":
+            problem.add_statistics(tensors)
+        call = problem.make_call(self.recipe, inputs, tensors, thorough=shared.planner.thorough)
+        plan = shared.planner.forward(call) if direction == "forward" else shared.planner.backward(call)
+        sizes = _bucket(inputs)
+        seen = shared.seen.setdefault((sizes, direction), {plan.name})
+        if plan.name not in seen:
+            seen.add(plan.name)
+            shared.changes[sizes] = shared.changes.get(sizes, 0) + 1
+        return plan
+
+    def _without_keys(self, inputs: Inputs, tensors: Tensors) -> None:
+        """An empty sum is 0, and only a sink gives a row a logit."""
+        for name in tensors.keys() & {"OUT", "O32", "MAX", "SUM"}:
+            tensors[name].zero_()
+        for name in tensors.keys() & {"LSE", "TOP"}:
+            tensors[name].fill_(-math.inf)
+            if self.recipe.sink is not None:
+                rows = torch.arange(inputs.query.shape[-2], device=inputs.query.device)
+                names = positions(inputs.batch, rows, rows[:0], inputs.params)
+                tensors[name].unsqueeze(-1).copy_(evaluate(self.recipe.sink, names, inputs.captured, rows.device))
+
+    def tiles(self, inputs: Inputs) -> tuple[dict[str, int], list[str]]:
+        """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
+        queries, keys = inputs.query.shape[-2], inputs.key.shape[-2]
+        if not (queries and keys and all(inputs.batch)):
+            return {}, []
+        if self.recipe.mask is not None and inputs.block_map is not None:
+            return block_map.describe(block_map.states_of(inputs.block_map, queries, keys))
+        low, high = problem.band_limits(self.recipe, inputs.params, queries, keys)
+        return block_map.describe(block_map.band_states(low, high, queries, keys))
+
+    def source(self) -> str:
+        """The portable template's kernels for this site, at a typical tile shape. Needs no GPU."""
+        attention, tiling = self.recipe.attention, Tiling(64, 64, 4, 3)
+        variants = [variant.Variant("forward", "whole", self.recipe, tiling)]
+        if attention.needs_grad:
+            shared = tuple(
+                n for n in range(attention.batch_rank) if not (attention.key.spans[n] or attention.value.spans[n])
+            )
+            variants.append(variant.Variant("backward_queries", "whole", self.recipe, tiling, targets=("DQ",)))
+            variants.append(
+                variant.Variant("backward_keys", "whole", self.recipe, tiling, shared=shared, targets=("DK", "DV"))
+            )
+        kernels = map(variant.kernel_of, variants)
+        return "\n\n".join(source.finish(kernel.text(tuple(kernel.parameters))) for kernel in kernels)
+
+
+def clear_caches() -> None:
+    """Forget compiled kernels, plans and decisions in this process. The tuning cache on disk stays."""
+    _shared.cache_clear()
+    launch.clear()
+    block_map.clear()
+    hopper = sys.modules.get("inductor_ext.lowerings.hopper")
+    getattr(hopper, "clear_caches", lambda: None)()

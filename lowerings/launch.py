@@ -1,0 +1,186 @@
+"""Compiles and launches rendered kernels. All use of Triton's compiler interface is here."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import torch
+
+from inductor_ext.errors import KernelBuildError
+from inductor_ext.lowerings import source
+from inductor_ext.lowerings.problem import Card, Run, Tensors
+
+T = TypeVar("T")
+ELEMENTS = {
+    **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
+    **{torch.bool: "u8", torch.uint8: "u8", torch.int8: "i8"},
+    **{torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
+}
+PARAMETER = re.compile(r"(?<![\w.])(?:[A-Z][A-Z0-9_]*(?:_[sn]\d+)?|p\d+)\b")
+
+_compiled: dict[Hashable, Any] = {}
+_building: dict[Hashable, threading.Lock] = {}
+_interpreter_lock = threading.Lock()  # the interpreter patches Triton's language while it runs
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel's body. Its parameters are the upper-case names, and `p0`, `p1`..."""
+
+    name: str
+    body: str
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return sorted(set(PARAMETER.findall(self.body)))
+
+    @lru_cache(maxsize=1024)  # noqa: B019 (kernels are few and long-lived)
+    def text(self, parameters: tuple[str, ...]) -> str:
+        names = textwrap.fill(", ".join(parameters), 116, initial_indent="    ", subsequent_indent="    ")
+        body = textwrap.indent(self.body, "    ")
+        return f"import triton\nimport triton.language as tl\n\n\n@triton.jit\ndef {self.name}(\n{names},\n):\n{body}"
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    card: Card
+    wide: bool
+    # Whether to compile apart for key counts that are multiples of 8, which lets loads along the keys be vectors.
+    vector_keys: bool = False
+
+
+def _integer_kind(name: str, value: int, target: Target, unit: str) -> tuple[str, int]:
+    """An integer's type and known divisor. Sizes get none, so that builds stay few when shapes change."""
+    is_stride = bool(re.search(r"_s\d+$|STRIDE$|^PLANE$", name))
+    if is_stride and value == 1 and re.fullmatch(unit, name):
+        return "constexpr", 1
+    is_long = name.endswith(("STRIDE", "PLANE")) or abs(value) >= 2**31 or (target.wide and name[0] == "p")
+    hinted = is_stride or (name == "NK" and target.vector_keys)
+    return "i64" if is_long else "i32", 8 if hinted and value % 8 == 0 else 1
+
+
+def _compile(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]], target: Target) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    signature = {name: kind for name, (kind, _) in kinds.items()}
+    constants = {name: 1 for name, kind in signature.items() if kind == "constexpr"}
+    hints = {(n,): [["tt.divisibility", by]] for n, (_, by) in enumerate(kinds.values()) if by > 1}
+    compiled = triton.compile(
+        ASTSource(getattr(source.load(text), kernel.name), signature, constants, hints),
+        target=GPUTarget("cuda", target.card.capability, 32),
+        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "maxnreg": kernel.registers},
+    )
+    if compiled.metadata.shared > target.card.shared_memory:
+        needs, has = compiled.metadata.shared, target.card.shared_memory
+        raise KernelBuildError(f"{kernel.name} needs {needs} bytes of shared memory; the card has {has}")
+    if (getattr(compiled.metadata, "tmem_size", None) or 0) > 512:
+        raise KernelBuildError(f"{kernel.name} needs more tensor memory than the card has")
+    if target.device.type == "cuda":
+        with torch.cuda.device(target.device):
+            compiled[1, 1, 1]  # loads the binary
+    return compiled
+
+
+def _compile_once(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]], target: Target) -> Any:
+    key = (kernel, tuple(kinds.values()), target.device, target.card)
+    with _building.setdefault(key, threading.Lock()):
+        if key not in _compiled:
+            try:
+                _compiled[key] = _compile(text, kernel, kinds, target)
+            except Exception as error:
+                _compiled[key] = f"{type(error).__name__}: {error}"
+    if isinstance(_compiled[key], str):
+        raise KernelBuildError(_compiled[key])
+    return _compiled[key]
+
+
+def _interpreted(function: Any, programs: int, pointers: Sequence[str], values: Sequence[int]) -> Run:
+    import numpy as np
+
+    def run(tensors: Tensors) -> None:
+        with _interpreter_lock, np.errstate(all="ignore"):
+            function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
+
+    return run
+
+
+def bind(kernel: Kernel, programs: int, tensors: Tensors, scalars: Mapping[str, int], target: Target) -> Run:
+    """The kernel, compiled for tensors laid out like these. Pointers that `tensors` lacks are float32 scratch."""
+    pointers = [name for name in kernel.parameters if name not in scalars]
+    integers = [name for name in kernel.parameters if name in scalars]
+    values = [scalars[name] for name in integers]
+    text = kernel.text((*pointers, *integers))
+    if target.card.capability == 0:
+        return _interpreted(getattr(source.load(text), kernel.name), programs, pointers, values)
+
+    kinds = {name: ("*fp32", 16) for name in pointers}
+    for name in kinds.keys() & tensors.keys():
+        kinds[name] = (f"*{ELEMENTS[tensors[name].dtype]}", 1 if tensors[name].data_ptr() % 16 else 16)
+    rank = tensors["Q"].dim() if "Q" in tensors else 0
+    unit = rf"(T\d+|DT|TABLES)_s\d+|[A-Z]+_s{rank - 1}"
+    kinds.update({name: _integer_kind(name, scalars[name], target, unit) for name in integers})
+    compiled = _compile_once(text, kernel, kinds, target)
+    if target.device.type != "cuda":  # compiled ahead of time, with no card to run on
+        return lambda tensors: None
+    launch, index, current_stream = compiled[programs, 1, 1], target.device.index, torch._C._cuda_getCurrentRawStream
+
+    def run(tensors: Tensors) -> None:
+        launch(*[tensors[name].data_ptr() for name in pointers], *values, stream=current_stream(index))
+
+    return run
+
+
+def in_parallel(jobs: Sequence[Callable[[], T]], device: torch.device) -> list[T | Exception]:
+    """Each job's result or exception. Most of a compile runs outside the interpreter lock."""
+
+    def attempt(job: Callable[[], T]) -> T | Exception:
+        try:
+            if device.type != "cuda":
+                return job()
+            with torch.cuda.device(device):
+                return job()
+        except Exception as error:
+            return error
+
+    if len(jobs) < 2 or device.type != "cuda":
+        return [attempt(job) for job in jobs]
+    with ThreadPoolExecutor(min(len(jobs), 8)) as pool:
+        return list(pool.map(attempt, jobs))
+
+
+def build_all(builders: Sequence[Callable[[], Run]], device: torch.device) -> list[Run]:
+    runs = in_parallel(builders, device)
+    for run in runs:
+        if isinstance(run, Exception):
+            raise run
+    return [run for run in runs if not isinstance(run, Exception)]
+
+
+def chain(runs: Sequence[Run]) -> Run:
+    def run(tensors: Tensors) -> None:
+        for step in runs:
+            step(tensors)
+
+    return runs[0] if len(runs) == 1 else run
+
+
+def compiled_kernels() -> list[Any]:
+    """Every kernel that this process has compiled."""
+    return [kernel for kernel in _compiled.values() if not isinstance(kernel, str)]
+
+
+def clear() -> None:
+    _compiled.clear()

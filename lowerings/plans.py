@@ -1,0 +1,45 @@
+"""A bounded store of launch plans, so that a repeated call costs a look-up and its launches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import torch
+
+from inductor_ext.lowerings.problem import Run, Tensors
+
+T = TypeVar("T")
+LIMIT = 256
+
+
+class Plans(Generic[T]):
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, T] = {}
+        self._lock = threading.Lock()
+        self.get, self.clear = self._entries.get, self._entries.clear
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, key: Hashable, plan: T) -> T:
+        with self._lock:
+            if len(self._entries) >= LIMIT:
+                del self._entries[next(iter(self._entries))]
+            self._entries[key] = plan
+        return plan
+
+
+def layout(tensors: Tensors) -> list[Hashable]:
+    """All that a plan assumes of its tensors."""
+    return [(name, tensor.shape, tensor.stride(), tensor.data_ptr() & 15) for name, tensor in tensors.items()]
+
+
+def on_device(run: Run, tensors: Tensors, device: torch.device) -> None:
+    """Kernels are loaded per device and launch on the current one."""
+    if device.index is None or torch._C._cuda_getDevice() == device.index:
+        run(tensors)
+    else:
+        with torch.cuda.device(device):
+            run(tensors)

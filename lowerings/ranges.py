@@ -1,0 +1,124 @@
+"""The statements that classify blocks of a mask: by value ranges, and exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from inductor_ext.ir import Expr
+from inductor_ext.ir.expr import BOOL, INT, apply, index
+from inductor_ext.lowerings import algebra
+from inductor_ext.lowerings.algebra import FALSE, TRUE, both, either, negate
+from inductor_ext.lowerings.masks import Mask
+from inductor_ext.lowerings.printer import Dialect, Printer, names_in
+
+# The least and the greatest value over a block; for bools, whether all hold and whether any may.
+Span = tuple[Expr, Expr]
+MIRRORED = {"gt": "lt", "ge": "le"}
+
+
+def _loads(mask: Mask) -> Iterator[Expr]:
+    return (node for expr in (mask.masked, mask.clear) for node in expr.walk() if node.op == "load")
+
+
+@cache
+def loads_of(mask: Mask) -> dict[int, Expr]:
+    return {node.value: node for node in _loads(mask)}
+
+
+@cache
+def is_dense(mask: Mask) -> bool:
+    """Whether the mask reads a tensor with an element for each pair of positions."""
+    return any({"i", "j"} <= names_in(node) for node in _loads(mask))
+
+
+class MapCode:
+    """Expects `i` and `j` to run along the last axis, so that terms of one position reduce over it."""
+
+    def __init__(self, mask: Mask, dialect: Dialect) -> None:
+        self.mask, self.root = mask, Printer(dialect, mask.dtypes)
+        self.printer = self.root.fork()
+        self.spans: dict[Expr, Span | None] = {}
+
+    def ranges(self) -> str:
+        """Defines `all_masked` and `all_clear`, which hold only if that is certain."""
+        for name, expr in (("all_masked", self.mask.masked), ("all_clear", self.mask.clear)):
+            self.printer.define(name, self._truth(expr)[0])
+        return self.printer.take()
+
+    def exact(self, scope: Printer | None = None) -> str:
+        """Defines `masked` and `clear` at the positions `i` and `j`."""
+        scope = scope or self.root.fork()
+        scope.define("masked", self.mask.masked)
+        scope.define("clear", self.mask.clear)
+        return scope.take()
+
+    def whole_block(self) -> str:
+        """Likewise where `i` and `j` span a whole block and may run past the ends."""
+        return self.exact(self.root.fork(i="i < NQ", j="j < NK"))
+
+    def _truth(self, node: Expr) -> Span:
+        return self._span(node) or (FALSE, TRUE)
+
+    def _span(self, node: Expr) -> Span | None:
+        if node not in self.spans:
+            axes = names_in(node) & {"i", "j"}
+            if node.dtype not in (BOOL, INT):
+                self.spans[node] = None
+            else:
+                self.spans[node] = (
+                    self._combine(node) if len(axes) == 2 else self._reduce(node) if axes else (node, node)
+                )
+        return self.spans[node]
+
+    def _reduce(self, node: Expr) -> Span:
+        printer, name = self.printer, self.printer.emit(node)
+
+        def extreme(function: str) -> Expr:
+            if node.dtype == BOOL:
+                return Expr(
+                    "score", BOOL, value=printer.let(f"tl.{function}({name}.to(tl.int32), 1, keep_dims=True) != 0")
+                )
+            return Expr(
+                "score", INT, value=printer.let(f"tl.{function}({name}, 1, keep_dims=True)", printer.sizes[name])
+            )
+
+        return extreme("min"), extreme("max")
+
+    def _combine(self, node: Expr) -> Span | None:
+        if node.op == "index":
+            terms = algebra.split_terms(node.value)
+            return self._span(apply("add", *map(index, terms))) if terms else None
+        if node.dtype == BOOL and node.op in ("and", "or"):
+            join = both if node.op == "and" else either
+            (a, b), (c, d) = map(self._truth, node.args)
+            return join(a, c), join(b, d)
+        spans = [self._span(arg) for arg in node.args] if node.op != "load" else [None]
+        known = [span for span in spans if span]
+        if len(known) < len(spans):
+            return None
+        if node.dtype == BOOL and node.op == "not":
+            return negate(known[0][1]), negate(known[0][0])
+        return _of_integers(node.op, *known) if all(arg.dtype == INT for arg in node.args) else None
+
+
+def _of_integers(op: str, x: Span, y: Span | None = None) -> Span | None:
+    low, high = x
+    if op == "abs":
+        least = apply("maximum", apply("maximum", low, apply("neg", high)), index(0))
+        return least, apply("maximum", high, apply("neg", low))
+    if y is None:
+        return None
+    if op in MIRRORED:
+        return _of_integers(MIRRORED[op], y, x)
+    if op in ("add", "maximum", "minimum", "clamp_min", "clamp_max"):
+        return apply(op, low, y[0]), apply(op, high, y[1])
+    if op == "sub":
+        return apply(op, low, y[1]), apply(op, high, y[0])
+    if op in ("lt", "le"):
+        return apply(op, high, y[0]), apply(op, low, y[1])
+    if op in ("eq", "ne"):
+        always = both(apply("ge", low, y[1]), apply("ge", y[0], high))
+        ever = both(apply("le", low, y[1]), apply("le", y[0], high))
+        return (always, ever) if op == "eq" else (negate(ever), negate(always))
+    return None

@@ -1,0 +1,151 @@
+"""Chooses among candidates by timing them on the call's own tensors and block map."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inductor_ext.errors import KernelBuildError
+from inductor_ext.lowerings import block_map, launch, tuning_cache
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors
+from inductor_ext.lowerings.tuning_cache import Timings
+
+# Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
+TINY_WORK, TINY_BYTES = 2**29, 2**25
+PROGRESS_AFTER = 5.0  # seconds
+
+
+def bucket(positions: int, queries: int, keys: int) -> tuple[int, ...]:
+    """Sizes up to the same power of two share their tuning."""
+    return tuple((size - 1).bit_length() for size in (positions, queries, keys))
+
+
+def is_tiny(call: Call) -> bool:
+    work = call.positions * call.queries * call.keys * call.recipe.attention.query.width
+    return work < TINY_WORK and 2 * call.tensors["K"].numel() * call.tensors["K"].element_size() < TINY_BYTES
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def can_time(call: Call) -> bool:
+    return call.capability != 0 and call.device.type == "cuda" and not is_capturing(call.device) and not is_tiny(call)
+
+
+def density(call: Call) -> tuple[int, int]:
+    """The shares of live and of partial blocks, in quarters. Waits for the device."""
+    if call.recipe.mask:
+        states = block_map.states_of(call.tensors["MAP"], call.queries, call.keys).cpu()
+    else:
+        states = block_map.band_states(call.scalars["LOW"], call.scalars["HIGH"], call.queries, call.keys)
+    live, partial = int((states > 0).sum()), int((states == 1).sum())
+    return math.ceil(4 * live / states.numel()), math.ceil(4 * partial / max(live, 1))
+
+
+def measure(runs: Mapping[str, Run], tensors: Tensors, budget_ms: float = 20.0) -> dict[str, float]:
+    """Median milliseconds, from a cold L2 cache. Candidates take turns, so that clock drift is shared."""
+    flush = torch.empty(2**24, dtype=torch.float32, device=tensors["Q"].device)
+
+    def rounds(count: int) -> dict[str, float]:
+        events: dict[str, list[Any]] = {name: [] for name in runs}
+        for _ in range(count):
+            for name, run in runs.items():
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                torch.cuda._sleep(300_000)  # the host gets ahead, so that its launches are not in the timing
+                flush.zero_()
+                start.record()
+                run(dict(tensors))
+                end.record()
+                events[name].append((start, end))
+        end.synchronize()
+        return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
+
+    return rounds(max(1, min(25, round(budget_ms / max(min(rounds(1).values()), 1e-3)))))
+
+
+@dataclass
+class Decision:
+    chosen: str
+    timings: Timings
+    final: bool  # False for a guess made while nothing could be timed
+
+
+class _Progress:
+    def __init__(self, label: str, total: int) -> None:
+        self.label, self.total, self.done, self.start = label, total, 0, time.monotonic()
+
+    def counted(self, build: Callable[[], Run]) -> Callable[[], Run]:
+        def job() -> Run:
+            try:
+                return build()
+            finally:
+                self.done += 1
+                if self.total > 2 and (seconds := time.monotonic() - self.start) > PROGRESS_AFTER:
+                    message = f"inductor_ext: tuning {self.label}: {self.done}/{self.total} built, {seconds:.0f} s"
+                    print(message, file=sys.stderr, flush=True)
+
+        return job
+
+
+class Tuner:
+    """The decisions of one description, by pass and shape bucket."""
+
+    def __init__(self) -> None:
+        self.decisions: dict[Hashable, Decision] = {}
+
+    def pick(
+        self,
+        call: Call,
+        name: str,
+        candidates: Sequence[Candidate],
+        spares: Sequence[Candidate] = (),
+        before: Run | None = None,
+    ) -> tuple[Candidate, Run, Decision]:
+        """`before` fills in what the pass reads; it is run only if there is something to time."""
+        names = tuple(candidate.name for candidate in candidates)
+        key = (name, call.device, bucket(call.positions, call.queries, call.keys), call.deterministic, names)
+        decision = self.decisions.get(key)
+        if (decision is None or not decision.final) and len(candidates) > 1 and can_time(call):
+            decision = self._tune(call, name, candidates, before)
+        elif decision is None:
+            decision = Decision(names[0], dict.fromkeys(names), final=len(names) == 1)
+        errors = []
+        for candidate in sorted([*candidates, *spares], key=lambda candidate: candidate.name != decision.chosen):
+            run = launch.in_parallel([candidate.build], call.device)[0]
+            if not isinstance(run, Exception):
+                decision.chosen = candidate.name
+                decision.timings.setdefault(candidate.name, None)
+                self.decisions[key] = decision
+                return candidate, run, decision
+            errors.append(run)
+        raise KernelBuildError(f"no {name} kernel could be built: {errors[-1]}") from errors[-1]
+
+    def _tune(self, call: Call, name: str, candidates: Sequence[Candidate], before: Run | None) -> Decision:
+        import triton
+
+        names = [candidate.name for candidate in candidates]
+        sizes = bucket(call.positions, call.queries, call.keys)
+        versions = f"torch {torch.__version__}, triton {triton.__version__}, sources {tuning_cache.sources_digest()}"
+        key = (
+            f"{name} of {call.recipe.digest} on {call.card.name}; {sizes}; density {density(call)}; {names}; {versions}"
+        )
+        timings = tuning_cache.read(key)
+        if timings is None:
+            progress = _Progress(f"the {name} at {call.queries} x {call.keys}", len(candidates))
+            built = launch.in_parallel([progress.counted(candidate.build) for candidate in candidates], call.device)
+            runs = {name: run for name, run in zip(names, built, strict=True) if not isinstance(run, Exception)}
+            if not runs:
+                return Decision(names[0], dict.fromkeys(names), final=True)
+            if before:
+                before(call.tensors)
+            timings = {**dict.fromkeys(names), **measure(runs, call.tensors)}
+            tuning_cache.write(key, timings)
+        return Decision(min(timings, key=lambda name: timings[name] or math.inf), timings, final=True)

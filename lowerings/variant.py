@@ -1,0 +1,190 @@
+"""One rendering of an attention template, and the helpers that templates call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from inductor_ext.ir import KEY, Operand
+from inductor_ext.lowerings import launch, source
+from inductor_ext.lowerings.problem import Call, Run
+from inductor_ext.lowerings.recipe import LOG2E, Recipe
+from inductor_ext.lowerings.tile_code import Tile, TileCode
+from inductor_ext.lowerings.tilings import Tiling, padded, product_type
+
+# The operand whose type, width and batch axes each tensor has. P* are float32 shares of the gradients D*.
+ROLES = {
+    **dict.fromkeys(("Q", "DQ", "PQ"), "query"),
+    **dict.fromkeys(("K", "DK", "PK"), "key"),
+    **dict.fromkeys(("V", "DV", "PV", "OUT", "DO"), "value"),
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a kernel's text depends on."""
+
+    template: str
+    stage: str
+    recipe: Recipe
+    tiling: Tiling
+    interpreted: bool = False
+    wide: bool = False
+    ragged: bool = True  # the inner length is not a whole number of tiles
+    packed: int | None = None  # the batch axis whose heads share a tile's rows
+    shared: tuple[int, ...] = ()  # the batch axes that a program sums over
+    targets: tuple[str, ...] = ()  # where operand gradients go
+    has_dlse: bool = False
+    accumulator: bool = False
+    slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Width:
+    width: int
+    padded: int
+
+
+class Context:
+    """What a template sees as `k`."""
+
+    log2e, ln2 = LOG2E, math.log(2)
+
+    def __init__(self, variant: Variant) -> None:
+        self.v, self.recipe, attention = variant, variant.recipe, variant.recipe.attention
+        self.outer, self.inner, self.inner_length = ("j", "i", "NQ") if "keys" in variant.template else ("i", "j", "NK")
+        self.axes = range(attention.batch_rank)
+        self.query, self.value = (Width(part.width, padded(part.width)) for part in (attention.query, attention.value))
+        ok = "ok" if variant.packed is None else None  # packed rows past the end repeat the first
+        self.code = TileCode(self.recipe, "tl", variant.wide, self.outer, ok, variant.interpreted)
+        self.dialect = self.code.printer.dialect
+        self.weighted = self.recipe.weight.op != "prob"
+        self.careful_size = variant.tiling.inner if variant.interpreted else min(variant.tiling.inner, 32)
+        is_masked = self.recipe.mask or self.recipe.band
+        self.kinds = ("partial", "full") if is_masked or variant.ragged else ("full",)
+
+    def stages(self, kind: str) -> int | None:
+        """The depth of a loop's pipeline, where it differs from the kernel's."""
+        tiling = self.v.tiling
+        depth = {"full": tiling.stages, "partial": tiling.partial_stages or tiling.stages, "careful": 1}[kind]
+        return None if depth == tiling.stages else depth
+
+    def tile(self, kind: str) -> Tile:
+        is_ragged = kind == "careful" or (kind == "partial" and self.v.ragged)
+        return self.code.tile(kind, f"{self.inner} < {self.inner_length}" if is_ragged else None)
+
+    def target(self, gradient: str) -> str | None:
+        return next((name for name in self.v.targets if name[1] == gradient[1]), None)
+
+    def _operand(self, name: str) -> Operand:
+        return getattr(self.recipe.attention, ROLES[name])
+
+    def _lanes(self, name: str) -> str:
+        return "dv" if ROLES[name] == "value" else "dk"
+
+    def columns(self) -> str:
+        cast = ".to(tl.int64)" if self.v.wide else ""
+        widths = (("dk", self.query), ("dv", self.value))
+        return "\n".join(f"{name} = tl.arange(0, {width.padded})[None, :]{cast}" for name, width in widths)
+
+    def flat_position(self) -> str:
+        flat = "b0" if self.axes else "tl.program_id(0) * 0"
+        for axis in self.axes[1:]:
+            flat = f"({flat}) * B{axis} + b{axis}" if axis > 1 else f"b0 * B{axis} + b{axis}"
+        return f"bi = {flat}"
+
+    def locate(self, *names: str | None, without: Sequence[int] = ()) -> str:
+        """Defines the address of each tensor's matrix at this batch position."""
+        lines = [self.columns()] if without else [self.columns(), self.flat_position()]
+        for name in filter(None, names):
+            spans = self._operand(name).spans if name[0] != "P" and name not in ("OUT", "DO") else None
+            axes = [axis for axis in self.axes if axis not in without and (spans is None or spans[axis])]
+            terms = [name, *(f"b{axis}.to(tl.int64) * {name}_s{axis}" for axis in axes)]
+            if name in ("PK", "PV"):
+                terms.append(f"share.to(tl.int64) * {name}_STRIDE")
+            lines.append(f"{name.lower()}_at = {' + '.join(terms)}")
+        return "\n".join(lines)
+
+    def within(self, name: str, ok: str | None) -> str | None:
+        """`ok`, and that the column is not padding."""
+        width = self._operand(name).width
+        conditions = [ok, f"({self._lanes(name)} < {width})" if width != padded(width) else None]
+        return " & ".join(filter(None, conditions)) or None
+
+    def _offsets(self, name: str, rows: str) -> str:
+        rank, cast = len(self.axes), ".to(tl.int64)" if self.v.wide else ""
+        return f"({rows}{cast} * {name}_s{rank} + {self._lanes(name)} * {name}_s{rank + 1})"
+
+    def _read(self, variable: str, name: str, pointers: str, ok: str | None) -> str:
+        mask, dtype = self.within(name, ok), self._operand(name).dtype
+        text = f"tl.load({pointers}, mask={mask}, other=0.0)" if mask else f"tl.load({pointers})"
+        is_held = product_type(self.recipe, dtype) == dtype and not self.v.interpreted
+        return f"{variable} = {text if is_held else self.dialect.widen(text, dtype)}"
+
+    def load(self, variable: str, name: str, rows: str, ok: str) -> str:
+        """Rows of a matrix, in the type that products take."""
+        return self._read(variable, name, f"{name.lower()}_at + {self._offsets(name, rows)}", ok)
+
+    def load_tile(self, variable: str, name: str, start: str, size: int, length: str | None) -> str:
+        """Likewise for `size` rows from `start`, checked against `length` if it is given."""
+        rows, cast = f"tl.arange(0, {size})[:, None]", ".to(tl.int64)" if self.v.wide else ""
+        pointers = f"{name.lower()}_at + {start}{cast} * {name}_s{len(self.axes)} + {self._offsets(name, rows)}"
+        return self._read(variable, name, pointers, length and f"({rows} < {length} - {start})")
+
+    def store(self, name: str, variable: str, rows: str, ok: str, add: bool = False) -> str:
+        dtype = torch.float32 if name[0] == "P" else self._operand(name).dtype
+        pointers, mask = f"{name.lower()}_at + {self._offsets(name, rows)}", self.within(name, ok)
+        before = f"{variable} += {self.dialect.widen(f'tl.load({pointers}, mask={mask})', dtype)}\n" if add else ""
+        return f"{before}tl.store({pointers}, {self.dialect.narrow(variable, dtype)}, mask={mask})"
+
+    def operand(self, variable: str, name: str) -> str:
+        """A float32 tile, ready for a product with the tensor `name`."""
+        dtype = product_type(self.recipe, self._operand(name).dtype)
+        text = self.dialect.narrow(variable, dtype)
+        return self.dialect.widen(text, dtype) if self.v.interpreted else text
+
+    def dot(self, a: str, b: str, name: str, total: str | None = None) -> str:
+        arguments = [a, b, *filter(None, [total])]
+        if self.v.interpreted:
+            arguments.append('input_precision="ieee"')
+        elif product_type(self.recipe, self._operand(name).dtype) == torch.float32:
+            # Triton's own TF32 truncates, and is then worse than cuBLAS's. Three bfloat16 products are better.
+            loose = self.recipe.attention.tf32 and not self.recipe.exact
+            arguments.append(f'input_precision="{"bf16x3" if loose else self.v.tiling.precision}"')
+        return f"tl.dot({', '.join(arguments)})"
+
+
+@lru_cache(maxsize=2048)
+def kernel_of(variant: Variant) -> launch.Kernel:
+    name = f"attention_{variant.template}" + ("" if variant.stage == "whole" else f"_{variant.stage}")
+    tiling = variant.tiling
+    body = source.render(variant.template, k=Context(variant))
+    return launch.Kernel(name, body, tiling.warps, tiling.stages, tiling.registers)
+
+
+def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields: object) -> Variant:
+    inner_length = call.queries if "keys" in template else call.keys
+    # With a block map, tiles past the end of the last block are visited too.
+    ragged = inner_length % (128 if call.recipe.mask else tiling.inner) != 0 and stage in ("whole", "split")
+    has_dlse = "DLSE" in call.tensors
+    return Variant(
+        template,
+        stage,
+        call.recipe,
+        tiling,
+        call.capability == 0,
+        call.wide,
+        ragged,
+        has_dlse=has_dlse,
+        **fields,  # type: ignore[arg-type]
+    )
+
+
+def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int], **tensors: torch.Tensor) -> Run:
+    reads_keys = any(KEY in load.symbols for load in call.recipe.loads.values())
+    target = launch.Target(call.device, call.card, call.wide, reads_keys)
+    return launch.bind(kernel_of(variant), programs, {**call.tensors, **tensors}, {**call.scalars, **scalars}, target)

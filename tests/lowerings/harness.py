@@ -1,0 +1,194 @@
+"""Runs a description through the kernels and through plain torch."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from inductor_ext import lowerings
+from inductor_ext.ir import PROB, SCORE, Attention, Captured, Expr, Operand, batch_axis
+
+from inductor_ext.ir import KEY, QUERY  # isort: skip
+from inductor_ext.ir.expr import FLOAT, apply, const, index, load
+from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
+from inductor_ext.lowerings.evaluate import evaluate, positions
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ROW, COL, B0, B1, B2 = index(QUERY), index(KEY), *(index(batch_axis(n)) for n in range(3))
+# The error allowed even where eager has none, as a share of the largest true value.
+FLOORS = {FP32: 2e-6, FP16: 1e-3, BF16: 8e-3}
+
+
+class Ops:
+    """`op.add(x, 1.0)`: any operator, with numbers for constants."""
+
+    def __getattr__(self, name):
+        return lambda *args: apply(name.rstrip("_"), *(x if isinstance(x, Expr) else const(x) for x in args))
+
+
+op = Ops()
+
+
+def to_float(x):
+    return Expr("cast", FLOAT, (x,))
+
+
+def absorb(x, dtype):
+    return x if dtype == FP32 else Expr("absorb", FLOAT, (x,), dtype)
+
+
+@dataclass
+class Site:
+    """Operands, and the expressions over them. `read` captures a tensor."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    score: Expr = SCORE
+    captured: list = field(default_factory=list)
+    params: tuple = ()
+    options: dict = field(default_factory=dict)
+
+    @classmethod
+    def random(cls, device, batch=(1, 2), queries=40, keys=None, width=16, dtype=FP32, kv_batch=None, value_width=None):
+        keys, kv_batch = queries if keys is None else keys, batch if kv_batch is None else kv_batch
+        shapes = [(*batch, queries, width), (*kv_batch, keys, width), (*kv_batch, keys, value_width or width)]
+        operands = (torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes)
+        return cls(*operands, op.mul(SCORE, 1 / math.sqrt(width)))
+
+    @property
+    def batch(self):
+        return tuple(torch.broadcast_shapes(*(x.shape[:-2] for x in (self.query, self.key, self.value))))
+
+    @property
+    def lengths(self):
+        return self.query.shape[-2], self.key.shape[-2]
+
+    @property
+    def tensors(self):
+        named = {"query": self.query, "key": self.key, "value": self.value}
+        return {**named, **{f"t{slot}": tensor for slot, tensor in enumerate(self.captured)}}
+
+    def read(self, tensor, *indices):
+        self.captured.append(tensor)
+        return load(len(self.captured) - 1, tensor.dtype, *indices)
+
+    def learned(self, shape, *indices, dtype=None):
+        tensor = torch.randn(shape, device=self.query.device, dtype=dtype or self.query.dtype, requires_grad=True)
+        return self.read(tensor, *indices)
+
+    def frozen(self):
+        q, k, v, *captured = (tensor.detach() for tensor in self.tensors.values())
+        return replace(self, query=q, key=k, value=v, captured=captured)
+
+    def describe(self):
+        def operand(x):
+            spans = tuple(size == whole for size, whole in zip(x.shape[:-2], self.batch, strict=True))
+            return Operand(x.dtype, x.shape[-1], spans, x.requires_grad)
+
+        captured = tuple(Captured(x.dtype, x.dim(), x.requires_grad) for x in self.captured)
+        operands = map(operand, (self.query, self.key, self.value))
+        return Attention(*operands, self.score, captured=captured, params=len(self.params), **self.options)
+
+    def inputs(self, seed=1234567890123):
+        attention, device = self.describe(), self.query.device
+        inputs = Inputs(self.batch, self.query, self.key, self.value, self.captured, self.params)
+        if attention.dropout:
+            inputs.seed = torch.full((1,), seed, device=device)
+        if mask := lowerings.mask_of(attention):
+            read = [self.captured[slot] for slot in mask.slots]
+            inputs.block_map = lowerings.build_block_map(mask, read, self.params, self.batch, *self.lengths, device)
+        return inputs
+
+    def outputs(self):
+        """Filled with NaN, so that an element which nothing writes is noticed."""
+        attention, rows = self.describe(), (*self.batch, self.lengths[0])
+        outputs = Outputs(self.value.new_full((*rows, self.value.shape[-1]), math.nan))
+        if attention.needs_grad:
+            shapes = lowerings.saved_shapes(attention, self.batch, *self.lengths)
+            outputs.saved = [self.value.new_full(shape, math.nan, dtype=dtype) for shape, dtype in shapes]
+        if attention.returns_lse:
+            outputs.lse, outputs.row_max = (self.value.new_full(rows, math.nan, dtype=FP32) for _ in range(2))
+        return outputs
+
+    def cotangents(self):
+        generator = torch.Generator(self.query.device).manual_seed(1)
+        shape = (*self.batch, self.lengths[0], self.value.shape[-1])
+        out, lse = (torch.randn(size, generator=generator, device=self.query.device) for size in (shape, shape[:-1]))
+        return out.to(self.value.dtype), lse if self.options.get("returns_lse") else None
+
+    def gradients(self):
+        q, k, v, *rest = (torch.full_like(x, math.nan) if x.requires_grad else None for x in self.tensors.values())
+        return Gradients(*self.cotangents(), q, k, v, rest)
+
+
+def fused(site, kernels=None, **options):
+    """The output and the gradients from the kernels, by name."""
+    attention = site.describe()
+    kernels = kernels or Kernels(attention, **{"library": False, "thorough": False, "only": "triton", **options})
+    inputs, outputs = site.inputs(), site.outputs()
+    kernels.forward(inputs, outputs)
+    found = {"out": outputs.out, "lse": outputs.lse, "row_max": outputs.row_max}
+    if attention.needs_grad:
+        gradients = site.gradients()
+        kernels.backward(inputs, outputs.saved, gradients)
+        found.update(
+            zip(site.tensors, (gradients.query, gradients.key, gradients.value, *gradients.captured), strict=True)
+        )
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def plain(site, exact):
+    """The same from torch and autograd: in float64, or rounding where eager attention in the operands' type does."""
+    attention, device, wide = site.describe(), site.query.device, torch.float64 if exact else FP32
+    leaves = {
+        name: (x.detach().double() if exact and x.is_floating_point() else x.detach()).requires_grad_(x.requires_grad)
+        for name, x in site.tensors.items()
+    }
+    q, k, v, *captured = leaves.values()
+    rows, cols = (torch.arange(length, device=device) for length in site.lengths)
+    names, shape = positions(site.batch, rows, cols, site.params), (*site.batch, *site.lengths)
+    names["score"] = (q @ k.transpose(-1, -2)).to(wide)
+    logits = evaluate(attention.score, names, captured, device, wide).expand(shape)
+    if attention.sink is not None:
+        sink = evaluate(attention.sink, names, captured, device, wide)
+        logits = torch.cat([logits, sink.expand(*shape[:-1], 1)], -1)
+    dead = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_dead_rows
+    safe = logits.masked_fill(dead, 0.0)
+    names["prob"] = safe.softmax(-1).masked_fill(dead, 0.0)[..., : len(cols)]
+    weights = names["prob"] if attention.weight == PROB else evaluate(attention.weight, names, captured, device, wide)
+    if rate := attention.dropout:
+        flat = torch.arange(math.prod(site.batch), device=device).view(*site.batch, 1, 1)
+        keep = lowerings.dropout_keep(site.inputs().seed, rate, flat, rows[:, None], cols, *site.lengths)
+        weights = weights * keep * (1 / (1 - rate) if rate < 1 else 0.0)
+    found = {"out": weights.to(v.dtype) @ v}
+    if attention.returns_lse:
+        found["lse"] = safe.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
+    if wanted := {name: x for name, x in leaves.items() if x.requires_grad}:
+        cotangents = [g.to(x.dtype) for g, x in zip(site.cotangents(), found.values(), strict=False)]
+        grads = torch.autograd.grad(list(found.values()), list(wanted.values()), cotangents, materialize_grads=True)
+        found.update(zip(wanted, grads, strict=True))
+    if attention.returns_lse:
+        found["row_max"] = logits.amax(-1)
+    return {name: x.detach() for name, x in found.items()}
+
+
+def error(got, want):
+    """The largest error over the finite true values, as a share of the largest of them."""
+    finite = want.isfinite()
+    if not finite.any():
+        return 0.0
+    return ((got.double() - want)[finite].abs().max() / (want[finite].abs().max().item() or 1.0)).item()
+
+
+def check(site, **options):
+    """At most twice eager's error against float64, plus a rounding floor, with NaNs and infinities where they belong."""
+    got, want, eager = fused(site, **options), plain(site, exact=True), plain(site, exact=False)
+    assert got.keys() == want.keys()
+    floor = max(FLOORS[x.dtype] for x in (site.query, site.value))
+    for name in want:
+        for test in (torch.isnan, torch.isposinf, torch.isneginf):
+            assert torch.equal(test(got[name]), test(want[name])), f"{name}: {test.__name__} differs"
+        ours, eagers = error(got[name], want[name]), error(eager[name], want[name])
+        assert ours <= 2 * eagers + floor, f"{name}: error {ours:.2e}, eager's {eagers:.2e}"
+    return got
