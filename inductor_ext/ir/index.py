@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import sympy
+import torch
 
 
 def _position(name: str) -> sympy.Symbol:
@@ -51,3 +57,33 @@ class Mod(sympy.Function):
 
     def _eval_is_nonnegative(self) -> bool | None:
         return self.args[1].is_nonnegative or None
+
+
+Evaluator = Callable[[Sequence[Any]], Any]
+
+FOLDS: dict[type, Callable[[Any, Any], Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    sympy.Max: torch.sym_max,
+    sympy.Min: torch.sym_min,
+    FloorDiv: operator.floordiv,
+    Mod: operator.mod,
+}
+
+
+def dynamic_size(number: int) -> sympy.Symbol:
+    """One of the integers that a site's op takes, from which all of its sizes follow."""
+    return sympy.Symbol(f"n{number}", integer=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def evaluator(size: sympy.Expr) -> Evaluator:
+    """`size` as a function of the `dynamic_size` values: ints or SymInts. Far quicker than sympy's `subs`."""
+    if size.is_Integer:
+        constant = int(size)
+        return lambda values: constant
+    if size.is_Symbol:
+        return operator.itemgetter(int(size.name[1:]))
+    fold, parts = FOLDS[size.func], [evaluator(arg) for arg in size.args]
+    return lambda values: functools.reduce(fold, [part(values) for part in parts])

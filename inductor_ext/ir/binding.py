@@ -1,0 +1,56 @@
+"""How a site's tensors, as the model has them, map to the axes of its description.
+
+Sizes are sympy expressions in `index.dynamic_size` symbols.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided view of one tensor. It holds for whatever strides that tensor has at run time."""
+
+    sizes: tuple[sympy.Expr, ...]
+    # For each dimension of the view: by how much one step moves along which dimensions of the tensor.
+    steps: tuple[tuple[tuple[int, sympy.Expr], ...], ...]
+    start: tuple[tuple[int, sympy.Expr], ...] = ()
+
+
+@dataclass(frozen=True)
+class Use:
+    """One of the op's tensors in one role. Without a view the kernel takes it as it is."""
+
+    leaf: int
+    view: View | None
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One of the op's tensors."""
+
+    needs_grad: bool
+    order: tuple[int, ...]  # its dimensions from outermost to innermost, as its gradient is laid out
+    # The kernel is much slower on any other order than this one, so it is worth a copy.
+    needs_order: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    leaves: tuple[Leaf, ...]
+    batch: tuple[sympy.Expr, ...]
+    queries: sympy.Expr
+    keys: sympy.Expr
+    query: Use
+    key: Use
+    value: Use
+    captured: tuple[Use, ...]
+    params: tuple[sympy.Expr, ...]
+    # The result has eager's shape and strides; the kernel writes it through `out`.
+    out_shape: tuple[sympy.Expr, ...]
+    out_order: tuple[int, ...]
+    out: View
+    lse_shape: tuple[sympy.Expr, ...] = ()

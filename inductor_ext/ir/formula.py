@@ -1,0 +1,68 @@
+"""Descriptions as text for people."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from inductor_ext.ir.attention import Attention
+from inductor_ext.ir.expr import PROB, Expr
+
+_INFIX = {
+    **{"or": ("|", 1), "xor": ("^", 1), "and": ("&", 1)},
+    **{"eq": ("==", 0), "ne": ("!=", 0), "lt": ("<", 0), "le": ("<=", 0), "gt": (">", 0), "ge": (">=", 0)},
+    **{"add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3)},
+    **{"floor_divide": ("//", 3), "remainder": ("%", 3)},
+}
+_ATOM = 9
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
+    """The node's text and how tightly it binds, from its operands'."""
+    texts = [text for text, _ in parts]
+    if node.op in _INFIX:
+        sign, level = _INFIX[node.op]
+        (left, left_level), (right, right_level) = parts
+        left = f"({left})" if left_level < level or left_level == level <= 1 else left
+        return f"{left} {sign} {f'({right})' if right_level <= level else right}", level
+    match node.op:
+        case "score":
+            return "q.k", _ATOM
+        case "prob":
+            return "p", _ATOM
+        case "const":
+            return (f"{node.value:.6g}" if isinstance(node.value, float) else str(node.value)), _ATOM
+        case "index":
+            return str(node.value), 2 if re.search(r"[ *]", str(node.value)) else _ATOM
+        case "load":
+            return f"t{node.value}[{', '.join(texts)}]" if texts else f"t{node.value}", _ATOM
+        case "absorb" | "cast" | "wrap":
+            return parts[0]
+        case "round_to":
+            return f"{type_name(node.value)}({texts[0]})", _ATOM
+    return f"{node.op}({', '.join(texts)})", _ATOM
+
+
+def formula(expr: Expr) -> str:
+    """`i` is the query, `j` the key, `b0`.. are batch axes, `t0`.. captured tensors and `p0`.. run-time integers."""
+    done: dict[Expr, tuple[str, int]] = {}
+    for node in expr.walk():
+        text, level = _text(node, [done[arg] for arg in node.args])
+        done[node] = (text if len(text) < 2000 else "...", level)  # shared subtrees double the text at each level
+    return done[expr][0]
+
+
+def formulas(attention: Attention) -> dict[str, str]:
+    found = {"score": formula(attention.score)}
+    if attention.weight != PROB:
+        found["weight"] = formula(attention.weight)
+    if attention.sink is not None:
+        found["sink"] = formula(attention.sink)
+    if attention.dropout:
+        found["dropout"] = f"{attention.dropout:g}"
+    return found

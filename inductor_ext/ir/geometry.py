@@ -1,0 +1,67 @@
+"""A binding at given sizes: shapes, strides and views. It works on fake tensors and SymInts as well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from inductor_ext.ir.binding import Binding, View
+from inductor_ext.ir.index import evaluator
+
+
+def resolve(sizes: Sequence[sympy.Expr], values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([evaluator(size)(values) for size in sizes])
+
+
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    strides: list[Any] = [1] * len(shape)
+    step: Any = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * torch.sym_max(shape[dim], 1)
+    return tuple(strides)
+
+
+class Window:
+    """A `View` at given sizes."""
+
+    def __init__(self, view: View, values: Sequence[int]) -> None:
+        self.shape = resolve(view.sizes, values)
+        self.steps = [[(dim, evaluator(amount)(values)) for dim, amount in steps] for steps in view.steps]
+        self.start = [(dim, evaluator(amount)(values)) for dim, amount in view.start]
+        self._strides: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        own = tensor.stride()
+        if (known := self._strides.get(own)) is None:
+            if len(self._strides) >= 16:
+                self._strides.clear()
+            strides = tuple([sum([own[dim] * amount for dim, amount in steps]) for steps in self.steps])
+            known = self._strides[own] = strides, sum([own[dim] * amount for dim, amount in self.start])
+        if known[1]:
+            return tensor.as_strided(self.shape, known[0], tensor.storage_offset() + known[1])
+        return tensor.as_strided(self.shape, known[0])
+
+
+class Geometry:
+    def __init__(self, binding: Binding, values: Sequence[int]) -> None:
+        self.values = tuple(values)
+        self.batch: tuple[int, ...] = resolve(binding.batch, values)
+        self.queries, self.keys = resolve((binding.queries, binding.keys), values)
+        self.params = resolve(binding.params, values)
+        self.out = Window(binding.out, values)
+        self.out_shape = resolve(binding.out_shape, values)
+        self.out_strides = dense_strides(self.out_shape, binding.out_order)
+        self.lse_shape = resolve(binding.lse_shape, values)
+        # The query, the key, the value, then the captured tensors.
+        self.uses = [
+            (use.leaf, Window(use.view, values) if use.view else None)
+            for use in (binding.query, binding.key, binding.value, *binding.captured)
+        ]
+
+    def views(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        return [window(leaves[leaf]) if window else leaves[leaf] for leaf, window in self.uses]

@@ -1,0 +1,59 @@
+"""A site's original ATen operations, kept to check the kernel against and to run in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The result of an earlier step."""
+
+    step: int
+
+
+def leaf(number: int) -> torch.Tensor:
+    """As a step's target: one of the op's tensors."""
+    raise NotImplementedError("a marker, resolved by whoever runs the program")
+
+
+def dropout(weights: torch.Tensor, p: float) -> torch.Tensor:
+    """As a step's target: dropout, for which the kernel's own mask stands in."""
+    raise NotImplementedError("a marker, resolved by whoever runs the program")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Arguments are constants, `Ref`s, sympy sizes, and lists of those."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    shape: tuple[sympy.Expr, ...]
+    dtype: torch.dtype
+    # Between the operands and the output, where rounding is error. Elsewhere (masks, biases) it is meaning.
+    on_path: bool = False
+    absorbs: bool = False  # see `absorb` in `ir.expr`
+    python_number: bool = False  # a 0-d tensor that stands for a Python float
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    outputs: tuple[Ref, ...]  # the output, then the log-sum-exp and the largest score if the site returns them
+    logits: Ref  # what the softmax is taken of
+    product: Ref  # weights @ values
+    weights_first: bool  # False if that product is taken transposed
+    # The product's batch and row dimensions, as mixed-radix numbers of the description's axes, outermost first.
+    batch_axes: tuple[sympy.Symbol, ...]
+    row_axes: tuple[sympy.Symbol, ...]
+    # SDPA and flex have no operations of their own: the steps spell them out in float32, and what eager's
+    # kernels lose is that products round their operands to this type.
+    operand_dtype: torch.dtype | None = None
+    # Where there is one, the library call that eager makes for a step's result.
+    shortcut: tuple[Ref, Step] | None = None

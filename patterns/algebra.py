@@ -1,0 +1,80 @@
+"""Facts about the expressions that a walk builds."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from inductor_ext.ir.expr import FLOAT, Expr
+from inductor_ext.ir.index import KEY
+from inductor_ext.patterns.arithmetic import number
+from inductor_ext.patterns.decline import Decline
+
+# The largest value of its operand in each row. It exists only until `without_row_max` has removed it.
+ROW_MAX = Expr("load", FLOAT, value="row max")
+
+
+def is_row_max(expr: Expr) -> bool:
+    return (expr.op, expr.value) == (ROW_MAX.op, ROW_MAX.value)
+
+
+def _has_row_max(expr: Expr) -> bool:
+    return any(map(is_row_max, expr.walk()))
+
+
+def is_biased(score: Expr) -> bool:
+    """Whether a mask may have made the score hugely negative."""
+
+    def brings_mask(node: Expr) -> bool:
+        fixed = [arg for arg in node.args if not arg.varies and arg.dtype == FLOAT and not is_row_max(arg)]
+        return (
+            node.varies and node.op in ("add", "sub", "where") and any(abs(number(arg) or 1e9) > 1e3 for arg in fixed)
+        )
+
+    return any(map(brings_mask, score.walk()))
+
+
+def _strip(expr: Expr) -> Expr | None:
+    if not _has_row_max(expr):
+        return expr
+    if expr.op == "sub" and is_row_max(expr.args[1]) and expr.args[1].args[0] == expr.args[0]:
+        return _strip(expr.args[0])
+    shifted = [arg for arg in expr.args if _has_row_max(arg)]
+    if len(shifted) != 1 or (inner := _strip(shifted[0])) is None:
+        return None
+    if expr.op == "absorb":
+        return inner  # it would round other numbers without the shift
+    others = [arg for arg in expr.args if arg is not shifted[0]]
+    scales = expr.op == "mul" or (expr.op == "div" and expr.args[0] is shifted[0])
+    keeps_shift = (
+        expr.op in ("add", "sub", "neg")
+        or (scales and not others[0].varies and KEY not in others[0].symbols and not is_biased(inner))
+        or (expr.op == "where" and expr.args[0] is not shifted[0] and (number(others[1]) or 0) < -1e30)
+    )
+    return (
+        Expr(expr.op, expr.dtype, tuple(inner if arg is shifted[0] else arg for arg in expr.args))
+        if keeps_shift
+        else None
+    )
+
+
+def without_row_max(score: Expr, node: fx.Node) -> Expr:
+    """A softmax is blind to a shift of its whole row, as long as it reaches the softmax as a shift."""
+    stripped = _strip(score)
+    if stripped is None:
+        advice = "subtract the maximum of the scores themselves, right before the softmax"
+        raise Decline("the row maximum is used for more than shifting the softmax", node, advice)
+    return stripped
+
+
+def is_linear(weight: Expr) -> bool:
+    """Whether `weight` is the probability times something that does not depend on it."""
+    moving = [arg for arg in weight.args if arg.varies]
+    if weight.op == "prob":
+        return True
+    if not moving or not all(map(is_linear, moving)):
+        return False
+    if weight.op in ("add", "sub", "where"):
+        return all(arg.varies or number(arg) == 0 for arg in weight.args[-2:])
+    return weight.op == "neg" or (
+        len(moving) == 1 and (weight.op == "mul" or (weight.op == "div" and weight.args[0].varies))
+    )

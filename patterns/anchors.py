@@ -1,0 +1,135 @@
+"""The registered patterns: each spelling of a softmax, from which a match grows outward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
+
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, packet, rank, shape, time
+
+aten = torch.ops.aten
+
+SOFTMAXES = PatternMatcherPass(pass_name="inductor_ext_softmaxes")
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """`probs` is the softmax of `logits` along `dim`, by way of the `inner` nodes."""
+
+    probs: fx.Node
+    logits: fx.Node
+    dim: int
+    inner: tuple[fx.Node, ...] = ()
+    zero_dead_rows: bool = False
+    problem: Decline | None = None  # for what is nearly a softmax
+
+    @property
+    def kind(self) -> str:
+        return str(self.probs.meta.get("kind", "softmax"))
+
+    @property
+    def operand_dtype(self) -> torch.dtype | None:
+        return self.probs.meta.get("operand_dtype")
+
+    @property
+    def statistics(self) -> tuple[fx.Node, ...]:
+        """flex's log-sum-exp and largest score, if either is used."""
+        found = self.probs.meta.get("statistics", ())
+        return tuple(found) if any(node.users for node in found) else ()
+
+
+Rule = Callable[[fx.Node], "Anchor | None"]
+
+
+def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        def note(match: Match, *args: Any, **kwargs: Any) -> None:
+            node = match.output_node()
+            node.meta["anchor"] = rule(node)
+
+        register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=SOFTMAXES)(note)  # type: ignore[arg-type]
+        return rule
+
+    return register
+
+
+def _dim(node: fx.Node, dims: Any) -> int | None:
+    dims = dims if isinstance(dims, (list, tuple)) else [dims]
+    return dims[0] % rank(node) if len(dims) == 1 and dims[0] is not None and rank(node) else None
+
+
+@_pattern(aten._softmax.default, aten._safe_softmax.default)
+def softmax(node: fx.Node) -> Anchor | None:
+    dim = _dim(node, node.args[1])
+    return None if dim is None else Anchor(node, first(node), dim, zero_dead_rows=packet(node) is aten._safe_softmax)
+
+
+def _behind(node: fx.Node, passed: list[fx.Node], *kinds: Any) -> fx.Node:
+    while packet(node) in kinds:
+        passed.append(node)
+        node = first(node)
+    return node
+
+
+def _row_reduction(node: Any, kind: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
+    """If `node` reduces a tensor along one dimension and is lined up with it again: that tensor and dimension."""
+    if not is_tensor(node):
+        return None
+    lined_up = _behind(node, passed, aten._to_copy, aten.expand)
+    reduction = _behind(lined_up, passed, aten.unsqueeze, aten.view, aten._to_copy)
+    if packet(reduction) is not kind or (dim := _dim(first(reduction), arg(reduction, 1, "dim"))) is None:
+        return None
+    passed.append(reduction)
+    source = _behind(first(reduction), passed, aten._to_copy)
+    fits = shape(lined_up) == (*shape(source)[:dim], 1, *shape(source)[dim + 1 :])
+    return (source, dim) if fits else None
+
+
+def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
+    """`user` as `powers / powers.sum()` or `powers * (1 / powers.sum())`."""
+    passed = [powers]
+    if packet(user) not in (aten.div, aten.mul) or user.kwargs.get("rounding_mode"):
+        return None
+    total: Any = user.args[1] if user.args[0] is powers or packet(user) is aten.div else user.args[0]
+    if packet(user) is aten.mul:
+        if is_tensor(total) and packet(total) is aten.mul and total.args[1] == 1:
+            passed.append(total)
+            total = first(total)
+        if not is_tensor(total) or packet(total) is not aten.reciprocal:
+            return None
+        passed.append(total)
+        total = first(total)
+    found = _row_reduction(total, aten.sum, passed)
+    return Anchor(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
+
+
+@_pattern(aten.exp.default)
+def exponential(node: fx.Node) -> Anchor | None:
+    """`e / e.sum()`, `exp(log_softmax(x))` and `exp(x - logsumexp(x))`."""
+    passed: list[fx.Node] = []
+    source = _behind(first(node), passed, aten._to_copy)
+    if packet(source) is aten._log_softmax and (dim := _dim(source, source.args[1])) is not None:
+        return Anchor(node, first(source), dim, (*passed, source))
+    if packet(source) is aten.sub and source.kwargs.get("alpha", 1) == 1:
+        found = _row_reduction(source.args[1], aten.logsumexp, passed)
+        if found and found[0] is source.args[0]:
+            return Anchor(node, *found, (*passed, source))
+    for user in node.users:
+        if anchor := _normalised(node, user):
+            return anchor
+    if any(packet(user) is aten.sum for user in node.users):
+        reason = "the exponentials are not divided by exactly their row sum before the product with the values"
+        return Anchor(node, first(node), 0, problem=Decline(reason, node, "use softmax"))
+    return None
+
+
+def find_anchors(shadow: Shadow) -> list[Anchor]:
+    SOFTMAXES.apply(shadow.module)
+    found = (node.meta.get("anchor") for node in shadow.module.graph.nodes)
+    return sorted(filter(None, found), key=lambda anchor: time(anchor.probs))

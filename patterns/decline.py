@@ -1,0 +1,23 @@
+"""Why a site is left alone."""
+
+from __future__ import annotations
+
+import logging
+
+from torch import fx
+
+log = logging.getLogger(__name__)
+
+
+class Decline(Exception):
+    """`node` is the shadow operation that stopped the match, and `advice` what the user could change."""
+
+    def __init__(self, reason: str, node: fx.Node | None = None, advice: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.node, self.advice = reason, node, advice
+
+
+def failure(error: Exception) -> Decline:
+    """A fault of ours costs the user one fusion, not their compile."""
+    log.debug("matching failed", exc_info=error)
+    return Decline(f"the matcher failed ({type(error).__name__}: {error})", advice="please report this")

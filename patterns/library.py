@@ -1,0 +1,222 @@
+"""SDPA, flex, dropout and `nn.MultiheadAttention`, spelled out so that the same rules match them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+from inductor_ext.ir import program
+from inductor_ext.patterns.recorder import Recorder
+from inductor_ext.patterns.shadow import value
+from inductor_ext.patterns.symbolic import surely
+
+aten = torch.ops.aten
+
+EMPTY, PARTIAL, FULL = 0, 1, 2
+
+
+def dropout(recorder: Recorder, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not training or float(p) == 0:
+        return input
+    source = recorder.operand(input)
+    with recorder.paused():
+        result = input if inplace else torch.empty_like(input)
+    node = recorder.bind(result, program.dropout, (source, float(p)))
+    if inplace:
+        value(node).visible = value(source).visible
+        recorder.note_write(result, node)
+    return result
+
+
+def _aten_dropout(recorder: Recorder, input: Tensor, p: float, train: bool, inplace: bool = False) -> Tensor:
+    return dropout(recorder, input, p, train, inplace)
+
+
+@contextlib.contextmanager
+def _autocast_once(*tensors: Tensor | None) -> Iterator[list[Any]]:
+    """Cast the arguments as autocast does for a library call, and keep it off the operations inside."""
+    device = next(t for t in tensors if t is not None).device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        yield list(tensors)
+        return
+    narrow, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
+    with torch.autocast(device, enabled=False):
+        yield [t.to(narrow) if t is not None and t.dtype in eligible else t for t in tensors]
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _per_head(tensor: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, repeated for each query head."""
+    *batch, groups, length, width = tensor.shape
+    if surely(groups == heads):
+        return tensor
+    # A symbolic ratio would hide that it divides the head count.
+    repeats = int(heads) // int(groups)
+    return tensor.unsqueeze(-3).expand(*batch, groups, repeats, length, width).reshape(*batch, heads, length, width)
+
+
+def _batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """Always a `bmm`: `matmul` may fold the batch into the rows, which would mix queries with heads."""
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (t.expand(*batch, *t.shape[-2:]).reshape(math.prod(batch), *t.shape[-2:]) for t in (left, right))
+    return torch.bmm(left, right).view(*batch, left.shape[-2], right.shape[-1])
+
+
+def _softmax(recorder: Recorder, scores: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+    with recorder.paused():
+        weights = torch.empty_like(scores)
+    node = recorder.bind(weights, aten._safe_softmax.default, (recorder.operand(scores), -1))
+    node.meta.update(kind=kind, operand_dtype=dtype)
+    return weights
+
+
+def _like(recorder: Recorder, tensor: Tensor, strides: Any) -> Tensor:
+    """A copy with the strides that eager's kernel gives, since views that follow may rely on them."""
+    with recorder.paused():
+        copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    recorder.bind(copy, aten.clone.default, (recorder.operand(tensor),))
+    return copy
+
+
+def sdpa(
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    options = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
+    example = recorder.origin.meta["example_value"]
+    if not isinstance(example, Tensor):
+        with recorder.paused():
+            example = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
+    with _autocast_once(query, key, value, attn_mask) as (query, key, value, attn_mask):
+        given = [t if t is None else recorder.operand(t) for t in (query, key, value, attn_mask)]
+        if enable_gqa:
+            key, value = _per_head(key, query.shape[-3]), _per_head(value, query.shape[-3])
+        scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1))
+        scores = scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+        if is_causal:
+            rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+        if attn_mask is not None:
+            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        weights = dropout(recorder, _softmax(recorder, scores, "sdpa", query.dtype), dropout_p)
+        out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
+    if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
+        recorder.read(out).meta["shortcut"] = (F.scaled_dot_product_attention, given, {"scale": scale, **options})
+    return out
+
+
+def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
+    """Which blocks of each row a `BlockMask` lists. Unused entries go to a spare column."""
+    used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    found = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool, device=indices.device)
+    return found.scatter(-1, torch.where(used, indices.long(), columns).clamp(0, columns), True)[..., :-1]
+
+
+def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:
+    """EMPTY, PARTIAL or FULL for each block. Layers that share a mask share this table."""
+    lists, size = block_mask[2:6], block_mask[-2]
+    known = recorder.read(lists[0]).meta.setdefault("block_states", {})
+    source = (*(t if t is None else recorder.read(t) for t in lists), str(keys), str(size))
+    if source not in known:
+        columns = (keys + size - 1) // size
+        states = _listed(lists[0], lists[1], columns).to(torch.uint8)
+        if lists[2] is not None:
+            states = states.masked_fill(_listed(lists[2], lists[3], columns), FULL)
+        known[source] = states
+        recorder.read(states).meta["load"] = True
+    found: Tensor = known[source]
+    return found
+
+
+def _over_positions(function: Callable[..., Tensor], leading: tuple[int, ...], captured: int) -> Callable[..., Tensor]:
+    """A function of one (batch, head, query, key), applied to all of them, as in eager."""
+    for axis in (3, 2, 1, 0):
+        mapped = tuple(0 if position == axis else None for position in range(4))
+        function = torch.vmap(function, in_dims=(*leading, *mapped, *[None] * captured))
+    return function
+
+
+def flex(
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Any,
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_captures: Any = (),
+    mask_captures: Any = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    example = recorder.origin.meta["example_value"][0]
+    with _autocast_once(query, key, value) as (query, key, value):
+        key, value = _per_head(key, query.shape[1]), _per_head(value, query.shape[1])
+        scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1)) * scale
+        positions = [torch.arange(size, device=query.device) for size in scores.shape]
+        with TransformGetItemToIndex():
+            changed = _over_positions(score_mod, (0,), len(score_captures))(scores, *positions, *score_captures)
+            visible = _over_positions(block_mask[-1], (), len(mask_captures))(*positions, *mask_captures)
+        # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
+        if not surely(block_mask[-2] >= 2**30):
+            states = _block_states(recorder, block_mask, scores.shape[3])
+            batch, head = (
+                p % n if not surely(n == m) else p
+                for p, n, m in zip(positions[:2], states.shape, scores.shape, strict=False)
+            )
+            rows, columns = positions[2] // block_mask[-3], positions[3] // block_mask[-2]
+            state = states[batch[:, None, None, None], head[:, None, None], rows[:, None], columns]
+            visible = (state == FULL) | ((state == PARTIAL) & visible)
+        scores = torch.where(visible, changed.to(scores.dtype), -math.inf)
+        weights = _softmax(recorder, scores, "flex", query.dtype)
+        out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
+        with recorder.paused():
+            lse, largest = (scores.new_empty(scores.shape[:-1]) for _ in range(2))
+        recorder.read(weights).meta["statistics"] = (
+            recorder.bind(lse, aten.logsumexp.default, (recorder.operand(scores), [-1])),
+            recorder.bind(largest, aten.amax.default, (recorder.operand(scores), [-1])),
+        )
+        # The operator's statistics are in base 2.
+        return out, lse / math.log(2), largest.detach() / math.log(2)
+
+
+def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own function, with its calls to dropout and SDPA going to the ones above."""
+    original = F.multi_head_attention_forward
+    ours = {"dropout": dropout, "scaled_dot_product_attention": sdpa}
+    scope = {**original.__globals__, **{name: functools.partial(f, recorder) for name, f in ours.items()}}
+    # Without gradients, a projection of a transposed input would be recorded as a product per position.
+    dense = {id(tensor): tensor.contiguous() for tensor in {id(each): each for each in args[:3]}.values()}
+    args = (*(dense[id(tensor)] for tensor in args[:3]), *args[3:])
+    return types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)(*args, **kwargs)
+
+
+SPELLED_OUT: dict[Any, Callable[..., Any]] = {
+    F.dropout: dropout,
+    **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _aten_dropout),
+    torch.dropout_: functools.partial(_aten_dropout, inplace=True),
+    F.scaled_dot_product_attention: sdpa,
+    aten.scaled_dot_product_attention: sdpa,
+    aten.scaled_dot_product_attention.default: sdpa,
+    torch.ops.higher_order.flex_attention: flex,
+    F.multi_head_attention_forward: multi_head_attention,
+}

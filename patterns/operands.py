@@ -1,0 +1,111 @@
+"""The query, the key, the value and the output, followed through their views to the tensors behind them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from inductor_ext.ir.binding import View
+from inductor_ext.patterns import layout
+from inductor_ext.patterns.arithmetic import NARROW
+from inductor_ext.patterns.shadow import first, is_tensor, packet, shape, value
+from inductor_ext.patterns.space import Index, Indexer
+from inductor_ext.patterns.symbolic import expression_of, surely
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Source:
+    """The kernel reads `node`, cast to `dtype`, through `view`. That stands for the operand divided by `scale`."""
+
+    node: fx.Node
+    dtype: torch.dtype
+    view: View
+    scale: float = 1.0
+    passed: tuple[fx.Node, ...] = ()  # the operations that the kernel makes needless
+
+
+def _constant_factor(node: fx.Node) -> float | None:
+    if packet(node) not in (aten.mul, aten.div) or node.kwargs.get("rounding_mode"):
+        return None
+    factor = node.args[1]
+    if isinstance(factor, fx.Node):
+        known = value(factor)
+        settled = known.number is not None and expression_of(known.number).is_number
+        factor = float(known.number) if settled and known.number is not None else known.constant
+    if not isinstance(factor, (int, float)) or not 0 < abs(factor) < math.inf or shape(first(node)) != shape(node):
+        return None
+    if value(first(node)).dtype != value(node).dtype:
+        return None
+    return float(factor) if packet(node) is aten.mul else 1 / factor
+
+
+def _is_cast(node: fx.Node, dtype: torch.dtype) -> bool:
+    """A cast that loses nothing that a direct cast to `dtype` would keep."""
+    if packet(node) is not aten._to_copy or value(node).device != value(first(node)).device:
+        return False
+    return value(node).dtype in (dtype, torch.float32) and value(first(node)).dtype in (*NARROW, torch.float32)
+
+
+def _unit_stride(source: Source) -> bool:
+    """Whether the last axis is contiguous, as fast loads need."""
+    steps = source.view.steps[-1]
+    return not steps or (steps[0][1] == 1 and surely(value(source.node).stride[steps[0][0]] == 1))
+
+
+def find_source(
+    node: fx.Node,
+    position: Index,
+    axes: tuple[sympy.Symbol, ...],
+    indexer: Indexer,
+    dtype: torch.dtype,
+    stops: set[fx.Node],
+    fold_scale: bool,
+) -> Source | None:
+    """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys."""
+    narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
+    found, scale, passed = [], 1.0, []
+    while True:
+        view = layout.strided(position, axes, indexer)
+        exact = value(node).dtype == dtype or not (narrowed or scale != 1)
+        if view is not None and exact and layout.covers(view, shape(node)):
+            found.append(Source(node, dtype, view, scale, tuple(passed)))
+        if node in stops:
+            break
+        if layout.keeps_all(node) and (source := layout.pull(node, position, indexer)) is not None:
+            position = source
+        elif fold_scale and (factor := _constant_factor(node)) is not None:
+            scale *= factor
+        elif not _is_cast(node, dtype):
+            break
+        passed.append(node)
+        node = first(node)
+    # A copy that the model makes to get a contiguous last axis is worth keeping.
+    fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
+    return (fast or found or [None])[-1]
+
+
+def find_result(
+    node: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer, dtype: torch.dtype
+) -> Source | None:
+    """The last rearrangement of the product that the kernel can write directly, which saves a copy."""
+    found, passed = [], []
+    while True:
+        view = layout.strided(position, axes, indexer)
+        if view is not None and value(node).dtype == dtype and layout.covers(view, shape(node)):
+            found.append(Source(node, dtype, view, passed=tuple(passed)))
+        user = next(iter(node.users), None)
+        if len(node.users) != 1 or user is None or not is_tensor(user) or user.meta.get("in_place"):
+            break
+        if (target := layout.push(user, position, indexer)) is not None:
+            position = target
+        elif value(node).dtype == dtype or not _is_cast(user, dtype):
+            break
+        passed.append(node)
+        node = user
+    return found[-1] if found else None

@@ -1,0 +1,170 @@
+"""The nodes from the product of queries and keys to a softmax, and on to the product with the values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from inductor_ext.ir import program
+from inductor_ext.patterns import layout
+from inductor_ext.patterns.anchors import Anchor
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.shadow import (
+    first,
+    in_order,
+    is_tensor,
+    name,
+    opaque,
+    origin,
+    packet,
+    rank,
+    shape,
+    time,
+    value,
+)
+from inductor_ext.patterns.source import call_name
+
+aten = torch.ops.aten
+
+_PRODUCTS = {aten.bmm: 0, aten.mm: 0, aten.baddbmm: 1, aten.addmm: 1}
+# No rule takes most of these on the path. They are followed so that the site is declined and not overlooked.
+_PASSABLE = {
+    *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
+    *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put, aten.split, aten.split_with_sizes),
+    *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
+    *(operator.getitem, program.dropout),
+}
+_REACH = 400
+
+
+def is_product(node: fx.Node) -> bool:
+    return packet(node) in _PRODUCTS
+
+
+def factors(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    left, right = node.args[_PRODUCTS[packet(node)] :][:2]
+    return left, right  # type: ignore[return-value]
+
+
+def is_linear_layer(node: fx.Node) -> bool:
+    def is_weight(factor: fx.Node) -> bool:
+        while layout.is_layout(factor) or packet(factor) in (aten._to_copy, aten.detach):
+            factor = first(factor)
+        return value(factor).is_parameter and rank(factor) == 2
+
+    # On the left of a batched product, a parameter is more likely a set of learned queries.
+    candidates = factors(node) if packet(node) in (aten.mm, aten.addmm) else factors(node)[1:]
+    return call_name(origin(node)) == "linear" or any(map(is_weight, candidates))
+
+
+def _passable(node: fx.Node) -> bool:
+    if packet(node) in _PASSABLE or layout.is_layout(node):
+        return True
+    # A write through a view, or a custom autograd function.
+    if node.target is opaque:
+        return (
+            bool(node.all_input_nodes) and origin(node).op != "output" and "checkpoint" not in call_name(origin(node))
+        )
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name(node) in ("rsub", "softplus", "gelu")
+
+
+def _search(
+    start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]], through: Callable[[fx.Node], bool]
+) -> Iterator[fx.Node]:
+    """The products that can be reached, nearest first."""
+    queue, seen = [start], {start}
+    for node in queue:
+        if is_product(node):
+            yield node
+        if (node is start and not is_product(node)) or through(node):
+            fresh = [each for each in neighbours(node) if each not in seen]
+            seen.update(fresh)
+            queue.extend(fresh if len(seen) < _REACH else ())
+
+
+def _inputs(node: fx.Node) -> list[fx.Node]:
+    return node.all_input_nodes
+
+
+def _users(node: fx.Node) -> list[fx.Node]:
+    return in_order(node.users)
+
+
+def score_products(anchor: Anchor) -> list[fx.Node]:
+    """Products that could be of the queries and the keys. Relative positions often add others."""
+    if not is_product(anchor.logits) and not _passable(anchor.logits):
+        return []
+    found = _search(anchor.logits, _inputs, lambda node: _passable(node) or (packet(node) is aten.baddbmm))
+    return sorted((node for node in found if not is_linear_layer(node)), key=lambda node: packet(node) is aten.mm)
+
+
+def value_products(anchor: Anchor) -> list[fx.Node]:
+    return [node for node in _search(anchor.probs, _users, _passable) if not is_linear_layer(node)]
+
+
+def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
+    """A linear layer between a softmax and the products around it, as in talking heads."""
+    keys = shape(anchor.logits)[anchor.dim]
+
+    def beyond(start: fx.Node, neighbours: Any, fits: Callable[[fx.Node], bool]) -> tuple[bool, fx.Node | None]:
+        near = list(_search(start, neighbours, _passable))
+        if any(map(fits, near)):
+            return True, None
+        for layer in filter(is_linear_layer, near):
+            if any(fits(node) for each in neighbours(layer) for node in _search(each, neighbours, _passable)):
+                return True, layer
+        return False, None
+
+    before = beyond(
+        anchor.logits, _inputs, lambda node: packet(node) in (aten.bmm, aten.baddbmm) and shape(node)[-1] == keys
+    )
+    after = beyond(anchor.probs, _users, lambda node: packet(node) is aten.bmm and shape(first(node))[-1] == keys)
+    return (before[1] or after[1]) if before[0] and after[0] else None
+
+
+def between(start: fx.Node, end: fx.Node) -> set[fx.Node]:
+    """The nodes on any way from `start` to `end`, both included."""
+    ancestors, queue = {end}, [end]
+    for node in queue:
+        fresh = [each for each in node.all_input_nodes if each not in ancestors and time(each) >= time(start)]
+        ancestors.update(fresh)
+        queue.extend(fresh)
+    found = {start} & ancestors
+    for node in in_order(ancestors):
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> None:
+    """A fused kernel never holds the whole matrix, so nothing else may read it."""
+    for node in in_order(path):
+        for user in node.users:
+            if user in path or user in allowed:
+                continue
+            if _returns(user):
+                advice = f"do not return the {what} (output_attentions, need_weights), and avoid a graph break here"
+                raise Decline(f"the attention {what} are returned from the compiled graph", node, advice)
+            advice = f"compute what needs the {what} apart, or only when it is needed"
+            raise Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)
+
+
+def _returns(node: fx.Node) -> bool:
+    if node.target is opaque:
+        return origin(node).op == "output"
+    return (layout.is_layout(node) or packet(node) in (aten._to_copy, aten.detach)) and any(map(_returns, node.users))
+
+
+def leaves_graph(anchor: Anchor) -> bool:
+    return any(map(_returns, anchor.probs.users))
+
+
+def describe_call(node: fx.Node) -> str:
+    """The name by which the user knows an operation."""
+    while node.target is opaque and is_tensor(node) and (writes := node.all_input_nodes[1:]):
+        node = writes[-1]
+    return call_name(origin(node)) or name(node)

@@ -1,0 +1,238 @@
+"""One small rule per pointwise operator: from its operands' expressions to its own.
+
+The same rules serve the scores, the weights, and the masks and biases beside them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from inductor_ext.ir.expr import BOOL, FLOAT, Expr, const, index, value_type
+from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
+from inductor_ext.patterns.shadow import is_tensor, packet, value
+from inductor_ext.patterns.symbolic import size_of
+
+aten = torch.ops.aten
+
+Rule = Callable[..., "Expr | None"]
+RULES: dict[Any, Rule] = {}
+# These compare or choose, so eager first brings their operands to one type.
+SELECTS = {aten.where, aten.masked_fill, aten.maximum, aten.minimum, aten.clamp, aten.clamp_min, aten.clamp_max}
+_COMPARES = {aten.eq: "eq", aten.ne: "ne", aten.lt: "lt", aten.le: "le", aten.gt: "gt", aten.ge: "ge"}
+_ONE, _ZERO = const(1.0), const(0.0)
+
+
+def rule(*kinds: Any) -> Callable[[Rule], Rule]:
+    """The rule gets the operator's arguments, with tensors and numbers as expressions. None declines."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def _plain(op: str, dtype: torch.dtype | None = None) -> Rule:
+    return lambda *args: call(op, *(arg if dtype is None else convert(arg, dtype) for arg in args))
+
+
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "sin", "cos", "erf"):
+    RULES[getattr(aten, _name)] = _plain(_name, FLOAT)
+for _name in ("neg", "abs", "sign", "mul", "maximum", "minimum", "clamp_min", "clamp_max"):
+    RULES[getattr(aten, _name)] = _plain(_name)
+for _name in ("remainder", "fmod", "floor_divide"):
+    RULES[getattr(aten, _name)] = _plain(_name)
+for _name in ("and", "or", "xor", "not"):
+    RULES[getattr(aten, f"bitwise_{_name}")] = _plain(_name)
+    RULES[getattr(aten, f"logical_{_name}")] = _plain(_name, BOOL)
+for _name in ("floor", "ceil", "trunc"):
+    RULES[getattr(aten, _name)] = lambda x, op=_name: call(op, x) if x.dtype == FLOAT else x
+RULES.update({kind: _plain(op) for kind, op in _COMPARES.items()})
+RULES.update({aten.__and__: _plain("and"), aten.__or__: _plain("or"), aten.__xor__: _plain("xor")})
+RULES.update(dict.fromkeys((aten.__lshift__, aten.bitwise_left_shift), _plain("shift_left")))
+RULES.update(dict.fromkeys((aten.__rshift__, aten.bitwise_right_shift), _plain("shift_right")))
+
+
+def _times(x: Expr, factor: Expr | None) -> Expr:
+    return x if factor is None or number(factor) == 1 else call("mul", x, factor)
+
+
+@rule(aten.add)
+def _add(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
+    return call("add", x, _times(y, alpha))
+
+
+@rule(aten.sub)
+def _sub(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
+    return call("sub", x, _times(y, alpha))
+
+
+@rule(aten.rsub)
+def _rsub(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
+    return _sub(y, x, alpha)
+
+
+@rule(aten.div)
+def _div(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
+    if rounding_mode is None:
+        return call("div", convert(x, FLOAT), y)
+    return call(f"{rounding_mode}_divide", x, y)
+
+
+@rule(aten.reciprocal)
+def _reciprocal(x: Expr) -> Expr:
+    return call("div", _ONE, x)
+
+
+@rule(aten.round)
+def _round(x: Expr, decimals: Expr | None = None) -> Expr | None:
+    return None if decimals is not None else call("round", x) if x.dtype == FLOAT else x
+
+
+@rule(aten.pow)
+def _pow(x: Expr, y: Expr) -> Expr | None:
+    power = number(y)
+    if power in (1, 2, 3):
+        x = convert(x, FLOAT) if y.dtype == FLOAT else x
+        return x if power == 1 else call("mul", x, x if power == 2 else call("mul", x, x))
+    if power in (0.5, -0.5):
+        return call("sqrt" if power > 0 else "rsqrt", convert(x, FLOAT))
+    return call("pow", x, y) if FLOAT in (x.dtype, y.dtype) else None
+
+
+@rule(aten.where)
+def _where(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    return where(condition, yes, no)
+
+
+@rule(aten.masked_fill)
+def _masked_fill(x: Expr, mask: Expr, fill: Expr) -> Expr:
+    return where(mask, convert(fill, x.dtype), x)
+
+
+@rule(aten.clamp, aten.hardtanh)
+def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+    x = x if min is None else call("clamp_min", x, min)
+    return x if max is None else call("clamp_max", x, max)
+
+
+@rule(aten.relu)
+def _relu(x: Expr) -> Expr:
+    return where(call("le", x, const(0)), const(0), x)
+
+
+@rule(aten.leaky_relu)
+def _leaky_relu(x: Expr, negative_slope: Expr | None = None) -> Expr:
+    return where(call("gt", x, _ZERO), x, call("mul", x, negative_slope or const(0.01)))
+
+
+@rule(aten.silu)
+def _silu(x: Expr) -> Expr:
+    return call("mul", x, call("sigmoid", x))
+
+
+@rule(aten.gelu)
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        cubic = call("add", x, call("mul", call("mul", x, call("mul", x, x)), const(0.044715)))
+        gate = call("tanh", call("mul", cubic, const(math.sqrt(2 / math.pi))))
+    else:
+        gate = call("erf", call("mul", x, const(math.sqrt(0.5))))
+    return call("mul", call("mul", x, const(0.5)), call("add", gate, _ONE))
+
+
+@rule(aten.softplus)
+def _softplus(x: Expr, beta: Expr = _ONE, threshold: Expr | None = None) -> Expr:
+    scaled, limit = call("mul", x, beta), threshold or const(20.0)
+    # Clamped, so that the branch not taken gives no infinity to the gradient.
+    smooth = call("log1p", call("exp", call("clamp_max", scaled, limit)))
+    return where(call("gt", scaled, limit), x, call("div", smooth, beta))
+
+
+@rule(aten.addcmul)
+def _addcmul(x: Expr, y: Expr, z: Expr, value: Expr | None = None) -> Expr:
+    return call("add", x, call("mul", _times(y, value), z))
+
+
+@rule(aten.addcdiv)
+def _addcdiv(x: Expr, y: Expr, z: Expr, value: Expr | None = None) -> Expr:
+    return call("add", x, call("div", _times(y, value), z))
+
+
+@rule(aten.lerp)
+def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    span = call("sub", end, start)
+    low, high = (
+        call("add", start, call("mul", weight, span)),
+        call("sub", end, call("mul", span, call("sub", _ONE, weight))),
+    )
+    return where(call("lt", call("abs", weight), const(0.5)), low, high)
+
+
+@rule(aten.isnan)
+def _isnan(x: Expr) -> Expr:
+    return call("ne", x, x)
+
+
+@rule(aten.isinf)
+def _isinf(x: Expr) -> Expr:
+    return call("eq", call("abs", convert(x, FLOAT)), const(math.inf))
+
+
+@rule(aten.isneginf)
+def _isneginf(x: Expr) -> Expr:
+    return call("eq", x, const(-math.inf))
+
+
+@rule(aten._to_copy)
+def _cast(x: Expr, **options: Any) -> Expr:
+    return x  # the caller stores it in the result's type
+
+
+def expression(arg: Any) -> Any:
+    """A Python or symbolic number as an expression. Other arguments pass."""
+    if isinstance(arg, torch.SymInt):
+        return index(size_of(arg))
+    if isinstance(arg, (torch.SymFloat, torch.SymBool)):
+        return const(float(arg) if isinstance(arg, torch.SymFloat) else bool(arg))
+    return const(arg) if isinstance(arg, (bool, int, float)) else arg
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    if packet(node) not in RULES or not is_tensor(node):
+        return False
+    return all(value(source).device == value(node).device or not value(source).shape for source in node.all_input_nodes)
+
+
+def _operand_type(node: fx.Node) -> torch.dtype | None:
+    """The narrow type to which eager brings the operands of a choice or a comparison."""
+    if packet(node) in SELECTS:
+        return value(node).dtype
+    if packet(node) not in _COMPARES:
+        return None
+    tensors = sorted(map(value, node.all_input_nodes), key=lambda each: not each.shape)
+    floats = {
+        each.dtype for each in tensors if each.dtype.is_floating_point and bool(each.shape) == bool(tensors[0].shape)
+    }
+    return floats.pop() if len(floats) == 1 else None
+
+
+def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
+    """The node's value before it is rounded to its type."""
+    narrow = _operand_type(node)
+
+    def prepared(arg: Any) -> Any:
+        expr = operand(arg) if isinstance(arg, fx.Node) else expression(arg)
+        if narrow not in NARROW or not isinstance(expr, Expr) or expr.varies or expr.dtype == BOOL:
+            return expr
+        return expr if isinstance(arg, fx.Node) and value(arg).dtype == narrow else store(expr, narrow)
+
+    result = RULES[packet(node)](*map(prepared, node.args), **{k: prepared(v) for k, v in node.kwargs.items()})
+    if result is None or packet(node) is aten._to_copy:
+        return result
+    return convert(result, value_type(value(node).dtype))

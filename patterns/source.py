@@ -1,0 +1,83 @@
+"""What a Dynamo node says about the user's code."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
+_CALLS = {
+    "scaled_dot_product_attention": "sdpa",
+    "flex_attention": "flex",
+    "multi_head_attention_forward": "softmax",
+    "_native_multi_head_attention": "sdpa",
+    "_transformer_encoder_layer_fwd": "sdpa",
+}
+
+
+@dataclass(frozen=True)
+class Location:
+    source: str  # file:line
+    code: str
+    module: str
+
+
+def locate(node: fx.Node) -> Location:
+    """The innermost frame outside torch, or else the innermost of all."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames or [("<unknown>", "0")])[-1]
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    while len(modules) > 1 and issubclass(modules[-1][1], torch.nn.Softmax):
+        modules.pop()
+    path = modules[-1][0] if modules else ""
+    return Location(f"{file}:{line}", linecache.getline(file, int(line)).strip(), _module_path(path))
+
+
+def _module_path(source: str) -> str:
+    """`L['self']._modules['h'][0].attn` as `h.0.attn`."""
+    source = re.sub(r"\._modules\b|\.__closure__\[\d+\]\.cell_contents", "", source)
+    parts = re.findall(r"\w+", re.sub(r"\bgetattr\(", "", source))[1:]
+    return ".".join(part for part in parts[1:] if part != "_orig_mod") or "".join(p for p in parts[:1] if p != "self")
+
+
+def call_name(node: fx.Node) -> str:
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    return str(getattr(node.target, "__name__", node.target)).split(".")[0]
+
+
+def call_kind(node: fx.Node) -> str:
+    return _CALLS.get(call_name(node), "softmax")
+
+
+def is_softmax(node: fx.Node) -> bool:
+    return call_name(node) in ("softmax", "_softmax", "special_softmax")
+
+
+def names_attention(node: fx.Node) -> bool:
+    """A guess from names alone, for calls that cannot be analysed: a library call, or a softmax soon after a product."""
+    if not is_softmax(node):
+        return call_name(node) in _CALLS
+    near = [node]
+    for _ in range(8):
+        near = list({source for each in near if call_name(each) != "linear" for source in each.all_input_nodes})
+        if any(call_name(each) in _PRODUCTS for each in near):
+            return True
+    return False
+
+
+def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:
+    return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+
+
+def may_hold_attention(graph: fx.GraphModule) -> bool:
+    """A quick test, so that other graphs cost nothing."""
+    names = {call_name(node) for body in bodies(graph) for node in body.graph.nodes}
+    return any(name in _CALLS or "softmax" in name or name in ("exp", "exp_") for name in names)

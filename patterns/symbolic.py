@@ -1,0 +1,58 @@
+"""Torch's symbolic sizes, as plain sympy."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy import functions
+
+from inductor_ext.ir.index import FloorDiv, Mod
+from inductor_ext.patterns.decline import Decline
+
+_FUNCTIONS: dict[type, Any] = {
+    functions.FloorDiv: FloorDiv,
+    functions.CleanDiv: FloorDiv,
+    functions.Mod: Mod,
+    functions.PythonMod: Mod,
+    functions.Max: sympy.Max,
+    functions.Min: sympy.Min,
+    **{same: same for same in (sympy.Add, sympy.Mul, sympy.Pow, sympy.Max, sympy.Min)},
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain(expr: sympy.Expr) -> sympy.Expr:
+    if expr.is_Integer or expr.is_Symbol:
+        return expr
+    if expr.func not in _FUNCTIONS:
+        raise Decline(f"a size is computed in a way that is not supported: {expr}", advice="compile with dynamic=False")
+    return sympy.expand(_FUNCTIONS[expr.func](*map(_plain, expr.args)))
+
+
+def size_of(size: int | torch.SymInt) -> sympy.Expr:
+    return _plain(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
+    return number.node.expr
+
+
+def is_data_dependent(value: Any) -> bool:
+    """Whether a fake value has a size that only its data decides."""
+    return bool(symbolic_shapes.free_unbacked_symbols(value))
+
+
+def typical(size: int | torch.SymInt) -> int:
+    """The size in the call that is being compiled. For choices that affect speed alone: it sets no guard."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.hint) if size.node.hint is not None else 1024
+
+
+def surely(condition: bool | torch.SymBool) -> bool:
+    """True only if it holds for every size. Sets no guard."""
+    return bool(symbolic_shapes.statically_known_true(condition))

@@ -1,0 +1,202 @@
+"""Runs a Dynamo graph on fresh fake tensors to make its shadow. The graph itself is not touched."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_ext.patterns.library import SPELLED_OUT
+from inductor_ext.patterns.recorder import Recorder, storage_id
+from inductor_ext.patterns.shadow import Shadow, opaque, value
+from inductor_ext.patterns.source import call_name, names_attention
+from inductor_ext.patterns.symbolic import expression_of, is_data_dependent
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
+_STATE_CHANGES = {
+    "_enter_autocast",
+    "_exit_autocast",
+    "_set_grad_enabled",
+    "set_autocast_enabled",
+    "set_autocast_dtype",
+}
+_SHAPE_READS = {"size", "sym_size", "stride", "sym_stride", "numel", "sym_numel", "dim", "getattr", "storage_offset"}
+# Their effect on gradients does not show in the operations that they run.
+_AUTOGRAD_CALLS = {"requires_grad_", "detach_", "register_hook", "retain_grad", "apply", "backward", "grad"}
+_READ_ONLY = {"tag_activation_checkpoint", "flex_attention", "cond", "item", "tolist"}
+_ENTERS, _LEAVES = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
+_PLAIN_MODULES = ("torch", "_operator", "operator", "builtins", "einops")
+
+
+class _Foreign:
+    """Stands for a value that is no plain dense tensor."""
+
+    def __init__(self, example: Any) -> None:
+        self.kind = type(example).__name__ if type(example) is not FakeTensor else "a sparse, nested or batched tensor"
+
+
+def is_plain(tensor: Any) -> bool:
+    dense = type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _is_transparent(node: fx.Node) -> bool:
+    """Whether running the call shows all that it does. Others' functions may hide a custom backward."""
+    if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS:
+        return False
+    if node.op == "call_method" or node.target in SPELLED_OUT:
+        return True
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    module = getattr(node.target, "__module__", None) or "torch"
+    return module.split(".")[0] in _PLAIN_MODULES and not module.startswith(("torch._dynamo", "torch.distributed"))
+
+
+class Tracer:
+    def __init__(self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule], None]) -> None:
+        self.graph, self.visit = graph, visit
+        self.shadow = Shadow(graph)
+        self.recorder = Recorder(self.shadow)
+        self.env: dict[fx.Node, Any] = {}
+        self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
+        self.transforms = 0
+
+    def run(self) -> Shadow:
+        for node in self.graph.graph.nodes:
+            self.recorder.origin = node
+            result = self.env[node] = self._evaluate(node)
+            if isinstance(result, Tensor):
+                held = self.shadow.held[node] = self.recorder.read(result)
+                value(held).visible = value(held).visible or node
+                example = node.meta.get("example_value")
+                if isinstance(example, Tensor) and is_plain(example):
+                    self.aliases.setdefault(storage_id(example), value(held).storage)
+                if node.op in ("placeholder", "get_attr"):
+                    self.shadow.input_storages.add(value(held).storage)
+            elif isinstance(result, torch.SymFloat):
+                self.recorder.numbers.setdefault(expression_of(result), node)
+        # Writes to the graph's inputs are outputs too.
+        self._use([w.node for storage in self.shadow.input_storages for w in self.shadow.writes.get(storage, ())])
+        self.shadow.drop_unused()
+        return self.shadow
+
+    def _use(self, nodes: list[fx.Node]) -> fx.Node:
+        use = self.shadow.add(opaque, nodes, {}, self.recorder.origin, None)
+        use.meta["keep"] = True
+        return use
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        example = node.meta.get("example_value")
+        if node.op == "get_attr" and isinstance(
+            held := operator.attrgetter(str(node.target))(self.graph), fx.GraphModule
+        ):
+            return held
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.env.__getitem__)
+        inputs = tree_leaves([self.env[source] for source in node.all_input_nodes])
+        if call_name(node) in _STATE_CHANGES:
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
+            return args[0][args[1]]
+        if isinstance(example, _NUMBERS) and (call_name(node) in _SHAPE_READS or not _tensors(inputs)):
+            return example
+        foreign = next((each for each in inputs if isinstance(each, _Foreign)), None)
+        results = _tensors(tree_leaves(example))
+        self.transforms += call_name(node).endswith(_ENTERS) - call_name(node).endswith(_LEAVES)
+        if self.transforms:
+            self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
+        elif foreign is not None:
+            self._give_up(
+                node, f"its tensors are of a kind that is not supported: {foreign.kind}", "pass plain tensors"
+            )
+        elif (
+            _is_transparent(node)
+            and all(map(is_plain, results))
+            and (results or (example is None and _tensors(inputs)))
+        ):
+            if is_data_dependent(results) and not is_data_dependent(_tensors(inputs)):
+                return self._stand_in(node, example, inputs, writes=False)
+            try:
+                return self._call(node, args, kwargs)
+            except Exception as error:  # the call stays in the graph, where Inductor deals with it
+                self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
+        elif call_name(node) != "flex_attention":
+            for body in inputs:
+                if isinstance(body, fx.GraphModule):
+                    self.visit(body)
+        return self._stand_in(node, example, inputs, writes=_may_write(node))
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        with self.recorder:
+            if node.op == "call_method":
+                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+            if node.target in SPELLED_OUT:
+                return SPELLED_OUT[node.target](self.recorder, *args, **kwargs)
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
+        if names_attention(node):
+            self.shadow.unreadable.append((node, reason, advice))
+
+    def _stand_in(self, node: fx.Node, example: Any, inputs: list[Any], writes: bool) -> Any:
+        """New tensors like the node's results, of which nothing else is known."""
+        tensors = _tensors(inputs)
+        use = self._use([self.recorder.read(tensor) for tensor in tensors])
+        for tensor in tensors if writes else ():
+            self.recorder.note_write(tensor, use)
+
+        def fresh(like: Tensor) -> Any:
+            if not is_plain(like):
+                return _Foreign(like)
+            tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+            known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(like))))
+            known.requires_grad, known.is_parameter = like.requires_grad, isinstance(like, torch.nn.Parameter)
+            return tensor
+
+        return tree_map_only(Tensor, fresh, example)
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def _may_write(node: fx.Node) -> bool:
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    if schema is not None:
+        return bool(schema.is_mutable)
+    return node.op != "output" and call_name(node) not in _READ_ONLY
+
+
+def trace(graph: fx.GraphModule) -> list[Shadow]:
+    """The shadows of a graph and of the bodies that it calls, such as checkpointed regions."""
+    examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    shape_env = next((t.fake_mode.shape_env for t in examples if isinstance(t, FakeTensor)), None)
+    shadows: dict[fx.GraphModule, Shadow] = {}
+
+    def visit(body: fx.GraphModule) -> None:
+        if body not in shadows:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                shadows[body] = Tracer(body, visit).run()
+
+    with contextlib.ExitStack() as stack:
+        grad = torch.is_grad_enabled()
+        # A graph that ends at a graph break can leave autocast changed.
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        # In inference mode, composite operators would reach the recorder whole.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True))
+        stack.enter_context(enable_python_dispatcher())
+        if shape_env is not None:
+            stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
+        visit(graph)
+    return list(shadows.values())
