@@ -1,0 +1,116 @@
+"""The torch.compile backend: rewrite the graph, then hand it to Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from inductor_ext import registry, wrappers
+from inductor_ext.flags import Settings, resolve
+from inductor_ext.rewrite import Rewrite
+from inductor_ext.runtime.inductor import RemoveBarriers
+from inductor_ext.sites import Site
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    before: str
+    after: str
+    sites: list[Site]
+
+
+observers: list[Callable[[CompiledGraph], None]] = []
+_fusing = True
+_explaining = threading.local()
+
+
+def _state() -> Hashable:
+    """All that decides what a compile does, apart from the arguments of torch.compile."""
+    return resolve(None)[0], registry.epoch(), _fusing
+
+
+def _compile(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any]) -> Any:
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+
+    before = graph.print_readable(print_output=False) if observers else ""
+    rewrite = Rewrite(settings, _fusing, thorough=bool(patches.get("max_autotune", config.max_autotune)))
+    rewrite.run(graph)
+    after = graph.print_readable(print_output=False) if observers else ""
+    if rewrite.unfused:
+        theirs = patches.get("joint_custom_post_pass", config.joint_custom_post_pass)
+        patches = {**patches, "joint_custom_post_pass": RemoveBarriers(theirs)}
+    compiled = compile_fx(graph, inputs, config_patches=patches) if _fusing else graph.forward
+    # Only now: Dynamo may abandon a graph in mid-compile and trace it again.
+    for site in rewrite.sites:
+        registry.add(site)
+    for observer in observers if rewrite.sites else ():
+        observer(CompiledGraph(before, after, rewrite.sites))
+    return compiled
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    settings, rest = resolve(options)
+    wrappers.remember(sys._getframe(1).f_locals.get("self"), _state)
+    return _compile(graph, example_inputs, settings, wrappers.inductor_patches(mode, rest))
+
+
+# torch.compiler.reset() calls this, as it does for the stock backend.
+compile_graph.reset = wrappers.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def enable() -> None:
+    wrappers.take_over(_compile, _state)
+
+
+def disable() -> None:
+    wrappers.give_back()
+
+
+@contextlib.contextmanager
+def match_only() -> Iterator[None]:
+    """Sites are matched and reported, and graphs run as they are."""
+    global _fusing
+    before, _fusing = _fusing, False
+    try:
+        yield
+    finally:
+        _fusing = before
+
+
+def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    rewrite = Rewrite(resolve({"inductor_ext.exclude": ()})[0], fuse=False)
+    rewrite.run(graph)
+
+    # Collected when the graph runs, since Dynamo may find it in its cache.
+    def run(*args: Any) -> Any:
+        _explaining.sites.update(dict.fromkeys([graph], rewrite.sites))
+        return graph(*args)
+
+    return run
+
+
+def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
+    _explaining.sites = {}
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices), torch._dynamo.config.patch(recompile_limit=256):
+        torch.compile(getattr(fn, "_orig_mod", fn), backend=_explain_graph, dynamic=False)(*args, **kwargs)
+    settings, sites = resolve(None)[0], copy.deepcopy([site for found in _explaining.sites.values() for site in found])
+    for site in sites:
+        if (pattern := settings.excludes(site.source, site.module)) is not None:
+            site.status, site.reason = "declined", f"excluded by the pattern {pattern!r}"
+    return sites

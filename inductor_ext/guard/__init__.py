@@ -1,0 +1,1 @@
+"""Checks a fused site against its original operations, on a sample of the real activations."""

@@ -1,0 +1,96 @@
+"""Whether one tensor of a fused site is within tolerance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_ext.flags import Settings
+from inductor_ext.sites import Check
+
+_EPS = torch.finfo(torch.float32).eps
+# What rounding alone may add, as a share of the tensor's norm and of its largest element. A 16-bit result
+# is rounded once; a float32 one carries the error of its exponentials and of long sums.
+FLOORS = {
+    torch.bfloat16: (2.0**-9, 2.0**-7),
+    torch.float16: (2.0**-12, 2.0**-10),
+    torch.float32: (16 * _EPS, 48 * _EPS),
+}
+# Under parity: `rtol`, and `atol` as a share of the largest element.
+PARITY = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The same elements three ways, in float64."""
+
+    tensor: str
+    fused: Tensor
+    eager: Tensor
+    truth: Tensor
+    precision: torch.dtype  # the coarsest type that went into the tensor
+    dtype: torch.dtype
+    # For a sum that cancels: the root of its terms' squares, and the error that float32 leaves in any kernel.
+    terms: Tensor | None = None
+    noise: Tensor | None = None
+
+
+def judge(found: Comparison, settings: Settings, step: int) -> Check:
+    def verdict(measure: str, error: float, eager_error: float, limit: float) -> Check:
+        return Check(step, found.tensor, settings.guard, measure, error, eager_error, limit, error <= limit)
+
+    finite = found.fused.isfinite() & found.eager.isfinite()
+    if not finite.all() and _strays(found):
+        return verdict("non-finite", math.inf, 0.0, 0.0)
+    finite &= found.truth.isfinite()
+    fused, eager, truth = (torch.where(finite, each, 0) for each in (found.fused, found.eager, found.truth))
+    if settings.guard == "parity":
+        return verdict("max", *_parity(fused, eager, truth, found.precision, settings))
+    extras = [
+        torch.where(finite, each, 0).nan_to_num(0, 0, 0) if each is not None else truth * 0
+        for each in (found.terms, found.noise)
+    ]
+    parts = torch.stack(
+        [fused - truth, eager - truth, truth, torch.maximum(truth.abs(), extras[0]), extras[1]]
+    ).flatten(1)
+    norms, peaks = torch.stack([parts.norm(dim=1), parts.abs().amax(1)]).tolist()
+    # The norm of a few elements is as much a matter of luck as their maximum.
+    few = 1 + 4 / math.sqrt(max(1, fused.numel()))
+    smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
+    checks = []
+    for measure, (error, eagers, size, terms, noise), floor, grain in (
+        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(fused.numel())),
+        ("max", peaks, FLOORS[found.precision][1], smallest),
+    ):
+        limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
+        limit, size = limit + floor * terms + noise + grain, size or 1.0
+        checks.append(verdict(measure, error / size, eagers / size, limit / size))
+    return max(checks, key=severity)
+
+
+def severity(check: Check) -> float:
+    """The error as a share of its limit."""
+    return check.error / check.limit if check.limit else math.inf if check.error else 0.0
+
+
+def _strays(found: Comparison) -> int:
+    """NaNs and infinities that only one side has. At the very top of the type's range either may overflow."""
+    differs = found.fused.isfinite() != found.eager.isfinite()
+    marginal = found.truth.isfinite() & (found.truth.abs() > 0.98 * torch.finfo(found.dtype).max)
+    return int((differs & ~marginal).sum())
+
+
+def _parity(
+    fused: Tensor, eager: Tensor, truth: Tensor, precision: torch.dtype, settings: Settings
+) -> tuple[float, float, float]:
+    """The difference, eager's error and the limit, at the element that is furthest over its limit."""
+    size = float(eager.abs().max()) or 1.0
+    atol = PARITY[precision] * size if settings.atol is None else settings.atol
+    limits = atol + (PARITY[precision] if settings.rtol is None else settings.rtol) * eager.abs()
+    errors = (fused - eager).abs()
+    worst = torch.where(errors > 0, errors / limits, 0).argmax()
+    error, eagers, limit = (float(each.flatten()[worst]) for each in (errors, (eager - truth).abs(), limits))
+    return error / size, eagers / size, limit / size

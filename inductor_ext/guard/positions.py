@@ -1,0 +1,126 @@
+"""Where the elements of a sample come from, for operators that only move elements.
+
+A position is one integer tensor per dimension; they broadcast to `[batch positions, rows, columns]`.
+This works on plain numbers and shares nothing with the matcher, so that it does not share its mistakes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+Position = tuple[Tensor, ...]
+
+_RESHAPES = {
+    aten.view,
+    aten._unsafe_view,
+    aten._reshape_alias,
+    aten.squeeze,
+    aten.unsqueeze,
+    aten.clone,
+    aten.alias,
+    aten.detach,
+}
+_STRIDED = {aten.permute, aten.transpose, aten.t, aten.slice, aten.select, aten.expand}
+MOVES = _RESHAPES | _STRIDED | {aten.repeat, aten.flip}
+
+
+class NotAttention(Exception):
+    """The original operations do not have the structure that the match claims."""
+
+
+def along(size: int, axis: int, device: torch.device) -> Tensor:
+    return torch.arange(size, device=device).view([-1 if dim == axis else 1 for dim in range(3)])
+
+
+def is_constant(index: Tensor, axis: int) -> bool:
+    return index.shape[axis] == 1 or bool((index == index.narrow(axis, 0, 1)).all())
+
+
+def constant_along(index: Tensor, *axes: int) -> Tensor:
+    for axis in axes:
+        if not is_constant(index, axis):
+            raise NotAttention
+        index = index.narrow(axis, 0, 1)
+    return index
+
+
+def broadcast(position: Position, shape: Sequence[int], zero: Tensor) -> Position:
+    return tuple(
+        zero if size == 1 else at for at, size in zip(position[len(position) - len(shape) :], shape, strict=True)
+    )
+
+
+def ravel(position: Sequence[Tensor], shape: Sequence[int], zero: Tensor) -> Tensor:
+    flat = zero
+    for at, size in zip(position, shape, strict=True):
+        if size != 1:
+            flat = at if flat is zero else flat * size + at
+    return flat
+
+
+def unravel(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    digits = []
+    for size in reversed(shape[1:]):
+        digits.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(digits)][: len(shape)]
+
+
+def reshape(position: Position, old: Sequence[int], new: Sequence[int], zero: Tensor) -> Position:
+    """Dimensions are merged only where they must be, which keeps the index tensors small."""
+    result = [zero] * len(new)
+    sources, targets = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while sources:
+        left, right = [sources.pop(0)], [targets.pop(0)]
+        while (have := math.prod(old[d] for d in left)) != (want := math.prod(new[d] for d in right)):
+            left.append(sources.pop(0)) if have < want else right.append(targets.pop(0))
+        flat = ravel([position[d] for d in left], [old[d] for d in left], zero)
+        for dim, at in zip(right, unravel(flat, [new[d] for d in right]), strict=True):
+            result[dim] = at
+    return tuple(result)
+
+
+def _strided(
+    target: Any, args: list[Any], kwargs: dict[str, Any], position: Position, source: Sequence[int], zero: Tensor
+) -> Position:
+    """Asks the operator itself, once per dimension, on a tensor whose address is that dimension's index."""
+    found = []
+    for dim, size in enumerate(source):
+        probe = torch.empty_strided(source, [int(each == dim) for each in range(len(source))], device="meta")
+        view = target(probe, *args, **kwargs)
+        terms = [
+            at if step == 1 else at * step
+            for at, step, n in zip(position, view.stride(), view.shape, strict=True)
+            if step and n != 1
+        ]
+        at = terms[0] if terms and size != 1 else zero
+        found.append(at + view.storage_offset() if view.storage_offset() else at)
+    return tuple(found)
+
+
+def moved(
+    target: Any,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    position: Position,
+    shape: Sequence[int],
+    source: Sequence[int],
+    zero: Tensor,
+) -> Position:
+    """The position in the operand, of shape `source`. `args` are the operator's other arguments."""
+    kind = target.overloadpacket
+    if kind in _RESHAPES:
+        return reshape(position, shape, source, zero)
+    if kind is aten.repeat:
+        return tuple(at % size for at, size in zip(position[len(shape) - len(source) :], source, strict=True))
+    if kind is aten.flip:
+        dims = {dim % max(len(shape), 1) for dim in args[0]}
+        return tuple(shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(position))
+    return _strided(target, args, kwargs, position, source, zero)

@@ -1,0 +1,153 @@
+"""Finds the sites of a Dynamo graph, gives each a record, and puts the fused operators in."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from inductor_ext import lowerings, registry
+from inductor_ext.digest import digest, package_digest
+from inductor_ext.flags import Settings
+from inductor_ext.ir.formula import formulas, type_name
+from inductor_ext.patterns import Decline, Described, Finding, Splicer, find_sites, trace
+from inductor_ext.patterns.decline import failure
+from inductor_ext.patterns.shadow import Shadow, origin, value
+from inductor_ext.patterns.source import bodies, call_kind, is_softmax, locate, may_hold_attention, names_attention
+from inductor_ext.patterns.tracer import is_plain
+from inductor_ext.runtime import ops
+from inductor_ext.runtime.fused import FusedSite
+from inductor_ext.sites import Site
+
+
+@dataclass
+class Rewrite:
+    """With `fuse` off, sites are only matched, whatever their device."""
+
+    settings: Settings
+    fuse: bool = True
+    thorough: bool = False
+    sites: list[Site] = field(default_factory=list)
+    unfused: list[fx.Node] = field(default_factory=list)  # softmaxes to keep from Inductor's own rewrite
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def run(self, graph: fx.GraphModule) -> None:
+        if not may_hold_attention(graph):
+            return
+        try:
+            found = [(shadow, find_sites(shadow)) for shadow in trace(graph)]
+        except Exception as error:
+            found = []
+            for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
+                self._decline(Finding(node, call_kind(node)), failure(error))
+        for shadow, groups in found:
+            if groups:
+                self._rewrite(shadow, groups)
+        for softmax in self.unfused:
+            _shield(softmax)
+        for body in {softmax.graph.owning_module for softmax in self.unfused}:
+            body.recompile()
+
+    def _rewrite(self, shadow: Shadow, groups: list[list[Finding]]) -> None:
+        splicer = Splicer(shadow)
+        for group in groups:
+            problem = next(filter(None, (self._objection(each, splicer) for each in group)), None)
+            if problem is not None:
+                for finding in group:
+                    self._decline(finding, problem)
+            elif self.fuse:
+                self._splice(group, splicer)
+            else:
+                self.sites += map(self._record, group)
+        if self.fuse:
+            splicer.finish()
+
+    def _objection(self, finding: Finding, splicer: Splicer) -> Decline | None:
+        place = locate(finding.call)
+        if (pattern := self.settings.excludes(place.source, place.module)) is not None:
+            return Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
+        if finding.described is None:
+            return finding.declined
+        if (
+            limit := lowerings.unsupported(finding.described.attention, finding.device if self.fuse else None)
+        ) is not None:
+            return Decline(limit)
+        try:
+            splicer.check(finding.described)
+        except Decline as problem:
+            return problem
+        return None
+
+    def _record(self, finding: Finding, *identity: Any) -> Site:
+        place, described = locate(finding.call), finding.described
+        site = Site("matched", "not run yet", place.source, code=place.code, module=place.module, kind=finding.kind)
+        site.device, site.chain = str(finding.device or ""), finding.chain
+        if described is not None:
+            site.operands, site.formula = _operands(described), formulas(described.attention)
+            identity += (described.attention, described.binding, described.program)
+        name = digest(place, site.device, identity, self.settings, self.thorough, package_digest())
+        self._counts[name] += 1
+        site.id = f"{name}-{self._counts[name]}"
+        return site
+
+    def _decline(self, finding: Finding, problem: Decline) -> None:
+        site = self._record(finding, problem.reason)
+        site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
+        stop = locate(origin(problem.node) if problem.node else finding.call)
+        site.stopped_at, site.stopped_code = stop.source, stop.code
+        self.sites.append(site)
+        if self.fuse and is_softmax(finding.call) and is_plain(finding.call.meta.get("example_value")):
+            self.unfused.append(finding.call)
+
+    def _splice(self, group: list[Finding], splicer: Splicer) -> None:
+        total: list[fx.Node] = []
+        for finding in group:
+            described = finding.described
+            assert described is not None
+            parts = (described.attention, described.binding, described.program)
+            fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.thorough))
+            self.sites.append(fused.site)
+            outputs = _call_site(fused, described, splicer)
+            total = [splicer.call(operator.add, total[0], outputs[0])] if total else outputs
+            splicer.discard(described)
+        assert described is not None
+        splicer.replace(described, total)
+
+
+def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:
+    tensors, sizes = splicer.arguments(described)
+    binding, device, seed, blocks = described.binding, value(described.result).device, None, None
+    if described.dropout is not None:
+        # Drawn in the graph, so that it follows the generator under checkpointing and CUDA graphs.
+        seed = splicer.once(
+            (described.dropout, "seed"), lambda: splicer.call(torch.randint, 2**62, (1,), device=device)
+        )
+    if fused.mask is not None:
+        uses = [binding.captured[slot] for slot in fused.mask.slots]
+        read = [tensors[use.leaf] for use in uses]
+        shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
+        blocks = splicer.once(
+            (fused.mask, shape, *read), lambda: splicer.call(ops.block_map, fused.site.id, read, sizes, device)
+        )
+    results = splicer.call(ops.attention, fused.site.id, tensors, sizes, seed, blocks)
+    return [splicer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
+
+
+def _operands(described: Described) -> dict[str, str]:
+    binding, found = described.binding, {}
+    roles = [("query", binding.query), ("key", binding.key), ("value", binding.value)]
+    for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.captured)]:
+        node, dtype = described.leaves[use.leaf]
+        found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
+    return found
+
+
+def _shield(softmax: fx.Node) -> None:
+    """Inductor's own attention rewrite checks nothing, and takes some look-alikes for attention."""
+    with softmax.graph.inserting_after(softmax):
+        barrier = softmax.graph.call_function(ops.keep_unfused, (softmax,))
+    softmax.replace_all_uses_with(barrier, lambda user: user is not barrier)

@@ -1,0 +1,217 @@
+"""A fused site at run time: its kernels under the guard, and its original operations once they are rejected."""
+
+from __future__ import annotations
+
+import random
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_ext import lowerings, registry
+from inductor_ext.errors import InductorExtWarning, KernelBuildError
+from inductor_ext.flags import Settings
+from inductor_ext.guard import compare, replay, verdicts
+from inductor_ext.guard.policy import Comparison, judge, severity
+from inductor_ext.guard.positions import NotAttention
+from inductor_ext.guard.schedule import Schedule, backward_pass
+from inductor_ext.ir.attention import Attention
+from inductor_ext.ir.binding import Binding
+from inductor_ext.ir.program import Program
+from inductor_ext.runtime.launch import Call, Launcher, allocate
+from inductor_ext.sites import Site
+
+_CAPTURED = "Captured in a CUDA graph: calls before the capture are checked, replays are not."
+
+
+class FusedSite:
+    def __init__(
+        self, site: Site, attention: Attention, binding: Binding, program: Program, settings: Settings, thorough: bool
+    ) -> None:
+        self.attention, self.program, self.settings, self.thorough = attention, program, settings, thorough
+        self.launcher, self.mask = Launcher(attention, binding), lowerings.mask_of(attention)
+        self._blank, self._lock = site, threading.RLock()
+        self._start()
+
+    def _start(self) -> None:
+        """As before the first call."""
+        blank, settings = self._blank, self.settings
+        self.site = replace(blank, latest={}, worst={}, history=[], notes=list(blank.notes))
+        self._epoch, self._guarded = registry.epoch(), settings.guard != "off"
+        self.schedule, self._chance = Schedule(settings.check_every * self._guarded), random.Random(0)
+        # Each is tried when the guard rejects the one before.
+        self._rungs: list[dict[str, bool]] = [{"library": True}] * (settings.kernel == "auto") + [{"library": False}]
+        self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy")
+        self.kernels: lowerings.Kernels | None = self._next_kernels()
+        self._stale = False  # whether pending backwards were saved for by a kernel since given up
+
+    def _next_kernels(self) -> lowerings.Kernels | None:
+        return lowerings.Kernels(self.attention, thorough=self.thorough, **self._rungs.pop(0)) if self._rungs else None
+
+    def _enter(self, *arguments: Any) -> Call:
+        if self._epoch != registry.epoch():
+            self._start()
+            registry.add(self.site)
+        return self.launcher.call(*arguments)
+
+    def forward(
+        self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
+    ) -> list[Tensor]:
+        call = self._enter(leaves, sizes, seed, block_map)
+        self.site.calls += 1
+        self._stale = self._stale and backward_pass() != -1
+        if self.site.status == "matched":
+            self._first_call()
+        due = None
+        while (kernels := self.kernels) is not None:
+            try:
+                choice = kernels.choice(call.inputs)
+                due = due or self.schedule.forward_is_due(choice)
+                results, row_max = self.launcher.forward(kernels, call)
+            except KernelBuildError as error:
+                self._give_up(error)
+                break
+            if not due or self._is_captured(call):
+                return results
+            visible = results[: self.launcher.visible]
+            if self._passes(
+                kernels, call, lambda o: compare.outputs(self.attention, o, visible, row_max, self._chance)
+            ):  # noqa: B023
+                self.schedule.forward_checked(kernels.choice(call.inputs))
+                return results
+        results = allocate(call.layouts, leaves[0].device)
+        for result, eager in zip(results, replay.forward(self._original(call)), strict=False):
+            result.copy_(eager)
+        return results
+
+    def backward(
+        self,
+        leaves: Sequence[Tensor],
+        sizes: Sequence[int],
+        seed: Tensor | None,
+        block_map: Tensor | None,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+    ) -> list[Tensor]:
+        call, launcher = self._enter(leaves, sizes, seed, block_map), self.launcher
+        due = False
+        while (kernels := self.kernels) is not None:
+            try:
+                if self._stale or self.site.status == "matched":
+                    saved = launcher.forward(kernels, call)[0][launcher.visible :]
+                due = due or self.schedule.backward_is_due(kernels.choice(call.inputs))
+                results = launcher.backward(kernels, call, saved, grads)
+            except KernelBuildError as error:
+                self._give_up(error)
+                break
+            if not due or self._is_captured(call) or self._backward_passes(kernels, call, saved, grads, results):
+                return results
+        eager = replay.backward(self._original(call), launcher.wanted, grads)
+        return [
+            launcher.new_gradient(leaves, number).copy_(grad)
+            for number, grad in zip(launcher.wanted, eager, strict=True)
+        ]
+
+    def _backward_passes(
+        self,
+        kernels: lowerings.Kernels,
+        call: Call,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        results: list[Tensor],
+    ) -> bool:
+        def again(other: Sequence[Tensor]) -> list[Tensor]:
+            return self.launcher.backward(kernels, call, saved, other)
+
+        def comparisons(original: replay.Original) -> list[Comparison] | None:
+            names = self.launcher.gradient_names()
+            return compare.gradients(self.attention, original, names, grads, results, saved, again, self._chance)
+
+        verdict = self._passes(kernels, call, comparisons)
+        if verdict:
+            self.schedule.backward_checked(kernels.choice(call.inputs))
+        return verdict is not False
+
+    def _original(self, call: Call) -> replay.Original:
+        return replay.Original(self.program, call.geometry, call.leaves, self.attention.dropout, call.inputs.seed)
+
+    def _first_call(self) -> None:
+        settings = self.settings
+        self.site.status = "fused"
+        self.site.reason = "not checked yet" if self._guarded else "not checked: the guard is off"
+        if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
+            self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
+
+    def _is_captured(self, call: Call) -> bool:
+        """Nothing can be read back from the card while a CUDA graph is being recorded."""
+        captured = call.leaves[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if captured and self.kernels is not None:
+            self.site.kernel = self.kernels.name
+            verdicts.note(self.site, _CAPTURED)
+        return bool(captured)
+
+    def _passes(
+        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[[replay.Original], list[Comparison] | None]
+    ) -> bool | None:
+        """None if this call could not tell. After False, `self.kernels` is what to try next."""
+        with self._lock:
+            site = self.site
+            site.kernel, site.candidates = kernels.name, list(kernels.candidates)
+            if 0 in (*call.geometry.batch, call.geometry.queries, call.geometry.keys):
+                return True
+            site.tiles, site.tile_picture = kernels.tiles(call.inputs)
+            if not self._guarded:
+                return True
+            try:
+                found = comparisons(self._original(call))
+            except torch.OutOfMemoryError:
+                verdicts.note(site, "A check was skipped for want of memory.")
+                return True
+            except NotAttention:
+                self._reject("its original operations do not have the structure that was matched; please report this")
+                return False
+            if found is None:
+                return None
+            checks = [judge(each, self.settings, self.schedule.step) for each in found]
+            verdicts.record(site, checks)
+            worst = max(checks, key=severity)
+            if not worst.passed and kernels is self.kernels:
+                self._step_down(kernels, verdicts.explain(worst))
+            elif worst.passed and site.status == "fused":
+                site.reason = f"within tolerance ({self.settings.guard})"
+            return worst.passed
+
+    def _step_down(self, kernels: lowerings.Kernels, reason: str) -> None:
+        if self._rungs[:1] == [{"library": False}] and not kernels.uses_library:
+            self._rungs.pop(0)  # it would be the same kernel again
+        if not self._rungs:
+            self._reject(reason)
+            return
+        verdicts.note(self.site, f"Gave up {kernels.name} for a more exact kernel: {reason}.")
+        self.kernels, self._stale = self._next_kernels(), True
+        self.schedule.recheck()
+
+    def _reject(self, reason: str) -> None:
+        self.kernels = None
+        self.site.status, self.site.reason, self.site.kernel = "rejected", reason, None
+        verdicts.announce(self.site, self.settings)
+
+    def _give_up(self, error: KernelBuildError) -> None:
+        self.kernels = None
+        self.site.status, self.site.reason, self.site.kernel = "declined", f"no kernel could be built: {error}", None
+        message = f"inductor_ext: the site at {self.site.source} runs its original operations: {self.site.reason}"
+        warnings.warn(message, InductorExtWarning, stacklevel=2)
+
+    def block_map(self, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+        """`leaves` has one tensor for each of the mask's slots."""
+        assert self.mask is not None
+        geometry = self.launcher.geometry(sizes)
+        windows = (geometry.uses[3 + slot][1] for slot in self.mask.slots)
+        tensors = [window(leaf) if window else leaf for window, leaf in zip(windows, leaves, strict=True)]
+        return lowerings.build_block_map(
+            self.mask, tensors, geometry.params, geometry.batch, geometry.queries, geometry.keys, device
+        )

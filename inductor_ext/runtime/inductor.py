@@ -1,0 +1,76 @@
+"""What Inductor is told about our operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.lowering import fallback_handler, register_lowering
+
+from inductor_ext import registry
+from inductor_ext.digest import package_digest
+from inductor_ext.ir.binding import Leaf
+from inductor_ext.runtime import ops
+
+
+def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
+    """A tensor that is yet to be computed gets the layout it has in eager. One that exists is taken as it is."""
+    data = tensor.data.data if isinstance(tensor.data, ir.StorageBox) else None
+    undecided = isinstance(data, ir.Loops) or (
+        isinstance(data, ir.ComputedBuffer) and isinstance(data.layout, ir.FlexibleLayout)
+    )
+    if len(order) < 2 or not (undecided or insist):
+        return tensor
+    return ir.ExternKernel.require_stride_order(
+        tensor, [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+    )
+
+
+def _leaves(tensors: Sequence[Any], leaves: Sequence[Leaf]) -> list[Any]:
+    return [_laid_out(tensor, leaf.order, leaf.needs_order) for tensor, leaf in zip(tensors, leaves, strict=True)]
+
+
+def _call(op: Any, *args: Any) -> Any:
+    return fallback_handler(op, add_to_fallback_set=False)(*args)
+
+
+@register_lowering(ops.forward, type_promotion_kind=None)
+def _lower_forward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    return _call(ops.forward, site, _leaves(tensors, registry.fused(site).launcher.binding.leaves), *rest)
+
+
+@register_lowering(ops.backward, type_promotion_kind=None)
+def _lower_backward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    binding, (grad, *others) = registry.fused(site).launcher.binding, rest[-1]
+    grads = [_laid_out(grad, binding.out_order), *others]
+    return _call(ops.backward, site, _leaves(tensors, binding.leaves), *rest[:-1], grads)
+
+
+@register_lowering(ops.block_map, type_promotion_kind=None)
+def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    fused = registry.fused(site)
+    binding = fused.launcher.binding
+    leaves = [binding.leaves[binding.captured[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
+    return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
+
+
+class RemoveBarriers(CustomGraphPass):
+    """Runs once Inductor's own attention rewrite has had its turn, and then runs the user's pass."""
+
+    def __init__(self, then: Any) -> None:
+        self.passes = list(then) if isinstance(then, (list, tuple)) else [then] * (then is not None)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=ops.barrier):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        for each in self.passes:
+            each(graph)
+
+    def uuid(self) -> Any:
+        """None, which turns the caches off, if a user's pass cannot be identified."""
+        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.passes]
+        return None if None in theirs else (package_digest(), *theirs)

@@ -1,0 +1,119 @@
+"""One call of a site's kernels, from the op's tensors to the op's results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_ext import lowerings
+from inductor_ext.ir.attention import Attention
+from inductor_ext.ir.binding import Binding
+from inductor_ext.ir.geometry import Geometry, dense_strides, resolve
+from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
+
+Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype]  # shape, strides, type
+
+
+def _contiguous(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
+    return tuple(shape), dense_strides(shape, range(len(shape))), dtype
+
+
+def allocate(layouts: Sequence[Layout], device: torch.device) -> list[Tensor]:
+    return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
+
+
+@dataclass(slots=True)
+class Call:
+    leaves: Sequence[Tensor]
+    geometry: Geometry
+    layouts: list[Layout]
+    inputs: Inputs
+
+
+class Launcher:
+    """The forward's results are the output, the statistics if the site returns them, then what the backward needs."""
+
+    def __init__(self, attention: Attention, binding: Binding) -> None:
+        self.attention, self.binding = attention, binding
+        self.visible = 3 if attention.returns_lse else 1
+        self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
+        self._plan = functools.lru_cache(maxsize=64)(
+            lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes))
+        )
+
+    def geometry(self, sizes: Sequence[int]) -> Geometry:
+        found: Geometry = self._plan(tuple(sizes))[0]
+        return found
+
+    def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
+        binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
+        layouts = [(shape, dense_strides(shape, binding.out_order), self.attention.value.dtype)]
+        layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
+        if self.attention.needs_grad:
+            lengths = resolve((binding.queries, binding.keys), sizes)
+            layouts += [
+                _contiguous(*each)
+                for each in lowerings.saved_shapes(self.attention, resolve(binding.batch, sizes), *lengths)
+            ]
+        return layouts
+
+    def new_gradient(self, leaves: Sequence[Tensor], number: int) -> Tensor:
+        leaf = leaves[number]
+        return leaf.new_empty_strided(leaf.shape, dense_strides(leaf.shape, self.binding.leaves[number].order))
+
+    def call(
+        self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
+    ) -> Call:
+        geometry, layouts = self._plan(tuple(sizes))
+        query, key, value, *captured = geometry.views(leaves)
+        return Call(
+            leaves,
+            geometry,
+            layouts,
+            Inputs(geometry.batch, query, key, value, captured, geometry.params, seed, block_map),
+        )
+
+    def forward(self, kernels: lowerings.Kernels, call: Call) -> tuple[list[Tensor], Tensor | None]:
+        """The results, and each row's largest score if the kernel keeps it."""
+        results = allocate(call.layouts, call.leaves[0].device)
+        outputs = Outputs(call.geometry.out(results[0]), results[self.visible :])
+        if self.visible > 1:
+            outputs.lse, outputs.row_max = (
+                each.view(*call.geometry.batch, call.geometry.queries) for each in results[1:3]
+            )
+        return results, kernels.forward(call.inputs, outputs)
+
+    def backward(
+        self, kernels: lowerings.Kernels, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The gradient of each leaf that needs one. A leaf with several roles gets their sum."""
+        geometry = call.geometry
+        parts: dict[int, list[Tensor]] = {number: [] for number in self.wanted}
+        views: list[Tensor | None] = []
+        for number, window in geometry.uses:
+            if number in parts:
+                parts[number].append(grad := self.new_gradient(call.leaves, number))
+                views.append(window(grad) if window else grad)
+            else:
+                views.append(None)
+        lse = grads[1].contiguous().view(*geometry.batch, geometry.queries) if len(grads) > 1 else None
+        kernels.backward(
+            call.inputs, saved, Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:])
+        )
+        return [
+            functools.reduce(Tensor.add_, each) if each else self.new_gradient(call.leaves, number).zero_()
+            for number, each in parts.items()
+        ]
+
+    def gradient_names(self) -> dict[int, str]:
+        binding = self.binding
+        roles = {"query": binding.query, "key": binding.key, "value": binding.value}
+        roles.update({f"t{slot}": use for slot, use in enumerate(binding.captured)})
+        return {
+            n: "grad_" + next((name for name, use in roles.items() if use.leaf == n), f"input{n}") for n in self.wanted
+        }

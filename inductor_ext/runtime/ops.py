@@ -1,0 +1,117 @@
+"""The operators that stand for fused sites in a graph. `site` is the id under which the registry knows one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_ext import lowerings, registry
+from inductor_ext.ir.geometry import resolve
+from inductor_ext.runtime.launch import allocate
+
+_library = torch.library.Library("inductor_ext", "DEF")
+_ARGUMENTS = "str site, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_map"
+
+
+def _define(schema: str, real: Any, fake: Any) -> Any:
+    """An operator without a gradient of its own, which takes its tensors with any strides."""
+    name = schema.split("(")[0]
+    _library.define(schema, tags=(torch.Tag.flexible_layout,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"inductor_ext::{name}", fake, lib=_library)
+    return getattr(torch.ops.inductor_ext, name).default
+
+
+def _define_composite(schema: str, function: Any) -> Any:
+    name = schema.split("(")[0]
+    _library.define(schema)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.inductor_ext, name).default
+
+
+def _fake_forward(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *rest: Any) -> list[Tensor]:
+    return allocate(registry.fused(site).launcher.result_layouts(sizes), tensors[0].device)
+
+
+def _fake_backward(site: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    launcher = registry.fused(site).launcher
+    return [launcher.new_gradient(tensors, number) for number in launcher.wanted]
+
+
+def _fake_block_map(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:
+    fused = registry.fused(site)
+    binding = fused.launcher.binding
+    assert fused.mask is not None
+    size = lowerings.block_map_size(
+        fused.mask, resolve(binding.batch, sizes), *resolve((binding.queries, binding.keys), sizes)
+    )
+    return torch.empty((size,), dtype=torch.int32, device=device)
+
+
+forward = _define(
+    f"attention_forward({_ARGUMENTS}) -> Tensor[]",
+    lambda site, *arguments: registry.fused(site).forward(*arguments),
+    _fake_forward,
+)
+backward = _define(
+    f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]",
+    lambda site, *arguments: registry.fused(site).backward(*arguments),
+    _fake_backward,
+)
+block_map = _define(
+    "block_map(str site, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
+    lambda site, *arguments: registry.fused(site).block_map(*arguments),
+    _fake_block_map,
+)
+barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
+
+
+class _Attention(torch.autograd.Function):
+    """The output is not saved, so the model may go on to change it in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, site: str, sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None, *tensors: Tensor
+    ) -> Any:
+        visible = registry.fused(site).launcher.visible
+        results = forward(site, tensors, sizes, seed, blocks)
+        ctx.site, ctx.sizes, ctx.count = site, sizes, len(tensors)
+        ctx.save_for_backward(seed, blocks, *tensors, *results[visible:])
+        ctx.mark_non_differentiable(*results[2:visible])
+        return tuple(results[:visible])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        seed, blocks, *rest = ctx.saved_tensors
+        results = backward(ctx.site, rest[: ctx.count], ctx.sizes, seed, blocks, rest[ctx.count :], grads[:2])
+        found = dict(zip(registry.fused(ctx.site).launcher.wanted, results, strict=True))
+        return None, None, None, None, *map(found.get, range(ctx.count))
+
+
+def _attention(
+    site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None
+) -> list[Tensor]:
+    leaves = registry.fused(site).launcher.binding.leaves
+    tensors = [
+        t.detach() if t.requires_grad and not leaf.needs_grad else t for t, leaf in zip(tensors, leaves, strict=True)
+    ]
+    return list(_Attention.apply(site, sizes, seed, blocks, *tensors))
+
+
+class _KeepUnfused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Any:
+        return barrier(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+# What goes into the Dynamo graph. Both are traced away into the operators above.
+attention = _define_composite(f"attention({_ARGUMENTS}) -> Tensor[]", _attention)
+keep_unfused = _define_composite("keep_unfused(Tensor tensor) -> Tensor", _KeepUnfused.apply)
