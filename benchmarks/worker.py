@@ -48,8 +48,8 @@ def serve(pipe: Connection, job: Job, folder: Path) -> None:
     warnings.simplefilter("default", InductorExtWarning)
     torch._dynamo.config.recompile_limit = 64  # past it, a side would silently run eagerly
     card = Card(folder)
+    card.tune_in_turn()
     if card.device == "cuda":
-        card.tune_in_turn()
         # Autograd ties each leaf to the stream it was first used on, and the default one cannot be captured.
         torch.cuda.set_stream(torch.cuda.Stream())
     bench = (ModelBench if job.suite == "models" else AttentionBench)(job, card)

@@ -112,8 +112,11 @@ def dump(args: Namespace) -> int:
     from inductor_ext.cli.intercept import Interceptor
 
     run = Interceptor(args.match_only, args.steps)
+    folder = os.getcwd()
     with run.active():
         status = script.run()
+    with suppress(OSError):
+        os.chdir(folder)  # paths are shown from where the command was typed
     with suppress(OSError, ValueError):  # the script may have closed it
         sys.stdout.flush()
 

@@ -62,8 +62,9 @@ def _has_optimizer() -> bool:
 
 
 def _is_internal(caller: str) -> bool:
-    """torch compiles for its own ends too, as in an eager `flex_attention`. `Module.compile` is the user's call."""
-    return caller.partition(".")[0] == "torch" and caller not in ("torch.nn.modules.module", "torch.compiler")
+    """An eager `flex_attention` and `explain` compile for their own ends. `Module.compile` is the user's call."""
+    package = caller.partition(".")[0]
+    return package in ("torch", "inductor_ext") and caller not in ("torch.nn.modules.module", "torch.compiler")
 
 
 def _redirected(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def short_path(source: str) -> str:
     _, found, inside = source.rpartition("site-packages/")
     if not found:
         with suppress(OSError):
-            return source.removeprefix(os.getcwd().rstrip("/") + "/")
+            return source.removeprefix(os.getcwd() + "/")
     return inside
 
 
