@@ -55,6 +55,8 @@ class AttentionBench:
         if side.startswith("flex"):
             if (flex := work.flex) is None:
                 raise Unsupported("FlexAttention has no dropout")
+            if self.card.device == "cpu":
+                raise Unsupported("FlexAttention has no backward on the CPU")
             return compiled(lambda *args: flex(*args), side)
         return compiled(work.plain, side)
 

@@ -41,7 +41,7 @@ MODELS = {
     "gemma2": Model("CausalLM", 2, 4096, WIDE | dict(sliding_window=1024)),
     "bloom": Model("CausalLM", 8, 2048, dict(n_layer=4, hidden_size=1024, n_head=16), has_sdpa=False),
 }
-TINY = dict(num_hidden_layers=1, hidden_size=32, num_attention_heads=2)
+TINY = dict(num_hidden_layers=1, hidden_size=32, num_attention_heads=2, num_key_value_heads=2)
 # Rough peak bytes: of a step without its scores, and of each score that stock Inductor keeps for the backward.
 STEP_BYTES, SCORE_BYTES = 7 * 2**30, 6
 

@@ -30,10 +30,11 @@ class Worker:
 
     def _ask(self, phase: str, side: str, timeout_s: float) -> Row:
         versions: Row = {}
+        usable = False
         try:
             self.pipe.send((phase, side))
             if self.pipe.poll(max(timeout_s, 0)):
-                row, versions = self.pipe.recv()
+                row, versions, usable = self.pipe.recv()
             else:
                 row = {"error": f"{phase} took too long"}
         except (EOFError, OSError):
@@ -41,7 +42,7 @@ class Worker:
         self.record(self.job.case, side, row, versions)
         if phase == "measure" or row.keys() & {"error", "skipped"}:
             self.pending.remove(side)
-        if "error" in row:  # it may have left the CUDA context broken, so the other sides get a new process
+        if not usable:
             self.stop()
         return row
 
@@ -51,7 +52,7 @@ class Worker:
                 self._ask("prepare", side, deadline - time.monotonic())
 
     def measure(self) -> None:
-        for side in list(self.pending):
+        for side in self.pending[::-1]:
             if not self.pipe.closed:
                 self._ask("measure", side, MEASURE_TIMEOUT_S)
         self.stop()
@@ -63,7 +64,7 @@ class Worker:
 
 
 def run(jobs: Sequence[Job], at_once: int, timeout_s: float, record: Record) -> None:
-    """A side that fails, crashes or hangs is recorded as such, and the rest of its job goes into a later wave."""
+    """A side that crashes or hangs is recorded as failed, and the rest of its job goes into a later wave."""
     queue = list(jobs)
     with tempfile.TemporaryDirectory(prefix="inductor-ext-bench-", ignore_cleanup_errors=True) as folder:
         while queue:

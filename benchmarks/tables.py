@@ -75,6 +75,8 @@ def _mean(ratios: Sequence[float | None]) -> str:
 def _times(cases: dict[str, Case], name: str) -> str:
     key, sides = f"{name}_ms", _sides(cases)
     cases = {title: case for title, case in cases.items() if any(key in row for row in case.values())}
+    if not cases:
+        return ""
     ours = [side for side in OURS if side in sides]
     rows = [
         [title, *(_cell(case.get(s, {}), key) for s in sides), *(_ratio(speedup(case, s, key)) for s in ours)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
@@ -11,11 +13,14 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import timing
 from benchmarks.attention import AttentionBench
 from benchmarks.bench import Bench, Job, Row, Unsupported
 from benchmarks.card import Card
 from benchmarks.models import ModelBench
 from inductor_ext.errors import InductorExtWarning
+
+RETRIES = 3
 
 
 def _versions(card: Card) -> Row:
@@ -33,6 +38,27 @@ def _attempt(bench: Bench, phase: str, side: str) -> Row:
     except Exception as error:
         traceback.print_exc(limit=-8)
         return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+
+
+def _answer(bench: Bench, phase: str, side: str) -> Row:
+    row = _attempt(bench, phase, side)
+    for _ in range(RETRIES):
+        if phase == "prepare" and "out of memory" in row.get("error", ""):  # the neighbours' peaks are only estimates
+            gc.collect()
+            torch.cuda.empty_cache()
+            time.sleep(2)
+            row = _attempt(bench, phase, side)
+            row.pop("first_s", None)  # no longer a first call
+    return row
+
+
+def _still_usable(phase: str, row: Row) -> bool:
+    """A failed graph capture or a faulting kernel spoils the CUDA context."""
+    try:
+        timing.finish()
+    except RuntimeError:
+        return False
+    return phase == "prepare" or "error" not in row
 
 
 def serve(pipe: Connection, job: Job, folder: Path) -> None:
@@ -53,10 +79,11 @@ def serve(pipe: Connection, job: Job, folder: Path) -> None:
         # Autograd ties each leaf to the stream it was first used on, and the default one cannot be captured.
         torch.cuda.set_stream(torch.cuda.Stream())
     bench = (ModelBench if job.suite == "models" else AttentionBench)(job, card)
+    versions = _versions(card)
     while True:
         try:
             phase, side = pipe.recv()
         except EOFError:
             return
-        row = _attempt(bench, phase, side)
-        pipe.send((row, _versions(card)))
+        row = _answer(bench, phase, side)
+        pipe.send((row, versions, _still_usable(phase, row)))
