@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections import Counter
@@ -25,13 +24,6 @@ def short_path(source: str) -> str:
         with suppress(OSError):
             return source.removeprefix(os.getcwd() + "/")
     return inside
-
-
-def share_of_limit(check: Check) -> float:
-    """Above 1 for a check that failed."""
-    if check.limit > 0 and math.isfinite(check.error):
-        return check.error / check.limit
-    return 0.0 if check.passed else math.inf
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -65,7 +57,7 @@ class Group:
         for site in self.sites:
             for tensor, check in (site.latest | site.worst).items():
                 checks.setdefault(tensor, []).append(check)
-        return [max(found, key=share_of_limit) for found in checks.values()]
+        return [max(found, key=Check.severity) for found in checks.values()]
 
     @property
     def notes(self) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline, share_of_limit
+from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline
 
 TILE_KINDS = {"#": "full", "+": "partial"}
 DECADES = (-3, 1)  # the chart's range, as powers of ten of the limit
@@ -36,7 +36,7 @@ def _chart(group: Group) -> Chart | None:
     shares: dict[str, dict[int, float]] = {}
     for check in (check for site in group.sites for check in site.history):
         by_step = shares.setdefault(check.tensor, {})
-        by_step[check.step] = max(by_step.get(check.step, 0.0), share_of_limit(check))
+        by_step[check.step] = max(by_step.get(check.step, 0.0)(check))
     if not shares:
         return None
     first, last = min(map(min, shares.values())), max(map(max, shares.values()))

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, get_args
 
-from inductor_ext.reporting.groups import fold, share_of_limit, short_path
+from inductor_ext.reporting.groups import fold, short_path
 from inductor_ext.sites import Site, Status
 
 JSON_VERSION = 1
@@ -55,7 +55,7 @@ class Report:
                 scalars[f"{prefix}/error"] = check.error
                 scalars[f"{prefix}/eager_error"] = check.eager_error
                 scalars[f"{prefix}/limit"] = check.limit
-                scalars[f"{prefix}/worst_share_of_limit"] = share_of_limit(site.worst.get(tensor, check))
+                scalars[f"{prefix}/worst_share_of_limit"] = site.worst.get(tensor, check).severity()
         return scalars
 
     def to_dict(self) -> dict[str, Any]:

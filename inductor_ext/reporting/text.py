@@ -13,7 +13,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline, share_of_limit
+from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline
+from inductor_ext.sites import Check
 
 STYLES = {"fused": "green", "matched": "cyan", "declined": "yellow", "rejected": "red", "FAILED": "red"}
 UNWRAPPED = 10_000  # a pipe has no width, and a path or reason that stays on one line can be searched for
@@ -46,7 +47,7 @@ def _title(group: Group) -> Text:
 
 
 def _row(group: Group) -> list[str]:
-    site, worst = group.first, max(group.worst, key=share_of_limit, default=None)
+    site, worst = group.first, max(group.worst, key=Check.severity, default=None)
     check = f"{worst.error:.1e} / {worst.limit:.1e} {worst.tensor}" if worst else ""
     cells = (group.source, group.module, site.operands.get("query"), site.kernel, check)
     return [site.status, str(len(group.sites)), *(cell or "-" for cell in cells)]

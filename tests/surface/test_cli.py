@@ -7,8 +7,8 @@ import textwrap
 import pytest
 import torch
 
-import inductor_ext
 from inductor_ext.cli.main import main
+from tests.attention import statuses
 from tests.surface.helpers import python
 
 pytestmark = pytest.mark.core
@@ -47,10 +47,6 @@ def script(tmp_path, monkeypatch):
     return write
 
 
-def statuses():
-    return [site.status for site in inductor_ext.report().sites]
-
-
 def test_json_alone_is_on_stdout_and_a_crash_keeps_its_report(script, tmp_path):
     name = script("""
         import atexit, os, patterns
@@ -80,7 +76,7 @@ def test_dump_shows_a_fused_site_and_writes_its_files(script, tmp_path, capfd):
     assert main(["dump", "--html", "new/page.html", "--out", "files", name]) == 0
     assert torch.compile is compile_before
     out = capfd.readouterr().out
-    for part in ("fused", "job.py:10", ".softmax(-1) @ self.value", "float32[1, 1, 16, 16]", "score", "passed"):
+    for part in ("fused", "job.py:10", ".softmax(-1) @ self.value", "float32[16, 16]", "score", "passed"):
         assert part in out
     assert "<polyline" in (tmp_path / "new/page.html").read_text()
     assert "softmax" in (tmp_path / "files/graph0_before.py").read_text()

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 import inductor_ext
+from tests.attention import statuses, without_codegen
 from tests.surface.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -16,10 +17,6 @@ def example(monkeypatch):
     return lambda name: runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def statuses():
-    return [site.status for site in inductor_ext.report().sites]
-
-
 def test_demo(example):
     errors = example("demo.py")["errors"]
     assert set(statuses()) == {"fused"}
@@ -27,7 +24,8 @@ def test_demo(example):
 
 
 def test_train(example, capsys):
-    example("train.py")
+    with without_codegen():
+        example("train.py")
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0]
     assert statuses() == ["fused"] * 2

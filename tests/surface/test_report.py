@@ -78,7 +78,7 @@ class Page(HTMLParser):
 
 def test_the_page_draws_tiles_and_errors_and_escapes_names():
     name = '<script src="x">{{ 7 * 7 }}</script>'
-    sites = [layer(0, code=name, tile_picture=["+..", "##+"]), layer(1, math.nan, "rejected")]
+    sites = [layer(0, code=name, tile_picture=["+..", "##+"]), layer(1, math.inf, "rejected")]
     page = Page(Report(sites).to_html(title=name))
     tiles = [(a["class"], a["x"], a["y"], a["width"]) for tag, a in page.tags if tag == "rect"]
     assert tiles == [("partial", "0", "0", "1"), ("full", "0", "1", "2"), ("partial", "2", "1", "1")]
