@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.forward import repair_tiling, schedule
+from inductor_ext.lowerings.forward import repair_grid, schedule
 from inductor_ext.lowerings.printer import BLOCK
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides
-from inductor_ext.lowerings.tilings import Tiling, spares, tilings
-from inductor_ext.lowerings.variant import bind, variant_for
+from inductor_ext.lowerings.tilings import Tiling, repair_tiling, spares, tilings
+from inductor_ext.lowerings.variant import Variant, bind, variant_for
 
 
 def plane_size(call: Call) -> dict[str, int]:
@@ -50,13 +50,18 @@ class _Targets:
         return run if shapes else kernel
 
 
+def _bind(call: Call, variant: Variant, tiles: int, scalars: dict[str, int]) -> Run:
+    programs, extra = repair_grid(call, tiles) if variant.stage == "repair" else (tiles, {})
+    return bind(call, variant, programs, {**scalars, **extra})
+
+
 def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: bool = False) -> Run:
     targets = _Targets(call, [] if stage == "prepare" else ["DQ"], call.batch)
     variant = variant_for(
         call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulator=accumulator
     )
     scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
-    return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
+    return targets.around(_bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
 
 
 def shared_axes(call: Call) -> tuple[int, ...]:
@@ -79,7 +84,7 @@ def build_keys(call: Call, tiling: Tiling, stage: str = "whole") -> Run:
     targets = _Targets(call, ["DK", "DV"], kept, splits)
     variant = variant_for(call, "backward_keys", stage, tiling, shared=shared, targets=tuple(targets.names))
     scalars = {**schedule(call, positions, ("Q", "DO")), **plane_size(call), "SHARED": members, "SPLITS": splits}
-    return targets.around(bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
+    return targets.around(_bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
 
 
 def pass_candidates(call: Call, name: str) -> tuple[list[Candidate], list[Candidate]]:

@@ -44,7 +44,7 @@ def _states_kernel(mask: Mask, dialect: Dialect) -> launch.Kernel:
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
     sample = mask.per_head or not is_dense(mask)
     body = source.render("map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), sample=sample)
-    return launch.Kernel("block_map_states", body, warps=4)
+    return launch.Kernel("block_map_states", body, warps=8 if is_dense(mask) else 4)
 
 
 @lru_cache(maxsize=1)

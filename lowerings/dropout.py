@@ -1,24 +1,24 @@
 """The dropout mask: a counter hash, once as kernel code and once in torch.
 
-A pair is kept where `row_word * key_word * batch_word`, modulo 2^32, reaches a threshold. The words are odd and
+A pair is kept where `row_word * key_word * batch_word`, modulo 2^31, reaches a threshold. The words are odd and
 each depends on one position, so a tile costs one multiplication and one comparison an element, in any layout.
 """
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from inductor_ext.lowerings.printer import Printer
 
 WORD = 2**32 - 1
+INFINITY_BITS = 0x7F800000
 # Odd multipliers below 2^31, so that they are int32 literals and products fit int64.
 MIXERS = (0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D)
 STEPS = {"i": 0x61C88647, "j": 0x3C6EF373, "bi": 0x297A2D39}
 
 
 def threshold(p: float) -> int:
-    return min(round(p * 2**31), 2**31 - 1)
+    return round(p * 2**31)
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def dropout_keep(
         return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
 
     product = times(times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
-    return (product >> 1 >= threshold(p)) & torch.tensor(p < 1, device=product.device)
+    return product & (WORD >> 1) >= threshold(p)
 
 
 def _print_mixed(printer: Printer, x: str) -> str:
@@ -68,6 +68,11 @@ def print_outer(printer: Printer, outer: str) -> tuple[str, str]:
 
 
 def print_keep(printer: Printer, p: float, inner: str, shared: tuple[str, str]) -> str:
-    words, key = shared
+    """1.0 for the pairs that are kept and 0.0 for the others."""
+    (words, key), ns, least = shared, printer.dialect.ns, threshold(p)
     product = printer.let(f"{words} * {_print_word(printer, inner, key)}")
-    return printer.let(f"{product} >= {2 * threshold(p)}" if p < 1 else f"{product} == 0")
+    if printer.dialect.interpreted or least >= INFINITY_BITS:
+        return printer.let(f"(({product} & {WORD >> 1}) > {max(least - 1, 0)}).to({ns}.float32)")
+    # Positive floats are ordered as their bits are, NaNs last, and comparing floats gives 1.0 or 0.0 in one step.
+    text = f"{{ .reg .f32 size; abs.f32 size, $1; set.geu.f32.f32 $0, size, 0f{least:08x}; }}"
+    return printer.let(printer.dialect.assembly(text, "=f,f", [f"{product}.to({ns}.float32, bitcast=True)"]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div
-from inductor_ext.lowerings.tilings import Tiling, padded, spares, tilings
+from inductor_ext.lowerings.tilings import Tiling, padded, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, variant_for
 
 L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
@@ -81,15 +80,16 @@ def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
     return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
 
 
-def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
-    """Small and shallow: nearly every program of a repair only finds that it has nothing to do."""
-    first = tilings(call, name, outer_length)[0]
-    return replace(first, inner=min(first.inner, 32), stages=1, partial_stages=None, registers=None)
+def repair_grid(call: Call, tiles: int) -> tuple[int, dict[str, int]]:
+    """Few programs, each with a run of tiles: nearly always they only find that there is nothing to do."""
+    each = ceil_div(tiles, call.processors)
+    return ceil_div(tiles, each), {"EACH": each, "TILES": tiles, "SECTION": 1}
 
 
 def build_repair(call: Call) -> Run:
     """Redoes the hard rows after a kernel that has only the fast path."""
     tiling = repair_tiling(call, "forward", call.queries)
-    programs = call.positions * ceil_div(call.queries, tiling.outer)
-    scalars = {"POSITIONS": call.positions, "SECTION": 1}
-    return bind(call, variant_for(call, "forward", "repair", tiling), programs, scalars)
+    programs, scalars = repair_grid(call, call.positions * ceil_div(call.queries, tiling.outer))
+    return bind(
+        call, variant_for(call, "forward", "repair", tiling), programs, {**scalars, "POSITIONS": call.positions}
+    )

@@ -71,6 +71,10 @@ class Kernels:
         return self._latest["forward"].name if "forward" in self._latest else "triton"
 
     @property
+    def uses_library(self) -> bool:
+        return not self.name.startswith(("triton", "hopper"))
+
+    @property
     def candidates(self) -> list[dict[str, Any]]:
         return [dict(row) for plan in self._latest.values() for row in plan.candidates]
 
@@ -79,13 +83,17 @@ class Kernels:
         sizes = _bucket(inputs)
         return sizes, _shared(*self._key).changes.get(sizes, 0)
 
-    def forward(self, inputs: Inputs, outputs: Outputs) -> None:
-        tensors = problem.forward_tensors(inputs, outputs)
-        if not outputs.out.numel():
-            return
-        if not inputs.key.shape[-2]:
-            return self._without_keys(inputs, tensors)
-        self._run("forward", inputs, tensors, layout(tensors))
+    def forward(self, inputs: Inputs, outputs: Outputs) -> Tensor:
+        """Returns each row's largest logit, roughly and in either base, for a caller that looks for hard rows."""
+        tensors, out = problem.forward_tensors(inputs, outputs), outputs.out
+        layouts = layout(tensors)
+        if not outputs.saved:
+            tensors["MAX"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
+        if out.numel() and inputs.key.shape[-2]:
+            self._run("forward", inputs, tensors, layouts)
+        else:
+            self._without_keys(inputs, tensors)
+        return tensors["MAX"]
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> None:
         tensors = problem.backward_tensors(inputs, saved, gradients)

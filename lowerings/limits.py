@@ -36,8 +36,8 @@ def _of_device(device: torch.device) -> str | None:
     return None
 
 
-def unsupported(attention: Attention, device: torch.device) -> str | None:
-    """The limit that the site is past, if any."""
+def unsupported(attention: Attention, device: torch.device | None) -> str | None:
+    """The limit that the site is past, if any. Without a device, only the description's own limits count."""
     for name, operand, limit in (
         ("query", attention.query, MAX_KEY_WIDTH),
         ("value", attention.value, MAX_VALUE_WIDTH),
@@ -54,4 +54,4 @@ def unsupported(attention: Attention, device: torch.device) -> str | None:
     nodes = len({node for expr in attention.expressions for node in expr.walk()})
     if nodes > MAX_NODES:
         return f"the score's expression size is {nodes} operations, past the limit of {MAX_NODES}"
-    return _of_device(device)
+    return None if device is None else _of_device(device)

@@ -140,6 +140,15 @@ def split_score(attention: Attention, score: Expr) -> Split:
     return Split(FALSE, TRUE, score)
 
 
+def without_fill(score: Expr) -> Expr:
+    """Drops a last fill whose keys have probability 0 on the fast path, which already zeroes their gradient."""
+    if score.op == "where":
+        for fill, other in (score.args[1:], score.args[:0:-1]):
+            if (number(fill) or 0.0) <= NEGLIGIBLE:
+                return without_fill(other)
+    return score
+
+
 def _inequalities(node: Expr, holds: bool) -> list[sympy.Expr] | None:
     """Values that are all non-negative exactly where `node == holds`, if the condition is of that form."""
     if node.op == "not":

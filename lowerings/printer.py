@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 
 import sympy
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Expr
-from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, FLOAT, INT, apply, index
+from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, COMPARISONS, FLOAT, INT, apply, index
 from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.primitives import spelled_out
@@ -43,6 +44,11 @@ class Dialect:
     wide: bool = False
     fast_tanh: bool = False
 
+    def assembly(self, text: str, constraints: str, args: Sequence[str]) -> str:
+        """PTX with a float32 result."""
+        options = f"dtype={self.ns}.float32, is_pure=True, pack=1"
+        return f'{self.ns}.inline_asm_elementwise("{text}", "{constraints}", [{", ".join(args)}], {options})'
+
     def widen(self, text: str, dtype: torch.dtype) -> str:
         """Floats of `dtype` as float32."""
         ns = self.ns
@@ -72,10 +78,15 @@ def uniform(value: sympy.Expr) -> sympy.Expr:
     return value.replace(is_block_number, of_start)
 
 
-def names_in(node: Expr) -> set[str]:
+@lru_cache(maxsize=4096)
+def names_in(node: Expr) -> frozenset[str]:
     """The positions and parameters that the printed form of `node` reads."""
     parts = (uniform(part.value) for part in node.walk() if part.op == "index")
-    return {symbol.name for part in parts for symbol in part.free_symbols}
+    return frozenset(symbol.name for part in parts for symbol in part.free_symbols)
+
+
+def _is_tile(node: Expr) -> bool:
+    return node.varies or {"i", "j"} <= names_in(node)
 
 
 @dataclass
@@ -119,8 +130,7 @@ class Printer:
     def _print(self, node: Expr) -> str:
         ns = self.dialect.ns
         if node.op == "tanh" and self.dialect.fast_tanh:
-            arguments = f'"=f,f", [{self.emit(node.args[0])}], dtype={ns}.float32, is_pure=True, pack=1'
-            return self.let(f'{ns}.inline_asm_elementwise("tanh.approx.f32 $0, $1;", {arguments})')
+            return self.let(self.dialect.assembly("tanh.approx.f32 $0, $1;", "=f,f", [self.emit(node.args[0])]))
         if (simpler := spelled_out(node)) is not None:
             return self.emit(simpler)
         if node.op in ("score", "prob"):
@@ -133,10 +143,44 @@ class Printer:
             return self._load(node)
         if node.op in ("cast", "round_to", "absorb", "wrap"):
             return self._convert(node)
+        if node.op == "where" and node.dtype == FLOAT and not self.dialect.interpreted and _is_tile(node.args[0]):
+            return self._select(*node.args)
         args = [self.emit(arg) for arg in node.args]
         return (
             self._integer(node.op, args) if node.dtype == INT else self.let(self._operator(node.op, node.dtype, args))
         )
+
+    def _select(self, condition: Expr, a: Expr, b: Expr) -> str:
+        """A choice and its condition as one piece of PTX. LLVM would pack a tile's conditions into bits and back."""
+        operands: list[tuple[str, str]] = []
+        steps: list[str] = []
+
+        def operand(name: str, constraint: str) -> str:
+            operands.append((name, constraint))
+            return f"${len(operands)}"
+
+        @cache
+        def predicate(node: Expr) -> str:
+            if _is_tile(node) and node.op in ("and", "or", "xor", "not"):
+                op, args = f"{node.op}.pred", [predicate(arg) for arg in node.args]
+            elif _is_tile(node) and node.op in COMPARISONS and node.args[0].dtype != BOOL:
+                names = [self.emit(arg) for arg in node.args]
+                if node.args[0].dtype == FLOAT:
+                    op, args = f"setp.{'neu' if node.op == 'ne' else node.op}.f32", [operand(x, "f") for x in names]
+                elif max(self.sizes[name] for name in names) < math.inf:
+                    op, args = f"setp.{node.op}.s32", [operand(name, "r") for name in names]
+                else:
+                    op, args = f"setp.{node.op}.s64", [operand(self._long(name), "l") for name in names]
+            else:
+                return operand(self.emit(node), "b")
+            steps.append(f"{op} c{len(steps)}, {', '.join(args)};")
+            return f"c{len(steps) - 1}"
+
+        chosen = predicate(condition)
+        last = f"selp.f32 $0, {operand(self.emit(a), 'f')}, {operand(self.emit(b), 'f')}, {chosen};"
+        text = f"{{ .reg .pred c<{len(steps)}>; {' '.join(steps)} {last} }}" if steps else last
+        names, constraints = zip(*operands, strict=True)
+        return self.let(self.dialect.assembly(text, ",".join(("=f", *constraints)), names))
 
     def _operator(self, op: str, dtype: torch.dtype, args: list[str]) -> str:
         ns = self.dialect.ns
@@ -226,6 +270,8 @@ class Printer:
         if dtype in (torch.int64, torch.uint32, torch.uint64):
             return self.let(f"{text}.to({ns}.int64)")
         return self.let(f"{text}.to({ns}.int32)", min(2 ** (8 * dtype.itemsize), 2**31 - 1))
+
+    held = _held
 
     def address(self, node: Expr, base: str) -> tuple[str, str]:
         """The pointers of a load into the tensor `base`, and the condition under which they are real, or ""."""

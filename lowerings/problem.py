@@ -44,7 +44,7 @@ class Card:
 
 # Stand-ins for compiling without a GPU.
 CARDS = {
-    0: Card("interpreter", 0, 1, 2**30),
+    0: Card("interpreter", 0, 2, 2**30),
     80: Card("sm_80", 80, 108, 163 * 1024),
     86: Card("sm_86", 86, 82, 99 * 1024),
     90: Card("sm_90", 90, 132, 227 * 1024),
@@ -191,10 +191,10 @@ def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradien
 
 def add_statistics(tensors: Tensors) -> None:
     """Scratch for MAX and SUM, where nothing is saved for a backward."""
-    if "MAX" not in tensors:
-        out = tensors["OUT"]
-        tensors["MAX"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
-        tensors["SUM"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
+    out = tensors["OUT"]
+    for name in ("MAX", "SUM"):
+        if name not in tensors:
+            tensors[name] = out.new_empty(out.shape[:-1], dtype=torch.float32)
 
 
 def add_backward_scratch(recipe: Recipe, tensors: Tensors) -> None:

@@ -11,10 +11,11 @@ from inductor_ext.ir.expr import BOOL, const
 from inductor_ext.lowerings import algebra, dropout
 from inductor_ext.lowerings.algebra import ZERO, variable
 from inductor_ext.lowerings.derivative import gradients
+from inductor_ext.lowerings.masks import without_fill
 from inductor_ext.lowerings.printer import Dialect, Printer, names_in
 from inductor_ext.lowerings.recipe import LOG2E, Recipe, plain_axis
 
-KEEP = Expr("score", BOOL, value="keep")
+KEEP = variable("keep")
 
 
 def load_arguments(loads: Mapping[int, Expr]) -> list[str]:
@@ -132,8 +133,7 @@ class Tile:
         if KEEP not in self.printer.names:
             shared = self.code.random or dropout.print_outer(self.printer, self.code.outer)
             self.printer.names[KEEP] = dropout.print_keep(self.printer, rate, self.code.inner, shared)
-        # Eager multiplies by its mask, so a NaN survives being dropped. Only hard rows have NaNs.
-        return algebra.where(KEEP, x, algebra.mul(x, ZERO) if self.kind == "careful" else ZERO)
+        return algebra.mul(x, KEEP)
 
     def _define_real(self, name: str, node: Expr, could_poison: bool) -> None:
         """Padding lanes hold whatever the expression makes of zeros, so sums must not see them."""
@@ -161,7 +161,7 @@ class Tile:
             alone = Expr("eq", BOOL, (PROB, algebra.ONE))
             excess = algebra.add(algebra.where(alone, algebra.mul(excess, ZERO), excess), variable("dlse"))
         upstream = algebra.mul(PROB, excess)
-        of_score = gradients(self.score, upstream)
+        of_score = gradients(self.score if self.kind == "careful" else without_fill(self.score), upstream)
         ds = of_score.get(recipe.scaled_score, ZERO)
         if ds == ZERO:
             ds = algebra.mul(PROB, ZERO)

@@ -18,13 +18,11 @@ class Tiling:
     inner: int  # positions that it takes in each step
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets more programs share a processor
     partial_stages: int | None = None  # of the loop over partial tiles, if a dense mask leaves room for fewer
-    precision: str = "bf16x6"  # how float32 products are split for the tensor cores
-    registers: int | None = None
 
     def __str__(self) -> str:
-        extras = "" if self.precision == "bf16x6" else f" {self.precision}"
-        extras += f" r{self.registers}" if self.registers else ""
+        extras = f" r{self.registers}" if self.registers else ""
         return f"{self.outer}x{self.inner} w{self.warps} s{self.stages}{extras}"
 
 
@@ -77,6 +75,10 @@ def product_type(recipe: Recipe, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if recipe.exact else dtype
 
 
+def _product_types(recipe: Recipe) -> set[torch.dtype]:
+    return {product_type(recipe, part.dtype) for part in (recipe.attention.query, recipe.attention.value)}
+
+
 def _pair_bytes(recipe: Recipe, kind: str) -> int:
     """Bytes that the code of a tile loads for each of its elements."""
     slots = (slot for slot in recipe.slots(kind) if algebra.on_both_axes(recipe.loads[slot]))
@@ -90,6 +92,8 @@ def _shared_memory(recipe: Recipe, name: str, tiling: Tiling, kind: str = "full"
     streamed = tiling.inner + (tiling.outer if name == "pairs" else 0)
     resident = 0 if name == "pairs" else tiling.outer * (key if name in ("forward", "decode") else key + value)
     pairs = tiling.outer * tiling.inner * _pair_bytes(recipe, kind)
+    if torch.float32 in _product_types(recipe):  # tiles are cut into three halves of their size
+        return (resident + streamed * (key + value)) * 3 // 2 + (tiling.stages - 1) * (streamed * (key + value) + pairs)
     return resident + tiling.stages * streamed * (key + value) + (tiling.stages - 1) * pairs
 
 
@@ -109,11 +113,15 @@ def _fitted(call: Call, name: str, tiling: Tiling) -> Tiling:
     for option in (tiling, *_smaller(tiling)):
         if _shared_memory(recipe, name, option) <= room:
             break
-    # Buffers for a dense mask would crowd out other programs for the sake of a few tiles. A bias is in all of them.
     if _pair_bytes(recipe, "partial") > _pair_bytes(recipe, "full") and name != "pairs":
-        is_bias = recipe.mask is not None and recipe.mask.per_head
-        if not is_bias or _shared_memory(recipe, name, option, "partial") > room:
-            return replace(option, partial_stages=1)
+        # Deep buffers for a dense mask would crowd out other programs for the sake of a few tiles. A bias is in all.
+        deepest = option.stages if recipe.mask is not None and recipe.mask.per_head else min(option.stages, 2)
+        depths = (
+            n
+            for n in range(deepest, 1, -1)
+            if _shared_memory(recipe, name, replace(option, stages=n), "partial") <= room
+        )
+        return replace(option, partial_stages=next(depths, 1))
     return option
 
 
@@ -123,8 +131,7 @@ def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
         inner_length = call.queries if name == "keys" else call.keys
         return [Tiling(min(padded(outer_length), 128), min(padded(inner_length), 128), 4, 1)]
     attention = call.recipe.attention
-    types = {product_type(call.recipe, part.dtype) for part in (attention.query, attention.value)}
-    table = (SINGLE if torch.float32 in types else HALF)[name]
+    table = (SINGLE if torch.float32 in _product_types(call.recipe) else HALF)[name]
     widest = max(attention.query.width, attention.value.width)
     options = next(row for width, row in table.items() if widest <= width)
     if name == "decode":
@@ -132,6 +139,12 @@ def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
     elif outer_length <= 64:
         options = [replace(option, outer=64, warps=4) if option.outer > 64 else option for option in options]
     return list(dict.fromkeys(_fitted(call, name, option) for option in options))
+
+
+def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
+    first = tilings(call, name, outer_length)[0]
+    fitted = _fitted(call, name, replace(first, inner=min(first.inner, 64), stages=min(first.stages, 2)))
+    return replace(fitted, registers=None)
 
 
 def spares(tiling: Tiling) -> list[Tiling]:

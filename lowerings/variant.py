@@ -11,6 +11,7 @@ import torch
 
 from inductor_ext.ir import KEY, Operand
 from inductor_ext.lowerings import launch, source
+from inductor_ext.lowerings.printer import type_name
 from inductor_ext.lowerings.problem import Call, Run
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
 from inductor_ext.lowerings.tile_code import Tile, TileCode
@@ -21,6 +22,12 @@ ROLES = {
     **dict.fromkeys(("Q", "DQ", "PQ"), "query"),
     **dict.fromkeys(("K", "DK", "PK"), "key"),
     **dict.fromkeys(("V", "DV", "PV", "OUT", "DO"), "value"),
+}
+# PTX that rounds two float32 numbers, and gives them both packed and widened again.
+ROUND_PAIR = {
+    torch.bfloat16: "cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;",
+    torch.float16: "{ .reg .b16 a, b; cvt.rn.f16x2.f32 $0, $4, $3; mov.b32 {a, b}, $0; "
+    "cvt.f32.f16 $1, a; cvt.f32.f16 $2, b; }",
 }
 
 
@@ -62,15 +69,19 @@ class Context:
         ok = "ok" if variant.packed is None else None  # packed rows past the end repeat the first
         self.code = TileCode(self.recipe, "tl", variant.wide, self.outer, ok, variant.interpreted)
         self.dialect = self.code.printer.dialect
+        self.narrowed: dict[str, str] = {}
         self.weighted = self.recipe.weight.op != "prob"
-        self.careful_size = variant.tiling.inner if variant.interpreted else min(variant.tiling.inner, 32)
+        is_apart = variant.interpreted or variant.stage == "repair"
+        self.careful_size = variant.tiling.inner if is_apart else min(variant.tiling.inner, 32)
         is_masked = self.recipe.mask or self.recipe.band
-        self.kinds = ("partial", "full") if is_masked or variant.ragged else ("full",)
+        # In the other order, ptxas serialises all matrix products when the partial loop is not pipelined.
+        self.kinds = ("full", "partial") if is_masked or variant.ragged else ("full",)
 
     def stages(self, kind: str) -> int | None:
         """The depth of a loop's pipeline, where it differs from the kernel's."""
         tiling = self.v.tiling
-        depth = {"full": tiling.stages, "partial": tiling.partial_stages or tiling.stages, "careful": 1}[kind]
+        partial = tiling.partial_stages or tiling.stages
+        depth = {"full": tiling.stages, "partial": partial, "careful": min(partial, 2)}[kind]
         return None if depth == tiling.stages else depth
 
     def tile(self, kind: str) -> Tile:
@@ -123,7 +134,7 @@ class Context:
         mask, dtype = self.within(name, ok), self._operand(name).dtype
         text = f"tl.load({pointers}, mask={mask}, other=0.0)" if mask else f"tl.load({pointers})"
         is_held = product_type(self.recipe, dtype) == dtype and not self.v.interpreted
-        return f"{variable} = {text if is_held else self.dialect.widen(text, dtype)}"
+        return f"{variable} = {text if is_held else self.dialect.widen(text, dtype)}{self._split(variable, name)}"
 
     def load(self, variable: str, name: str, rows: str, ok: str) -> str:
         """Rows of a matrix, in the type that products take."""
@@ -141,21 +152,71 @@ class Context:
         before = f"{variable} += {self.dialect.widen(f'tl.load({pointers}, mask={mask})', dtype)}\n" if add else ""
         return f"{before}tl.store({pointers}, {self.dialect.narrow(variable, dtype)}, mask={mask})"
 
-    def operand(self, variable: str, name: str) -> str:
-        """A float32 tile, ready for a product with the tensor `name`."""
-        dtype = product_type(self.recipe, self._operand(name).dtype)
-        text = self.dialect.narrow(variable, dtype)
-        return self.dialect.widen(text, dtype) if self.v.interpreted else text
+    def _parts(self, name: str) -> int:
+        """Into how many bfloat16 parts float32 factors are cut. Two are already finer than TF32."""
+        if self.v.interpreted or product_type(self.recipe, self._operand(name).dtype) != torch.float32:
+            return 0
+        return 2 if self.recipe.attention.tf32 and not self.recipe.exact else 3
 
-    def dot(self, a: str, b: str, name: str, total: str | None = None) -> str:
-        arguments = [a, b, *filter(None, [total])]
+    def _split(self, variable: str, name: str) -> str:
+        if not (count := self._parts(name)):
+            return ""
+        parts = ", ".join(f"{variable}_{n}" for n in range(count))
+        options = f'"{"=r," * count}f,f", [{variable}], dtype=({"tl.bfloat16, " * count}), is_pure=True, pack=2'
+        return f'\n{parts} = tl.inline_asm_elementwise("{_split_assembly(count)}", {options})'
+
+    def round_probabilities(self) -> str:
+        """Rounds `p` as its product with the values will, so that the weights of the saved output sum to 1.
+
+        If they do not, an offset that all values share leaks into delta, and from there into dQ.
+        """
+        attention = self.recipe.attention
+        dtype = product_type(self.recipe, attention.value.dtype)
+        if dtype == torch.float32 or not attention.needs_grad or attention.returns_lse:
+            return ""
         if self.v.interpreted:
-            arguments.append('input_precision="ieee"')
-        elif product_type(self.recipe, self._operand(name).dtype) == torch.float32:
-            # Triton's own TF32 truncates, and is then worse than cuBLAS's. Three bfloat16 products are better.
-            loose = self.recipe.attention.tf32 and not self.recipe.exact
-            arguments.append(f'input_precision="{"bf16x3" if loose else self.v.tiling.precision}"')
-        return f"tl.dot({', '.join(arguments)})"
+            return f"p = {self.dialect.widen(self.dialect.narrow('p', dtype), dtype)}"
+        self.narrowed = {} if self.weighted or attention.dropout else {"pw": "p_half"}
+        options = f'"=r,=f,=f,f,f", [p], dtype=(tl.{type_name(dtype)}, tl.float32), is_pure=True, pack=2'
+        return f'p_half, p = tl.inline_asm_elementwise("{ROUND_PAIR[dtype]}", {options})'
+
+    def scores(self, result: str, a: str, b: str, name: str) -> str:
+        """`result = a @ b.T`, for two loaded tiles."""
+        if self.v.interpreted:  # BLAS sums in an order that depends on the shapes, and huge logits must repeat exactly
+            return f"{result} = tl.dot({a}.to(tl.float64), tl.trans({b}).to(tl.float64)).to(tl.float32)"
+        return f"{result} = {self._product(a, b, name, 'tl.trans({})', mirrored=self.outer == 'j')}"
+
+    def accumulate(self, total: str, a: str, b: str, name: str, scale: str | None = None) -> str:
+        """`total = total * scale + a @ b`, for a float32 tile `a` and a loaded tile `b`."""
+        before = f"{total} * {scale}" if scale else total
+        if self._parts(name):  # tensor cores truncate as they add, which a long sum would show
+            return f"{self._split(a, name)}\n{total} = {before} + {self._product(a, b, name)}"
+        dtype = product_type(self.recipe, self._operand(name).dtype)
+        a = self.narrowed.pop(a, None) or self.dialect.narrow(a, dtype)
+        if self.v.interpreted:
+            return f'{total} = tl.dot({self.dialect.widen(a, dtype)}, {b}, {before}, input_precision="ieee")'
+        return f"{total} = tl.dot({a}, {b}, {before})"
+
+    def _product(self, a: str, b: str, name: str, form: str = "{}", mirrored: bool = False) -> str:
+        """Small terms come first. `mirrored` keeps their order, and so every bit, when the factors swap places."""
+        if not (count := self._parts(name)):
+            return f"tl.dot({a}, {form.format(b)})"
+        text = "None"
+        for order in reversed(range(count)):
+            for n in range(order + 1):
+                left, right = (order - n, n) if mirrored else (n, order - n)
+                text = f"tl.dot({a}_{left}, {form.format(f'{b}_{right}')}, {text})"
+        return text
+
+
+def _split_assembly(count: int) -> str:
+    """PTX that cuts two float32 numbers into `count` pairs of bfloat16 ones, each the rounded rest."""
+    steps = [f".reg .b32 x, y, u, w; mov.b32 x, ${count}; mov.b32 y, ${count + 1};"]
+    for n in range(count):
+        steps.append(f"cvt.rn.bf16x2.f32 ${n}, y, x;")
+        if n < count - 1:
+            steps.append(f"shl.b32 u, ${n}, 16; and.b32 w, ${n}, 0xffff0000; sub.f32 x, x, u; sub.f32 y, y, w;")
+    return f"{{ {' '.join(steps)} }}"
 
 
 @lru_cache(maxsize=2048)

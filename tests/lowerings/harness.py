@@ -173,6 +173,15 @@ def plain(site, exact):
     return {name: x.detach() for name, x in found.items()}
 
 
+def use_tiles(monkeypatch, outer, inner):
+    """Makes every pass take one tile shape."""
+    from inductor_ext.lowerings import backward, captured, forward, tilings
+
+    for module in (forward, backward, captured, tilings):
+        monkeypatch.setattr(module, "tilings", lambda call, name, length: [tilings.Tiling(outer, inner, 4, 2)])
+    lowerings.clear_caches()
+
+
 def error(got, want):
     """The largest error over the finite true values, as a share of the largest of them."""
     finite = want.isfinite()
@@ -190,5 +199,7 @@ def check(site, **options):
         for test in (torch.isnan, torch.isposinf, torch.isneginf):
             assert torch.equal(test(got[name]), test(want[name])), f"{name}: {test.__name__} differs"
         ours, eagers = error(got[name], want[name]), error(eager[name], want[name])
-        assert ours <= 2 * eagers + floor, f"{name}: error {ours:.2e}, eager's {eagers:.2e}"
+        # A few numbers that each sum over all rows: cancellation shrinks them, but not their rounding errors.
+        terms = math.sqrt(site.lengths[0]) if name[0] == "t" and want[name].numel() < 8 else 1
+        assert ours <= 2 * eagers + floor * terms, f"{name}: error {ours:.2e}, eager's {eagers:.2e}"
     return got
