@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,6 +22,10 @@ class Check:
     limit: float
     passed: bool
 
+    def severity(self) -> float:
+        """The error as a share of its limit."""
+        return self.error / self.limit if self.limit else math.inf if self.error else 0.0
+
 
 @dataclass
 class Site:
@@ -37,7 +42,8 @@ class Site:
     stopped_at: str = ""
     stopped_code: str = ""
     advice: str = ""
-    operands: dict[str, str] = field(default_factory=dict)  # "query": "bfloat16[2, 4, 128, 64]"
+    # As the kernel reads them, along the axes of `formula`. "query": "bfloat16[2, 4, 128, 64]"
+    operands: dict[str, str] = field(default_factory=dict)
     chain: list[str] = field(default_factory=list)  # the operations that matched, in order
     formula: dict[str, str] = field(default_factory=dict)  # "score", and "weight", "sink", "dropout" if any
     calls: int = 0

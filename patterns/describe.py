@@ -40,6 +40,7 @@ class Described:
     statistics: tuple[fx.Node, ...]
     dropout: fx.Node | None
     replaced: frozenset[fx.Node]  # what is needless once the op is in
+    bypassed: frozenset[fx.Node]  # what the op reads through, which others may still need
 
 
 def memory_order(node: fx.Node) -> tuple[int, ...]:
@@ -244,6 +245,7 @@ class _Describer:
             statistics,
             walk.dropout,
             frozenset(replaced),
+            frozenset(walk.sides.inlined.union(*(source.passed for source in sources))),
         )
 
 

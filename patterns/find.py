@@ -139,7 +139,9 @@ def _match_one(
     for scores in sorted(paths.score_products(anchor), key=lambda node: _rearrangements(node, anchor)):
         path = paths.between(scores, anchor.logits)
         try:
-            paths.require_private({*path, *anchor.inner}, {anchor.probs, *anchor.statistics}, "scores")
+            paths.require_private(
+                {*path, *anchor.inner}, {anchor.probs, *anchor.probs.meta.get("statistics", ())}, "scores"
+            )
             chain = Chain(anchor, scores, product, frozenset(path), weights, everyone - weights)
             return describe(match(chain, stops), shadow)
         except Decline as problem:

@@ -195,6 +195,8 @@ def flex(
             recorder.bind(lse, aten.logsumexp.default, (recorder.operand(scores), [-1])),
             recorder.bind(largest, aten.amax.default, (recorder.operand(scores), [-1])),
         )
+        for statistic in (lse, largest):
+            recorder.read(statistic).meta["keep"] = True
         # The operator's statistics are in base 2.
         return out, lse / math.log(2), largest.detach() / math.log(2)
 

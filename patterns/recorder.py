@@ -17,7 +17,7 @@ from inductor_ext.patterns.symbolic import surely
 
 aten = torch.ops.aten
 
-# These read nothing but their argument's shape and type, so they are no use of it. The position of the fill, or the fill.
+# These read only their argument's shape and type, so they are no use of it. Each gives the value filled in.
 _FILLS: dict[Any, Callable[[Any], Any]] = {
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero_), lambda args: 0),
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda args: 1),
@@ -51,6 +51,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.shadow = shadow
         self.origin: Any = None  # the Dynamo node being run
+        self.grad_enabled = True  # at that node: a library call may turn gradients off inside, and supply its own
         self.numbers: dict[Any, fx.Node] = {}  # Dynamo nodes of symbolic floats, by expression
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._storages: dict[int, int] = {}
@@ -94,7 +95,7 @@ class Recorder(TorchDispatchMode):
     def operand(self, tensor: Tensor) -> fx.Node:
         """As `read`, for an operation that may be running without gradients."""
         node = self.read(tensor)
-        if torch.is_grad_enabled() or not value(node).requires_grad:
+        if self.grad_enabled or not value(node).requires_grad:
             return node
         if "detached" not in node.meta:
             known = Value(**{**vars(value(node)), "requires_grad": False, "visible": None})
@@ -165,7 +166,7 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             before = self._nodes[id(tensor)][1]
             # Without gradients, a write changes the contents but leaves the tensor's place in the autograd graph.
-            hidden = value(before).requires_grad and not torch.is_grad_enabled()
+            hidden = value(before).requires_grad and not self.grad_enabled
             if twin is None or hidden:
                 node = self.bind(tensor, opaque, (before, *tree_leaves((nodes, keywords))))
             else:

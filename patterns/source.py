@@ -62,7 +62,7 @@ def is_softmax(node: fx.Node) -> bool:
 
 
 def names_attention(node: fx.Node) -> bool:
-    """A guess from names alone, for calls that cannot be analysed: a library call, or a softmax soon after a product."""
+    """For calls that cannot be analysed, a guess by name: a library call, or a softmax soon after a product."""
     if not is_softmax(node):
         return call_name(node) in _CALLS
     near = [node]

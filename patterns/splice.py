@@ -28,6 +28,7 @@ class Splicer:
         self._renamed: dict[fx.Node, fx.Node] = {}
         self._rebuilt: set[fx.Node] = set()
         self._needless: set[fx.Node] = set()
+        self._writers = {write.origin for writes in shadow.writes.values() for write in writes}
         self._before: Any = None
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -81,6 +82,7 @@ class Splicer:
 
     def discard(self, site: Described) -> None:
         self._needless.update(map(origin, site.replaced))
+        self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
         # Dead code that draws random numbers would be kept, and with it the scores.
         dropout = origin(site.dropout) if site.dropout else None
         if dropout is not None and "dropout" in call_name(dropout):

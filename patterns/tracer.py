@@ -70,7 +70,7 @@ class Tracer:
 
     def run(self) -> Shadow:
         for node in self.graph.graph.nodes:
-            self.recorder.origin = node
+            self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
             result = self.env[node] = self._evaluate(node)
             if isinstance(result, Tensor):
                 held = self.shadow.held[node] = self.recorder.read(result)

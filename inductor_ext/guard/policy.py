@@ -68,12 +68,7 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
         limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
         limit, size = limit + floor * terms + noise + grain, size or 1.0
         checks.append(verdict(measure, error / size, eagers / size, limit / size))
-    return max(checks, key=severity)
-
-
-def severity(check: Check) -> float:
-    """The error as a share of its limit."""
-    return check.error / check.limit if check.limit else math.inf if check.error else 0.0
+    return max(checks, key=Check.severity)
 
 
 def _strays(found: Comparison) -> int:

@@ -46,7 +46,7 @@ def is_constant(index: Tensor, axis: int) -> bool:
 def constant_along(index: Tensor, *axes: int) -> Tensor:
     for axis in axes:
         if not is_constant(index, axis):
-            raise NotAttention
+            raise NotAttention("the original operations mix the rows or heads that the match keeps apart")
         index = index.narrow(axis, 0, 1)
     return index
 

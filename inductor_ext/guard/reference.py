@@ -145,50 +145,43 @@ class Reference:
         """Reads a learned bias or scale once per use, so that the terms of its gradient can be seen apart."""
         before, self._uses = self._uses, torch.broadcast_shapes(self._uses, shape)
         try:
-            return self._evaluate(ref, self.steps[ref.step], position)
+            return self.at(ref, position)
         finally:
             self._uses = before
 
     def _apply(self, step: Step, operand: Callable[[Ref], Any]) -> Any:
-        """The step's own operator. In float64, masks and biases keep eager's values and only their gradients are exact."""
+        """The step's own operator. In float64, masks and biases keep eager's values; their gradients are exact."""
 
-        def typed(wide: bool) -> Callable[[Ref], Any]:
-            def one(ref: Ref) -> Any:
-                tensor, source = operand(ref), self.steps[ref.step]
-                if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-                    return (
-                        tensor.view(())
-                        if isinstance(tensor, Tensor) and not source.shape and tensor.numel() == 1
-                        else tensor
-                    )
-                tensor = tensor.double() if wide else tensor.to(source.dtype) if self.exact else tensor
-                # A 0-d tensor does not widen the result as one with dimensions would.
-                if source.shape or wide or not step.shape:
-                    return tensor
-                return (
-                    tensor.view(())
-                    if tensor.numel() == 1
-                    else tensor.to(step.dtype if step.dtype.is_floating_point else tensor.dtype)
-                )
-
-            return one
-
-        def widened() -> Any:
-            if step.target is aten._to_copy.default and step.dtype.is_floating_point:
+        def run(wide: bool) -> Any:
+            if wide and step.target is aten._to_copy.default and step.dtype.is_floating_point:
                 return operand(step.args[0]).double()
-            return run_step(self.steps, step, self.sizes, typed(True))
+            if step.target is aten.masked_fill.Tensor:  # it wants a 0-d fill, and a learned one is spread out
+                tensor, mask, filling = (self._typed(step, ref, operand(ref), wide) for ref in step.args)
+                return torch.where(mask, filling.to(tensor.dtype), tensor)
+            return run_step(self.steps, step, self.sizes, lambda ref: self._typed(step, ref, operand(ref), wide))
 
         if self.exact and step.on_path:
-            return absorbed(widened(), step.dtype) if step.absorbs else widened()
-        result = run_step(self.steps, step, self.sizes, typed(False))
-        return (
-            with_value(widened(), result)
-            if self.exact and isinstance(result, Tensor) and result.requires_grad
-            else result
-        )
+            return absorbed(run(True), step.dtype) if step.absorbs else run(True)
+        result = run(False)
+        return with_value(run(True), result) if self.exact and getattr(result, "requires_grad", False) else result
+
+    def _typed(self, step: Step, ref: Ref, tensor: Any, wide: bool) -> Any:
+        """An operand in float64, or such that eager's type rules give eager's type."""
+        source = self.steps[ref.step]
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if tensor.is_floating_point() and self.exact:
+            tensor = tensor.to(torch.float64 if wide else source.dtype)
+        if source.shape:
+            return tensor
+        # A 0-d tensor does not widen the result as one with dimensions would.
+        if tensor.numel() == 1:
+            return tensor.view(())
+        return tensor if wide or not step.dtype.is_floating_point else tensor.to(step.dtype)
 
     def _elementwise(self, ref: Ref, step: Step, position: Position) -> Tensor:
-        result: Tensor = self._apply(step, lambda source: self._operand(source, position))
+        operands = {source: self._operand(source, position) for source in references(step)}
+        result: Tensor = self._apply(step, operands.__getitem__)
         return result if result.dim() else result.view(1, 1, 1)
 
     def _move(self, ref: Ref, step: Step, position: Position) -> Tensor:

@@ -6,7 +6,6 @@ import warnings
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.flags import Settings
-from inductor_ext.guard.policy import severity
 from inductor_ext.sites import Check, Site
 
 _HISTORY = 512
@@ -15,7 +14,7 @@ _HISTORY = 512
 def record(site: Site, checks: list[Check]) -> None:
     for check in checks:
         site.latest[check.tensor] = check
-        site.worst[check.tensor] = max(site.worst.get(check.tensor, check), check, key=severity)
+        site.worst[check.tensor] = max(site.worst.get(check.tensor, check), check, key=Check.severity)
     site.history += checks
     if len(site.history) > _HISTORY:
         steps = sorted({check.step for check in site.history})

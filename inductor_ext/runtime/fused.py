@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 import threading
 import warnings
@@ -16,14 +17,15 @@ from inductor_ext import lowerings, registry
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.flags import Settings
 from inductor_ext.guard import compare, replay, verdicts
-from inductor_ext.guard.policy import Comparison, judge, severity
-from inductor_ext.guard.positions import NotAttention
+from inductor_ext.guard.policy import Comparison, judge
 from inductor_ext.guard.schedule import Schedule, backward_pass
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.program import Program
 from inductor_ext.runtime.launch import Call, Launcher, allocate
-from inductor_ext.sites import Site
+from inductor_ext.sites import Check, Site
+
+log = logging.getLogger(__name__)
 
 _CAPTURED = "Captured in a CUDA graph: calls before the capture are checked, replays are not."
 
@@ -75,13 +77,7 @@ class FusedSite:
             except KernelBuildError as error:
                 self._give_up(error)
                 break
-            if not due or self._is_captured(call):
-                return results
-            visible = results[: self.launcher.visible]
-            if self._passes(
-                kernels, call, lambda o: compare.outputs(self.attention, o, visible, row_max, self._chance)
-            ):  # noqa: B023
-                self.schedule.forward_checked(kernels.choice(call.inputs))
+            if not due or self._is_captured(call) or self._forward_passes(kernels, call, results, row_max):
                 return results
         results = allocate(call.layouts, leaves[0].device)
         for result, eager in zip(results, replay.forward(self._original(call)), strict=False):
@@ -115,6 +111,17 @@ class FusedSite:
             launcher.new_gradient(leaves, number).copy_(grad)
             for number, grad in zip(launcher.wanted, eager, strict=True)
         ]
+
+    def _forward_passes(
+        self, kernels: lowerings.Kernels, call: Call, results: list[Tensor], row_max: Tensor | None
+    ) -> bool:
+        def comparisons(original: replay.Original) -> list[Comparison]:
+            return compare.outputs(self.attention, original, results[: self.launcher.visible], row_max, self._chance)
+
+        verdict = self._passes(kernels, call, comparisons)
+        if verdict:
+            self.schedule.forward_checked(kernels.choice(call.inputs))
+        return verdict is not False
 
     def _backward_passes(
         self,
@@ -171,14 +178,15 @@ class FusedSite:
             except torch.OutOfMemoryError:
                 verdicts.note(site, "A check was skipped for want of memory.")
                 return True
-            except NotAttention:
-                self._reject("its original operations do not have the structure that was matched; please report this")
+            except Exception as error:  # what cannot be checked is not trusted
+                log.debug("the check failed", exc_info=True)
+                self._reject(f"it could not be checked ({type(error).__name__}: {error}); please report this")
                 return False
             if found is None:
                 return None
             checks = [judge(each, self.settings, self.schedule.step) for each in found]
             verdicts.record(site, checks)
-            worst = max(checks, key=severity)
+            worst = max(checks, key=Check.severity)
             if not worst.passed and kernels is self.kernels:
                 self._step_down(kernels, verdicts.explain(worst))
             elif worst.passed and site.status == "fused":

@@ -1,0 +1,31 @@
+import re
+
+import pytest
+
+from inductor_ext import lowerings
+from tests.attention import without_codegen
+
+
+@pytest.fixture(autouse=True)
+def quick():
+    with without_codegen():
+        yield
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Changes the text of every kernel that is rendered from now on."""
+    hits = []
+
+    def change(pattern, replacement, only=""):
+        def finish(text):
+            changed, count = re.subn(pattern, replacement, text) if only in text else (text, 0)
+            hits.append(count)
+            return changed
+
+        monkeypatch.setattr(lowerings.source, "finish", finish)
+        lowerings.clear_caches()
+
+    yield change
+    lowerings.clear_caches()
+    assert any(hits), "the fault matched no kernel"

@@ -1,0 +1,144 @@
+"""Faults planted in the rendered kernels are rejected, and the caller still gets the right values."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inductor_ext
+from inductor_ext import FusionRejectedError, FusionRejectedWarning
+from inductor_ext.ir.expr import apply
+from tests.attention import DEVICE, assert_agrees, biased, compiled, evaluate, grid, plain, qkv, rand, sites, statuses
+
+BF16 = torch.bfloat16
+WRONG_SCALE = (r"(?m)^(\s*s = )(.*)$", r"\1(\2) * 1.05")
+
+
+def causal(q, k, v):
+    i, j = grid(q.shape[-2])
+    return (q @ k.mT / 4).masked_fill(j > i, -math.inf).softmax(-1) @ v
+
+
+def assert_rejected(fn, args, tensor):
+    with pytest.warns(FusionRejectedWarning) as caught:
+        got = evaluate(compiled(fn, kernel="template"), args)
+    (site,) = sites()
+    assert site.status == "rejected" and site.reason.startswith(tensor), site.reason
+    assert sum(each.category is FusionRejectedWarning for each in caught) == 1
+    assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
+    return next(str(each.message) for each in caught if each.category is FusionRejectedWarning)
+
+
+def test_bfloat16_accumulation(plant):
+    plant(r"(?m)^( *)(alpha = tl.exp2\(m - m_new\))$", r"\1\2\n\1acc = acc.to(tl.bfloat16).to(tl.float32)")
+    q, k, v = rand(1, 1, 32, 16, dtype=BF16), rand(1, 1, 8192, 16, dtype=BF16), rand(1, 1, 8192, 16, dtype=BF16, mean=1)
+    assert_rejected(plain, [t.repeat(1, 140 if DEVICE == "cuda" else 1, 1, 1).detach() for t in (q, k, v)], "output")
+
+
+def test_dropped_tile(plant):
+    plant(r"(?m)^(\s*)(p = tl.exp2\(x .* - m_new.*)$", r"\1\2\n\1p = tl.where((j0 == 128) & (i0 == 128), 0.0, p)")
+    assert_rejected(plain, qkv(1, 2, 300, 16, dtype=BF16), "output")
+
+
+def test_causal_edge_off_by_one(plant):
+    plant(r"(?m)^(\s*)(j = j0 \+ tl.arange\(0, \d+\)\[None, :\])$", r"\1\2 - 1", only="OUT")
+    assert_rejected(causal, qkv(1, 2, 150, 16, dtype=BF16), "output")
+
+
+def test_wrong_scale_and_the_wording_of_the_warning(plant):
+    plant(*WRONG_SCALE)
+    message = assert_rejected(plain, qkv(1, 2, 40, 16), "output")
+    check = sites()[0].worst["output"]
+    for part in (
+        sites()[0].source,
+        "output",
+        "error_factor",
+        *(f"{n:.3g}" for n in (check.error, check.eager_error, check.limit)),
+    ):
+        assert part in message
+
+
+def test_delta_from_a_rounded_output(plant):
+    plant(r"do.to\(tl.float32\) \* out,", "do.to(tl.float32) * out.to(tl.bfloat16).to(tl.float32),")
+    args = rand(1, 1, 512, 64, dtype=BF16, std=0.5), *(rand(1, 1, 512, 64, dtype=BF16, mean=8) for _ in range(2))
+    assert_rejected(plain, args, "grad_")
+
+
+def test_infinity_in_a_bias_gradient(plant):
+    plant(r"(tl.store\(per_key, )(sum\d+)", r"\1tl.where(j == 3, float('inf'), \2)")
+    assert_rejected(biased, (*qkv(2, 2, 40, 16), rand(2, 2, 1, 40)), "grad_t0 has NaN or infinity")
+
+
+def test_another_dropout_mask_in_the_backward(plant):
+    plant(r"tl.load\(SEED\)", "(tl.load(SEED) + 1)", only="DO")
+
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.3) @ v
+
+    # With the identity for values, the output is the dropped weights, and their transpose is the values' gradient.
+    q, k, _ = qkv(1, 2, 32, 16)
+    eye, grad = torch.eye(32, device=DEVICE).repeat(1, 2, 1, 1).requires_grad_(), rand(1, 2, 32, 32, grad=False)
+    out = compiled(fn, kernel="template")(q, k, eye)
+    assert statuses() == ["fused"]
+    with pytest.warns(FusionRejectedWarning):
+        got = torch.autograd.grad(out, (q, k, eye), grad)
+    assert statuses() == ["rejected"]
+    same_mask = ((q @ k.mT / 4).softmax(-1) * (out != 0) / 0.7) @ eye
+    torch.testing.assert_close(got, torch.autograd.grad(same_mask, (q, k, eye), grad))
+
+
+def test_a_wrong_match_is_caught(monkeypatch):
+    monkeypatch.setitem(
+        inductor_ext.patterns.pointwise.RULES, torch.ops.aten.add, lambda x, y, alpha=None: apply("add", x, y)
+    )
+    assert_rejected(
+        lambda q, k, v, b: torch.add(q @ k.mT, b, alpha=0.5).softmax(-1) @ v, (*qkv(2, 2, 9, 16), rand(9, 9)), "output"
+    )
+
+
+def test_a_wrong_layout_is_caught(monkeypatch):
+    monkeypatch.setitem(inductor_ext.patterns.layout._RULES, torch.ops.aten.flip, lambda node, index, indexer: index)
+    assert_rejected(lambda q, k, v: plain(q, k.flip(1), v), qkv(2, 2, 9, 16), "output")
+
+
+def test_a_fault_that_starts_at_step_50_is_caught_by_the_next_check(plant):
+    fn, args = compiled(plain, check_every=20, kernel="template", on_reject="ignore"), qkv(1, 1, 8, 16, grad=False)
+    for step in range(1, 63):
+        if step == 50:
+            plant(*WRONG_SCALE)
+        out = fn(*args)
+        assert statuses() == ["fused" if step < 61 else "rejected"]
+    assert sorted({check.step for check in sites()[0].history}) == [1, 21, 41, 61]
+    assert torch.equal(out, plain(*args))
+
+
+def test_on_reject_raise(plant):
+    plant(*WRONG_SCALE)
+    with pytest.raises(FusionRejectedError, match="attention.py"):
+        compiled(plain, on_reject="raise", kernel="template")(*qkv(1, 2, 16, 16))
+
+
+def test_a_more_exact_kernel_is_tried_first():
+    """With equal values eager's float32 softmax has a gradient of 0, which rounded weights miss."""
+
+    def fn(q, k, v):
+        return (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v
+
+    q, k, _ = qkv(1, 2, 64, 16, dtype=BF16, std=0.5)
+    args = q, k, rand(1, 2, 1, 16, dtype=BF16).expand(1, 2, 64, 16).contiguous()
+    got = evaluate(compiled(fn, kernel="template"), args)
+    assert statuses() == ["fused"] and "for a more exact kernel" in sites()[0].notes[0]
+    assert got[1].abs().max() < 1e-4
+
+
+def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
+    def broken(self, *args):
+        raise inductor_ext.KernelBuildError("out of shared memory")
+
+    monkeypatch.setattr(inductor_ext.lowerings.Kernels, "forward", broken)
+    args = qkv(1, 2, 16, 16)
+    with pytest.warns(inductor_ext.InductorExtWarning, match="out of shared memory"):
+        got = evaluate(compiled(plain), args)
+    assert statuses() == ["declined"]
+    assert all(map(torch.equal, got, evaluate(plain, args)))

@@ -1,0 +1,124 @@
+"""What each policy keeps and rejects."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext import FusionRejectedWarning
+from inductor_ext.guard import reference, sample
+from tests.attention import (
+    DEVICE,
+    assert_fused,
+    biased,
+    check,
+    compiled,
+    distance,
+    evaluate,
+    grid,
+    plain,
+    qkv,
+    rand,
+    sites,
+    statuses,
+)
+
+pytestmark = pytest.mark.core
+
+BF16 = torch.bfloat16
+
+
+def standard(q, k, v):
+    return (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v
+
+
+def test_large_inputs_are_kept_by_accuracy_though_far_from_eager():
+    site = check(standard, *qkv(1, 2, 128, 64, dtype=BF16, std=5))
+    assert site.latest["output"].error < site.latest["output"].eager_error / 4
+
+
+def test_large_inputs_are_rejected_by_parity():
+    args = qkv(1, 2, 128, 64, dtype=BF16, std=5)
+    with pytest.warns(FusionRejectedWarning, match="atol"):
+        got = evaluate(compiled(standard, guard="parity", atol=1e-3, rtol=1e-3), args)
+    assert statuses() == ["rejected"] and all(map(torch.equal, got, evaluate(standard, args)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
+def test_parity_keeps_ordinary_inputs_at_its_defaults(dtype):
+    check(biased, *qkv(1, 2, 64, 16, dtype=dtype), rand(64, 64, dtype=dtype), guard="parity")
+
+
+@pytest.mark.parametrize("fn", [biased, F.scaled_dot_product_attention], ids=["plain", "sdpa"])
+def test_zero_tolerance_gives_eagers_bits(fn):
+    args = (*qkv(2, 2, 32, 16, dtype=BF16), rand(32, 32, dtype=BF16, grad=False))
+    got = evaluate(compiled(lambda *a: fn(*a), guard="parity", atol=0, rtol=0, on_reject="ignore"), args)
+    assert statuses() == ["rejected"] and all(map(torch.equal, got, evaluate(fn, args)))
+
+
+def test_offset_keys_and_values_leave_dq_no_worse_than_eagers():
+    args = rand(1, 2, 512, 64, dtype=BF16), *(rand(1, 2, 512, 64, dtype=BF16, mean=8) for _ in range(2))
+    ours, eager, truth = (
+        evaluate(*each)[1].double() for each in ((compiled(standard), args), (standard, args), (standard, args, True))
+    )
+    assert statuses() == ["fused"]
+    assert (ours - truth).norm() <= (eager - truth).norm()
+
+
+def test_an_overflow_that_only_eager_has_rejects():
+    args = qkv(1, 1, 16, 16, dtype=torch.float16, std=200, grad=False)
+    with pytest.warns(FusionRejectedWarning, match="NaN or infinity"):
+        got = compiled(plain)(*args)
+    assert got.isnan().any() and torch.equal(got.isnan(), plain(*args).isnan())
+
+
+@pytest.mark.parametrize("scale", [2.0**14, math.inf])
+def test_a_loss_scale_that_overflows_does_not_reject(scale):
+    args = qkv(1, 2, 32, 16, dtype=torch.float16, std=2)
+    fn, grad = compiled(plain), rand(1, 2, 32, 16, dtype=torch.float16, grad=False).clamp(-3, 3)
+    assert not all(each.isfinite().all() for each in torch.autograd.grad(plain(*args), args, grad * scale))
+    torch.autograd.grad(fn(*args), args, grad * scale)
+    torch.autograd.grad(fn(*args), args, grad)
+    assert_fused()
+    assert sites()[0].latest["grad_query"].passed
+
+
+@pytest.mark.parametrize("dtype, fill", [(torch.float16, -65504.0), (BF16, -1e4), (torch.float32, -1e9)])
+def test_wholly_masked_rows_are_uniform_and_do_not_blunt_the_guard(dtype, fill):
+    args = (*qkv(1, 2, 32, 16, dtype=dtype), torch.where(grid(32)[0] > grid(32)[1] + 4, 0.0, fill).to(dtype))
+    got = evaluate(compiled(biased), args)
+    assert_fused()
+    assert all(distance(ours, eager) < 0.03 for ours, eager in zip(got, evaluate(biased, args)))
+    assert sites()[0].latest["output"].limit < 0.03
+
+
+def test_a_small_sample_finds_the_hard_rows(monkeypatch):
+    monkeypatch.setattr(sample, "SCORES", 1)
+    monkeypatch.setattr(reference, "WHOLE_ELEMENTS", 0)
+    drawn, draw = [], sample.draw
+    monkeypatch.setattr(sample, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
+    (q, k, v), lengths = qkv(3, 4, 200, 16, grad=False), torch.full((3, 1, 200, 1), 200, device=DEVICE)
+    k[2, 1, 5], lengths[1, 0, 77] = q[2, 1, 150] * 9, 0
+
+    def fn(q, k, v, lengths):
+        visible = torch.ones(200, 200, dtype=torch.bool, device=DEVICE).triu(-199) & (grid(200)[1] < lengths)
+        return biased(q, k, v, torch.where(visible, 0.0, torch.finfo(torch.float32).min))
+
+    check(fn, q, k, v, lengths, kernel="template")
+    rows = dict(zip(drawn[0].positions.flatten().tolist(), drawn[0].rows[..., 0].tolist()))
+    assert all(len(each) == sample.MIN_ROWS and {0, 199} <= set(each) for each in rows.values())
+    assert 150 in rows[2 * 4 + 1] and any(77 in rows.get(4 + head, ()) for head in range(4))
+
+
+def test_a_rejected_site_keeps_its_dropout():
+    def fn(q, k, v):
+        return F.dropout(torch.einsum("bihd,bjd->bihj", q, k).softmax(-1), 0.25) @ v[:, None]
+
+    args = rand(2, 24, 3, 16), rand(2, 32, 16), torch.eye(32, device=DEVICE).repeat(2, 1, 1).requires_grad_()
+    results = []
+    for flags in ({}, {"guard": "parity", "atol": 0, "rtol": 0, "on_reject": "ignore"}):
+        torch.manual_seed(3)
+        results.append(evaluate(compiled(fn, **flags), args))
+    assert statuses() == ["fused", "rejected"]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,119 @@
+"""When checks happen, and that they disturb nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import inductor_ext
+from inductor_ext.guard import compare
+from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The direction and the query of each check."""
+    made = []
+
+    def watch(name):
+        real = getattr(compare, name)
+        monkeypatch.setattr(
+            compare,
+            name,
+            lambda a, original, *rest: made.append((name, original.leaves[0])) or real(a, original, *rest),
+        )
+
+    watch("outputs")
+    watch("gradients")
+    return made
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(rand(16))
+
+    def forward(self, x):
+        return x + plain(x * self.gain, x, x)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
+    layers, counts = [compiled(Layer(), check_every=3) for _ in range(4)], []
+    for _ in range(5):
+        x = rand(1, 8, 16)
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)
+        x.sum().backward()
+        counts.append([sum(name == each for name, _ in checks) for each in ("outputs", "gradients")])
+        checks.clear()
+    assert_fused(1)
+    assert counts == [[4, 4], [0, 0], [0, 0], [4, 4], [0, 0]]
+
+
+def test_recheck_and_new_shape_buckets(checks):
+    fn = compiled(plain, dynamic=True)
+    counts = []
+    for length in (20, 21, 22, 300, 20):
+        fn(*qkv(2, 3, length, 16, grad=False))
+        counts.append(len(checks))
+    assert counts == [1, 1, 1, 2, 2]
+    inductor_ext.recheck()
+    fn(*qkv(2, 3, 20, 16, grad=False))
+    assert len(checks) == 3
+
+
+def test_reset_forgets_sites_until_they_run_again(checks):
+    fn, args = compiled(plain), qkv(1, 8, 16, grad=False)
+    fn(*args)
+    inductor_ext.reset()
+    assert not sites()
+    fn(*args)
+    assert_fused()
+    assert len(checks) == 2 and sites()[0].calls == 1
+
+
+def test_checks_change_neither_results_nor_random_numbers():
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.2) @ v
+
+    args, runs = qkv(2, 2, 24, 16), []
+    for guard in ("accuracy", "off"):
+        torch.manual_seed(5)
+        step = compiled(fn, guard=guard, check_every=1, kernel="template")
+        runs.append([*evaluate(step, args), *evaluate(step, args), torch.rand(4, device=DEVICE), torch.rand(4)])
+    assert_fused(2)
+    assert len(sites()[0].history) == 8 and not sites()[1].history
+    assert all(map(torch.equal, *runs))
+
+
+@pytest.mark.gpu
+def test_memory_is_linear_at_65536_tokens():
+    def fn(q, k, v):
+        i, j = grid(q.shape[-2])
+        return (q @ k.mT / 8).masked_fill(j > i, -torch.inf).softmax(-1) @ v
+
+    args = qkv(1, 2, 65536, 64, dtype=torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    evaluate(compiled(fn), args)
+    assert_fused()
+    assert sites()[0].latest.keys() == {"output", "grad_query", "grad_key", "grad_value"}
+    # One head's scores would be 8 GiB.
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * 2**30
+
+
+@pytest.mark.gpu
+def test_no_host_sync_between_checks():
+    def fn(q, k, v, mask):
+        return F.dropout((q @ k.mT / 8 + mask).softmax(-1), 0.1) @ v
+
+    step, args = compiled(fn), qkv(2, 4, 512, 64, dtype=torch.bfloat16)
+    mask = torch.full((512, 512), -torch.inf, device=DEVICE, dtype=torch.bfloat16).triu(1)
+    for mode in ("default", "default", "error", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            step(*args, mask).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_fused()

@@ -1,0 +1,51 @@
+"""A second process hits Inductor's caches, and still guards and reports every site."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = """
+import json, torch, inductor_ext
+from torch._dynamo.utils import counters
+from inductor_ext.entry import register
+from tests.attention import evaluate, qkv
+
+def fn(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v, (q @ k.mT).softmax(-2) @ v
+
+def run(**options):
+    torch._dynamo.reset(), inductor_ext.reset(), counters.clear()
+    args = qkv(2, 2, 8, 16)
+    torch.testing.assert_close(evaluate(torch.compile(fn, **options), args), evaluate(fn, args), atol=1e-4, rtol=1e-4)
+    sites = [[site.status, sorted({check.policy for check in site.history})] for site in inductor_ext.report().sites]
+    return {"hits": counters["aot_autograd"]["autograd_cache_hit"], "sites": sites}
+
+register()
+results = [run(backend="inductor_ext")]
+inductor_ext.enable()
+results.append(run())
+print(json.dumps(results + [run(options={"inductor_ext.guard": FLAG})]))
+"""
+
+
+@pytest.mark.core
+def test_a_second_process(tmp_path):
+    def run(flag):
+        # A path of its own in the site's source makes the first run cold, whatever the caches hold.
+        script = tmp_path / "script.py"
+        script.write_text(SCRIPT.replace("FLAG", repr(flag)))
+        env = {**os.environ, "PYTHONPATH": str(ROOT)}
+        done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True, timeout=500)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def result(hits, *policies):
+        return {"hits": hits, "sites": [["fused", list(policies)], ["declined", []]]}
+
+    assert run("off") == [result(0, "accuracy"), result(1, "accuracy"), result(0)]
+    assert run("parity") == [result(1, "accuracy"), result(1, "accuracy"), result(0, "parity")]

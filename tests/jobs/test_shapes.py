@@ -1,0 +1,145 @@
+"""Dynamic shapes and edge sizes."""
+
+import gc
+import random
+import tracemalloc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from inductor_ext import backend, lowerings
+from tests.attention import (
+    DEVICE,
+    assert_agrees,
+    assert_fused,
+    biased,
+    check,
+    compiled,
+    evaluate,
+    grid,
+    plain,
+    qkv,
+    rand,
+    sites,
+    without_codegen,
+)
+from tests.jobs.models import decoder
+
+
+@pytest.fixture(autouse=True)
+def quick():
+    with without_codegen():
+        yield
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_200_shapes_recompile_no_more_than_stock(dynamic, monkeypatch):
+    chance, model, rendered = random.Random(0), decoder(1, DEVICE), set()
+    monkeypatch.setattr(lowerings.source, "finish", lambda text: rendered.add(text) or text)
+    shapes = chance.sample([(batch, length, 32) for batch in (1, 2, 3) for length in range(1, 90)], 200)
+    counts = []
+    for name in ("inductor", backend.compile_graph):
+        torch._dynamo.reset()
+        counter = CompileCounterWithBackend(name)
+        fn = torch.compile(model, backend=counter, dynamic=dynamic)
+        with torch.no_grad():
+            for shape in shapes:
+                x = rand(*shape, grad=False)
+                torch.testing.assert_close(fn(x), model(x), atol=1e-5, rtol=1e-4)
+        counts.append(counter.frame_count)
+    assert counts[1] <= counts[0]
+    assert_fused(len(sites()))
+    assert sum(site.calls for site in sites()) == 200 and len(sites()) <= counts[1]
+    assert len(rendered) <= 24 and sum(len(site.history) for site in sites()) <= 60
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.dropout = 0.3, torch.nn.Dropout(0.0)
+
+    def forward(self, q, k, v, mask):
+        (batch, heads, length, width), groups = q.shape, k.shape[1]
+        k, v = (t[:, :, None].expand(batch, groups, 2, -1, width).flatten(1, 2) for t in (k, v))
+        i, j = grid(length, k.shape[2])
+        scores = (q @ k.mT * self.scale / length**0.25).masked_fill(j > i + k.shape[2] - length, -torch.inf)
+        return self.dropout((scores + mask[:, None, None, : k.shape[2]]).softmax(-1)) @ v
+
+
+@pytest.mark.core
+def test_symbolic_sizes_and_floats():
+    module = Scaled()
+    fn = compiled(module, dynamic=True)
+    for batch, queries, keys, module.scale in ((3, 5, 9, 0.3), (5, 11, 30, 0.3), (2, 7, 8, 0.6)):
+        args = rand(batch, 4, queries, 16), rand(batch, 2, keys, 16), rand(batch, 2, keys, 16), rand(batch, 40)
+        assert_agrees(evaluate(fn, args), evaluate(module, args), evaluate(module, args, wide=True))
+    assert_fused(len(sites()))
+    assert sum(site.calls for site in sites()) == 3 and len(sites()) <= 2
+
+
+def test_dynamic_sdpa():
+    def fn(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, keep[:, None, None]).transpose(1, 2).flatten(2)
+
+    step = compiled(fn, dynamic=True)
+    for batch, length in ((3, 9), (5, 21)):
+        args = *qkv(batch, 2, length, 16), rand(batch, length, grad=False) > -0.5
+        assert_agrees(evaluate(step, args), evaluate(fn, args), evaluate(fn, args, wide=True))
+    assert_fused()
+
+
+@pytest.mark.parametrize("shapes", [((0, 2, 4), (0, 2, 4)), ((2, 2, 0), (2, 2, 4)), ((2, 2, 4), (2, 2, 0))])
+def test_empty_tensors(shapes):
+    args = rand(*shapes[0], 16), rand(*shapes[1], 16), rand(*shapes[1], 16)
+    torch.testing.assert_close(evaluate(compiled(plain), args), evaluate(plain, args))
+    assert all("no elements" in site.reason for site in sites())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_expanded_and_misaligned_operands(dtype):
+    def odd(*shape):
+        return rand(torch.Size(shape).numel() + 1, dtype=dtype, grad=False)[1:].view(shape)
+
+    args = odd(2, 3, 33, 24), odd(1, 3, 35, 24).expand(2, -1, -1, -1), odd(2, 3, 24, 35).mT, odd(35).expand(33, 35)
+    check(biased, *(each.requires_grad_() for each in args))
+
+
+def test_memory_stays_flat():
+    fn, args = compiled(plain, check_every=50), qkv(1, 4, 16, grad=False)
+    calls = 10_000 if DEVICE == "cuda" else 150
+
+    def used(count):
+        for _ in range(count):
+            fn(*args)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
+
+    used(60)
+    tracemalloc.start()
+    try:
+        before, after = used(60), used(calls)
+    finally:
+        tracemalloc.stop()
+    assert_fused()
+    assert after[0] - before[0] < 300_000 and after[1] == before[1]
+
+
+@pytest.mark.gpu
+def test_more_than_65535_batch_positions():
+    check(plain, *qkv(9000, 8, 8, 16, dtype=torch.float16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 2, 131072, 64), (2100, 32, 256, 128)], ids=["131072_tokens", "past_int32"])
+def test_huge(shape):
+    def fn(q, k, v):
+        i, j = grid(q.shape[-2], k.shape[-2])
+        return (q @ k.mT / 8).masked_fill(j > i + k.shape[-2] - q.shape[-2], -torch.inf).softmax(-1) @ v
+
+    q, k, v = (torch.randn(shape, device=DEVICE, dtype=torch.bfloat16) for _ in range(3))
+    out = compiled(fn)(q, k, v)
+    assert_fused()
+    last = (q[-1:, -1:, -100:], k[-1:, -1:], v[-1:, -1:])
+    assert_agrees([out[-1:, -1:, -100:]], [fn(*last)], [fn(*(each.double() for each in last))])

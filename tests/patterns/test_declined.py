@@ -1,0 +1,157 @@
+"""What is left alone, with a reason, and what is not attention at all."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.testing._internal.two_tensor import TwoTensor
+
+import inductor_ext
+from tests.attention import DEVICE, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
+
+pytestmark = pytest.mark.core
+
+B, H, T, D = 2, 4, 8, 16
+
+
+def scores(q, k):
+    return q @ k.mT / 4
+
+
+def returned(q, k, v):
+    p = scores(q, k).softmax(-1)
+    return p @ v, p
+
+
+def used_twice(q, k, v):
+    p = scores(q, k).softmax(-1)
+    return p @ v + p.square().sum()
+
+
+def scores_used_twice(q, k, v):
+    s = scores(q, k)
+    return s.softmax(-1) @ v + s.logsumexp(-1, keepdim=True)
+
+
+def symmetric(q, k, v):
+    s = scores(q, k)
+    return (s + s.mT).softmax(-1) @ v
+
+
+def with_epsilon(q, k, v):
+    e = scores(q, k).exp()
+    return e / (e.sum(-1, keepdim=True) + 1) @ v
+
+
+def clamped_below_the_maximum(q, k, v):
+    s = scores(q, k)
+    return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+CASES = {
+    "returned": (returned, "are returned"),
+    "used_twice": (used_twice, "used twice: also by `square`"),
+    "scores_used_twice": (scores_used_twice, "scores are used twice"),
+    "other_axis": (lambda q, k, v: scores(q, k).softmax(-2) @ v, "another axis"),
+    "over_heads": (lambda q, k, v: scores(q, k).softmax(1) @ v, "another axis"),
+    "shifted_rows": (
+        lambda q, k, v: F.pad(scores(q, k), (1, 0)).view(B, H, T + 1, T)[:, :, 1:].softmax(-1) @ v,
+        "`pad` before the softmax",
+    ),
+    "reshaped_rows": (
+        lambda q, k, v: scores(q, k).mT.reshape(B, T, H, T).view(B, T, T, H).permute(0, 3, 1, 2).softmax(-1) @ v,
+        "reshuffled",
+    ),
+    "symmetric": (symmetric, "rearranged copy"),
+    "squared_weights": (lambda q, k, v: scores(q, k).softmax(-1).square() @ v, "not linear"),
+    "shifted_weights": (lambda q, k, v: (scores(q, k).softmax(-1) + 0.1) @ v, "not linear"),
+    "with_epsilon": (with_epsilon, "row sum"),
+    "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
+    "custom_backward": (lambda q, k, v: Reverse.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
+    "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_declined(name):
+    fn, reason = CASES[name]
+    site = check_declined(fn, *qkv(B, H, T, D), reason=reason)
+    assert site.source.startswith((__file__, plain.__code__.co_filename)) and site.stopped_code
+
+
+def test_float64():
+    check_declined(plain, *qkv(B, H, T, D, dtype=torch.float64), reason="float64")
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_talking_heads(before):
+    mix = torch.nn.Linear(H, H, device=DEVICE)
+
+    def fn(q, k, v):
+        def talk(x):
+            return mix(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+        return (talk(scores(q, k)).softmax(-1) if before else talk(scores(q, k).softmax(-1))) @ v
+
+    check_declined(fn, *qkv(B, H, T, D), reason="talking heads")
+
+
+def test_tensor_subclass():
+    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
+    with without_codegen():
+        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
+    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
+
+
+def test_under_vmap():
+    check_declined(lambda *args: torch.vmap(plain)(*args), *qkv(B, H, T, D), reason="torch.func")
+
+
+def test_routers_and_classifiers_are_not_reported():
+    gate, head, experts = (
+        torch.nn.Linear(D, 4, device=DEVICE),
+        torch.nn.Linear(D, 10, device=DEVICE),
+        rand(4, D, D, grad=False),
+    )
+
+    def fn(q, k, v):
+        x = plain(q, k, v)
+        mixed = torch.einsum("bhte,bhted->bhtd", gate(x).softmax(-1), torch.einsum("bhtd,edf->bhtef", x, experts))
+        return head(mixed).softmax(-1), (x[0, 0] @ x[1, 0].T).softmax(-1)
+
+    with without_codegen():
+        compiled(fn)(*qkv(B, H, T, D))
+    assert [site.status for site in sites()] == ["fused"]
+
+
+@pytest.mark.parametrize("place", ["inductor_ext.patterns.find.match", "inductor_ext.rewrite.trace"])
+def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
+    monkeypatch.setattr(place, lambda *args: 1 / 0)
+    check_declined(plain, *qkv(B, H, T, D), reason="the matcher failed (ZeroDivisionError")
+
+
+def test_inductors_own_rewrite_is_kept_off_a_declined_site():
+    args = qkv(B, H, T, D)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        counters.clear()
+        torch.compile(plain)(*args)
+        assert counters["inductor"]["fuse_attention"] > 0
+        torch._dynamo.reset()
+        counters.clear()
+        with inductor_ext.config.patch(exclude=["attention.py"]):
+            check_declined(plain, *args, reason="excluded", codegen=True)
+    assert counters["inductor"]["fuse_attention"] == 0
+
+
+def test_a_graph_without_attention_has_no_sites():
+    check(lambda x: x.softmax(-1).exp(), rand(4, 4), count=0)

@@ -1,0 +1,79 @@
+"""Unedited transformers architectures: every site is fused, with outputs and parameter gradients in tolerance."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.attention import DEVICE, assert_fused, compiled, sites, without_codegen
+from tests.patterns import zoo
+
+# (attention, training, bfloat16 autocast)
+MODES = [
+    (attention, train, narrow) for attention in ("eager", "sdpa") for train in (True, False) for narrow in (False, True)
+]
+NO_SDPA = {"deberta_v2", "convbert", "xlnet", "gpt_neo", "bloom", "mpt", "gpt_oss"}
+
+
+def cases():
+    """By default each architecture runs in two of the modes, in turn. ZOO=all runs every one."""
+    for number, name in enumerate(zoo.NAMES):
+        modes = MODES[:4] if name in NO_SDPA else MODES
+        chosen = modes if os.environ.get("ZOO") == "all" else [modes[number % 2], modes[2 + number % (len(modes) - 2)]]
+        for attention, train, narrow in chosen:
+            label = f"{name}-{attention}-{'train' if train else 'infer'}-{'bf16' if narrow else 'fp32'}"
+            yield pytest.param(name, attention, train, narrow, id=label)
+
+
+def without_dropout(model):
+    """Random masks cannot be compared. Tests of dropout are elsewhere."""
+    for owner in (*model.modules(), *(module.config for module in model.modules() if hasattr(module, "config"))):
+        for name, rate in list(vars(owner).items()):
+            if isinstance(rate, float) and ("drop" in name or (name == "p" and isinstance(owner, torch.nn.Dropout))):
+                setattr(owner, name, 0.0)
+    return model
+
+
+def trained(model):
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
+def run(model, fn, inputs, train, narrow):
+    with torch.set_grad_enabled(train), torch.autocast(DEVICE, torch.bfloat16, enabled=narrow):
+        out = next(each for each in tree_leaves(fn(**inputs)) if each.dim() == 3)
+    if not train:
+        return out, None
+    cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+    grads = torch.autograd.grad(out, list(trained(model).values()), cotangent, materialize_grads=True)
+    return out.detach(), grads
+
+
+def error(got, want):
+    return float((got.double() - want).norm())
+
+
+@pytest.mark.parametrize("name, attention, train, narrow", list(cases()))
+def test_zoo(name, attention, train, narrow, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, inputs, count = zoo.build(name, attention)
+    model = without_dropout(model).to(DEVICE).train(train)
+    inputs = {key: each.to(DEVICE) if isinstance(each, torch.Tensor) else each for key, each in inputs.items()}
+    with contextlib.nullcontext() if os.environ.get("ZOO_CODEGEN") else without_codegen():
+        out, grads = run(model, compiled(model, fullgraph=False), inputs, train, narrow)
+    # Layers that are compiled apart, after a graph break, share their sites.
+    assert sum(site.calls for site in sites()) == count
+    assert_fused(len(sites()))
+    # Under autocast float32 is the truth, and the limit is eager's own distance from it.
+    twin = copy.deepcopy(model)
+    true_out, true_grads = run(twin, twin, inputs, train, False)
+    eager_out, eager_grads = run(model, model, inputs, train, narrow)
+    assert error(out, true_out) <= 2 * error(eager_out, true_out) + 1e-5 * true_out.norm()
+    if train:
+        typical = torch.stack([each.norm() for each in true_grads]).median()
+        for label, ours, eager, truth in zip(trained(model), grads, eager_grads, true_grads, strict=True):
+            # Some gradients, such as a key bias's, are zero but for rounding.
+            floor = (4e-3 if narrow else 1e-4) * max(truth.norm(), 0.1 * typical)
+            assert error(ours, truth) <= 3 * error(eager, truth) + floor, label
