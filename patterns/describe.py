@@ -191,7 +191,9 @@ class _Describer:
         assert score is not None and weight is not None
         statistics, device = chain.anchor.statistics, value(chain.mixed).device
         attention = Attention(
-            *map(self.operand, sources),  # type: ignore[arg-type]
+            self.operand(found.query),
+            self.operand(found.key),
+            self.operand(found.value),
             score=score,
             weight=weight,
             sink=sink,

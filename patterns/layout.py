@@ -130,7 +130,7 @@ def push(node: fx.Node, index: Index, indexer: Indexer) -> Index | None:
 def strided(index: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer) -> View | None:
     """The view with one dimension per axis, if the position is linear in them. An unused axis has size 1."""
     steps: dict[sympy.Symbol, list[tuple[int, sympy.Expr]]] = {axis: [] for axis in axes}
-    start = []
+    start: list[tuple[int, sympy.Expr]] = []
     for dim, position in enumerate(index):
         for part, coefficient in indexer.terms(position).items():
             if not coefficient.is_nonnegative or (part != 1 and part not in steps):

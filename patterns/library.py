@@ -204,7 +204,7 @@ def flex(
 def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
     """Torch's own function, with its calls to dropout and SDPA going to the ones above."""
     original = F.multi_head_attention_forward
-    ours = {"dropout": dropout, "scaled_dot_product_attention": sdpa}
+    ours: dict[str, Callable[..., Any]] = {"dropout": dropout, "scaled_dot_product_attention": sdpa}
     scope = {**original.__globals__, **{name: functools.partial(f, recorder) for name, f in ours.items()}}
     # Without gradients, a projection of a transposed input would be recorded as a product per position.
     dense = {id(tensor): tensor.contiguous() for tensor in {id(each): each for each in args[:3]}.values()}

@@ -69,7 +69,9 @@ def find_source(
 ) -> Source | None:
     """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys."""
     narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
-    found, scale, passed = [], 1.0, []
+    found: list[Source] = []
+    passed: list[fx.Node] = []
+    scale = 1.0
     while True:
         view = layout.strided(position, axes, indexer)
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
@@ -87,14 +89,15 @@ def find_source(
         node = first(node)
     # A copy that the model makes to get a contiguous last axis is worth keeping.
     fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
-    return (fast or found or [None])[-1]
+    return (fast or found)[-1] if found else None
 
 
 def find_result(
     node: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer, dtype: torch.dtype
 ) -> Source | None:
     """The last rearrangement of the product that the kernel can write directly, which saves a copy."""
-    found, passed = [], []
+    found: list[Source] = []
+    passed: list[fx.Node] = []
     while True:
         view = layout.strided(position, axes, indexer)
         if view is not None and value(node).dtype == dtype and layout.covers(view, shape(node)):

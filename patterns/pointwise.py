@@ -74,7 +74,7 @@ def _sub(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
 
 @rule(aten.rsub)
 def _rsub(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
-    return _sub(y, x, alpha)
+    return call("sub", y, _times(x, alpha))
 
 
 @rule(aten.div)

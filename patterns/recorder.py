@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -98,7 +99,7 @@ class Recorder(TorchDispatchMode):
         if self.grad_enabled or not value(node).requires_grad:
             return node
         if "detached" not in node.meta:
-            known = Value(**{**vars(value(node)), "requires_grad": False, "visible": None})
+            known = replace(value(node), requires_grad=False, visible=None)
             node.meta["detached"] = self.shadow.add(aten.detach.default, (node,), {}, self.origin, known)
         detached: fx.Node = node.meta["detached"]
         return detached

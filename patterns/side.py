@@ -181,7 +181,7 @@ class Sides:
         return self._stored(node, index(size_of(fill)) if isinstance(fill, torch.SymInt) else const(fill))
 
     def _rule_arange(self, node: fx.Node, position: Index) -> Expr | None:
-        start, step = (0, 1) if len(node.args) == 1 else (node.args[0], arg(node, 2, "step", 1))
+        start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
         if not all(isinstance(each, (int, torch.SymInt)) for each in (start, step)):
             return None
         return self._stored(node, self._expression(sympy.expand(size_of(start) + size_of(step) * position[0])))

@@ -62,7 +62,7 @@ class Space:
         }
 
     @cached_property
-    def position(self) -> Index:
+    def position(self) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr]:
         """Batch, row and key."""
         return flatten(self.batch_axes, self.batch), flatten(self.row_axes, self.rows), KEY if self.keys != 1 else ZERO
 

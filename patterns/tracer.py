@@ -98,7 +98,8 @@ class Tracer:
             held := operator.attrgetter(str(node.target))(self.graph), fx.GraphModule
         ):
             return held
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.env.__getitem__)
+        args: Any = fx.node.map_arg(node.args, self.env.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, self.env.__getitem__)
         inputs = tree_leaves([self.env[source] for source in node.all_input_nodes])
         if call_name(node) in _STATE_CHANGES:
             return node.target(*args, **kwargs)  # type: ignore[operator]

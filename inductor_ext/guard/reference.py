@@ -111,10 +111,11 @@ class Reference:
             return self._product
         if step.on_path and (kind in _SOFTMAXES | _REDUCTIONS or kind is operator.getitem):
             return self._along_keys
-        return {
+        others: dict[Any, Callable[[Ref, Step, Position], Tensor]] = {
             **{aten.tril: self._triangle, aten.triu: self._triangle, aten.full: self._full, aten.eye: self._eye},
             **{aten.cat: self._cat, aten.index: self._index, program.dropout: self._dropout},
-        }.get(kind)
+        }
+        return others.get(kind)
 
     def _gather(self, tensor: Tensor, position: Position) -> Tensor:
         return tensor[position] if position else tensor.to(self.device).view(1, 1, 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,7 @@ def dropout(weights: torch.Tensor, p: float) -> torch.Tensor:
 class Step:
     """Arguments are constants, `Ref`s, sympy sizes, and lists of those."""
 
-    target: Callable[..., Any]
+    target: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     shape: tuple[sympy.Expr, ...]

@@ -46,7 +46,7 @@ class FusedSite:
         self._epoch, self._guarded = registry.epoch(), settings.guard != "off"
         self.schedule, self._chance = Schedule(settings.check_every * self._guarded), random.Random(0)
         # Each is tried when the guard rejects the one before.
-        self._rungs: list[dict[str, bool]] = [{"library": True}] * (settings.kernel == "auto") + [{"library": False}]
+        self._rungs: list[dict[str, Any]] = [{"library": True}] * (settings.kernel == "auto") + [{"library": False}]
         self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy")
         self.kernels: lowerings.Kernels | None = self._next_kernels()
         self._stale = False  # whether pending backwards were saved for by a kernel since given up

@@ -61,7 +61,7 @@ class Scaled(torch.nn.Module):
         self.scale, self.dropout = 0.3, torch.nn.Dropout(0.0)
 
     def forward(self, q, k, v, mask):
-        (batch, heads, length, width), groups = q.shape, k.shape[1]
+        (batch, _, length, width), groups = q.shape, k.shape[1]
         k, v = (t[:, :, None].expand(batch, groups, 2, -1, width).flatten(1, 2) for t in (k, v))
         i, j = grid(length, k.shape[2])
         scores = (q @ k.mT * self.scale / length**0.25).masked_fill(j > i + k.shape[2] - length, -torch.inf)

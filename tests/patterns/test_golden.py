@@ -30,6 +30,7 @@ def rewritten(fn, *args, monkeypatch):
     body = re.sub(r';  .*|: "[^"]*"', "", graphs[0].after)
     lines = [line.strip() for line in body.splitlines()[2:]]
     text = "\n".join(line for line in lines if line and not line.startswith(("#", "l_")))
+    text = text.replace("torch.ops.inductor_ext.", "").replace(".default", "")
     return re.sub(r"device\(.*?\)", "DEVICE", re.sub(r"'[0-9a-f]{16}-\d+'", "SITE", text))
 
 
@@ -80,8 +81,8 @@ def test_rewritten_graph(monkeypatch):
         rewritten(grouped, *grouped_arguments(), monkeypatch=monkeypatch),
         """\
 randint = torch.randint(4611686018427387904, (1,), device = DEVICE)
-block_map_default = torch.ops.inductor_ext.block_map.default(SITE, [l_keep_], [], DEVICE)
-attention_default = torch.ops.inductor_ext.attention.default(SITE, [l_q_, l_k_, l_v_, l_keep_], [], randint, block_map_default)
+block_map_default = block_map(SITE, [l_keep_], [], DEVICE)
+attention_default = attention(SITE, [l_q_, l_k_, l_v_, l_keep_], [], randint, block_map_default)
 getitem_3 = attention_default[0]
 return (getitem_3,)""",
     )
@@ -96,16 +97,16 @@ def test_layers_share_a_block_map_and_a_declined_site_is_shielded(monkeypatch):
     assert_expected_inline(
         rewritten(fn, rand(2, 8, 16), rand(8, 8, grad=False), monkeypatch=monkeypatch),
         """\
-block_map_default = torch.ops.inductor_ext.block_map.default(SITE, [l_mask_], [], DEVICE)
-attention_default = torch.ops.inductor_ext.attention.default(SITE, [l_x_, l_mask_], [], None, block_map_default)
+block_map_default = block_map(SITE, [l_mask_], [], DEVICE)
+attention_default = attention(SITE, [l_x_, l_mask_], [], None, block_map_default)
 getitem = attention_default[0]
-attention_default_1 = torch.ops.inductor_ext.attention.default(SITE, [getitem, l_mask_], [], None, block_map_default)
+attention_default_1 = attention(SITE, [getitem, l_mask_], [], None, block_map_default)
 getitem_1 = attention_default_1[0]
 getattr_3 = getitem_1.mT
 matmul_4 = getitem_1 @ getattr_3
 add_2 = matmul_4 + l_mask_
 softmax_2 = add_2.softmax(-2)
-keep_unfused_default = torch.ops.inductor_ext.keep_unfused.default(softmax_2)
+keep_unfused_default = keep_unfused(softmax_2)
 x_2 = keep_unfused_default @ getitem_1
 return (x_2,)""",
     )
