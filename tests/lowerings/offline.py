@@ -1,17 +1,36 @@
-"""Compiles sites for a card that is not there. Run as a module, without the interpreter."""
+"""Compiles sites for a card that is not there: `python -m tests.lowerings.offline CAPABILITY`, with no interpreter."""
+
+import json
+import sys
+
+import torch
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import backward, block_map, forward, problem
+from inductor_ext.lowerings import backward, block_map, forward, launch, problem
 from inductor_ext.lowerings.planner import Planner
 from inductor_ext.lowerings.recipe import recipe_of
+from tests.lowerings.harness import BF16, FP16, FP32, Site
+from tests.lowerings.variants import VARIANTS
+
+# By card: the variant and the site's options. Between them they reach every template and stage.
+SITES = {
+    80: [
+        ("bias_under_padding", {"width": 128, "dtype": BF16}),
+        ("dense", {"width": 24, "value_width": 264, "frozen": True}),
+    ],
+    86: [("softcap", {"width": 256, "dtype": FP16, "frozen": True})],
+    90: [
+        ("padding_dropout", {"width": 64, "dtype": BF16, "repairs": True}),
+        ("sinks", {"queries": 1, "keys": 1024, "kv_batch": (2, 1), "dtype": FP16, "frozen": True}),
+    ],
+    100: [("causal", {"width": 128, "dtype": BF16}), ("dense", {"width": 64, "dtype": FP32, "frozen": True})],
+}
 
 
-def compile_site(site, capability, exact=False, repairs=False):
+def compile_site(site, capability, repairs=False):
     """The names of the kernels that the site would run."""
-    import torch
-
     attention = site.describe()
-    recipe, planner = recipe_of(attention, exact), Planner(library=False, thorough=False)
+    recipe, planner = recipe_of(attention), Planner(library=False, thorough=False)
     inputs = lowerings.Inputs(site.batch, site.query, site.key, site.value, site.captured, site.params)
     inputs.seed = torch.zeros(1, dtype=torch.int64) if attention.dropout else None
     if mask := recipe.mask:
@@ -26,6 +45,18 @@ def compile_site(site, capability, exact=False, repairs=False):
     if attention.needs_grad:
         call = problem.backward_call(recipe, inputs, outputs.saved, site.gradients(), capability)
         names.append(planner.backward(call).name)
-        if repairs and backward.can_repair(call):
+        if repairs:
             backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulator=True)).build()
     return names
+
+
+def main(capability):
+    for name, options in SITES[capability]:
+        frozen, repairs = options.pop("frozen", False), options.pop("repairs", False)
+        site = VARIANTS[name](Site.random("cpu", **{"batch": (2, 2), "queries": 256, **options}))
+        compile_site(site.frozen() if frozen else site, capability, repairs)
+    print(json.dumps([[kernel.name, kernel.metadata.shared] for kernel in launch.compiled_kernels()]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

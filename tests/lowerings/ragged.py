@@ -1,0 +1,18 @@
+"""Runs every portable template on ragged sizes, for compute-sanitizer."""
+
+import torch
+
+from tests.lowerings.harness import BF16, Site, fused
+from tests.lowerings.variants import VARIANTS
+
+SITES = [
+    ("bias_under_padding", {"queries": 131, "keys": 203, "width": 24}),
+    ("relative_table", {"queries": 67, "keys": 45, "kv_batch": (2, 1)}),
+    ("documents", {"queries": 259, "keys": 259}),
+    ("padding_dropout", {"queries": 3, "keys": 777, "kv_batch": (2, 1)}),
+]
+
+if __name__ == "__main__":
+    for name, options in SITES:
+        fused(VARIANTS[name](Site.random("cuda", batch=(2, 3), dtype=BF16, **options)))
+    torch.cuda.synchronize()

@@ -1,0 +1,111 @@
+"""Real compiles for cards that need not be present, the printed code, and the stated limits."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from inductor_ext import lowerings
+from inductor_ext.ir import SCORE, Captured
+from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings.tile_code import TileCode
+from tests.lowerings.harness import BF16, Site, op
+from tests.lowerings.variants import VARIANTS
+
+ROOT = Path(__file__).parents[2]
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
+
+
+def python(*arguments, prefix=()):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that memcheck sees where each tensor ends
+    done = subprocess.run(
+        [*prefix, sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("capability", [80, 86, pytest.param(90, marks=pytest.mark.core), 100])
+def test_kernels_compile_and_fit(capability):
+    kernels = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
+    assert "attention_forward" in dict(kernels)
+    assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean_on_ragged_sizes():
+    prefix = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", "regex=attention_|block_map")
+    assert "ERROR SUMMARY: 0 errors" in python("-m", "tests.lowerings.ragged", prefix=prefix)
+
+
+def test_printed_code():
+    expecttest = pytest.importorskip("expecttest")
+    code = TileCode(recipe_of(VARIANTS["top_k"](Site.random("cpu", dtype=BF16)).describe()), outer="j", ok="ok")
+    parts = [code.invariants()]
+    for tile in (code.tile("full"), code.tile("partial", "i < NQ")):
+        parts += [f"# {tile.kind}, times {tile.factor:.4f}", tile.logits(), tile.gradients([1])]
+    expecttest.assert_expected_inline(
+        "\n".join(parts),
+        """\
+_1 = tl.load(T0 + b0 * T0_s0 + b1 * T0_s1 + j * T0_s2, mask=(ok), other=0) != 0
+_2 = tl.load(T1 + b0 * T1_s0 + b1 * T1_s1 + j * T1_s2, mask=(ok), other=0).to(tl.float32)
+# full, times 1.4427
+_3 = 0.25
+_4 = s * _3
+_5 = _4 + _2
+x = _5
+pw = p
+_6 = dp - delta
+_7 = p * _6
+ds = _7
+g1 = _7
+# partial, times 1.4427
+_8 = 0.25
+_9 = s * _8
+_10 = -3.3895313892515355e+38
+_11 = tl.inline_asm_elementwise("{ .reg .pred c<2>; setp.ge.s32 c0, $2, $3; and.pred c1, $1, c0; selp.f32 $0, $4, $5, c1; }", "=f,b,r,r,f,f", [_1, i, j, _2, _10], dtype=tl.float32, is_pure=True, pack=1)
+_12 = _9 + _11
+x = _12
+pw = p
+_13 = dp - delta
+_14 = p * _13
+ds = _14
+_15 = 0.0
+_16 = tl.inline_asm_elementwise("{ .reg .pred c<2>; setp.ge.s32 c0, $2, $3; and.pred c1, $1, c0; selp.f32 $0, $4, $5, c1; }", "=f,b,r,r,f,f", [_1, i, j, _14, _15], dtype=tl.float32, is_pure=True, pack=1)
+g1 = tl.where(i < NQ, _16, 0.0)""",
+    )
+
+
+def test_source_is_python_with_the_score_inlined():
+    text = lowerings.Kernels(
+        VARIANTS["softcap"](Site.random("cpu", dtype=BF16)).describe(), library=False, thorough=False
+    ).source()
+    compile(text, "source", "exec")
+    assert text.count("@triton.jit") == 3 and "tanh" in text
+
+
+def test_limits_are_named():
+    attention, chain = Site.random("cpu").describe(), SCORE
+    for _ in range(500):
+        chain = op.sin(chain)
+    for changes, reason in [
+        ({"query": replace(attention.query, width=257)}, "head size is 257, outside the limit of 1 to 256"),
+        ({"value": replace(attention.value, dtype=torch.float64)}, "the value is torch.float64"),
+        ({"captured": (Captured(torch.float32, 0),) * 17}, "17 captured tensors, past the limit of 16"),
+        ({"score": chain}, "expression size is 502"),
+    ]:
+        assert reason in lowerings.unsupported(replace(attention, **changes), None)
+    assert lowerings.unsupported(attention, None) is None
+
+
+def test_the_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert "TRITON_INTERPRET=1" in lowerings.unsupported(Site.random("cpu").describe(), torch.device("cpu"))

@@ -1,0 +1,164 @@
+"""The tuner's decisions and its cache on disk."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from inductor_ext import lowerings
+from inductor_ext.errors import InductorExtWarning, KernelBuildError
+from inductor_ext.lowerings import Kernels, problem, tuner, tuning_cache
+from inductor_ext.lowerings.problem import Candidate
+from inductor_ext.lowerings.recipe import recipe_of
+from tests.lowerings.harness import BF16, Site, check, fused
+from tests.lowerings.variants import VARIANTS
+
+
+@pytest.fixture
+def pick(device, monkeypatch):
+    """Asks a new tuner to choose among kernels that take as long as their names say."""
+    timed = []
+
+    def measure(runs, tensors):
+        timed.append(list(runs))
+        return {name: float(name) for name in runs}
+
+    def too_big():
+        raise KernelBuildError("does not fit")
+
+    def choose(*names, site=None):
+        site = site or VARIANTS["causal"](Site.random(device))
+        call = problem.forward_call(recipe_of(site.describe()), site.inputs(), site.outputs())
+        candidates = [Candidate(name, too_big if name == "big" else lambda: print) for name in names]
+        return tuner.Tuner().pick(call, "forward", candidates)[0].name
+
+    monkeypatch.setattr(tuner, "can_time", lambda call: True)
+    monkeypatch.setattr(tuner, "measure", measure)
+    choose.timed = timed
+    return choose
+
+
+def test_the_fastest_that_fits_wins_and_is_timed_once(pick):
+    assert [pick("3", "big", "1", "2") for _ in range(2)] == ["1", "1"]
+    assert pick.timed == [["3", "1", "2"]]
+
+
+def test_nothing_fits(pick):
+    with pytest.raises(KernelBuildError, match="does not fit"):
+        pick("big", "big")
+
+
+def test_results_are_kept_by_shape_bucket_and_mask_density(pick, device):
+    def padded(keys, visible):
+        site = VARIANTS["padding"](Site.random(device, batch=(1,), keys=keys))
+        site.captured[0][:, :visible], site.captured[0][:, visible:] = 0, -torch.inf
+        return site
+
+    for count, (keys, visible) in [(1, (512, 512)), (1, (500, 500)), (2, (512, 128)), (3, (1024, 1024))]:
+        pick("1", "2", site=padded(keys, visible))
+        assert len(pick.timed) == count
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"version": 1, "key', b"[1]", b"\xff\xfe", None])
+def test_a_damaged_file_costs_a_warning_and_is_replaced(pick, damage):
+    pick("2", "1")
+    [path] = tuning_cache.folder().iterdir()
+    path.write_bytes(path.read_bytes().replace(b"1.0", b'"fast"') if damage is None else damage)
+    with pytest.warns(InductorExtWarning, match="damaged tuning cache"):
+        assert pick("2", "1") == "1"
+    assert json.loads(path.read_text())["ms"] == {"2": 2.0, "1": 1.0}
+
+
+def test_another_version_is_tuned_again(pick, monkeypatch):
+    pick("2", "1")
+    monkeypatch.setattr(tuning_cache, "VERSION", 2)
+    pick("2", "1")
+    assert len(pick.timed) == 2
+
+
+@pytest.mark.parametrize("code", [13, 28], ids=["read-only", "full"])
+def test_a_folder_that_cannot_be_written_costs_one_warning(pick, monkeypatch, code):
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(tuning_cache.os, "replace", refuse)
+    with pytest.warns(InductorExtWarning, match="INDUCTOR_EXT_CACHE_DIR") as caught:
+        assert [pick("2", "1") for _ in range(2)] == ["1", "1"]
+    assert sum(issubclass(w.category, InductorExtWarning) for w in caught) == 1
+    assert not list(tuning_cache.folder().iterdir())
+
+
+def test_a_file_in_place_of_the_folder(pick, tmp_path):
+    (tmp_path / "cache").write_text("")
+    with pytest.warns(InductorExtWarning, match="Cannot write"):
+        assert pick("2", "1") == "1"
+
+
+@pytest.mark.filterwarnings("error")
+def test_readers_see_whole_files_while_others_write():
+    def write_and_read(n):
+        tuning_cache.write("key", {f"kernel {m}": n + 1.0 for m in range(200)})
+        return set(tuning_cache.read("key").values())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(len(values) == 1 for values in pool.map(write_and_read, range(100)))
+    assert len(list(tuning_cache.folder().iterdir())) == 1
+
+
+def test_long_tuning_shows_progress(pick, monkeypatch, capsys):
+    monkeypatch.setattr(tuner, "PROGRESS_AFTER", 0.0)
+    pick("3", "2", "1")
+    assert "3/3 built" in capsys.readouterr().err
+
+
+def test_choice_changes_with_the_bucket_only(device):
+    sites = [Site.random(device, batch=(1,), queries=n).frozen() for n in (9, 12, 17)]
+    kernels = Kernels(sites[0].describe(), library=False, thorough=False)
+    before = kernels.choice(sites[0].inputs())
+    fused(sites[0], kernels)
+    assert before == kernels.choice(sites[1].inputs()) != kernels.choice(sites[2].inputs())
+    assert [row["name"] for row in kernels.candidates if row["chosen"]] == [kernels.name]
+
+
+def test_planted_faults_reach_the_kernels(device, monkeypatch):
+    site = Site.random(device, batch=(1,), queries=9).frozen()
+    check(site)
+    monkeypatch.setattr(lowerings.source, "finish", lambda text: text.replace("(1.0 / l)", "(2.0 / l)"))
+    lowerings.clear_caches()
+    with pytest.raises(AssertionError, match="out: error"):
+        check(site)
+
+
+@pytest.mark.gpu
+def test_the_pick_for_append_is_the_fastest_when_timed_apart(device):
+    from triton.testing import do_bench_cudagraph
+
+    site = Site.random(device, batch=(8, 4), queries=512, keys=1664, width=128, dtype=torch.float16, kv_batch=(8, 1))
+    site = VARIANTS["offset_window"](site).frozen()
+    site.params = (1152, 1664)
+    inputs, outputs = site.inputs(), site.outputs()
+    tuned = Kernels(site.describe(), library=False, thorough=True)
+    tuned.forward(inputs, outputs)
+    times = {}
+    for row in tuned.candidates:
+        if row["ms"]:
+            alone = Kernels(site.describe(), library=False, thorough=False, only=row["name"])
+            times[row["name"]] = do_bench_cudagraph(
+                lambda alone=alone: alone.forward(inputs, outputs), return_mode="median"
+            )
+    assert times[tuned.name] <= 1.03 * min(times.values()), times
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("only", ["cudnn", "flash"])
+def test_library_kernels_get_the_same_repairs(device, only):
+    site = VARIANTS["causal"](
+        Site.random(device, batch=(2, 2, 2), queries=256, width=64, dtype=BF16, kv_batch=(2, 2, 1))
+    )
+    site = site.frozen()
+    site.query[0, 0, 0, 7] *= 1e9
+    kernels = Kernels(site.describe(), library=True, thorough=False, only=only)
+    check(site, kernels=kernels)
+    assert kernels.uses_library
