@@ -36,7 +36,7 @@ def _chart(group: Group) -> Chart | None:
     shares: dict[str, dict[int, float]] = {}
     for check in (check for site in group.sites for check in site.history):
         by_step = shares.setdefault(check.tensor, {})
-        by_step[check.step] = max(by_step.get(check.step, 0.0)(check))
+        by_step[check.step] = max(by_step.get(check.step, 0.0), check.severity())
     if not shares:
         return None
     first, last = min(map(min, shares.values())), max(map(max, shares.values()))

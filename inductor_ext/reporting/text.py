@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.console import Group as Lines
 from rich.padding import Padding
 from rich.table import Table
@@ -17,6 +18,7 @@ from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Grou
 from inductor_ext.sites import Check
 
 STYLES = {"fused": "green", "matched": "cyan", "declined": "yellow", "rejected": "red", "FAILED": "red"}
+COLUMNS = ("status", "sites", "source", "module", "query", "kernel", "worst error / limit")
 UNWRAPPED = 10_000  # a pipe has no width, and a path or reason that stays on one line can be searched for
 
 
@@ -53,11 +55,27 @@ def _row(group: Group) -> list[str]:
     return [site.status, str(len(group.sites)), *(cell or "-" for cell in cells)]
 
 
+@dataclass
+class _Overview:
+    """One row for each group or, where that is too wide for the terminal, a short entry."""
+
+    groups: Sequence[Group]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        rows = table(map(_row, self.groups), COLUMNS)
+        if console.measure(rows, options=options.update_width(UNWRAPPED)).maximum <= options.max_width:
+            yield rows
+            return
+        for group in self.groups:
+            yield _title(group)
+            if known := [pair for pair in zip(COLUMNS[3:], _row(group)[3:]) if pair[1] != "-"]:
+                yield _indented(table(known))
+
+
 def summary(groups: Sequence[Group]) -> Lines:
     parts: list[RenderableType] = [Text(headline(groups), style="bold")]
     if groups:
-        header = ("status", "sites", "source", "module", "query", "kernel", "worst error / limit")
-        parts.append(table(map(_row, groups), header))
+        parts.append(_Overview(groups))
     for group in groups:
         if group.first.status in ("rejected", "declined"):
             parts += ["", _title(group), _indented(table(group.problem()))]

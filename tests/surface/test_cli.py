@@ -90,6 +90,12 @@ def test_check_passes_a_module_whose_sites_fuse(script):
     assert statuses() == ["fused"]
 
 
+def test_explain_inside_a_script_is_left_alone(script, capfd):
+    assert main(["dump", script("import inductor_ext; print(inductor_ext.explain(model, x).sites[0].status)")]) == 0
+    out, err = capfd.readouterr()
+    assert out.startswith("matched") and "compiled nothing" in err
+
+
 def test_check_fails_on_a_declined_site_and_points_at_it(script, capfd):
     assert main(["check", script("torch.compile(with_weights)(x)")]) == 1
     out, err = capfd.readouterr()

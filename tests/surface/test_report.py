@@ -4,6 +4,7 @@ from dataclasses import fields
 from html.parser import HTMLParser
 
 import pytest
+from rich.console import Console
 
 from inductor_ext.reporting import Report
 from inductor_ext.sites import Check, Site
@@ -26,6 +27,14 @@ def test_identical_layers_fold_and_show_the_worst_of_them():
         "rejected 1 lib/gpt.py:7 h.3.fc1 - portable 5.0e-01 / 4.0e-03 output",
         "fused 4 lib/gpt.py:7 h.{0-2,10}.fc1 - portable 3.0e-03 / 4.0e-03 output",
     ]
+
+
+def test_a_narrow_terminal_breaks_no_name():
+    console = Console(width=60, record=True)
+    console.print(Report([layer(0, operands={"query": "bfloat16[16, 12, 1024, 64]"})]))
+    text = console.export_text()
+    for name in ("lib/gpt.py:7", "h.0.fc1", "bfloat16[16, 12, 1024, 64]", "1.0e-03 / 4.0e-03 output"):
+        assert name in text
 
 
 def test_layers_with_other_shapes_stay_apart():

@@ -1,0 +1,149 @@
+"""The guard's figures: its cost, a training run under it, and errors on inputs that are hard in bfloat16.
+
+python -m benchmarks.guard [--tiny] [cost] [training] [errors]
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import json
+import os
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Figures = dict[str, Any]
+
+
+def _gpt(tiny: bool, **config: Any) -> Any:
+    import transformers
+
+    sizes = {"n_layer": 1, "n_embd": 32, "n_head": 2} if tiny else {"n_layer": 4}
+    torch.manual_seed(0)
+    settings = transformers.GPT2Config(use_cache=False, **config | sizes)
+    return transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").to(DEVICE).train()
+
+
+def _loss(model: Callable[..., Any], ids: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16):
+        logits = model(input_ids=ids[:, :-1]).logits
+    loss = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+    loss.backward()
+    return loss.detach()
+
+
+def cost(tiny: bool) -> Figures:
+    """A step of GPT-2 (4 layers, 16 x 1024 tokens) with and without checks, by the host's clock."""
+    import inductor_ext
+    from benchmarks.timing import finish
+
+    model = _gpt(tiny, vocab_size=8192)
+    fn, ids = torch.compile(model, backend="inductor_ext"), torch.randint(8192, (2, 17) if tiny else (16, 1025))
+    ids = ids.to(DEVICE)
+
+    def step_ms(steps: int, checked: bool) -> float:
+        finish()
+        start = time.perf_counter()
+        for _ in range(steps):
+            if checked:
+                inductor_ext.recheck()
+            _loss(fn, ids)
+            model.zero_grad()
+        finish()
+        return (time.perf_counter() - start) * 1e3 / steps
+
+    step_ms(2, checked=True)
+    plain, checked, every = step_ms(1 if tiny else 50, False), step_ms(3, True), inductor_ext.config.check_every
+    return {"step_ms": plain, "checked_step_ms": checked, "check_every": every, "share": (checked / plain - 1) / every}
+
+
+def training(tiny: bool) -> Figures:
+    """A byte-level GPT on the text of Python's language reference, beside eager from the same start and batches."""
+    text = torch.tensor(list("\n".join(topics.values()).encode()), device=DEVICE)
+    steps, batch, length = (3, 2, 17) if tiny else (300, 16, 257)
+    starts = torch.randint(len(text) - length, (steps, batch, 1), generator=torch.Generator().manual_seed(0))
+    fused = _gpt(tiny, vocab_size=256, n_embd=256, n_head=4, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    eager, figures = copy.deepcopy(fused), {}
+    checked = torch.compile(fused, backend="inductor_ext", options={"inductor_ext.check_every": 20})
+    for name, model, fn in (("fused", fused, checked), ("eager", eager, eager)):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-4), []
+        for start in starts.to(DEVICE):
+            losses.append(_loss(fn, text[start + torch.arange(length, device=DEVICE)]))
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        figures[f"{name}_loss"] = [round(part.mean().item(), 4) for part in torch.stack(losses).split(50)]
+    return figures
+
+
+def errors(tiny: bool) -> Figures:
+    """Norms of the differences from float64, as shares of float64's norms. 512 tokens, head size 64."""
+
+    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return (q @ k.transpose(-2, -1)).div(8.0).softmax(-1) @ v
+
+    def results(fn: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        args = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+        out = fn(*args)
+        return [out.detach().double(), torch.autograd.grad(out, args, tensors[3])[0].double()]
+
+    sides = {
+        "eager": attention,
+        **{name: torch.compile(attention, backend=name) for name in ("inductor", "inductor_ext")},
+    }
+    torch.manual_seed(0)
+    q, k, v, grad = torch.randn(4, *((1, 2, 16) if tiny else (2, 8, 512)), 64, device=DEVICE)
+    figures: Figures = {}
+    for case, inputs in (("times 5", (q * 5, k * 5, v * 5, grad)), ("offset by 8", (q, k + 8, v + 8, grad))):
+        narrow = [tensor.bfloat16() for tensor in inputs]
+        truth = results(attention, [tensor.double() for tensor in narrow])
+        for side, fn in sides.items():
+            output, grad_query = (
+                ((got - want).norm() / want.norm()).item() for got, want in zip(results(fn, narrow), truth)
+            )
+            figures[f"{case}, {side}"] = {"output": output, "grad_query": grad_query}
+    return figures
+
+
+PARTS = {"cost": cost, "training": training, "errors": errors}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.guard", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes that also run on a CPU")
+    args = parser.parse_args()
+    if unknown := [part for part in args.parts if part not in PARTS]:
+        parser.error(f"nothing is called '{unknown[0]}'. Choose from: {', '.join(PARTS)}")
+    if DEVICE == "cpu":
+        if not args.tiny:
+            parser.error("there is no CUDA card here. Add --tiny to try the benchmark on the CPU")
+        os.environ["TRITON_INTERPRET"] = "1"
+    import inductor_ext
+    from inductor_ext.entry import register
+
+    register()
+    for part in args.parts or PARTS:
+        inductor_ext.reset()
+        figures = PARTS[part](args.tiny)
+        figures["sites"] = [
+            {
+                "status": site.status,
+                "kernel": site.kernel,
+                "notes": site.notes,
+                "checks": len(site.history),
+                "worst_share_of_limit": max((check.severity() for check in site.worst.values()), default=None),
+            }
+            for site in inductor_ext.report().sites
+        ]
+        print(json.dumps({part: figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
