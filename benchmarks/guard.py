@@ -26,7 +26,7 @@ def _gpt(tiny: bool, **config: Any) -> Any:
 
     sizes = {"n_layer": 1, "n_embd": 32, "n_head": 2} if tiny else {"n_layer": 4}
     torch.manual_seed(0)
-    settings = transformers.GPT2Config(use_cache=False, **config | sizes)
+    settings = transformers.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **config | sizes)
     return transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").to(DEVICE).train()
 
 
