@@ -25,8 +25,8 @@ torch.manual_seed(dist.get_rank())
 
 model = torch.compile(DistributedDataParallel(TinyGPT().to(device)), backend="inductor_ext")
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-for _ in range(3):
-    loss = next_token_loss(model, counting_batch(2, 32, device))
+for _ in range(2):
+    loss = next_token_loss(model, counting_batch(1, 32, device))
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

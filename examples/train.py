@@ -13,14 +13,15 @@ import inductor_ext
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
-model = TinyGPT(dropout=0.1).to(device)
+model = TinyGPT().to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 inductor_ext.config.on_reject = "raise"  # for the whole process
 model = torch.compile(model, backend="inductor_ext", options={"inductor_ext.check_every": 2})  # for this model
 
-for step in range(6):
-    loss = next_token_loss(model, counting_batch(2, 32, device))
+batch = counting_batch(1, 32, device)
+for step in range(5):
+    loss = next_token_loss(model, batch)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
