@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages, flat_position, render, scratch
-from inductor_ext.lowerings.hopper.launch import Launcher
-from inductor_ext.lowerings.hopper.tiles import Block, make_tiles, operand_tiles, padded_width, strides_of
+from inductor_ext.lowerings.hopper.tiles import Block, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
 
 KEYS = 128  # of a work item
@@ -20,11 +20,10 @@ ENOUGH_WAVES = 3
 @dataclass(frozen=True)
 class BackwardConfig:
     step: int  # queries
-    split_wait: bool = True
 
     @property
     def name(self) -> str:
-        return f"hopper {self.step}x{KEYS}{' joint' * (not self.split_wait)}"
+        return f"hopper {self.step}x{KEYS}"
 
 
 def backward_width(call: Call) -> int:
@@ -46,13 +45,12 @@ class BackwardKernel(Kernel):
 
     def __init__(self, call: Call, config: BackwardConfig) -> None:
         super().__init__(call, 2, config.step)
-        self.config = config
         self.ragged_keys = call.keys % KEYS != 0
         self.ragged_queries = call.queries % (128 if self.listed else self.step) != 0
         self._describe_operands()
         self.pointers.update({f"G{slot}": call.tensors[f"G{slot}"] for slot in self.recipe.key_slots})
         self.read_arguments("j < NK" if self.ragged_keys else None, "i < NQ" if self.ragged_queries else None)
-        self.fit(self._shared_bytes, deepest=4)
+        self.fit(("item", "fetch", "step", "step", "fetch") if backward_width(call) <= 64 else ("step", "fetch"))
 
         spans = self.recipe.attention.key.spans
         self.key_position = flat_position([axis for axis, spanned in enumerate(spans) if spanned])
@@ -84,7 +82,7 @@ class BackwardKernel(Kernel):
             shape = (call.positions, rows.shape[-1], tensors["Q"].shape[-1])
             self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", self.staging, shape, (shape[1] * shape[2], shape[2], 1))
 
-    def _shared_bytes(self, stages: Stages) -> int:
+    def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
         fixed = self.exchange.bytes + self.staging.bytes
         return 2 * (fixed + stages.item * size["K"] + stages.step * (size["Q"] + size["ROWS"]))
@@ -105,38 +103,34 @@ class BackwardKernel(Kernel):
         return self.crosses_band(self.step, 64) + edges
 
 
-def _narrowing(call: Call, name: str, source_width: int, scale: float) -> Launcher:
+def _narrowing(call: Call, name: str, source_width: int, scale: float) -> Run:
     """The kernel that turns the float32 sum of a gradient into the gradient."""
-    target = call.tensors[name]
-    *batch, length, width = target.shape
-    rows = min(128, 4096 // padded_width(width))
-    sizes = {f"size{axis}": size for axis, size in enumerate(batch)}
-    strides = {f"stride{dim}": stride // 8 for dim, stride in enumerate(strides_of(target)[:-1])}
-    shape = {"rows": rows, "width": width, "padded_width": padded_width(width), "source_width": source_width}
-    text = render("narrow", sizes=list(sizes), strides=list(strides), scale=scale, **shape)
-    pointers = {f"{name}32": scratch(torch.float32), name: target}
-    grid = math.prod(batch) * ceil_div(length, 128) * (128 // rows)
-    scalars = {"length": length, **sizes, **strides}
-    return Launcher(text, "hopper_narrow", {}, pointers, scalars, {"num_warps": 4}, grid, call.device)
+    *batch, length, width = shape = call.tensors[name].shape
+    columns = padded_width(width)
+    rows = min(128, 4096 // columns)
+    sizes = {"rows": rows, "columns": columns, "width": width, "source_width": source_width}
+    kernel = launch.Kernel("hopper_narrow", render("narrow", name=name, rank=len(batch), scale=scale, **sizes))
+    programs = math.prod(batch) * ceil_div(length, 128) * (128 // rows)
+    scalars = {**call.scalars, **{f"{name}_n{dim}": size for dim, size in enumerate(shape)}}
+    return launch.bind(kernel, programs, call.tensors, scalars, launch.Target(call.device, call.card, call.wide))
 
 
 def build_backward(call: Call, config: BackwardConfig) -> Run:
     kernel, width = BackwardKernel(call, config), backward_width(call)
-    launches = [kernel.launcher()]
+    runs: list[Run] = [kernel.launcher()]
     if "DQ" in call.tensors:
-        launches.append(_narrowing(call, "DQ", call.tensors["Q"].shape[-1], call.recipe.score_scale))
+        runs.append(_narrowing(call, "DQ", call.tensors["Q"].shape[-1], call.recipe.score_scale))
     summed = [name for name in ("DK", "DV") if f"{name}32" in kernel.pointers]
-    launches += [_narrowing(call, name, width, 1.0) for name in summed]
+    runs += [_narrowing(call, name, width, 1.0) for name in summed]
     # One zeroed allocation holds those sums and the counter.
     size = math.prod(call.tensors["K"].shape[:-2]) * ceil_div(call.keys, KEYS) * KEYS * width
     parts = {f"{name}32": size for name in summed} | ({"NEXT": 1} if kernel.needs_counter else {})
-    total, sizes = sum(parts.values()), list(parts.values())
+    total, sizes, run_all = sum(parts.values()), list(parts.values()), launch.chain(runs)
 
     def run(tensors: Tensors) -> None:
         if parts:
             zeros = tensors["ROWS"].new_zeros(total)
             tensors = tensors | dict(zip(parts, zeros.split_with_sizes(sizes) if len(sizes) > 1 else [zeros]))
-        for launch in launches:
-            launch(tensors)
+        run_all(tensors)
 
     return run

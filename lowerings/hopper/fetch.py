@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from inductor_ext.lowerings.hopper.tiles import ELEMENT_TYPES, Block, Tiles, is_addressable, make_tiles, strides_of
+from inductor_ext.lowerings.hopper.tiles import Block, Tiles, is_addressable, make_tiles, strides_of
 from inductor_ext.lowerings.problem import Call
 
 BUFFER_ALIGNMENT = 128  # bytes
@@ -24,7 +24,7 @@ class Fetch:
 def fetch_of(call: Call, slot: int, inner: str, step: int, groups: int) -> Fetch | None:
     """How to copy a tensor that is indexed plainly and varies along `inner`, the position that steps advance."""
     axes, tensor = call.recipe.direct_axes(slot), call.tensors[f"T{slot}"]
-    if axes is None or inner not in axes or tensor.dtype not in ELEMENT_TYPES:
+    if axes is None or inner not in axes:
         return None
     batch_axes = [axis for axis in axes if axis and axis not in ("i", "j")]
     tile_axes = [axis for axis in ("i", "j") if axis in axes]

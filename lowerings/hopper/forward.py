@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from inductor_ext.ir import PROB
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages
 from inductor_ext.lowerings.hopper.tiles import operand_tiles, padded_width
 from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
+from inductor_ext.lowerings.variant import ROUND_PAIR
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,13 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
     width = padded_width(max(attention.query.width, attention.value.width))
     if width > 128:
         return [ForwardConfig(2, 64)]
+    configs = [ForwardConfig(2, 128), *[ForwardConfig(2, 64)] * call.thorough]
     if width > 64 or call.recipe.mask is not None:  # the block map has no rows of 192
-        return [ForwardConfig(2, 128), *[ForwardConfig(2, 64)] * call.thorough]
-    # Three groups have 160 registers a thread, which 128 keys fill before the score has had any.
-    is_plain = not attention.dropout and not call.recipe.loads
-    steps = (128, 64) if is_plain else (64, 128)
-    return [ForwardConfig(3, steps[0]), ForwardConfig(2, 128), ForwardConfig(3, steps[1])]
+        return configs
+    # A third group hides more of the softmax, but its copy of a long score no longer fits the instruction cache.
+    if not attention.dropout and not call.recipe.loads:
+        return [ForwardConfig(3, 128), *configs]
+    return configs + [ForwardConfig(3, 128), ForwardConfig(3, 64)] * call.thorough
 
 
 class ForwardKernel(Kernel):
@@ -40,11 +43,13 @@ class ForwardKernel(Kernel):
 
     def __init__(self, call: Call, config: ForwardConfig) -> None:
         super().__init__(call, config.groups, config.step)
-        self.config = config
         self.registers = {2: (232, 40), 3: (160, 32)}[config.groups]
         self.ragged = call.keys % (128 if self.listed else self.step) != 0
         tensors = call.tensors
         width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
+        self.narrow = max(width, value_width) <= 64
+        if self.narrow:  # a stage holds a step's keys and values, and is in use for two steps
+            self.stages = Stages(step=3)
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
@@ -57,9 +62,19 @@ class ForwardKernel(Kernel):
         self.pointers.update({name: tensors[name] for name in ("O32", "MAX", "SUM", "LSE", "TOP") if name in tensors})
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
         self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions)
-        self.fit(self._shared_bytes, deepest=4)
+        self.fit(("fetch", "step", "item", "step", "fetch"))
 
-    def _shared_bytes(self, stages: Stages) -> int:
+    @property
+    def rounding(self) -> str | None:
+        """PTX that rounds probabilities before they are summed, so that the weights behind O32 add up to 1.
+
+        Otherwise an offset that the values share spoils the backward's delta.
+        """
+        attention = self.recipe.attention
+        is_plain = self.recipe.weight == PROB and not (attention.dropout or attention.returns_lse)
+        return ROUND_PAIR[attention.value.dtype] if is_plain and "O32" in self.pointers else None
+
+    def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
         return self.groups * (stages.item * size["Q"] + size.get("OUT", 0)) + stages.step * (size["K"] + size["V"])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from inductor_ext.lowerings.tile_code import Tile, TileCode
 
 # Shared memory for barriers, tickets and the compiler's own scratch.
 RESERVED_BYTES = 1024
+DEEPEST = 4
 
 
 @dataclass(frozen=True)
@@ -92,17 +93,21 @@ class Kernel:
         if self.balanced:
             self.pointers["NEXT"] = scratch(torch.int32)
 
-    def fit(self, used: Callable[[Stages], int], deepest: int) -> None:
-        """Deepen the rings as far as shared memory allows. `used` gives the bytes of all but the fetches."""
+    def shared_bytes(self, stages: Stages) -> int:
+        """Of all buffers but the fetches."""
+        raise NotImplementedError
+
+    def fit(self, wishes: Iterable[str]) -> None:
+        """Add a stage to each of the named rings in turn, where shared memory allows."""
 
         def fits(stages: Stages) -> bool:
             fetched = stages.fetch * sum(fetch.bytes for fetch in self._fetches)
-            return used(stages) + fetched + RESERVED_BYTES <= self.call.card.shared_memory
+            return self.shared_bytes(stages) + fetched + RESERVED_BYTES <= self.call.card.shared_memory
 
         while self._fetches and not fits(self.stages):
             self._fetches.remove(max(self._fetches, key=lambda fetch: fetch.bytes))
-        wishes = [("fetch", 2), ("step", 3), ("item", 2), ("fetch", 3), ("step", deepest), ("fetch", deepest)]
-        for ring, depth in wishes:
+        for ring in wishes:
+            depth = min(getattr(self.stages, ring) + 1, DEEPEST)
             if fits(deeper := replace(self.stages, **{ring: depth})):
                 self.stages = deeper
         self.tiles.update({fetch.tiles.name: fetch.tiles for fetch in self._fetches})
@@ -157,7 +162,7 @@ class Kernel:
         """A fresh scope for one place in the source. Only partial steps cross an edge."""
         tile = self.code.tile(kind, self._inner_ok if kind == "partial" else None)
         for fetch in self.fetches(kind) if fetched else ():
-            held = tile.printer._held(f"raw{fetch.slot}", fetch.tiles.dtype)
+            held = tile.printer.held(f"raw{fetch.slot}", fetch.tiles.dtype)
             tile.printer.names[self.recipe.loads[fetch.slot]] = held
         return tile
 
@@ -190,7 +195,7 @@ class Kernel:
         return Launcher(self.source(), entry, self.tiles, self.pointers, scalars, options, grid, self.call.device)
 
 
-def flat_position(axes: range | list[int]) -> str:
+def flat_position(axes: Iterable[int]) -> str:
     """The row-major position along some batch axes."""
     text = "gl.to_tensor(0)"
     for number, axis in enumerate(axes):

@@ -10,16 +10,13 @@ import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from inductor_ext.lowerings import source
-from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, ELEMENT_TYPES, Tiles
+from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, Tiles
+from inductor_ext.lowerings.launch import ELEMENTS
 from inductor_ext.lowerings.problem import Tensors
-
-POINTER_TYPES = {torch.float64: "fp64", torch.bool: "u1", torch.uint16: "u16", torch.uint32: "u32", torch.uint64: "u64"}
-POINTER_TYPES = {dtype: names[0] for dtype, names in ELEMENT_TYPES.items()} | POINTER_TYPES
 
 
 class _View:
@@ -36,7 +33,7 @@ def _descriptor_type(tiles: Tiles) -> str:
     rank = len(tiles.shape)
     block = [1] * (rank - len(tiles.block)) + list(tiles.block)
     layout = NVMMASharedLayout(tiles.swizzle, 8 * tiles.dtype.itemsize, rank)
-    return f"tensordesc<{ELEMENT_TYPES[tiles.dtype][0]}{block},{layout!r}>"
+    return f"tensordesc<{ELEMENTS[tiles.dtype]}{block},{layout!r}>"
 
 
 @lru_cache(maxsize=512)
@@ -51,10 +48,9 @@ def compiled(
     """A kernel is loaded on one device, so each device has its own."""
     function = getattr(source.load(text), entry)
     attributes = {(number,): [["tt.divisibility", 16]] for number in aligned}
-    kind = GluonASTSource if function.is_gluon() else ASTSource
     settings = {"enable_fp_fusion": True, **dict(options)}
     signature = dict(zip(function.arg_names, types, strict=True))
-    return triton.compile(kind(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
+    return triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
 
 
 class Launcher:
@@ -72,7 +68,7 @@ class Launcher:
         device: torch.device,
     ) -> None:
         types = [_descriptor_type(each) for each in tiles.values()]
-        types += [f"*{POINTER_TYPES[tensor.dtype]}" for tensor in pointers.values()]
+        types += [f"*{ELEMENTS[tensor.dtype]}" for tensor in pointers.values()]
         types += ["i32" if abs(value) < 2**31 else "i64" for value in scalars.values()]
         aligned = [n for n, tensor in enumerate(pointers.values(), len(tiles)) if tensor.data_ptr() % ALIGNMENT == 0]
         self.kernel = compiled(text, entry, tuple(types), tuple(aligned), tuple(options.items()), device)

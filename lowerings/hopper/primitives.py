@@ -94,9 +94,9 @@ def get(word):
 
 
 @gluon.jit
-def stage_out(buffer, values):
-    """Put registers where the copy engine can read them, once it has finished with the group's last tile."""
-    tma.store_wait(0)
+def stage_out(buffer, values, pending: gl.constexpr = 0):
+    """Put registers where the copy engine can read them, once at most `pending` of the group's copies are left."""
+    tma.store_wait(pending)
     group_barrier()
     buffer.store(values)
     fence_async_shared()

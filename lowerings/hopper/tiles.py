@@ -9,18 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inductor_ext.lowerings.printer import type_name
+
 ALIGNMENT = 16  # bytes, of addresses and of every stride but the last
-ELEMENT_TYPES = {
-    torch.bfloat16: ("bf16", "bfloat16"),
-    torch.float16: ("fp16", "float16"),
-    torch.float32: ("fp32", "float32"),
-    torch.bool: ("u8", "uint8"),
-    torch.uint8: ("u8", "uint8"),
-    torch.int8: ("i8", "int8"),
-    torch.int16: ("i16", "int16"),
-    torch.int32: ("i32", "int32"),
-    torch.int64: ("i64", "int64"),
-}
 
 
 @dataclass(frozen=True)
@@ -42,7 +33,7 @@ class Block:
 
     @property
     def gluon_dtype(self) -> str:
-        return f"gl.{ELEMENT_TYPES[self.dtype][1]}"
+        return f"gl.{type_name(torch.uint8 if self.dtype == torch.bool else self.dtype)}"
 
     @property
     def gluon_layout(self) -> str:

@@ -1,0 +1,48 @@
+"""Compiles Hopper kernels without a card and prints what ptxas made of them. Run without the interpreter."""
+
+import contextlib
+import io
+import json
+import os
+import re
+
+from triton import knobs
+
+from inductor_ext.lowerings.hopper.backward import BackwardKernel, backward_configs
+from inductor_ext.lowerings.hopper.forward import ForwardKernel, forward_configs
+from tests.hopper.sites import calls, make_site
+from tests.lowerings.harness import FP16
+
+SITES = {
+    "causal": lambda: make_site("causal", queries=256, keys=256, width=128),
+    "dense": lambda: make_site("dense", width=64, dtype=FP16),
+    "padding_dropout": lambda: make_site("padding_dropout"),
+    "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
+    "pair_bias": lambda: make_site("pair_bias", keys=384, width=32),
+    "documents": lambda: make_site("documents", width=256),
+}
+
+
+def inspect(kernel):
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        compiled = kernel.launcher().kernel
+    steps = re.findall(r"bar\.sync|bar\.warp\.sync|wgmma\.wait_group|mbarrier\.arrive\.shared", compiled.asm["ptx"])
+    return {
+        "shared": compiled.metadata.shared,
+        "spilled": int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1]),
+        "warnings": re.findall(r"Potential Performance Loss.*", log.getvalue()),
+        "products": compiled.asm["ptx"].count("wgmma.mma_async"),
+        "early releases": list(zip(steps, steps[1:])).count(("wgmma.wait_group", "mbarrier.arrive.shared")),
+    }
+
+
+if __name__ == "__main__":
+    knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
+    found = {}
+    for name, make in SITES.items():
+        forward, backward = calls(make())
+        found[f"{name} forward"] = inspect(ForwardKernel(forward, forward_configs(forward)[0]))
+        if forward.recipe.attention.query.width <= 128:
+            found[f"{name} backward"] = inspect(BackwardKernel(backward, backward_configs(backward)[0]))
+    print(json.dumps(found), flush=True)
+    os._exit(0)  # newer Tritons list their bindings' leaks at exit

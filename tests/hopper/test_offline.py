@@ -1,0 +1,33 @@
+"""The kernels compile for sm_90 without a card, and compile well."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from inductor_ext.lowerings.problem import CARDS
+
+pytestmark = pytest.mark.core
+
+
+def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    command, root = [sys.executable, "-m", "tests.hopper.offline"], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = json.loads(done.stdout.splitlines()[-1])
+
+    assert len(kernels) == 11
+    for name, kernel in kernels.items():
+        assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name
+        assert kernel["products"] > 0, name
+        # ptxas says so when it serialises the products or ignores the division of registers.
+        assert kernel["warnings"] == [], name
+        # One thread releases a buffer for its whole group, so Triton must put a barrier after the product.
+        assert kernel["early releases"] == 0, name
+    assert kernels["causal forward"]["spilled"] <= 128
+    assert kernels["causal backward"]["spilled"] <= 256

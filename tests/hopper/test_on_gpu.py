@@ -1,0 +1,153 @@
+"""The Hopper kernels against float64, on a Hopper card."""
+
+import math
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from inductor_ext import lowerings
+from inductor_ext.lowerings import hopper, problem
+from inductor_ext.lowerings.hopper.backward import BackwardConfig
+from inductor_ext.lowerings.hopper.forward import ForwardConfig
+from tests.hopper.sites import check_on_hopper, make_site
+from tests.lowerings.harness import BF16, FP16, error, fused, plain
+from tests.lowerings.variants import VARIANTS
+
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]
+HALF = {"causal", "left_padding", "padding_dropout", "softcap", "learned_bias", "sinks"}
+LEARNED_PER_ROW = {"relative_table", "gathered_lines", "learned_divisor", "head_mask"}
+
+
+@pytest.fixture(autouse=True)
+def use_processors(monkeypatch, tmp_path):
+    """With few programs each runs many items, and its rings go round many times."""
+    card = problem.card_of(torch.device("cuda", 0))
+
+    def use(count):
+        monkeypatch.setattr(problem, "card_of", lambda device: replace(card, processors=count))
+
+    use(3)
+    monkeypatch.setenv("INDUCTOR_EXT_CACHE_DIR", str(tmp_path))
+    yield use
+    lowerings.clear_caches()
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_form(name):
+    number = list(VARIANTS).index(name)
+    width, dtype = (64, 128, 32, 128, 80)[number % 5], FP16 if name in HALF else BF16
+    queries, keys = ((333, 400), (512, 512), (401, 523), (200, 656))[number % 4]
+    site = make_site(name, "cuda", queries=queries, keys=keys, width=width, dtype=dtype)
+    if name in LEARNED_PER_ROW:
+        site.captured = [tensor.detach() for tensor in site.captured]
+    check_on_hopper(site)
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"),
+    [
+        ("offset_window", ForwardConfig(3, 128), BackwardConfig(64)),
+        ("bias_under_padding", ForwardConfig(2, 64), BackwardConfig(64)),
+        ("learned_bias", ForwardConfig(3, 64), BackwardConfig(128)),
+    ],
+)
+def test_other_configurations(name, forward, backward, monkeypatch):
+    monkeypatch.setattr(hopper, "forward_configs", lambda call: [forward])
+    monkeypatch.setattr(hopper, "backward_configs", lambda call: [backward])
+    assert check_on_hopper(make_site(name, "cuda", queries=700, keys=904)).name == forward.name
+
+
+def test_grouped_heads_whole_and_split(use_processors):
+    for processors in (1, 5, 132):
+        use_processors(processors)
+        lowerings.clear_caches()
+        check_on_hopper(make_site("additive_causal", "cuda", batch=(2, 4), kv_batch=(2, 1), width=128))
+
+
+def test_lengths_around_the_tiles_edges():
+    for queries, keys in [(33, 2), (65, 127), (191, 129), (193, 7), (129, 1025)]:
+        check_on_hopper(make_site("causal", "cuda", queries=queries, keys=keys, width=24, value_width=48))
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(256, 256), (192, 128)])
+def test_large_heads(width, value_width):
+    check_on_hopper(make_site("left_padding", "cuda", width=width, value_width=value_width).frozen())
+
+
+def test_operands_cut_from_one_projection():
+    site = make_site("causal", "cuda", batch=(2, 3, 2), queries=300, keys=300)
+    packed = torch.randn(2, 300, 3, 3, 2, 64, device="cuda", dtype=BF16)
+    site.query, site.key, site.value = (x.requires_grad_() for x in packed.permute(2, 0, 3, 4, 1, 5))
+    site.value = site.value.detach()[:1].expand(site.key.shape).requires_grad_()
+    check_on_hopper(site)
+
+
+@pytest.mark.parametrize("trained", ["query", "key"])
+def test_frozen_operands(trained):
+    site = make_site("dense", "cuda", batch=(), width=64 if trained == "key" else 128).frozen()
+    getattr(site, trained).requires_grad_()
+    check_on_hopper(site)
+
+
+def test_nans_and_huge_logits_stay_in_their_rows():
+    site = make_site("dense", "cuda")
+    with torch.no_grad():
+        site.query[0, 0, 70, 3] = math.nan
+        site.query[1, 2, 200] *= 2.0**15
+    check_on_hopper(site)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_offset_keys_and_values_leave_the_query_gradient_no_worse_than_eager(width):
+    site = make_site("dense", "cuda", queries=512, keys=512, width=width)
+    site.key, site.value = ((x.detach() + 8).requires_grad_() for x in (site.key, site.value))
+    want = plain(site, exact=True)["query"]
+    assert error(fused(site, only="hopper")["query"], want) <= error(plain(site, exact=False)["query"], want)
+
+
+def test_graph_replays_on_a_side_stream():
+    site = make_site("causal", "cuda")
+    kernels, inputs, outputs, gradients = check_on_hopper(site), site.inputs(), site.outputs(), site.gradients()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kernels.forward(inputs, outputs)
+        kernels.backward(inputs, outputs.saved, gradients)
+    for _ in range(3):
+        site.key.detach().normal_()
+        graph.replay()
+        want = plain(site, exact=True)
+        for name, got in {"out": outputs.out, "query": gradients.query, "key": gradients.key}.items():
+            assert error(got, want[name]) < 1e-2, name
+
+
+def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):
+    site = make_site("documents", "cuda", batch=(4, 8), queries=2048, keys=2048, width=128).frozen()
+    few = fused(site, only="hopper")["out"]
+    use_processors(132)
+    lowerings.clear_caches()
+    assert all(torch.equal(fused(site, only="hopper")["out"], few) for _ in range(10))
+
+
+MEMCHECK = """
+from tests.hopper.sites import make_site
+from tests.lowerings.harness import fused
+
+site = make_site("bias_under_padding", "cuda", queries=150, keys=200, width=40, kv_batch=(2, 1))
+assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
+site = make_site("top_k", "cuda", queries=150, keys=203, width=104)
+assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
+"""
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean_on_ragged_sizes(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor ends where its allocation does
+    command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=hopper", sys.executable, "-c", MEMCHECK]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[-3000:]

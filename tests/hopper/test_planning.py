@@ -1,0 +1,89 @@
+"""Which calls the Hopper kernels take, and how they lay them out. Nothing is compiled."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from inductor_ext.lowerings import hopper
+from inductor_ext.lowerings.hopper.backward import BackwardConfig, BackwardKernel
+from inductor_ext.lowerings.hopper.forward import ForwardConfig, ForwardKernel
+from tests.hopper.sites import calls, make_site
+
+pytestmark = pytest.mark.core
+
+
+def with_query(change):
+    site = make_site("dense")
+    site.query = change(site.query.detach()).requires_grad_()
+    return site
+
+
+def shifted(x):
+    return torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: make_site("dense", dtype=torch.float32), "bfloat16"),
+        (lambda: make_site("dense", width=20), "multiple of 8"),
+        (lambda: make_site("dense", queries=1), "queries"),
+        (lambda: make_site("dense", batch=(2, 2, 2, 2)), "batch axes"),
+        (lambda: with_query(shifted), "rows of Q"),
+        (lambda: with_query(lambda q: q.mT.contiguous().mT), "rows of Q"),
+        (lambda: with_query(lambda q: q[:, :, :1].expand(q.shape)), "rows of Q"),
+    ],
+)
+def test_calls_left_to_the_portable_kernels(make, reason):
+    forward, backward = calls(make())
+    assert reason in hopper.why_not_forward(forward)
+    assert reason in hopper.why_not_backward(backward)
+    assert hopper.forward_candidates(forward) == hopper.backward_candidates(backward) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: make_site("dense", width=256), "above 128"),
+        (lambda: make_site("head_mask"), "needs a gradient"),
+        (lambda: with_query(lambda q: q[:1]), "query is shared"),
+    ],
+)
+def test_calls_taken_only_forward(make, reason):
+    forward, backward = calls(make())
+    assert hopper.forward_candidates(forward)
+    assert reason in hopper.why_not_backward(backward)
+
+
+def test_no_backward_when_results_must_be_reproducible():
+    _, backward = calls(make_site("causal"))
+    assert hopper.backward_candidates(backward)
+    assert hopper.backward_candidates(replace(backward, deterministic=True)) == []
+
+
+@pytest.mark.parametrize(("keys", "fetched"), [(400, [0, 1]), (401, [])])
+def test_biases_are_copied_only_if_their_rows_are_aligned(keys, fetched):
+    forward, _ = calls(make_site("pair_bias", keys=keys))
+    assert [fetch.slot for fetch in ForwardKernel(forward, ForwardConfig(2, 128)).fetches("partial")] == fetched
+
+
+def test_full_tiles_copy_no_mask():
+    forward, backward = calls(make_site("additive_causal"))
+    for kernel in (ForwardKernel(forward, ForwardConfig(2, 128)), BackwardKernel(backward, BackwardConfig(64))):
+        assert (len(kernel.fetches("partial")), len(kernel.fetches("full"))) == (1, 0)
+
+
+@pytest.mark.parametrize(("processors", "share", "accumulates"), [(1, 4, False), (5, 2, True), (132, 1, True)])
+def test_grouped_heads_are_split_only_to_fill_the_card(processors, share, accumulates):
+    _, call = calls(make_site("causal", batch=(2, 4), kv_batch=(2, 1)))
+    kernel = BackwardKernel(replace(call, card=replace(call.card, processors=processors)), BackwardConfig(64))
+    assert (kernel.scalars["SHARE"], kernel.accumulates) == (share, accumulates)
+
+
+def test_other_sizes_need_no_other_kernel():
+    sources = set()
+    for batch, queries, keys in [((2, 3), 333, 400), ((5, 3), 70, 1000), ((300, 3), 129, 8)]:
+        forward, _ = calls(make_site("padding", batch=batch, queries=queries, keys=keys))
+        sources.add(ForwardKernel(forward, ForwardConfig(2, 128)).source())
+    assert len(sources) == 1
