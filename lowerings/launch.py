@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import textwrap
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -109,10 +110,17 @@ def _compile_once(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]
 
 def _interpreted(function: Any, programs: int, pointers: Sequence[str], values: Sequence[int]) -> Run:
     import numpy as np
+    from triton.runtime.interpreter import interpreter_builder as builder
 
     def run(tensors: Tensors) -> None:
-        with _interpreter_lock, np.errstate(all="ignore"):
-            function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
+        with _interpreter_lock, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Conversion of an array with ndim", DeprecationWarning)
+            # Its overflow checks take half of the interpreter's time, and report nothing outside debug mode.
+            options, builder.options = builder.options, replace(builder.options, sanitize_overflow=False)
+            try:
+                function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
+            finally:
+                builder.options = options
 
     return run
 
@@ -135,10 +143,12 @@ def bind(kernel: Kernel, programs: int, tensors: Tensors, scalars: Mapping[str, 
     compiled = _compile_once(text, kernel, kinds, target)
     if target.device.type != "cuda":  # compiled ahead of time, with no card to run on
         return lambda tensors: None
-    launch, index, current_stream = compiled[programs, 1, 1], target.device.index, torch._C._cuda_getCurrentRawStream
+    launch, index, current_stream = compiled.run, target.device.index, torch._C._cuda_getCurrentRawStream
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
 
     def run(tensors: Tensors) -> None:
-        launch(*[tensors[name].data_ptr() for name in pointers], *values, stream=current_stream(index))
+        addresses = [tensors[name].data_ptr() for name in pointers]
+        launch(programs, 1, 1, current_stream(index), *handles, *addresses, *values)
 
     return run
 

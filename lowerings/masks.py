@@ -131,10 +131,10 @@ class _Finder:
         return self.biases_may_mask or not per_head
 
 
-def split_score(attention: Attention, score: Expr) -> Split:
+def split_score(attention: Attention, score: Expr, limit: float = NEGLIGIBLE) -> Split:
     """A tensor added per head is taken for a bias if the site has another mask."""
     for biases_may_mask in (False, True):
-        found = _Finder(attention, biases_may_mask).split(score, NEGLIGIBLE)
+        found = _Finder(attention, biases_may_mask).split(score, limit)
         if found.masked != FALSE:
             return found
     return Split(FALSE, TRUE, score)

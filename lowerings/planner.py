@@ -11,9 +11,10 @@ from typing import Any
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import backward, captured, forward, launch, library
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, add_statistics
-from inductor_ext.lowerings.tuner import Tuner, is_capturing, is_tiny
+from inductor_ext.lowerings.tuner import Tuner, is_capturing, is_tiny, work
 
 QUICK = 2  # candidates of each family that are timed outside max-autotune
+SMALL_WORK = 2**32  # multiply-adds below which the number of launches can decide
 
 
 @dataclass
@@ -74,15 +75,26 @@ class Planner:
             plan.candidates.append({"pass": name, "name": other, "ms": ms, "chosen": other == chosen.name})
         return chosen
 
+    def _line_up(
+        self, fast: Sequence[Candidate], portable: Sequence[Candidate], spares: Sequence[Candidate], contested: bool
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """Candidates and spares. Beside a faster family, one portable kernel is built only where it may win."""
+        rivals = self._few(portable, int(contested) if fast else QUICK)
+        return [*fast, *rivals], [] if self.only else [*portable[len(rivals) : 1], *spares]
+
     def forward(self, call: Call) -> Plan:
         portable, spares = forward.candidates(call)
         hopper, stock = [], []
         if self._others_pay(call):
             hopper = self._few([_repaired(call, fast) for fast in _hopper(call, "forward_candidates")])
             stock = self._few([_repaired(call, fast) for fast in library.candidates(call)] if self.library else [])
+        is_split = portable[0].name.endswith("split")
+        contested = is_split or call.recipe.attention.query.width <= 64 or work(call) < SMALL_WORK
+        candidates, spares = self._line_up(hopper, portable, spares, contested)
+        if is_split:  # the better guess where there are too few queries to fill the card
+            candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
         plan = Plan()
-        candidates = [*hopper, *self._few(portable, 1 if hopper else QUICK), *stock]
-        plan.name = self._add(plan, call, "forward", candidates, [] if self.only else spares).name
+        plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name
         return plan
 
     def backward(self, call: Call) -> Plan:
@@ -96,13 +108,12 @@ class Planner:
             keys = [self._add(plan, call, "backward keys", keys, small_keys)]
             plan.steps.clear()
         join = partial(backward.joined, call)
-        spares = [*map(join, small_queries or queries * 3, small_keys or keys * 3)]
-        spares.append(join([*queries, *small_queries][-1], [*keys, *small_keys][-1]))
-        candidates = [*hopper, *self._few([*map(join, queries, keys)], 1 if hopper else QUICK)]
-        plan.name = self._add(plan, call, "backward", candidates, [] if self.only else spares).name
+        portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
+        candidates, spares = self._line_up(hopper, portable, spares, work(call) < SMALL_WORK)
+        plan.name = self._add(plan, call, "backward", candidates, spares).name
         for slot in call.recipe.tile_slots:
             if f"DT{slot}" in call.tensors:
                 options, spares = captured.pair_candidates(call, slot)
-                self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:1], spares)
+                self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:QUICK], spares)
         plan.steps.append(captured.build_lines(call))
         return plan

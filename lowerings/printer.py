@@ -234,7 +234,7 @@ class Printer:
             return self.emit(apply("pow", *map(index, value.args)))
         # Scalars first, then each axis, so that as few operations as possible touch a whole tile.
         parts = sorted(value.args, key=lambda part: (part.has(QUERY) + 2 * part.has(KEY), str(part)))
-        op = {sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum"}[value.func]
+        op = {sympy.Add: "add", sympy.Mul: "mul"}[value.func]
         return self.emit(apply(op, index(value.func(*parts[:-1])), index(parts[-1])))
 
     def _convert(self, node: Expr) -> str:

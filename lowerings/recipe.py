@@ -68,6 +68,15 @@ class Recipe:
         return 1 / (1 - self.attention.dropout) if self.attention.dropout < 1 else 0.0
 
     @cached_property
+    def skips_minus_infinity(self) -> bool:
+        """Whether all that the mask rules out is at -inf, and so counts for nothing in hard rows either."""
+        partial = self.logits["partial"]
+        return (
+            masks.split_score(self.attention, partial, -math.inf).masked
+            == masks.split_score(self.attention, partial).masked
+        )
+
+    @cached_property
     def scaled_score(self) -> Expr:
         return algebra.scaled_score(self.logits["careful"])
 

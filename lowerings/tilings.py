@@ -30,37 +30,37 @@ def _table(text: str) -> list[Tiling]:
     return [Tiling(*map(int, entry.replace("x", " ").split())) for entry in text.split(",")]
 
 
-# By pass, then by the widest operand that the row serves. Entries are "outer x inner, warps, stages".
+# By pass, then by the widest operand that the row serves. Entries are "outer x inner, warps, stages[, registers]".
 HALF = {
     "forward": {
-        64: _table("128x64 4 3, 64x64 4 3, 128x128 4 3, 128x64 8 3, 64x128 4 3, 128x128 8 3"),
-        128: _table("128x128 8 3, 128x64 8 3, 64x64 4 3, 128x128 8 2, 128x64 4 3, 64x128 4 2"),
+        64: _table("64x64 4 3 128, 128x64 4 3, 128x64 8 3 128, 64x64 4 3, 128x128 4 3, 128x128 8 3"),
+        128: _table("128x128 8 3, 128x64 8 3, 64x64 4 3, 128x128 8 2, 128x64 4 3"),
         256: _table("128x64 8 2, 64x32 4 3, 128x32 8 3, 64x64 4 2"),
         512: _table("32x32 8 2, 16x32 4 2"),
     },
     "queries": {
-        64: _table("64x64 4 3, 128x64 8 3, 128x64 4 3, 128x32 4 3, 64x128 4 3"),
-        128: _table("128x64 8 3, 64x64 4 2, 128x128 8 2, 64x32 4 3, 128x32 8 3"),
+        64: _table("64x64 4 3, 128x64 8 3 128, 128x64 4 3, 64x64 4 2 128"),
+        128: _table("128x64 8 3, 64x64 4 2, 128x128 8 2, 128x32 8 3"),
         256: _table("128x32 8 2, 64x32 4 2, 64x64 4 2"),
         512: _table("32x32 8 1, 16x32 4 1"),
     },
     "keys": {
-        64: _table("64x64 4 3, 128x64 8 3, 128x32 4 3, 64x32 4 3, 64x128 4 2"),
-        128: _table("128x64 8 3, 64x64 4 2, 128x32 8 3, 64x32 4 3, 128x64 8 2"),
+        64: _table("64x64 4 3, 64x64 4 2 168, 128x64 8 3, 128x32 4 3"),
+        128: _table("128x64 8 3, 64x64 4 2, 128x32 8 3, 64x32 4 3"),
         256: _table("64x64 8 2, 64x32 8 2, 32x32 4 2"),
         512: _table("16x32 8 1, 16x16 4 1"),
     },
-    "pairs": {128: _table("64x64 4 3, 128x64 8 3, 64x128 4 2"), 512: _table("32x32 4 2")},
-    "decode": {128: _table("16x64 4 3, 16x128 4 3, 16x64 2 4, 16x32 2 4"), 512: _table("16x32 4 3, 16x64 4 2")},
+    "pairs": {128: _table("128x64 8 3, 64x64 4 3, 64x64 4 3 168"), 512: _table("32x32 4 2")},
+    "decode": {128: _table("16x64 4 3, 16x64 4 2, 16x128 4 3, 16x64 2 4"), 512: _table("16x32 4 3, 16x64 4 2")},
 }
 SINGLE = {
     "forward": {
-        64: _table("128x64 8 2, 64x64 4 2, 128x32 8 3, 64x32 4 2"),
-        128: _table("128x32 8 2, 64x32 4 2"),
+        64: _table("64x64 4 1, 128x64 8 2, 64x64 4 2"),
+        128: _table("128x32 8 2, 64x32 4 1"),
         512: _table("32x16 4 1, 16x16 4 1"),
     },
-    "queries": {64: _table("128x32 8 2, 64x32 4 2, 64x64 4 2"), 128: _table("64x32 4 1"), 512: _table("16x16 4 1")},
-    "keys": {64: _table("128x32 8 2, 64x32 4 2, 64x64 4 2"), 128: _table("64x16 4 1"), 512: _table("16x16 8 1")},
+    "queries": {64: _table("128x64 8 2, 64x32 4 2, 64x64 4 1"), 128: _table("64x32 4 1"), 512: _table("16x16 4 1")},
+    "keys": {64: _table("128x64 8 1, 64x32 4 1, 64x64 4 1"), 128: _table("64x16 4 1"), 512: _table("16x16 8 1")},
     "pairs": {128: _table("64x64 4 1"), 512: _table("16x16 4 1")},
     "decode": {128: _table("16x32 4 2, 16x64 4 2"), 512: _table("16x16 4 1")},
 }
@@ -148,6 +148,6 @@ def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
 
 
 def spares(tiling: Tiling) -> list[Tiling]:
-    """What to fall back on if a tiling turns out not to fit."""
-    smaller = [replace(option, partial_stages=1) for option in _smaller(tiling)]
-    return list(dict.fromkeys([*smaller[:1], *smaller[2:3], *smaller[-1:]]))
+    """Three ever smaller tilings to fall back on, if one turns out not to fit."""
+    ladder = [replace(option, partial_stages=1) for option in (tiling, *_smaller(tiling))]
+    return [ladder[min(step, len(ladder) - 1)] for step in (1, 3, len(ladder))]

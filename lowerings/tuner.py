@@ -18,7 +18,7 @@ from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors
 from inductor_ext.lowerings.tuning_cache import Timings
 
 # Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
-TINY_WORK, TINY_BYTES = 2**29, 2**25
+TINY_WORK, TINY_BYTES = 2**30, 2**25
 PROGRESS_AFTER = 5.0  # seconds
 
 
@@ -27,9 +27,13 @@ def bucket(positions: int, queries: int, keys: int) -> tuple[int, ...]:
     return tuple((size - 1).bit_length() for size in (positions, queries, keys))
 
 
+def work(call: Call) -> int:
+    """Multiply-adds of the scores."""
+    return call.positions * call.queries * call.keys * call.recipe.attention.query.width
+
+
 def is_tiny(call: Call) -> bool:
-    work = call.positions * call.queries * call.keys * call.recipe.attention.query.width
-    return work < TINY_WORK and 2 * call.tensors["K"].numel() * call.tensors["K"].element_size() < TINY_BYTES
+    return work(call) < TINY_WORK and 2 * call.tensors["K"].numel() * call.tensors["K"].element_size() < TINY_BYTES
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -37,7 +41,9 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def can_time(call: Call) -> bool:
-    return call.capability != 0 and call.device.type == "cuda" and not is_capturing(call.device) and not is_tiny(call)
+    """Not under deterministic algorithms either: kernels differ in their last bits, and timings between runs."""
+    is_real = call.capability != 0 and call.device.type == "cuda"
+    return is_real and not (call.deterministic or is_capturing(call.device) or is_tiny(call))
 
 
 def density(call: Call) -> tuple[int, int]:
@@ -68,7 +74,9 @@ def measure(runs: Mapping[str, Run], tensors: Tensors, budget_ms: float = 20.0) 
         end.synchronize()
         return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
 
-    return rounds(max(1, min(25, round(budget_ms / max(min(rounds(1).values()), 1e-3)))))
+    first = rounds(1)  # holds the costs of a first launch
+    quickest = max(min(first.values()), 1e-3)
+    return first if quickest > 5 * budget_ms else rounds(max(3, min(25, round(budget_ms / quickest))))
 
 
 @dataclass

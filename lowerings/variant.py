@@ -88,6 +88,12 @@ class Context:
         is_ragged = kind == "careful" or (kind == "partial" and self.v.ragged)
         return self.code.tile(kind, f"{self.inner} < {self.inner_length}" if is_ragged else None)
 
+    def pair_tile(self, kind: str) -> Tile:
+        """Nothing is summed across its lanes, so only its loads need to know where the keys end."""
+        tile = self.code.tile(kind, "j < NK")
+        tile.ok = None
+        return tile
+
     def target(self, gradient: str) -> str | None:
         return next((name for name in self.v.targets if name[1] == gradient[1]), None)
 
