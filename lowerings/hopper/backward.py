@@ -35,8 +35,9 @@ def backward_configs(call: Call) -> list[BackwardConfig]:
     """Best guess first."""
     if backward_width(call) > 64:
         return [BackwardConfig(64)]
-    steps = (64, 128) if call.recipe.attention.dropout else (128, 64)
-    return [BackwardConfig(step) for step in steps[: 1 + call.thorough]]
+    steps = (64, 128) if call.recipe.attention.dropout else (128, 64)  # dropout spills registers at 128
+    configs = sorted(map(BackwardConfig, steps), key=lambda config: BackwardKernel(call, config).lacks_room)
+    return configs if call.thorough else configs[:1]
 
 
 class BackwardKernel(Kernel):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from inductor_ext.lowerings.algebra import on_both_axes
+from inductor_ext.lowerings.hopper.fetch import fetch_of
 from inductor_ext.lowerings.hopper.tiles import is_addressable, strides_of
 from inductor_ext.lowerings.problem import STRIDED, Call
 
@@ -27,6 +29,17 @@ def why_not_forward(call: Call) -> str | None:
     for name, tensor in call.tensors.items():
         if name in STRIDED and not (is_addressable(tensor, strides_of(tensor)) and _has_own_rows(tensor)):
             return f"the rows of {name} are not contiguous, distinct and aligned to 16 bytes"
+    return _why_not_captured(call)
+
+
+def _why_not_captured(call: Call) -> str | None:
+    """Consumers have no registers to spare for loading whole tiles, which only pays at the edge of a mask."""
+    recipe = call.recipe
+    if any(node.op == "load" and on_both_axes(node) for node in recipe.weight.walk()):
+        return "a tensor applied after the softmax varies with both the query and the key"
+    for slot in recipe.slots("full"):
+        if on_both_axes(recipe.loads[slot]) and not fetch_of(call, slot, "j", 128, 2):
+            return "a bias is gathered, or its rows are not contiguous and aligned to 16 bytes"
     return None
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from inductor_ext.lowerings.hopper.tiles import Block, Tiles, is_addressable, make_tiles, strides_of
 from inductor_ext.lowerings.problem import Call
 
@@ -22,8 +24,13 @@ class Fetch:
 
 
 def fetch_of(call: Call, slot: int, inner: str, step: int, groups: int) -> Fetch | None:
+    tiles = captured_tiles(call, slot, call.tensors[f"T{slot}"], inner, step)
+    return tiles and Fetch(slot, tiles, groups if len(tiles.block) > 1 else 1)
+
+
+def captured_tiles(call: Call, slot: int, tensor: Tensor, inner: str, step: int) -> Tiles | None:
     """How to copy a tensor that is indexed plainly and varies along `inner`, the position that steps advance."""
-    axes, tensor = call.recipe.direct_axes(slot), call.tensors[f"T{slot}"]
+    axes = call.recipe.direct_axes(slot)
     if axes is None or inner not in axes:
         return None
     batch_axes = [axis for axis in axes if axis and axis not in ("i", "j")]
@@ -40,5 +47,4 @@ def fetch_of(call: Call, slot: int, inner: str, step: int, groups: int) -> Fetch
         return None
     shape = [call.batch[int(axis[1:])] for axis in batch_axes]
     shape += [call.queries if axis == "i" else call.keys for axis in tile_axes]
-    tiles = make_tiles(f"F{slot}", f"T{slot}", buffer, shape, strides, batch_axes)
-    return Fetch(slot, tiles, 1 if is_vector else groups)
+    return make_tiles(f"F{slot}", f"T{slot}", buffer, shape, strides, batch_axes)

@@ -27,15 +27,15 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
     """Best guess first."""
     attention = call.recipe.attention
     width = padded_width(max(attention.query.width, attention.value.width))
-    if width > 128:
-        return [ForwardConfig(2, 64)]
-    configs = [ForwardConfig(2, 128), *[ForwardConfig(2, 64)] * call.thorough]
-    if width > 64 or call.recipe.mask is not None:  # the block map has no rows of 192
-        return configs
-    # A third group hides more of the softmax, but its copy of a long score no longer fits the instruction cache.
-    if not attention.dropout and not call.recipe.loads:
-        return [ForwardConfig(3, 128), *configs]
-    return configs + [ForwardConfig(3, 128), ForwardConfig(3, 64)] * call.thorough
+    configs, count = [ForwardConfig(2, 128)] * (width <= 128) + [ForwardConfig(2, 64)], 1
+    if width <= 64 and call.recipe.mask is None:  # the block map has no rows of 192
+        # A third group hides more of the softmax, but its copy of a long score overflows the instruction cache.
+        if attention.dropout or call.recipe.loads:
+            configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
+        else:
+            configs, count = [ForwardConfig(3, 128), *configs], 2
+    configs.sort(key=lambda config: ForwardKernel(call, config).lacks_room)
+    return configs if call.thorough else configs[:count]
 
 
 class ForwardKernel(Kernel):

@@ -76,9 +76,9 @@ class Kernel:
         self.stages = Stages()
 
     def read_arguments(self, outer_ok: str | None, inner_ok: str | None) -> None:
-        """Set up the printer, given the conditions under which each position is real, and pass what it reads."""
-        self.code, self._inner_ok = TileCode(self.recipe, "gl", outer=self.outer, ok=outer_ok), inner_ok
-        for name in self.code.arguments:
+        """Pass what the score reads, given the conditions under which each position is real."""
+        self._outer_ok, self._inner_ok = outer_ok, inner_ok
+        for name in TileCode(self.recipe).arguments:
             if name in self.call.tensors:
                 self.pointers[name] = self.call.tensors[name]
             else:
@@ -98,12 +98,16 @@ class Kernel:
         raise NotImplementedError
 
     def fit(self, wishes: Iterable[str]) -> None:
-        """Add a stage to each of the named rings in turn, where shared memory allows."""
+        """Add a stage to each of the named rings in turn, where shared memory allows.
+
+        If even the shallowest rings do not fit, the largest fetches are left to the consumers.
+        """
 
         def fits(stages: Stages) -> bool:
             fetched = stages.fetch * sum(fetch.bytes for fetch in self._fetches)
             return self.shared_bytes(stages) + fetched + RESERVED_BYTES <= self.call.card.shared_memory
 
+        self.lacks_room = not fits(self.stages)
         while self._fetches and not fits(self.stages):
             self._fetches.remove(max(self._fetches, key=lambda fetch: fetch.bytes))
         for ring in wishes:
@@ -184,6 +188,7 @@ class Kernel:
         return " | ".join(f"({condition})" for condition in self.partial_conditions(n))
 
     def source(self) -> str:
+        self.code = TileCode(self.recipe, "gl", outer=self.outer, ok=self._outer_ok)
         return render(self.direction, k=self)
 
     def launcher(self) -> Launcher:
