@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import lru_cache, reduce
 
 import sympy
 import torch
@@ -60,6 +60,11 @@ def add(a: Expr, b: Expr) -> Expr:
 
 
 def sub(a: Expr, b: Expr) -> Expr:
+    """Subtracting a mask that is spelled with constants becomes adding one."""
+    if b.op == "mul" and (factor := number(b.args[1])) is not None:
+        return add(a, mul(b.args[0], const(-factor)))
+    if b.op == "where" and None not in (values := [number(arg) for arg in b.args[1:]]):
+        return add(a, where(b.args[0], *(const(0.0 - (value or 0.0)) for value in values)))
     return a if b == ZERO else apply("sub", a, b)
 
 
@@ -117,6 +122,7 @@ def split_terms(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
     return None if of_key.has(QUERY) else (sympy.Add(*terms) - of_key, of_key)
 
 
+@lru_cache(maxsize=4096)
 def without_absorb(node: Expr) -> Expr:
     """Drop the roundings that only touch logits far below the maximum of any row that the fast path keeps."""
     if node.op == "absorb":
@@ -143,9 +149,9 @@ def peel_factor(node: Expr) -> tuple[Expr, float]:
     return node, 1.0
 
 
-def scaled_score(expr: Expr) -> Expr:
-    """The constant multiple of the raw score through which `expr` reads it, or else the raw score."""
+def scaled_score(expr: Expr) -> tuple[Expr, float]:
+    """The one multiple of the raw score through which `expr` reads it, and its factor. It may be the score itself."""
     users = [node for node in expr.walk() if SCORE in node.args]
-    if len(users) == 1 and users[0].op == "mul" and tame(number(users[0].args[1]) or 0.0):
-        return users[0]
-    return SCORE
+    if len(users) == 1 and users[0].op == "mul" and tame(factor := number(users[0].args[1]) or 0.0):
+        return users[0], factor
+    return SCORE, 1.0

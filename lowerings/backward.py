@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -118,7 +118,7 @@ def around_fast_path(call: Call, fast: Candidate) -> Candidate:
         tensors["DQ32"] = torch.empty(shape, dtype=torch.float32, device=device)
 
     def build() -> Run:
-        builders = [
+        builders: list[Callable[[], Run]] = [
             partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator),
             fast.build,
             partial(build_queries, call, repair_tiling(call, "queries", call.queries), "repair"),

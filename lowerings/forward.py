@@ -43,10 +43,28 @@ def _splits(call: Call, programs: int, tiling: Tiling) -> int:
     return max(1, min(wanted, call.keys // 256, 64))
 
 
+def _screens(call: Call) -> dict[str, int]:
+    return {"SCREENS": min(4 * call.processors, 512) if call.capability else 2}
+
+
+def build_screen(call: Call) -> Run:
+    """Bounds the scores, for a recipe with a `score_limit`."""
+    scalars, device = _screens(call), call.device
+    rows = min(128, 8192 // padded(call.recipe.attention.query.width))
+    variant = variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1))
+    kernel = bind(call, variant, scalars["SCREENS"], scalars)
+
+    def run(tensors: Tensors) -> None:
+        tensors["NORMS"] = torch.empty(2 * scalars["SCREENS"], dtype=torch.float32, device=device)
+        kernel(tensors)
+
+    return run
+
+
 def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
     group = 1 if packed is None else call.batch[packed]
     positions = call.positions // group
-    scalars = {**schedule(call, positions, ("K", "V")), "SPLITS": splits}
+    scalars = {**schedule(call, positions, ("K", "V")), **_screens(call), "SPLITS": splits}
 
     def stage(name: str, tiling: Tiling, copies: int = 1) -> Run:
         programs = positions * ceil_div(call.queries * group, tiling.outer) * copies
@@ -91,5 +109,8 @@ def build_repair(call: Call) -> Run:
     tiling = repair_tiling(call, "forward", call.queries)
     programs, scalars = repair_grid(call, call.positions * ceil_div(call.queries, tiling.outer))
     return bind(
-        call, variant_for(call, "forward", "repair", tiling), programs, {**scalars, "POSITIONS": call.positions}
+        call,
+        variant_for(call, "forward", "repair", tiling),
+        programs,
+        {**scalars, **_screens(call), "POSITIONS": call.positions},
     )

@@ -48,7 +48,8 @@ def _meaning(call: Call) -> tuple[bool, float] | None:
 
 def _build(fused: Fused, rank: int, causal: bool, scale: float) -> Run:
     def run(tensors: Tensors) -> None:
-        out, lse = fused(*(_as_heads(tensors[name], rank) for name in "QKV"), causal, scale)
+        q, k, v = (_as_heads(tensors[name], rank) for name in "QKV")
+        out, lse = fused(q, k, v, causal, scale)
         tensors["OUT"].copy_(out.view(tensors["OUT"].shape))
         # The log-sum-exp is near enough to the maximum to tell the repair which rows are hard.
         torch.mul(lse.view(tensors["MAX"].shape), LOG2E, out=tensors["MAX"])

@@ -7,13 +7,13 @@ from functools import cache
 
 import torch
 
-from inductor_ext.ir import Attention
+from inductor_ext.ir import Attention, Expr
 from inductor_ext.lowerings.launch import ELEMENTS
 from inductor_ext.lowerings.problem import interpreting
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 256, 512
 MAX_CAPTURED = 16
-MAX_NODES = 400
+MAX_NODES, MAX_DEPTH = 400, 100
 OPERAND_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -51,7 +51,11 @@ def unsupported(attention: Attention, device: torch.device | None) -> str | None
     for tensor in attention.captured:
         if tensor.dtype not in ELEMENTS:
             return f"the score reads a tensor of {tensor.dtype}, which kernels cannot load"
-    nodes = len({node for expr in attention.expressions for node in expr.walk()})
-    if nodes > MAX_NODES:
-        return f"the score's expression size is {nodes} operations, past the limit of {MAX_NODES}"
+    depths: dict[Expr, int] = {}
+    for node in (node for expr in attention.expressions for node in expr.walk()):
+        depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
+    if len(depths) > MAX_NODES:
+        return f"the score's expression size is {len(depths)} operations, past the limit of {MAX_NODES}"
+    if (depth := max(depths.values())) > MAX_DEPTH:
+        return f"the score's expression size is {depth} operations in a row, past the limit of {MAX_DEPTH}"
     return None if device is None else _of_device(device)

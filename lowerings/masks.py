@@ -17,6 +17,8 @@ from inductor_ext.lowerings.algebra import FALSE, ROUNDINGS, TRUE, ZERO, both, e
 NEGLIGIBLE = -4096.0
 # A term at or below this stays negligible whatever score or bias is added to it.
 OVERWHELMING = -1e30
+# A term at or below SOFT stays negligible if it is added to a score no larger than SOFT_SCORE.
+SOFT, SOFT_SCORE = -8192.0, 4096.0
 HALF_MIN = torch.finfo(torch.float16).min
 
 
@@ -57,6 +59,23 @@ class Split:
     plain: Expr  # equals the whole expression wherever `clear` holds
 
 
+def _conjuncts(node: Expr) -> list[Expr]:
+    if node.op == "not" and node.args[0].op == "or":
+        return [term for arg in node.args[0].args for term in _conjuncts(negate(arg))]
+    return [term for arg in node.args for term in _conjuncts(arg)] if node.op == "and" else [node]
+
+
+def _kept_where(keep: Expr, inner: Split, fill: Expr) -> Split:
+    """`inner` where `keep` holds, and elsewhere a fill that rules the key out."""
+    masked, terms, plain = either(negate(keep), inner.masked), _conjuncts(keep), inner.plain
+    if plain.varies or fill.op != "const" or plain.symbols & {QUERY, KEY} != {KEY}:
+        return Split(masked, both(keep, inner.clear), plain)
+    # Full tiles add a bias per key anyway, so conditions on the key alone can ride along in it, as top-k's do.
+    riders = [term for term in terms if QUERY not in term.symbols]
+    others = [term for term in terms if QUERY in term.symbols]
+    return Split(masked, both(*others, inner.clear), algebra.where(both(*riders), plain, fill))
+
+
 class _Finder:
     """Walks from the logit towards the score, tracking how low a term must be to rule its key out."""
 
@@ -81,12 +100,11 @@ class _Finder:
             return Split(either(a.masked, b.masked), both(a.clear, b.clear), algebra.add(a.plain, b.plain))
         if node.op in (*ROUNDINGS, "detach"):
             return self._through(node, limit)
-        if self._may_be_mask(node):
+        if self._may_be_mask(node, limit):
             return Split(apply("le", node, const(limit)), apply("eq", node, ZERO), ZERO)
-        if node.op == "sub" and (value := number(node.args[1])) is not None:
-            return self._through(node, limit + min(value, 0.0))
         if node.op == "sub":
-            return self._subtract(node, min(limit, self.overwhelming))
+            value = number(node.args[1])
+            return self._through(node, min(limit, self.overwhelming) if value is None else limit + min(value, 0.0))
         if node.op == "mul" and (value := number(node.args[1])) is not None and value > 0:
             return self._through(node, limit / value)
         if node.op in ("maximum", "clamp_min") and (value := number(node.args[1])) is not None and value <= limit:
@@ -100,23 +118,17 @@ class _Finder:
         plain = Expr(node.op, node.dtype, (inner.plain, *node.args[1:]), node.value)
         return Split(inner.masked, inner.clear, algebra.fold(plain))
 
-    def _subtract(self, node: Expr, limit: float) -> Split:
-        a, b = self.split(node.args[0], limit), node.args[1]
-        if not self._may_be_mask(b):
-            return Split(a.masked, a.clear, algebra.sub(a.plain, b))
-        return Split(either(a.masked, apply("ge", b, const(-limit))), both(a.clear, apply("eq", b, ZERO)), a.plain)
-
     def _select(self, node: Expr, limit: float) -> Split:
         condition = node.args[0]
         a, b = (self.split(arg, limit) for arg in node.args[1:])
         if a.masked == TRUE:
-            return Split(either(condition, b.masked), both(negate(condition), b.clear), b.plain)
+            return _kept_where(negate(condition), b, node.args[1])
         if b.masked == TRUE:
-            return Split(either(negate(condition), a.masked), both(condition, a.clear), a.plain)
+            return _kept_where(condition, a, node.args[2])
         masked = either(both(condition, a.masked), both(negate(condition), b.masked))
         return Split(masked, both(a.clear, b.clear), algebra.where(condition, a.plain, b.plain))
 
-    def _may_be_mask(self, node: Expr) -> bool:
+    def _may_be_mask(self, node: Expr, limit: float) -> bool:
         """Whether a term's values are worth a look at run time: a stored tensor, or a multiple of a huge constant."""
         if node.varies or node.dtype != FLOAT or KEY not in node.symbols:
             return False
@@ -124,7 +136,7 @@ class _Finder:
         if any(self.attention.captured[part.value].needs_grad for part in loads):
             return False
         if node.op == "mul":
-            return abs(number(node.args[1]) or 0.0) >= -self.overwhelming
+            return abs(number(node.args[1]) or 0.0) >= -limit
         if node.op != "load" or any(algebra.on_both_axes(arg) for arg in node.args):
             return False
         per_head = any(batch_axis(axis) in node.symbols for axis in range(1, self.attention.batch_rank))
@@ -138,6 +150,15 @@ def split_score(attention: Attention, score: Expr, limit: float = NEGLIGIBLE) ->
         if found.masked != FALSE:
             return found
     return Split(FALSE, TRUE, score)
+
+
+def split_soft(attention: Attention, score: Expr) -> Split | None:
+    """For a scaled score plus a mask of huge but not overwhelming constants. It holds for scores within SOFT_SCORE."""
+    scaled = algebra.scaled_score(score)[0]
+    if score.op != "add" or scaled not in score.args:
+        return None
+    found = _Finder(attention, False).split(score.args[score.args[0] == scaled], SOFT)
+    return Split(found.masked, found.clear, scaled) if found.masked != FALSE and found.plain == ZERO else None
 
 
 def without_fill(score: Expr) -> Expr:

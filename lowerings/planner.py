@@ -93,7 +93,7 @@ class Planner:
         candidates, spares = self._line_up(hopper, portable, spares, contested)
         if is_split:  # the better guess where there are too few queries to fill the card
             candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
-        plan = Plan()
+        plan = Plan(steps=[forward.build_screen(call)] if call.recipe.score_limit else [])
         plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name
         return plan
 

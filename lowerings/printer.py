@@ -20,6 +20,7 @@ from inductor_ext.lowerings.recipe import plain_axis
 
 BLOCK = 128  # the side of a block of the block map; no tile crosses one
 NARROW = 2**22  # unless a call is wide, positions and parameters are smaller than this
+DEEP = 40
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "trunc_divide": "//", "fmod": "%"},
     **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
@@ -101,6 +102,7 @@ class Printer:
     # For integers held as int32, a bound on their size.
     sizes: dict[str, float] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
+    depth: int = 0
     counter: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def fork(self, **bounds: str | None) -> Printer:
@@ -124,11 +126,22 @@ class Printer:
     def emit(self, node: Expr) -> str:
         """The name of a variable that holds `node`."""
         if node not in self.names:
-            self.names[node] = self._print(node)
+            self.depth += 1
+            if self.depth == DEEP:  # operands first, so that a long chain cannot exhaust the stack
+                for part in node.walk():
+                    self.emit(part)
+            else:
+                self.names[node] = self._as_mask(node, self._print(node))
+            self.depth -= 1
         return self.names[node]
 
+    def _as_mask(self, node: Expr, name: str) -> str:
+        """The interpreter broadcasts a comparison of float scalars as floats, which `&` refuses."""
+        if self.dialect.interpreted and node.dtype == BOOL and any(arg.dtype == FLOAT for arg in node.args):
+            return self.let(f"tl.where({name}, 1, 0) != 0")
+        return name
+
     def _print(self, node: Expr) -> str:
-        ns = self.dialect.ns
         if node.op == "tanh" and self.dialect.fast_tanh:
             return self.let(self.dialect.assembly("tanh.approx.f32 $0, $1;", "=f,f", [self.emit(node.args[0])]))
         if (simpler := spelled_out(node)) is not None:
@@ -249,7 +262,7 @@ class Printer:
                 return self.let(f"{x}.to({ns}.int32)", 1)
             return self.let(f"{x} != 0" if node.dtype == BOOL else f"{x}.to({ns}.{type_name(node.dtype)})")
         if node.op == "wrap":
-            return self._held(f"{x}.to({ns}.{type_name(node.value)})", node.value)
+            return self.held(f"{x}.to({ns}.{type_name(node.value)})", node.value)
         nearest = self.dialect.widen(self.dialect.narrow(x, node.value), node.value)
         return self.let(nearest if node.op == "round_to" else f"{ns}.where({x} <= {ABSORB_BELOW}, {nearest}, {x})")
 
@@ -260,7 +273,7 @@ class Printer:
         a, b = node.value.args
         return index(a), index(b)
 
-    def _held(self, text: str, dtype: torch.dtype) -> str:
+    def held(self, text: str, dtype: torch.dtype) -> str:
         """Elements of a tensor's own type, in the type in which expressions hold them."""
         ns = self.dialect.ns
         if dtype.is_floating_point:
@@ -271,13 +284,10 @@ class Printer:
             return self.let(f"{text}.to({ns}.int64)")
         return self.let(f"{text}.to({ns}.int32)", min(2 ** (8 * dtype.itemsize), 2**31 - 1))
 
-    held = _held
-
     def address(self, node: Expr, base: str) -> tuple[str, str]:
         """The pointers of a load into the tensor `base`, and the condition under which they are real, or ""."""
-        pointer, conditions = base, []
-        read = names_in(node)
-        conditions += dict.fromkeys(text for name, text in self.bounds.items() if name in read)
+        pointer, read = base, names_in(node)
+        conditions = [text for name, text in self.bounds.items() if name in read]
         by_shape = sorted(enumerate(node.args), key=lambda pair: (QUERY in pair[1].symbols, KEY in pair[1].symbols))
         for dim, arg in by_shape:
             if arg == index(0):
@@ -293,4 +303,4 @@ class Printer:
     def _load(self, node: Expr) -> str:
         pointer, real = self.address(node, f"T{node.value}")
         mask = f", mask={real}, other=0" if real else ""
-        return self._held(f"{self.dialect.ns}.load({pointer}{mask})", self.dtypes[node.value])
+        return self.held(f"{self.dialect.ns}.load({pointer}{mask})", self.dtypes[node.value])

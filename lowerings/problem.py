@@ -62,7 +62,8 @@ def card_of(device: torch.device) -> Card:
         return CARDS[0]
     found = torch.cuda.get_device_properties(device)
     capability = found.major * 10 + found.minor
-    return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(found.name, capability, found.multi_processor_count, shared_memory)
 
 
 @dataclass(frozen=True)

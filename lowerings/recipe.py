@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from inductor_ext.ir import KEY, QUERY, SCORE, Attention, Expr
+from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.lowerings import algebra, masks
 
 LOG2E = math.log2(math.e)
@@ -26,8 +26,10 @@ class Recipe:
     # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
     logits: dict[str, Expr]
     # At most one of these is set.
-    mask: masks.Mask | None
-    band: masks.Band | None
+    mask: masks.Mask | None = None
+    band: masks.Band | None = None
+    # If set, skipping is safe only while no |q| * |k| exceeds it. Otherwise all rows are hard.
+    score_limit: float | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -70,20 +72,14 @@ class Recipe:
     @cached_property
     def skips_minus_infinity(self) -> bool:
         """Whether all that the mask rules out is at -inf, and so counts for nothing in hard rows either."""
-        partial = self.logits["partial"]
-        return (
-            masks.split_score(self.attention, partial, -math.inf).masked
-            == masks.split_score(self.attention, partial).masked
-        )
+        limits = (-math.inf, masks.NEGLIGIBLE)
+        exact, loose = (masks.split_score(self.attention, self.logits["partial"], limit).masked for limit in limits)
+        return exact == loose and self.score_limit is None
 
     @cached_property
-    def scaled_score(self) -> Expr:
-        return algebra.scaled_score(self.logits["careful"])
-
-    @property
     def score_scale(self) -> float:
         """The constant that score gradients leave out, to be applied once to dQ and dK."""
-        return 1.0 if self.scaled_score == SCORE else self.scaled_score.args[1].value
+        return algebra.scaled_score(self.logits["careful"])[1]
 
     def _learned(self, *exprs: Expr) -> list[int]:
         read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}
@@ -143,8 +139,11 @@ def _recipe(attention: Attention, exact: bool) -> Recipe:
     score = algebra.fold(attention.score)
     fast = algebra.without_absorb(score)
     split = masks.split_score(attention, fast)
+    soft = masks.split_soft(attention, fast) if split.masked == algebra.FALSE else None
+    split = soft or split
     logits = {"careful": score, "partial": fast, "full": split.plain}
     if split.masked == algebra.FALSE:
-        return Recipe(attention, exact, logits, None, None)
+        return Recipe(attention, exact, logits)
     band = masks.band_of(split)
-    return Recipe(attention, exact, logits, None if band else masks.mask_from(attention, split), band)
+    limit = masks.SOFT_SCORE / abs(algebra.scaled_score(fast)[1]) if soft else None
+    return Recipe(attention, exact, logits, None if band else masks.mask_from(attention, split), band, limit)

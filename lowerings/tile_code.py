@@ -161,8 +161,9 @@ class Tile:
             alone = Expr("eq", BOOL, (PROB, algebra.ONE))
             excess = algebra.add(algebra.where(alone, algebra.mul(excess, ZERO), excess), variable("dlse"))
         upstream = algebra.mul(PROB, excess)
-        of_score = gradients(self.score if self.kind == "careful" else without_fill(self.score), upstream)
-        ds = of_score.get(recipe.scaled_score, ZERO)
+        score = self.score if self.kind == "careful" else without_fill(self.score)
+        of_score, (scaled, scale) = gradients(score, upstream), algebra.scaled_score(score)
+        ds = algebra.mul(of_score.get(scaled, ZERO), const(scale / recipe.score_scale))
         if ds == ZERO:
             ds = algebra.mul(PROB, ZERO)
         self._define_real("ds", ds, ds != upstream or recipe.weight != PROB)

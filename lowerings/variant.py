@@ -114,12 +114,16 @@ class Context:
             flat = f"({flat}) * B{axis} + b{axis}" if axis > 1 else f"b0 * B{axis} + b{axis}"
         return f"bi = {flat}"
 
-    def locate(self, *names: str | None, without: Sequence[int] = ()) -> str:
+    def spanned(self, name: str) -> list[int]:
+        """The batch axes along which a tensor has a matrix of its own."""
+        is_whole = name[0] == "P" or name in ("OUT", "DO")
+        return [axis for axis in self.axes if is_whole or self._operand(name).spans[axis]]
+
+    def locate(self, *names: str | None, without: Sequence[int] = (), flat: bool = True) -> str:
         """Defines the address of each tensor's matrix at this batch position."""
-        lines = [self.columns()] if without else [self.columns(), self.flat_position()]
+        lines = [self.columns(), self.flat_position()] if flat and not without else [self.columns()]
         for name in filter(None, names):
-            spans = self._operand(name).spans if name[0] != "P" and name not in ("OUT", "DO") else None
-            axes = [axis for axis in self.axes if axis not in without and (spans is None or spans[axis])]
+            axes = [axis for axis in self.spanned(name) if axis not in without]
             terms = [name, *(f"b{axis}.to(tl.int64) * {name}_s{axis}" for axis in axes)]
             if name in ("PK", "PV"):
                 terms.append(f"share.to(tl.int64) * {name}_STRIDE")
@@ -198,7 +202,7 @@ class Context:
         if self._parts(name):  # tensor cores truncate as they add, which a long sum would show
             return f"{self._split(a, name)}\n{total} = {before} + {self._product(a, b, name)}"
         dtype = product_type(self.recipe, self._operand(name).dtype)
-        a = self.narrowed.pop(a, None) or self.dialect.narrow(a, dtype)
+        a = self.narrowed.pop(a, "") or self.dialect.narrow(a, dtype)
         if self.v.interpreted:
             return f'{total} = tl.dot({self.dialect.widen(a, dtype)}, {b}, {before}, input_precision="ieee")'
         return f"{total} = tl.dot({a}, {b}, {before})"

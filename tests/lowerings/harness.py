@@ -191,7 +191,7 @@ def error(got, want):
 
 
 def check(site, **options):
-    """At most twice eager's error against float64, plus a rounding floor, with NaNs and infinities where they belong."""
+    """At most twice eager's error against float64 plus a rounding floor, and the same NaNs and infinities."""
     got, want, eager = fused(site, **options), plain(site, exact=True), plain(site, exact=False)
     assert got.keys() == want.keys()
     floor = max(FLOORS[x.dtype] for x in (site.query, site.value))

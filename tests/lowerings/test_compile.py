@@ -48,7 +48,8 @@ def test_memcheck_is_clean_on_ragged_sizes():
 
 def test_printed_code():
     expecttest = pytest.importorskip("expecttest")
-    code = TileCode(recipe_of(VARIANTS["top_k"](Site.random("cpu", dtype=BF16)).describe()), outer="j", ok="ok")
+    recipe = recipe_of(VARIANTS["top_k"](Site.random("cpu")).describe())
+    code = TileCode(recipe, outer="j", ok="ok", interpreted=True)
     parts = [code.invariants()]
     for tile in (code.tile("full"), code.tile("partial", "i < NQ")):
         parts += [f"# {tile.kind}, times {tile.factor:.4f}", tile.logits(), tile.gradients([1])]
@@ -56,31 +57,37 @@ def test_printed_code():
         "\n".join(parts),
         """\
 _1 = tl.load(T0 + b0 * T0_s0 + b1 * T0_s1 + j * T0_s2, mask=(ok), other=0) != 0
-_2 = tl.load(T1 + b0 * T1_s0 + b1 * T1_s1 + j * T1_s2, mask=(ok), other=0).to(tl.float32)
+_2 = tl.load(T1 + b0 * T1_s0 + b1 * T1_s1 + j * T1_s2, mask=(ok), other=0)
 # full, times 1.4427
 _3 = 0.25
 _4 = s * _3
-_5 = _4 + _2
-x = _5
+_5 = -3.4028234663852886e+38
+_6 = tl.where(_1, _2, _5)
+_7 = _4 + _6
+x = _7
 pw = p
-_6 = dp - delta
-_7 = p * _6
-ds = _7
-g1 = _7
+_8 = dp - delta
+_9 = p * _8
+ds = _9
+_10 = 0.0
+_11 = tl.where(_1, _9, _10)
+g1 = _11
 # partial, times 1.4427
-_8 = 0.25
-_9 = s * _8
-_10 = -3.3895313892515355e+38
-_11 = tl.inline_asm_elementwise("{ .reg .pred c<2>; setp.ge.s32 c0, $2, $3; and.pred c1, $1, c0; selp.f32 $0, $4, $5, c1; }", "=f,b,r,r,f,f", [_1, i, j, _2, _10], dtype=tl.float32, is_pure=True, pack=1)
-_12 = _9 + _11
-x = _12
+_12 = 0.25
+_13 = s * _12
+_14 = i >= j
+_15 = _1 & _14
+_16 = -3.4028234663852886e+38
+_17 = tl.where(_15, _2, _16)
+_18 = _13 + _17
+x = _18
 pw = p
-_13 = dp - delta
-_14 = p * _13
-ds = _14
-_15 = 0.0
-_16 = tl.inline_asm_elementwise("{ .reg .pred c<2>; setp.ge.s32 c0, $2, $3; and.pred c1, $1, c0; selp.f32 $0, $4, $5, c1; }", "=f,b,r,r,f,f", [_1, i, j, _14, _15], dtype=tl.float32, is_pure=True, pack=1)
-g1 = tl.where(i < NQ, _16, 0.0)""",
+_19 = dp - delta
+_20 = p * _19
+ds = _20
+_21 = 0.0
+_22 = tl.where(_15, _20, _21)
+g1 = tl.where(i < NQ, _22, 0.0)""",
     )
 
 

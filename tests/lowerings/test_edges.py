@@ -115,8 +115,17 @@ def test_scales_that_are_not_positive(device, scale):
 
 def test_a_soft_mask_loses_to_a_large_enough_score(device):
     site = VARIANTS["soft_padding"](Site.random(device, batch=(1,), queries=4, keys=400)).frozen()
+    assert Kernels(site.describe(), library=False, thorough=False).tiles(site.inputs())[1] == ["#+.."]
     site.key[0, -1] = site.query[0, 0] * 1e4
     assert torch.allclose(check(site)["out"][0, 0], site.value[0, -1])
+
+
+def test_the_longest_chain_that_is_allowed(device):
+    site = Site.random(device, batch=(1,), queries=5)
+    for n in range(98):
+        site.score = op.sin(site.score) if n % 2 else op.maximum(site.score, site.score)
+    assert lowerings.unsupported(site.describe(), None) is None
+    check(site)
 
 
 def test_offset_keys_and_values_leave_the_query_gradient_better_than_eager(device):
@@ -178,7 +187,7 @@ def test_calls_from_several_threads(device):
             assert error(got["key"], plain(site, exact=True)["key"]) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["left_padding", "bias_under_padding", "sinks"])
+@pytest.mark.parametrize("name", ["left_padding", "bias_under_padding", "sinks", "soft_causal"])
 def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, monkeypatch):
     def fast_forward(call):
         whole, floor = forward.candidates(call)[0][0].build(), call.recipe.floor

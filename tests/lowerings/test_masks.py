@@ -39,7 +39,9 @@ def test_bands_and_biases_need_no_map(name):
     assert lowerings.mask_of(VARIANTS[name](Site.random("cpu")).describe()) is None
 
 
-@pytest.mark.parametrize("name", ["causal", "causal_buffer", "additive_causal", "softcap", "clamped_mask", "alibi"])
+@pytest.mark.parametrize(
+    "name", ["causal", "causal_buffer", "additive_causal", "softcap", "clamped_mask", "soft_causal", "top_k"]
+)
 def test_causal_masks_in_any_spelling(device, name):
     assert picture(VARIANTS[name](Site.random(device, queries=384, dtype=BF16))) == ["+..", "#+.", "##+"]
 

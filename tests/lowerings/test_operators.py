@@ -79,6 +79,9 @@ def test_integer_operators(device):
 def test_selections_and_conversions(device):
     x, y, n = load(0, FLOAT, ROW), load(1, FLOAT, COL), load(2, INT, COL)
     conditions = [op.ne(x, y), op.not_(op.le(x, y)), op.or_(op.gt(n, ROW), op.xor(op.lt(x, y), op.eq(ROW, 3)))]
+    conditions.append(
+        op.and_(op.gt(load(3, FLOAT), 0.5), op.not_(op.and_(op.ge(ROW, COL), op.lt(load(3, FLOAT), 2.0))))
+    )
     exprs = [op.where(condition, x, y) for condition in conditions]
     exprs += [
         Expr(name, FLOAT, (op.mul(x, 4999.3),), dtype)
@@ -87,7 +90,7 @@ def test_selections_and_conversions(device):
     ]
     exprs += [Expr("cast", BOOL, (x,)), Expr("cast", FLOAT, (index(KEY - QUERY),)), Expr("cast", INT, (op.gt(x, y),))]
     a = torch.tensor(SPECIAL, device=device)
-    for got, want in printed(exprs, [a, a, torch.tensor(INTS, device=device)], device):
+    for got, want in printed(exprs, [a, a, torch.tensor(INTS, device=device), a[1]], device):
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 

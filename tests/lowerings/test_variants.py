@@ -5,7 +5,7 @@ import pytest
 from tests.lowerings.harness import BF16, FP16, FP32, Site, check, use_tiles
 from tests.lowerings.variants import VARIANTS
 
-MASKED = ["causal", "offset_window", "left_padding", "documents", "flex_blocks", "bias_under_padding"]
+MASKED = ["causal", "offset_window", "left_padding", "documents", "flex_blocks", "top_k", "scaled_after_the_mask"]
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -104,6 +104,17 @@ def soft_padding(site):
 
 
 @variant
+def soft_causal(site):
+    site.score = absorb(op.sub(site.score, op.where(op.gt(COL, ROW), 1e9, 0.0)), site.query.dtype)
+
+
+@variant
+def scaled_after_the_mask(site):
+    padding(site)
+    site.score = op.mul(site.score, 0.5)
+
+
+@variant
 def softcap(site):
     site.score = op.mul(op.tanh(op.div(site.score, 50.0)), 50.0)
     additive_causal(site)
