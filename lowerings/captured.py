@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import batch_axis
+from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.backward import plane_size
 from inductor_ext.lowerings.evaluate import evaluate, positions
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides
-from inductor_ext.lowerings.tilings import Tiling, spares, tilings
+from inductor_ext.lowerings.tilings import Tiling, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, variant_for
 
 CHUNK_ELEMENTS = 2**24  # per-pair values held at once by the reproducible path
@@ -149,6 +150,18 @@ class _Pairs:
 
         return run
 
+    def repair(self) -> Run:
+        """Adds the hard rows' share to PAIRS32 and rounds that into the gradient."""
+        name = f"DT{self.slot}"
+        table = torch.empty(self.call.tensors[name].shape, device="meta")
+        kernel = self._bind("repair", 0, self.rows, 1, {**strides("TABLES", table), "COPIES": 1, "COPY_STRIDE": 0})
+
+        def run(tensors: Tensors) -> None:
+            kernel({**tensors, "TABLES": tensors["PAIRS32"]})
+            tensors[name].copy_(tensors.pop("PAIRS32"))
+
+        return run
+
     def by_atomics(self) -> Run:
         name = f"DT{self.slot}"
         table = torch.empty(self.call.tensors[name].shape, device="meta")
@@ -169,6 +182,22 @@ def build_pairs(call: Call, slot: int, tiling: Tiling) -> Run:
     if _covering_axes(call, slot) is not None:
         return pairs.direct() if pairs.splits == 1 else pairs.in_shares()
     return pairs.in_chunks() if call.deterministic else pairs.by_atomics()
+
+
+def around_pairs(call: Call, slot: int | None, fast: Candidate) -> Candidate:
+    """Completes a backward whose fast path also sums the gradient of the bias in `slot`, if there is one."""
+    if slot is None:
+        return fast
+    shape = call.tensors[f"T{slot}"].shape
+
+    def allocate(tensors: Tensors) -> None:
+        tensors["PAIRS32"] = tensors["MAX"].new_zeros(shape)
+
+    def build() -> Run:
+        repair = _Pairs(call, slot, repair_tiling(call, "queries", call.queries)).repair
+        return launch.chain([allocate, *launch.build_all([fast.build, repair], call.device)])
+
+    return Candidate(fast.name, build, pair_slot=slot)
 
 
 def pair_candidates(call: Call, slot: int) -> tuple[list[Candidate], list[Candidate]]:

@@ -100,7 +100,8 @@ class Planner:
     def backward(self, call: Call) -> Plan:
         hopper = []
         if self._others_pay(call) and backward.can_repair(call):
-            hopper = self._few([backward.around_fast_path(call, x) for x in _hopper(call, "backward_candidates")])
+            fast = self._few(_hopper(call, "backward_candidates"))
+            hopper = [captured.around_pairs(call, x.pair_slot, backward.around_fast_path(call, x)) for x in fast]
         plan = Plan()
         (queries, small_queries), (keys, small_keys) = (backward.pass_candidates(call, x) for x in ("queries", "keys"))
         if self.thorough and "triton".startswith(self.only):
@@ -110,9 +111,10 @@ class Planner:
         join = partial(backward.joined, call)
         portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
         candidates, spares = self._line_up(hopper, portable, spares, work(call) < SMALL_WORK)
-        plan.name = self._add(plan, call, "backward", candidates, spares).name
+        chosen = self._add(plan, call, "backward", candidates, spares)
+        plan.name = chosen.name
         for slot in call.recipe.tile_slots:
-            if f"DT{slot}" in call.tensors:
+            if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:
                 options, spares = captured.pair_candidates(call, slot)
                 self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:QUICK], spares)
         plan.steps.append(captured.build_lines(call))

@@ -32,6 +32,8 @@ class Candidate:
     build: Callable[[], Run]
     # Whether a backward wants DQ32, a zeroed float32 [batch positions, padded queries, width].
     accumulator: bool = False
+    # The slot of a bias whose gradient a backward adds to PAIRS32, a zeroed float32 tensor of the bias's shape.
+    pair_slot: int | None = None
 
 
 @dataclass(frozen=True)
