@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.forward import repair_grid, schedule
+from inductor_ext.lowerings.forward import schedule
 from inductor_ext.lowerings.printer import BLOCK
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, scratch, strides
 from inductor_ext.lowerings.tilings import Tiling, repair_tiling, spares, tilings
-from inductor_ext.lowerings.variant import Variant, bind, variant_for
+from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 
 def plane_size(call: Call) -> dict[str, int]:
@@ -50,18 +50,13 @@ class _Targets:
         return run if shapes else kernel
 
 
-def _bind(call: Call, variant: Variant, tiles: int, scalars: dict[str, int]) -> Run:
-    programs, extra = repair_grid(call, tiles) if variant.stage == "repair" else (tiles, {})
-    return bind(call, variant, programs, {**scalars, **extra})
-
-
 def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: bool = False) -> Run:
     targets = _Targets(call, [] if stage == "prepare" else ["DQ"], call.batch)
     variant = variant_for(
         call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulator=accumulator
     )
     scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
-    return targets.around(_bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
+    return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
 
 
 def shared_axes(call: Call) -> tuple[int, ...]:
@@ -70,7 +65,7 @@ def shared_axes(call: Call) -> tuple[int, ...]:
     return tuple(n for n in range(len(call.batch)) if not (attention.key.spans[n] or attention.value.spans[n]))
 
 
-def build_keys(call: Call, tiling: Tiling, stage: str = "whole") -> Run:
+def build_keys(call: Call, tiling: Tiling) -> Run:
     if not ({"DK", "DV"} & call.tensors.keys() or call.recipe.key_slots):
         return lambda tensors: None
     shared = shared_axes(call)
@@ -79,12 +74,12 @@ def build_keys(call: Call, tiling: Tiling, stage: str = "whole") -> Run:
     programs = positions * ceil_div(call.keys, tiling.outer)
     # Few long programs leave the card idle, more so when a mask makes them uneven.
     wanted = call.processors * (4 if call.recipe.mask or call.recipe.band else 1) * (128 // max(tiling.outer, 64))
-    splits = 1 if stage == "repair" else min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
+    splits = min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
     kept = [1 if axis in shared else size for axis, size in enumerate(call.batch)]
     targets = _Targets(call, ["DK", "DV"], kept, splits)
-    variant = variant_for(call, "backward_keys", stage, tiling, shared=shared, targets=tuple(targets.names))
+    variant = variant_for(call, "backward_keys", "whole", tiling, shared=shared, targets=tuple(targets.names))
     scalars = {**schedule(call, positions, ("Q", "DO")), **plane_size(call), "SHARED": members, "SPLITS": splits}
-    return targets.around(_bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
+    return targets.around(bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
 
 
 def pass_candidates(call: Call, name: str) -> tuple[list[Candidate], list[Candidate]]:
@@ -109,21 +104,24 @@ def can_repair(call: Call) -> bool:
     return attention.key.spans == attention.value.spans and call.tensors["Q"].shape[:-2] == call.batch
 
 
+def build_repair(call: Call) -> Run:
+    """Adds the hard rows' share to the gradients that a fast path has stored."""
+    shared, tiles = shared_axes(call), {}
+    members = math.prod(call.batch[axis] for axis in shared)
+    for name, length, positions, wanted in (
+        ("queries", call.queries, call.positions, ("DQ",)),
+        ("keys", call.keys, call.positions // members, ("DK", "DV")),
+    ):
+        tiling, targets = repair_tiling(call, name, length), tuple(x for x in wanted if x in call.tensors)
+        variant = variant_for(call, f"backward_{name}", "repair", tiling, shared=shared, targets=targets)
+        tiles[variant] = positions * ceil_div(length, tiling.outer)
+    return bind_repairs(call, tiles, {**plane_size(call), "SHARED": members, "SPLITS": 1})
+
+
 def around_fast_path(call: Call, fast: Candidate) -> Candidate:
-    """A backward that has only the fast path, between this template's preparation and its repairs."""
-    width, device = call.recipe.attention.query.width, call.device
-    shape = (call.positions, ceil_div(call.queries, BLOCK) * BLOCK, width)
-
-    def allocate(tensors: Tensors) -> None:
-        tensors["DQ32"] = torch.empty(shape, dtype=torch.float32, device=device)
-
-    def build() -> Run:
-        builders: list[Callable[[], Run]] = [
-            partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator),
-            fast.build,
-            partial(build_queries, call, repair_tiling(call, "queries", call.queries), "repair"),
-            partial(build_keys, call, repair_tiling(call, "keys", call.keys), "repair"),
-        ]
-        return launch.chain([*([allocate] if fast.accumulator else []), *launch.build_all(builders, device)])
-
-    return Candidate(fast.name, build)
+    """A backward that has only the fast path, between this template's preparation and its repair."""
+    shape = (call.positions, ceil_div(call.queries, BLOCK) * BLOCK, call.recipe.attention.query.width)
+    first = [scratch(call.device, {"DQ32": shape})] if fast.accumulator else []
+    prepare = partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator)
+    builders: list[Callable[[], Run]] = [prepare, fast.build, partial(build_repair, call)]
+    return Candidate(fast.name, lambda: launch.chain([*first, *launch.build_all(builders, call.device)]))

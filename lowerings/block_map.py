@@ -79,7 +79,7 @@ def build_block_map(
     if not (queries and keys and all(batch)):
         return result.zero_()
     named = {f"T{slot}": tensor for slot, tensor in enumerate(tensors)}
-    key: Hashable = (mask, *batch, queries, keys, *params, result.device, *layout(named))
+    key: Hashable = (mask, *batch, queries, keys, *params, result.device, layout(named, tensors))
     named["MAP"] = result
     run = _plans.get(key)
     if run is None:

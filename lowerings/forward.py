@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
-
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div
+from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, scratch
 from inductor_ext.lowerings.tilings import Tiling, padded, repair_tiling, spares, tilings
-from inductor_ext.lowerings.variant import bind, variant_for
+from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
 SHORT = 32  # queries up to which grouped heads share a tile
@@ -49,16 +47,11 @@ def _screens(call: Call) -> dict[str, int]:
 
 def build_screen(call: Call) -> Run:
     """Bounds the scores, for a recipe with a `score_limit`."""
-    scalars, device = _screens(call), call.device
-    rows = min(128, 8192 // padded(call.recipe.attention.query.width))
-    variant = variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1))
-    kernel = bind(call, variant, scalars["SCREENS"], scalars)
-
-    def run(tensors: Tensors) -> None:
-        tensors["NORMS"] = torch.empty(2 * scalars["SCREENS"], dtype=torch.float32, device=device)
-        kernel(tensors)
-
-    return run
+    scalars, rows = _screens(call), min(128, 8192 // padded(call.recipe.attention.query.width))
+    kernel = bind(
+        call, variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1)), scalars["SCREENS"], scalars
+    )
+    return launch.chain([scratch(call.device, {"NORMS": [2 * scalars["SCREENS"]]}), kernel])
 
 
 def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
@@ -75,12 +68,7 @@ def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1
     small = Tiling(16, min(tiling.inner, 32), 4, 1)
     steps = launch.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
     size = call.positions * call.queries * splits * (padded(call.recipe.attention.value.width) + 4)
-    device = call.device
-
-    def allocate(tensors: Tensors) -> None:
-        tensors["PARTS"] = torch.empty(size, dtype=torch.float32, device=device)
-
-    return launch.chain([allocate, *steps])
+    return launch.chain([scratch(call.device, {"PARTS": [size]}), *steps])
 
 
 def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
@@ -98,19 +86,8 @@ def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
     return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
 
 
-def repair_grid(call: Call, tiles: int) -> tuple[int, dict[str, int]]:
-    """Few programs, each with a run of tiles: nearly always they only find that there is nothing to do."""
-    each = ceil_div(tiles, call.processors)
-    return ceil_div(tiles, each), {"EACH": each, "TILES": tiles, "SECTION": 1}
-
-
 def build_repair(call: Call) -> Run:
     """Redoes the hard rows after a kernel that has only the fast path."""
     tiling = repair_tiling(call, "forward", call.queries)
-    programs, scalars = repair_grid(call, call.positions * ceil_div(call.queries, tiling.outer))
-    return bind(
-        call,
-        variant_for(call, "forward", "repair", tiling),
-        programs,
-        {**scalars, **_screens(call), "POSITIONS": call.positions},
-    )
+    variant = variant_for(call, "forward", "repair", tiling)
+    return bind_repairs(call, {variant: call.positions * ceil_div(call.queries, tiling.outer)}, _screens(call))

@@ -85,30 +85,32 @@ class Kernels:
 
     def forward(self, inputs: Inputs, outputs: Outputs) -> Tensor:
         """Returns each row's largest logit, roughly and in either base, for a caller that looks for hard rows."""
-        tensors, out = problem.forward_tensors(inputs, outputs), outputs.out
-        layouts = layout(tensors)
-        if not outputs.saved:
-            tensors["MAX"] = out.new_empty(out.shape[:-1], dtype=torch.float32)
-        if out.numel() and inputs.key.shape[-2]:
-            self._run("forward", inputs, tensors, layouts)
-        else:
+        tensors = problem.forward_tensors(inputs, outputs)
+        plan = self._plan_for("forward", inputs, tensors)
+        if plan is None:
+            problem.add_statistics(tensors)
             self._without_keys(inputs, tensors)
+        else:
+            on_device(plan.run, tensors, outputs.out.device)
         return tensors["MAX"]
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> None:
         tensors = problem.backward_tensors(inputs, saved, gradients)
-        if not (gradients.out.numel() and inputs.key.shape[-2]):
-            for name in tensors.keys() - {"DO", "DLSE"}:
-                if name.startswith("D"):
-                    tensors[name].zero_()
-            return
-        key = layout(tensors)
-        problem.add_backward_scratch(self.recipe, tensors)
-        self._run("backward", inputs, tensors, key)
+        plan = self._plan_for("backward", inputs, tensors)
+        if plan is not None:
+            return on_device(plan.run, tensors, gradients.out.device)
+        for gradient in (gradients.query, gradients.key, gradients.value, *gradients.captured):
+            if gradient is not None:
+                gradient.zero_()
 
-    def _run(self, direction: str, inputs: Inputs, tensors: Tensors, layouts: list[Hashable]) -> None:
+    def _plan_for(self, direction: str, inputs: Inputs, tensors: Tensors) -> Plan | None:
+        """None if there are no scores at all."""
+        sizes = (*inputs.batch, inputs.query.size(-2), inputs.key.size(-2))
+        if 0 in sizes:
+            return None
         shared, device = _shared(*self._key), inputs.query.device
-        key = (device, torch.are_deterministic_algorithms_enabled(), *inputs.params, *layouts)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        key = (device, deterministic, sizes, *inputs.params, layout(tensors, inputs.captured))
         plan = shared.plans.get(key)
         if plan is None:
             with shared.lock, torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
@@ -116,13 +118,16 @@ class Kernels:
             if plan.final:
                 shared.plans.add(key, plan)
         self._latest[direction] = plan
-        on_device(plan.run, tensors, device)
+        return plan
 
     def _plan(self, shared: _Shared, direction: str, inputs: Inputs, tensors: Tensors) -> Plan:
-        if direction == "forward":
+        is_forward, planner = direction == "forward", shared.planner
+        if is_forward:
             problem.add_statistics(tensors)
-        call = problem.make_call(self.recipe, inputs, tensors, thorough=shared.planner.thorough)
-        plan = shared.planner.forward(call) if direction == "forward" else shared.planner.backward(call)
+        else:
+            problem.backward_scratch(self.recipe, tensors)(tensors)
+        call = problem.make_call(self.recipe, inputs, tensors, thorough=planner.thorough)
+        plan = planner.forward(call) if is_forward else planner.backward(call)
         sizes = _bucket(inputs)
         seen = shared.seen.setdefault((sizes, direction), {plan.name})
         if plan.name not in seen:

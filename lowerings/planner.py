@@ -10,7 +10,7 @@ from typing import Any
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import backward, captured, forward, launch, library
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, add_statistics
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch, scratch
 from inductor_ext.lowerings.tuner import Tuner, is_capturing, is_tiny, work
 
 QUICK = 2  # candidates of each family that are timed outside max-autotune
@@ -40,10 +40,15 @@ def _hopper(call: Call, function: str) -> list[Candidate]:
     return getattr(family, function, lambda call: [])(call)
 
 
+def _statistics(call: Call, name: str) -> list[Run]:
+    """The step that allocates MAX or SUM, unless they are among the saved tensors."""
+    return [] if call.recipe.attention.needs_grad else [scratch(call.device, {name: (*call.batch, call.queries)})]
+
+
 def _repaired(call: Call, fast: Candidate) -> Candidate:
     def build() -> Run:
         steps = launch.build_all([fast.build, partial(forward.build_repair, call)], call.device)
-        return launch.chain([add_statistics, *steps])
+        return launch.chain([*_statistics(call, "SUM"), *steps])
 
     return Candidate(fast.name, build)
 
@@ -93,7 +98,9 @@ class Planner:
         candidates, spares = self._line_up(hopper, portable, spares, contested)
         if is_split:  # the better guess where there are too few queries to fill the card
             candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
-        plan = Plan(steps=[forward.build_screen(call)] if call.recipe.score_limit else [])
+        plan = Plan(steps=_statistics(call, "MAX"))
+        if call.recipe.score_limit:
+            plan.steps.append(forward.build_screen(call))
         plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name
         return plan
 
@@ -102,12 +109,12 @@ class Planner:
         if self._others_pay(call) and backward.can_repair(call):
             fast = self._few(_hopper(call, "backward_candidates"))
             hopper = [captured.around_pairs(call, x.pair_slot, backward.around_fast_path(call, x)) for x in fast]
-        plan = Plan()
+        plan = Plan(steps=[backward_scratch(call.recipe, call.tensors)])
         (queries, small_queries), (keys, small_keys) = (backward.pass_candidates(call, x) for x in ("queries", "keys"))
         if self.thorough and "triton".startswith(self.only):
             queries = [self._add(plan, call, "backward queries", queries, small_queries)]
             keys = [self._add(plan, call, "backward keys", keys, small_keys)]
-            plan.steps.clear()
+            del plan.steps[1:]
         join = partial(backward.joined, call)
         portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
         candidates, spares = self._line_up(hopper, portable, spares, work(call) < SMALL_WORK)
@@ -117,5 +124,6 @@ class Planner:
             if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:
                 options, spares = captured.pair_candidates(call, slot)
                 self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:QUICK], spares)
-        plan.steps.append(captured.build_lines(call))
+        if call.recipe.attention.captured:
+            plan.steps.append(captured.build_lines(call))
         return plan

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from functools import reduce
+from operator import or_
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from inductor_ext.lowerings.problem import Run, Tensors
 
@@ -31,9 +34,11 @@ class Plans(Generic[T]):
         return plan
 
 
-def layout(tensors: Tensors) -> list[Hashable]:
-    """All that a plan assumes of its tensors."""
-    return [(name, tensor.shape, tensor.stride(), tensor.data_ptr() & 15) for name, tensor in tensors.items()]
+def layout(tensors: Tensors, captured: Iterable[Tensor]) -> tuple[Hashable, ...]:
+    """All that a plan assumes of its tensors, apart from the sizes that follow from the call's own."""
+    addresses = list(map(Tensor.data_ptr, tensors.values()))
+    misaligned = tuple(address & 15 for address in addresses) if reduce(or_, addresses, 0) & 15 else None
+    return (misaligned, *tensors, *map(Tensor.stride, tensors.values()), *map(Tensor.size, captured))
 
 
 def on_device(run: Run, tensors: Tensors, device: torch.device) -> None:

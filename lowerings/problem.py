@@ -193,22 +193,30 @@ def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradien
 
 
 def add_statistics(tensors: Tensors) -> None:
-    """Scratch for MAX and SUM, where nothing is saved for a backward."""
+    """MAX and SUM for a call's example tensors, where nothing is saved for a backward."""
     out = tensors["OUT"]
     for name in ("MAX", "SUM"):
         if name not in tensors:
             tensors[name] = out.new_empty(out.shape[:-1], dtype=torch.float32)
 
 
-def add_backward_scratch(recipe: Recipe, tensors: Tensors) -> None:
+def scratch(device: torch.device, shapes: Mapping[str, Sequence[int]]) -> Run:
+    """A step that allocates float32 tensors under these names."""
+
+    def allocate(tensors: Tensors) -> None:
+        for name, shape in shapes.items():
+            tensors[name] = torch.empty(*shape, dtype=torch.float32, device=device)
+
+    return allocate
+
+
+def backward_scratch(recipe: Recipe, tensors: Tensors) -> Run:
     """ROWS, and a gradient per row or per key for the captured tensors that vary with at most one of them."""
-    top = tensors["MAX"]
-    padded = ceil_div(top.shape[-1], BLOCK) * BLOCK
-    tensors["ROWS"] = top.new_empty((ROW_PLANES, math.prod(top.shape[:-1]), padded))
-    for slot in {*recipe.row_slots, *recipe.sink_slots}:
-        tensors[f"G{slot}"] = torch.empty_like(top)
-    for slot in recipe.key_slots:
-        tensors[f"G{slot}"] = top.new_empty((*top.shape[:-1], tensors["K"].shape[-2]))
+    *batch, queries = tensors["MAX"].shape
+    shapes = {"ROWS": [ROW_PLANES, math.prod(batch), ceil_div(queries, BLOCK) * BLOCK]}
+    shapes.update({f"G{slot}": [*batch, queries] for slot in (*recipe.row_slots, *recipe.sink_slots)})
+    shapes.update({f"G{slot}": [*batch, tensors["K"].shape[-2]] for slot in recipe.key_slots})
+    return scratch(tensors["MAX"].device, shapes)
 
 
 def make_call(
@@ -246,5 +254,5 @@ def backward_call(
     thorough: bool = False,
 ) -> Call:
     tensors = backward_tensors(inputs, saved, gradients)
-    add_backward_scratch(recipe, tensors)
+    backward_scratch(recipe, tensors)(tensors)
     return make_call(recipe, inputs, tensors, capability, thorough)

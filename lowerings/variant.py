@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from inductor_ext.ir import KEY, Operand
 from inductor_ext.lowerings import launch, source
 from inductor_ext.lowerings.printer import type_name
-from inductor_ext.lowerings.problem import Call, Run
+from inductor_ext.lowerings.problem import Call, Run, ceil_div
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
 from inductor_ext.lowerings.tile_code import Tile, TileCode
 from inductor_ext.lowerings.tilings import Tiling, padded, product_type
@@ -255,7 +255,28 @@ def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields:
     )
 
 
-def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int], **tensors: torch.Tensor) -> Run:
+def _target(call: Call) -> launch.Target:
     reads_keys = any(KEY in load.symbols for load in call.recipe.loads.values())
-    target = launch.Target(call.device, call.card, call.wide, reads_keys)
-    return launch.bind(kernel_of(variant), programs, {**call.tensors, **tensors}, {**call.scalars, **scalars}, target)
+    return launch.Target(call.device, call.card, call.wide, reads_keys)
+
+
+def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int], **tensors: torch.Tensor) -> Run:
+    named = {**call.tensors, **tensors}
+    return launch.bind(kernel_of(variant), programs, named, {**call.scalars, **scalars}, _target(call))
+
+
+@lru_cache(maxsize=1024)
+def _repair_kernel(variants: tuple[Variant, ...]) -> launch.Kernel:
+    kernels = [kernel_of(variant) for variant in variants]
+    name = f"attention_{variants[0].template.split('_')[0]}_repair"
+    return replace(max(kernels, key=lambda kernel: kernel.warps), name=name, body="".join(x.body for x in kernels))
+
+
+def bind_repairs(call: Call, tiles: Mapping[Variant, int], scalars: Mapping[str, int]) -> Run:
+    """One launch of few programs, each with a run of each pass's tiles. Nearly always it finds nothing to do."""
+    programs, counts = min(call.processors, max(tiles.values())), {}
+    for variant, count in tiles.items():
+        axis = "J" if "keys" in variant.template else "I"
+        counts.update({f"TILES_{axis}": count, f"EACH_{axis}": ceil_div(count, programs)})
+    named = {**call.scalars, **scalars, **counts}
+    return launch.bind(_repair_kernel(tuple(tiles)), programs, call.tensors, named, _target(call))
