@@ -55,32 +55,28 @@ class Rewrite:
     def _rewrite(self, shadow: Shadow, groups: list[list[Finding]]) -> None:
         splicer = Splicer(shadow)
         for group in groups:
-            problem = next(filter(None, (self._objection(each, splicer) for each in group)), None)
-            if problem is not None:
+            try:
                 for finding in group:
-                    self._decline(finding, problem)
-            elif self.fuse:
-                self._splice(group, splicer)
-            else:
-                self.sites += map(self._record, group)
+                    self._require_fusable(finding)
+                with splicer.edit():
+                    self.sites += self._splice(group, splicer) if self.fuse else list(map(self._record, group))
+            except Exception as error:
+                for finding in group:
+                    # The barrier has no rules for vmap or jvp.
+                    self._decline(finding, failure(error), shield=finding.call not in shadow.transformed)
         if self.fuse:
             splicer.finish()
 
-    def _objection(self, finding: Finding, splicer: Splicer) -> Decline | None:
+    def _require_fusable(self, finding: Finding) -> None:
         place = locate(finding.call)
         if (pattern := self.settings.excludes(place.source, place.module)) is not None:
-            return Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
-        if finding.described is None:
-            return finding.declined
-        if (
-            limit := lowerings.unsupported(finding.described.attention, finding.device if self.fuse else None)
-        ) is not None:
-            return Decline(limit)
-        try:
-            splicer.check(finding.described)
-        except Decline as problem:
-            return problem
-        return None
+            raise Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
+        if finding.declined is not None:
+            raise finding.declined
+        assert finding.described is not None
+        limit = lowerings.unsupported(finding.described.attention, finding.device if self.fuse else None)
+        if limit is not None:
+            raise Decline(limit)
 
     def _record(self, finding: Finding, *identity: Any) -> Site:
         place, described = locate(finding.call), finding.described
@@ -94,28 +90,26 @@ class Rewrite:
         site.id = f"{name}-{self._counts[name]}"
         return site
 
-    def _decline(self, finding: Finding, problem: Decline) -> None:
+    def _decline(self, finding: Finding, problem: Decline, shield: bool = True) -> None:
         site = self._record(finding, problem.reason)
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
         self.sites.append(site)
-        if self.fuse and is_softmax(finding.call) and is_plain(finding.call.meta.get("example_value")):
+        if self.fuse and shield and is_softmax(finding.call) and is_plain(finding.call.meta.get("example_value")):
             self.unfused.append(finding.call)
 
-    def _splice(self, group: list[Finding], splicer: Splicer) -> None:
+    def _splice(self, group: list[Finding], splicer: Splicer) -> list[Site]:
         total: list[fx.Node] = []
-        for finding in group:
-            described = finding.described
-            assert described is not None
+        sites, descriptions = [], [finding.described for finding in group if finding.described]
+        for finding, described in zip(group, descriptions, strict=True):
             parts = (described.attention, described.binding, described.program)
             fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.thorough))
-            self.sites.append(fused.site)
+            sites.append(fused.site)
             outputs = _call_site(fused, described, splicer)
             total = [splicer.call(operator.add, total[0], outputs[0])] if total else outputs
-            splicer.discard(described)
-        assert described is not None
-        splicer.replace(described, total)
+        splicer.replace(descriptions, total)
+        return sites
 
 
 def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:

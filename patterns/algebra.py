@@ -33,6 +33,12 @@ def is_biased(score: Expr) -> bool:
     return any(map(brings_mask, score.walk()))
 
 
+def _before_division(expr: Expr, factor: Expr) -> Expr | None:
+    """`x`, if `expr` is `x / factor`. Scaling any other masked score up again could overflow."""
+    expr = expr.args[0] if expr.op == "absorb" else expr
+    return expr.args[0] if expr.op == "div" and expr.args[1] == factor and number(factor) else None
+
+
 def _strip(expr: Expr) -> Expr | None:
     if not _has_row_max(expr):
         return expr
@@ -44,6 +50,8 @@ def _strip(expr: Expr) -> Expr | None:
     if expr.op == "absorb":
         return inner  # it would round other numbers without the shift
     others = [arg for arg in expr.args if arg is not shifted[0]]
+    if expr.op == "mul" and (original := _before_division(inner, others[0])) is not None:
+        return original
     scales = expr.op == "mul" or (expr.op == "div" and expr.args[0] is shifted[0])
     keeps_shift = (
         expr.op in ("add", "sub", "neg")

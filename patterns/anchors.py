@@ -11,6 +11,7 @@ from torch import fx
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 
 from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.division import divide_before_products
 from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, packet, rank, shape, time
 
 aten = torch.ops.aten
@@ -109,6 +110,14 @@ def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
     return Anchor(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
 
 
+def _is_summed(node: fx.Node, steps: int = 2) -> bool:
+    """Directly, or after a mask or a cast."""
+    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, aten._to_copy) if steps else ()
+    return any(
+        packet(user) is aten.sum or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users
+    )
+
+
 @_pattern(aten.exp.default)
 def exponential(node: fx.Node) -> Anchor | None:
     """`e / e.sum()`, `exp(log_softmax(x))` and `exp(x - logsumexp(x))`."""
@@ -123,13 +132,14 @@ def exponential(node: fx.Node) -> Anchor | None:
     for user in node.users:
         if anchor := _normalised(node, user):
             return anchor
-    if any(packet(user) is aten.sum for user in node.users):
-        reason = "the exponentials are not divided by exactly their row sum before the product with the values"
-        return Anchor(node, first(node), 0, problem=Decline(reason, node, "use softmax"))
+    if _is_summed(node):
+        reason = "the exponentials are not divided by exactly their row sum"
+        return Anchor(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
     return None
 
 
 def find_anchors(shadow: Shadow) -> list[Anchor]:
+    divide_before_products(shadow)
     SOFTMAXES.apply(shadow.module)
     found = (node.meta.get("anchor") for node in shadow.module.graph.nodes)
     return sorted(filter(None, found), key=lambda anchor: time(anchor.probs))

@@ -19,5 +19,7 @@ class Decline(Exception):
 
 def failure(error: Exception) -> Decline:
     """A fault of ours costs the user one fusion, not their compile."""
+    if isinstance(error, Decline):
+        return error
     log.debug("matching failed", exc_info=error)
     return Decline(f"the matcher failed ({type(error).__name__}: {error})", advice="please report this")

@@ -19,7 +19,7 @@ from inductor_ext.patterns.arithmetic import call, number
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match import Match
 from inductor_ext.patterns.operands import Source
-from inductor_ext.patterns.shadow import Shadow, in_order, is_tensor, opaque, origin, python_number, rank, shape, value
+from inductor_ext.patterns.shadow import in_order, is_tensor, opaque, origin, python_number, rank, shape, value
 from inductor_ext.patterns.side import Load
 from inductor_ext.patterns.space import product
 from inductor_ext.patterns.symbolic import size_of, typical
@@ -39,6 +39,8 @@ class Described:
     result: fx.Node
     statistics: tuple[fx.Node, ...]
     dropout: fx.Node | None
+    division: fx.Node | None  # the Dynamo node that normalises after the product, which the op does already
+    chain: tuple[fx.Node, ...]  # from one product to the other
     replaced: frozenset[fx.Node]  # what is needless once the op is in
     bypassed: frozenset[fx.Node]  # what the op reads through, which others may still need
 
@@ -50,8 +52,8 @@ def memory_order(node: fx.Node) -> tuple[int, ...]:
 
 
 class _Describer:
-    def __init__(self, found: Match, shadow: Shadow) -> None:
-        self.found, self.shadow, self.walk, self.chain = found, shadow, found.walk, found.walk.chain
+    def __init__(self, found: Match) -> None:
+        self.found, self.walk, self.chain = found, found.walk, found.walk.chain
         self.leaves: dict[fx.Node, torch.dtype] = {}
         self.orders: dict[fx.Node, tuple[int, ...]] = {}
         self.sizes: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -92,7 +94,7 @@ class _Describer:
     def captured(self, load: Load) -> tuple[Captured, Use]:
         known = value(load.node)
         dtype = FLOAT if known.dtype == torch.float64 else known.dtype
-        if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.shadow.input_storages:
+        if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.chain.shadow.input_storages:
             # Computed in the graph, so it can as well be computed with its keys adjacent.
             inner, order = load.view.steps[-1][0][0], memory_order(load.node)
             if typical(known.stride[inner]) != 1:
@@ -235,7 +237,7 @@ class _Describer:
             self.view(found.result.view),
             self.shape(shape(statistics[0])) if statistics else (),
         )
-        replaced = {*chain.score_path, *chain.weight_path, *chain.anchor.inner, *found.result.passed, found.result.node}
+        middle = {*chain.score_path, *chain.weight_path, *chain.anchor.inner, chain.mixed}
         leaves = tuple(self.leaves.items())
         return Described(
             attention,
@@ -246,7 +248,9 @@ class _Describer:
             found.result.node,
             statistics,
             walk.dropout,
-            frozenset(replaced),
+            chain.anchor.probs.meta.get("division"),
+            tuple(in_order(middle)),
+            frozenset({*middle, *found.result.passed, found.result.node}),
             frozenset(walk.sides.inlined.union(*(source.passed for source in sources))),
         )
 
@@ -268,5 +272,5 @@ def _one_scale(node: Expr) -> Expr:
     return call("mul", SCORE, const(by)) if scaled == SCORE else node
 
 
-def describe(found: Match, shadow: Shadow) -> Described:
-    return _Describer(found, shadow).describe()
+def describe(found: Match) -> Described:
+    return _Describer(found).describe()

@@ -15,6 +15,7 @@ from inductor_ext.patterns.describe import Described, describe
 from inductor_ext.patterns.match import match
 from inductor_ext.patterns.shadow import Shadow, in_order, origin, packet, time, value
 from inductor_ext.patterns.source import call_kind, call_name
+from inductor_ext.patterns.splice import require_arguments
 from inductor_ext.patterns.walk import Chain
 
 aten = torch.ops.aten
@@ -32,83 +33,90 @@ class Finding:
     chain: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Taken:
+    """What belongs to the sites matched so far. Later ones may read their results, and nothing before those."""
+
+    results: set[fx.Node] = field(default_factory=set)
+    products: set[fx.Node] = field(default_factory=set)
+
+
 def find_sites(shadow: Shadow) -> list[list[Finding]]:
-    """In the graph's order. The sites of one list add up to one output, so they are fused together or not at all."""
-    groups = [
-        [Finding(call, call_kind(call), declined=Decline(why, None, advice))] for call, why, advice in shadow.unreadable
-    ]
-    unreadable = {call for call, _, _ in shadow.unreadable}
+    """In the order of their results. The sites of one list add up to one output: they are fused all or none."""
+    groups = [[Finding(call, call_kind(call), declined=problem)] for call, problem in shadow.unreadable.items()]
     by_product: dict[fx.Node, list[Anchor]] = defaultdict(list)
     for anchor in find_anchors(shadow):
-        if origin(anchor.probs) in unreadable:
+        if origin(anchor.probs) in shadow.unreadable:
             continue
         scores, mixed = paths.score_products(anchor), paths.value_products(anchor)
         if scores and mixed:
             by_product[mixed[0]].append(anchor)
-        elif (problem := _near_miss(anchor, scores)) is not None:
+        elif (problem := _near_miss(anchor, scores, mixed)) is not None:
             groups.append([_finding(anchor, declined=problem)])
-    results: set[fx.Node] = set()
+    taken = _Taken()
     for product in in_order(by_product):
-        group = _match_group(shadow, product, by_product[product], results)
-        results.update(each.described.result for each in group if each.described)
+        group = _match_group(shadow, product, by_product[product], taken)
+        for described in filter(None, (each.described for each in group)):
+            taken.results.add(described.result)
+            taken.products.add(product)
         groups.append(group)
     order = {node: position for position, node in enumerate(shadow.source.graph.nodes)}
-    return sorted(filter(None, groups), key=lambda group: order[group[-1].call])
+    return sorted(filter(None, groups), key=lambda group: order[_last_call(group[-1])])
+
+
+def _last_call(finding: Finding) -> fx.Node:
+    return origin(finding.described.result) if finding.described else finding.call
 
 
 def _finding(anchor: Anchor, described: Described | None = None, declined: Decline | None = None) -> Finding:
-    calls = dict.fromkeys(origin(node) for node in in_order(described.replaced)) if described else {}
-    return Finding(
-        origin(anchor.probs),
-        anchor.kind,
-        described,
-        declined,
-        value(anchor.probs).device,
-        [call_name(c) for c in calls],
-    )
+    calls = dict.fromkeys(map(origin, described.chain if described else ()))
+    device = value(anchor.probs).device
+    return Finding(origin(anchor.probs), anchor.kind, described, declined, device, list(map(call_name, calls)))
 
 
-def _near_miss(anchor: Anchor, scores: list[fx.Node]) -> Decline | None:
+def _talking_heads(anchor: Anchor) -> Decline | None:
+    layer = paths.mixed_by_layer(anchor)
+    advice = "no fused kernel can mix heads: it sees one at a time"
+    return None if layer is None else Decline("a linear layer mixes the heads (talking heads)", layer, advice)
+
+
+def _near_miss(anchor: Anchor, scores: list[fx.Node], mixed: list[fx.Node]) -> Decline | None:
     """Why a softmax without both products is still attention, or None if it is not."""
     if anchor.problem is not None:
         return None
-    if (layer := paths.mixed_by_layer(anchor)) is not None:
-        return Decline(
-            "a linear layer mixes the heads (talking heads)",
-            layer,
-            "no fused kernel can mix heads: it sees one at a time",
-        )
-    if any(packet(node) in (aten.bmm, aten.baddbmm) for node in scores) and paths.leaves_graph(anchor):
-        advice = "keep the product with the values in the same graph: look for a graph break"
-        return Decline(
-            "the attention weights leave the compiled graph before any product with values", anchor.probs, advice
-        )
+    if (problem := _talking_heads(anchor)) is not None:
+        return problem
+    advice = "keep both products in one graph: look for a graph break"
+    if _any_batched(scores) and paths.leaves_graph(anchor):
+        reason = "the attention weights leave the compiled graph before any product with values"
+        return Decline(reason, anchor.probs, advice)
+    if _any_batched(mixed) and paths.enters_graph(anchor):
+        return Decline("the scores are computed outside the compiled graph", anchor.probs, advice)
     return None
 
 
-def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], stops: set[fx.Node]) -> list[Finding]:
+def _any_batched(products: list[fx.Node]) -> bool:
+    return any(packet(node) in (aten.bmm, aten.baddbmm) for node in products)
+
+
+def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken: _Taken) -> list[Finding]:
     weight_paths = [paths.between(anchor.probs, product) - {product} for anchor in anchors]
     everyone = frozenset().union(*weight_paths)
     try:
         described = [
-            _match_one(shadow, a, product, frozenset(path), everyone, stops)
+            _match_one(shadow, a, product, frozenset(path), everyone, taken)
             for a, path in zip(anchors, weight_paths, strict=True)
         ]
         if len({(each.result, each.binding.queries) for each in described}) > 1:
             raise Decline("the softmaxes that are added up have different layouts", product)
-    except Decline as decline:
-        problem = decline
     except Exception as error:
-        problem = failure(error)
-    else:
-        return [_finding(anchor, each) for anchor, each in zip(anchors, described, strict=True)]
-    return [_finding(anchor, declined=problem) for anchor in anchors if _looks_like_attention(anchor, product)]
+        return [_finding(each, declined=failure(error)) for each in anchors if _looks_like_attention(each, product)]
+    return [_finding(anchor, each) for anchor, each in zip(anchors, described, strict=True)]
 
 
 def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:
     """A router's scores come from a plain matrix product, and its weights go into a batched one or a dense layer."""
-    batched = any(packet(node) in (aten.bmm, aten.baddbmm) for node in paths.score_products(anchor))
-    return batched or (packet(product) is aten.mm and anchor.problem is None)
+    return _any_batched(paths.score_products(anchor)) or (packet(product) is aten.mm and anchor.problem is None)
 
 
 def _match_one(
@@ -117,12 +125,10 @@ def _match_one(
     product: fx.Node,
     weights: frozenset[fx.Node],
     everyone: frozenset[fx.Node],
-    stops: set[fx.Node],
+    taken: _Taken,
 ) -> Described:
-    if anchor.problem is not None:
-        raise anchor.problem
-    if (layer := paths.mixed_by_layer(anchor)) is not None:
-        raise Decline("a linear layer mixes the heads (talking heads)", layer)
+    if (objection := anchor.problem or _talking_heads(anchor)) is not None:
+        raise objection
     paths.require_private(set(weights), {product, *everyone}, "weights")
     if (
         sum(node in weights for node in product.all_input_nodes) != 1
@@ -136,20 +142,23 @@ def _match_one(
         ):
             raise Decline("the weights of two softmaxes are combined by more than a sum", node)
     problems = []
-    for scores in sorted(paths.score_products(anchor), key=lambda node: _rearrangements(node, anchor)):
+    candidates = [node for node in paths.score_products(anchor) if node not in taken.products]
+    for scores in sorted(candidates, key=lambda node: _rearrangements(node, anchor)):
         path = paths.between(scores, anchor.logits)
         try:
             paths.require_private(
                 {*path, *anchor.inner}, {anchor.probs, *anchor.probs.meta.get("statistics", ())}, "scores"
             )
-            chain = Chain(anchor, scores, product, frozenset(path), weights, everyone - weights)
-            return describe(match(chain, stops), shadow)
+            chain = Chain(shadow, anchor, scores, product, frozenset(path), weights, everyone - weights)
+            described = describe(match(chain, taken.results))
+            require_arguments(described)
+            return described
         except Decline as problem:
             problems.append(problem)
-    raise problems[0]
+    raise problems[0] if problems else Decline("the scores are the output of another attention", anchor.probs)
 
 
-def _rearrangements(scores: fx.Node, anchor: Anchor) -> tuple[int, int]:
+def _rearrangements(scores: fx.Node, anchor: Anchor) -> tuple[int, float]:
     """Orders candidate products: terms for relative positions are shifted or gathered, and come later."""
     path = paths.between(scores, anchor.logits)
     return sum(not layout.keeps_all(node) or packet(node) in (aten.gather, aten.index) for node in path), time(scores)

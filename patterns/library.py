@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from inductor_ext.patterns.symbolic import surely
 aten = torch.ops.aten
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
+_PADDING_MASK = 1  # the kind of mask that is `[batch, keys]`
 
 
 def dropout(recorder: Recorder, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -143,7 +144,7 @@ def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:
         if lists[2] is not None:
             states = states.masked_fill(_listed(lists[2], lists[3], columns), FULL)
         known[source] = states
-        recorder.read(states).meta["load"] = True
+        recorder.read(states).meta["kept_whole"] = True
     found: Tensor = known[source]
     return found
 
@@ -212,6 +213,40 @@ def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
     return types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)(*args, **kwargs)
 
 
+def _self_attention(x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tensor | None, kind: int | None) -> Any:
+    """What the inference kernels of `nn.MultiheadAttention` do. To them a mask is boolean, whatever its type."""
+    packed = F.linear(x.contiguous(), weights[0], weights[1])
+    query, key, value = packed.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    scores = _batched_product(query * (1 / math.sqrt(int(query.shape[-1]))), key.mT)
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if kind == _PADDING_MASK else mask).bool(), -math.inf)
+    probs = scores.softmax(-1)
+    return F.linear(_batched_product(probs, value).transpose(1, 2).flatten(2), weights[2], weights[3]), probs
+
+
+def native_multi_head_attention(
+    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    *weights, mask, need_weights, average, kind = rest
+    if not (query is key is value):
+        raise NotImplementedError("only self-attention takes this path in `nn.MultiheadAttention`")
+    out, probs = _self_attention(query, heads, weights, mask, kind)
+    return out, (probs.mean(1) if average else probs) if need_weights else query.new_empty(0)
+
+
+def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The inference kernel of `nn.TransformerEncoderLayer`."""
+    gelu, norm_first, eps = rest[4:7]
+    first_norm, second_norm, up, down, (mask, kind) = (rest[at : at + 2] for at in range(7, 17, 2))
+
+    def residual(x: Tensor, norm: Any, block: Callable[[Tensor], Tensor]) -> Tensor:
+        normalise = functools.partial(F.layer_norm, normalized_shape=[width], weight=norm[0], bias=norm[1], eps=eps)
+        return x + block(normalise(x)) if norm_first else normalise(x + block(x))
+
+    x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
+    return residual(x, second_norm, lambda x: F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down))
+
+
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     F.dropout: dropout,
     **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _aten_dropout),
@@ -221,4 +256,6 @@ SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: sdpa,
     torch.ops.higher_order.flex_attention: flex,
     F.multi_head_attention_forward: multi_head_attention,
+    torch._native_multi_head_attention: native_multi_head_attention,
+    torch._transformer_encoder_layer_fwd: native_encoder_layer,
 }

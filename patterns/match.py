@@ -117,7 +117,7 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
     at = as_operand(values, batch, column, inner, chain.weights_first)
     source = find_source(values, at, (*space.outer, KEY, WIDTH), indexer, narrow, stops, False)
     at = as_operand(chain.mixed, batch, row, inner, chain.weights_first)
-    result = find_result(chain.mixed, at, (*space.outer, QUERY, WIDTH), indexer, narrow)
+    result = find_result(chain.shadow, chain.mixed, at, (*space.outer, QUERY, WIDTH), indexer, narrow)
     if query is None or key is None or source is None or result is None:
         raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
     return Match(walk, query, key, source, result)

@@ -12,7 +12,7 @@ from torch import fx
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns import layout
 from inductor_ext.patterns.arithmetic import NARROW
-from inductor_ext.patterns.shadow import first, is_tensor, packet, shape, value
+from inductor_ext.patterns.shadow import Shadow, first, is_kept_whole, is_tensor, origin, packet, shape, value
 from inductor_ext.patterns.space import Index, Indexer
 from inductor_ext.patterns.symbolic import expression_of, surely
 
@@ -77,7 +77,7 @@ def find_source(
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
         if view is not None and exact and layout.covers(view, shape(node)):
             found.append(Source(node, dtype, view, scale, tuple(passed)))
-        if node in stops:
+        if node in stops or is_kept_whole(node):
             break
         if layout.keeps_all(node) and (source := layout.pull(node, position, indexer)) is not None:
             position = source
@@ -93,18 +93,23 @@ def find_source(
 
 
 def find_result(
-    node: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer, dtype: torch.dtype
+    shadow: Shadow, node: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer, dtype: torch.dtype
 ) -> Source | None:
     """The last rearrangement of the product that the kernel can write directly, which saves a copy."""
     found: list[Source] = []
     passed: list[fx.Node] = []
+    call = origin(node)
     while True:
         view = layout.strided(position, axes, indexer)
-        if view is not None and value(node).dtype == dtype and layout.covers(view, shape(node)):
+        # A view made inside a later call is of no use: that call has work of its own to do.
+        replaceable = origin(node) is call or value(node).visible is origin(node)
+        if view is not None and replaceable and value(node).dtype == dtype and layout.covers(view, shape(node)):
             found.append(Source(node, dtype, view, passed=tuple(passed)))
         user = next(iter(node.users), None)
-        if len(node.users) != 1 or user is None or not is_tensor(user) or user.meta.get("in_place"):
+        if len(node.users) != 1 or user is None or not is_tensor(user):
             break
+        if user.meta.get("in_place") or (value(node).visible is not None and shadow.overwriter(node) is not None):
+            break  # a write must reach both this tensor and its views
         if (target := layout.push(user, position, indexer)) is not None:
             position = target
         elif value(node).dtype == dtype or not _is_cast(user, dtype):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import fx
 
 from inductor_ext.ir import program
-from inductor_ext.patterns import layout
+from inductor_ext.patterns import layout, pointwise
 from inductor_ext.patterns.anchors import Anchor
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.shadow import (
@@ -36,9 +35,12 @@ _PASSABLE = {
     *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
     *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put, aten.split, aten.split_with_sizes),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
-    *(operator.getitem, program.dropout),
+    *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select, aten.unbind),
+    *(aten.stack, operator.getitem, program.dropout),
 }
 _REACH = 400
+
+Neighbours = Callable[[fx.Node], Iterable[fx.Node]]
 
 
 def is_product(node: fx.Node) -> bool:
@@ -69,21 +71,22 @@ def _passable(node: fx.Node) -> bool:
         return (
             bool(node.all_input_nodes) and origin(node).op != "output" and "checkpoint" not in call_name(origin(node))
         )
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name(node) in ("rsub", "softplus", "gelu")
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) in pointwise.RULES
 
 
-def _search(
-    start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]], through: Callable[[fx.Node], bool]
-) -> Iterator[fx.Node]:
-    """The products that can be reached, nearest first."""
+def _reach(start: fx.Node, neighbours: Neighbours, through: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
+    """The nodes that can be reached, nearest first."""
     queue, seen = [start], {start}
     for node in queue:
-        if is_product(node):
-            yield node
+        yield node
         if (node is start and not is_product(node)) or through(node):
             fresh = [each for each in neighbours(node) if each not in seen]
             seen.update(fresh)
             queue.extend(fresh if len(seen) < _REACH else ())
+
+
+def _search(start: fx.Node, neighbours: Neighbours, through: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
+    return filter(is_product, _reach(start, neighbours, through))
 
 
 def _inputs(node: fx.Node) -> list[fx.Node]:
@@ -110,7 +113,7 @@ def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
     """A linear layer between a softmax and the products around it, as in talking heads."""
     keys = shape(anchor.logits)[anchor.dim]
 
-    def beyond(start: fx.Node, neighbours: Any, fits: Callable[[fx.Node], bool]) -> tuple[bool, fx.Node | None]:
+    def beyond(start: fx.Node, neighbours: Neighbours, fits: Callable[[fx.Node], bool]) -> tuple[bool, fx.Node | None]:
         near = list(_search(start, neighbours, _passable))
         if any(map(fits, near)):
             return True, None
@@ -140,6 +143,15 @@ def between(start: fx.Node, end: fx.Node) -> set[fx.Node]:
     return found
 
 
+def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
+    """Whether some way from `start` to `end` avoids `node`."""
+    reached = {start}
+    for each in in_order(between(start, end) - {node}):
+        if reached.intersection(each.all_input_nodes):
+            reached.add(each)
+    return end in reached
+
+
 def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> None:
     """A fused kernel never holds the whole matrix, so nothing else may read it."""
     for node in in_order(path):
@@ -156,11 +168,22 @@ def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> Non
 def _returns(node: fx.Node) -> bool:
     if node.target is opaque:
         return origin(node).op == "output"
-    return (layout.is_layout(node) or packet(node) in (aten._to_copy, aten.detach)) and any(map(_returns, node.users))
+    copies = layout.is_layout(node) or packet(node) in (aten._to_copy, aten.detach, aten.mean, program.dropout)
+    return copies and any(map(_returns, node.users))
 
 
 def leaves_graph(anchor: Anchor) -> bool:
     return any(map(_returns, anchor.probs.users))
+
+
+def enters_graph(anchor: Anchor) -> bool:
+    """Whether the scores are an input of the graph, but for pointwise operations, with several rows for each head."""
+    sizes = shape(anchor.logits)
+    if len(sizes) < 3 or sizes[-2] == 1 or anchor.dim != len(sizes) - 1:
+        return False
+    nodes = list(_reach(anchor.logits, _inputs, _passable))
+    given = any(origin(node).op == "placeholder" and is_tensor(node) and shape(node) == sizes for node in nodes)
+    return given and not any(map(is_product, nodes))
 
 
 def describe_call(node: fx.Node) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from inductor_ext.ir.expr import BOOL, FLOAT, Expr, const, index, value_type
+from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, const, index, value_type
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
 from inductor_ext.patterns.shadow import is_tensor, packet, value
 from inductor_ext.patterns.symbolic import size_of
@@ -28,7 +28,10 @@ _ONE, _ZERO = const(1.0), const(0.0)
 
 
 def rule(*kinds: Any) -> Callable[[Rule], Rule]:
-    """The rule gets the operator's arguments, with tensors and numbers as expressions. None declines."""
+    """The rule gets the operator's arguments, with tensors and numbers as expressions. None declines.
+
+    Arguments that equal the schema's defaults are left out, so the rule needs the same defaults.
+    """
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(kinds, function))
@@ -115,10 +118,17 @@ def _masked_fill(x: Expr, mask: Expr, fill: Expr) -> Expr:
     return where(mask, convert(fill, x.dtype), x)
 
 
-@rule(aten.clamp, aten.hardtanh)
+@rule(aten.clamp)
 def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     x = x if min is None else call("clamp_min", x, min)
     return x if max is None else call("clamp_max", x, max)
+
+
+@rule(aten.hardtanh)
+def _hardtanh(x: Expr, min_val: Expr | None = None, max_val: Expr = _ONE) -> Expr:
+    low = min_val or const(-1.0)
+    # Unlike clamp, it passes no gradient at its limits.
+    return where(call("le", x, low), low, where(call("ge", x, max_val), max_val, x))
 
 
 @rule(aten.relu)
@@ -224,10 +234,13 @@ def _operand_type(node: fx.Node) -> torch.dtype | None:
 
 def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
     """The node's value before it is rounded to its type."""
-    narrow = _operand_type(node)
+    narrow, own = _operand_type(node), value(node).dtype
+    is_side = own in NARROW and not any(operand(source).varies for source in node.all_input_nodes)
 
     def prepared(arg: Any) -> Any:
         expr = operand(arg) if isinstance(arg, fx.Node) else expression(arg)
+        if is_side and isinstance(arg, fx.Node) and value(arg).shape and expr.dtype == INT:
+            return store(expr, own)  # in a 16-bit bias, eager rounds the positions before it uses them
         if narrow not in NARROW or not isinstance(expr, Expr) or expr.varies or expr.dtype == BOOL:
             return expr
         return expr if isinstance(arg, fx.Node) and value(arg).dtype == narrow else store(expr, narrow)

@@ -27,6 +27,7 @@ _FILLS: dict[Any, Callable[[Any], Any]] = {
     aten.scalar_tensor: operator.itemgetter(0),
 }
 _UNFILLED = (aten.empty_like, aten.new_empty)
+_RANDOM = (aten.rand_like, aten.randn_like)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div)
 _ADDING_PRODUCTS = (aten.baddbmm, aten.addmm)
 
@@ -56,6 +57,7 @@ class Recorder(TorchDispatchMode):
         self.numbers: dict[Any, fx.Node] = {}  # Dynamo nodes of symbolic floats, by expression
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._storages: dict[int, int] = {}
+        self._detached: set[int] = set()  # storages with an alias that is outside their autograd graph
         self._paused = False
 
     @contextlib.contextmanager
@@ -72,7 +74,9 @@ class Recorder(TorchDispatchMode):
         storage = self._storages.setdefault(own, own if storage is None else storage)
         known = Value(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device, False, storage)
         node = self.shadow.add(target, args, kwargs or {}, self.origin, known)
-        flows = tensor.dtype.is_floating_point and target is not aten.detach.default
+        if target is aten.detach.default:
+            self._detached.add(storage)
+        flows = (tensor.is_floating_point() or tensor.is_complex()) and target is not aten.detach.default
         known.requires_grad = flows and any(map(_requires_grad, node.all_input_nodes))
         self._nodes[id(tensor)] = (tensor, node)
         return node
@@ -86,7 +90,10 @@ class Recorder(TorchDispatchMode):
         if not writes or time(writes[-1].node) <= time(node):
             return node
         written = writes[-1].node
-        if written.meta.get("fills_storage") and _fills_storage(tensor):
+        # Inputs that share a buffer have one `Value.storage`, and a fake storage each.
+        same_elements = written.meta.get("fills") == storage_id(tensor) and _fills_storage(tensor)
+        other_graph = value(node).storage in self._detached and (_requires_grad(node) or _requires_grad(written))
+        if same_elements and not other_graph:
             fresh = self.bind(tensor, aten.view.default, (written, list(tensor.shape)))
         else:
             fresh = self.bind(tensor, opaque, (node, *(w.node for w in writes if time(w.node) > time(node))))
@@ -99,13 +106,15 @@ class Recorder(TorchDispatchMode):
         if self.grad_enabled or not value(node).requires_grad:
             return node
         if "detached" not in node.meta:
+            self._detached.add(value(node).storage)
             known = replace(value(node), requires_grad=False, visible=None)
             node.meta["detached"] = self.shadow.add(aten.detach.default, (node,), {}, self.origin, known)
         detached: fx.Node = node.meta["detached"]
         return detached
 
     def note_write(self, tensor: Tensor, node: fx.Node) -> None:
-        self.shadow.writes[value(self._nodes[id(tensor)][1]).storage].append(Write(node, self.origin))
+        storage = value(self._nodes[id(tensor)][1]).storage
+        self.shadow.writes[storage].append(Write(node, self.origin, self.grad_enabled))
 
     def _bind_literal(self, tensor: Tensor) -> fx.Node:
         """A tensor made from Python numbers, as by `torch.tensor(-1e9)`."""
@@ -125,6 +134,11 @@ class Recorder(TorchDispatchMode):
             result = op(*args)
             value(self.bind(result, opaque, ())).constant = constant
             return result
+        if op is aten.index_put_.default and _is_masked_fill(*args):
+            target, (*skipped, mask), fill = args[:3]
+            trailing = target.dim() - len(skipped) - mask.dim()
+            with self:
+                return aten.masked_fill_.Tensor(target, aten.view.default(mask, [*mask.shape, *[1] * trailing]), fill)
         nodes, keywords = tree_map_only(Tensor, self.operand, (args, kwargs))
         result = op(*args, **kwargs)
         if op._schema.is_mutable:
@@ -144,6 +158,8 @@ class Recorder(TorchDispatchMode):
             return self.bind(result, aten.full.default, (list(result.shape), fill), where)
         if kind in _UNFILLED:
             return self.bind(result, aten.empty.memory_format, (list(result.shape),), where)
+        if kind in _RANDOM:
+            return self.bind(result, opaque, ())
         if kind in _ARITHMETIC and isinstance(args[1], torch.SymFloat) and args[1].node.expr in self.numbers:
             args = (args[0], self._number(args[1], result.device), *args[2:])
         if kind in _ADDING_PRODUCTS and kwargs.get("beta", 1) == 0 and not value(args[0]).requires_grad:
@@ -173,9 +189,16 @@ class Recorder(TorchDispatchMode):
             else:
                 node = self._record(twin, nodes, keywords, tensor)
             value(node).visible = value(before).visible
-            node.meta["fills_storage"] = not reshapes and _fills_storage(tensor)
+            node.meta["fills"] = storage_id(tensor) if not reshapes and _fills_storage(tensor) else None
             node.meta["in_place"] = True
             self.note_write(tensor, node)
+
+
+def _is_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> bool:
+    """`target[:, mask] = number`."""
+    *skipped, mask = indices
+    only_mask = all(each is None for each in skipped) and mask is not None and mask.dtype == torch.bool
+    return only_mask and mask.device == target.device and values.dim() == 0 and not accumulate
 
 
 def _requires_grad(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ import sympy
 import torch
 from torch import fx
 
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.symbolic import size_of
 
 
@@ -48,6 +49,7 @@ class Value:
 class Write:
     node: fx.Node
     origin: fx.Node
+    grad_enabled: bool
 
 
 @dataclass
@@ -57,7 +59,8 @@ class Shadow:
     writes: dict[int, list[Write]] = field(default_factory=lambda: defaultdict(list))
     held: dict[fx.Node, fx.Node] = field(default_factory=dict)  # Dynamo node -> the value it had when it was made
     input_storages: set[int] = field(default_factory=set)
-    unreadable: list[tuple[fx.Node, str, str]] = field(default_factory=list)  # attention calls: reason, advice
+    unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
+    transformed: set[fx.Node] = field(default_factory=set)  # calls under vmap, grad or jvp
     count: int = 0
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, origin: fx.Node, tensor: Value | None) -> fx.Node:
@@ -72,10 +75,10 @@ class Shadow:
             if not node.users and not node.meta.get("keep"):
                 self.module.graph.erase_node(node)
 
-    def overwriter(self, node: fx.Node) -> fx.Node | None:
-        """The first Dynamo node that writes over this value."""
+    def overwriter(self, node: fx.Node) -> Write | None:
+        """The first write over this value."""
         later = (write for write in self.writes.get(value(node).storage, ()) if time(write.node) > time(node))
-        return next((write.origin for write in later), None)
+        return next(later, None)
 
 
 def value(node: fx.Node) -> Value:
@@ -93,8 +96,14 @@ def origin(node: fx.Node) -> fx.Node:
     return found
 
 
-def time(node: fx.Node) -> int:
-    return int(node.meta["time"])
+def time(node: fx.Node) -> float:
+    """Orders the nodes as they ran."""
+    return float(node.meta["time"])
+
+
+def is_kept_whole(node: fx.Node) -> bool:
+    """Whether a site must read this very tensor, and not look through it to what it was made from."""
+    return bool(node.meta.get("kept_whole"))
 
 
 def in_order(nodes: Iterable[fx.Node]) -> list[fx.Node]:

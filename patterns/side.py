@@ -14,7 +14,7 @@ from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod
 from inductor_ext.patterns import layout, pointwise
 from inductor_ext.patterns.arithmetic import call, convert, store, where
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.shadow import arg, first, name, opaque, packet, rank, shape, value
+from inductor_ext.patterns.shadow import arg, first, is_kept_whole, name, opaque, packet, rank, shape, value
 from inductor_ext.patterns.space import Index, Space, broadcast, symbols
 from inductor_ext.patterns.symbolic import expression_of, size_of
 
@@ -24,6 +24,7 @@ _TYPES = {FLOAT, torch.float16, torch.bfloat16, BOOL, INT, torch.int32, torch.in
 # Too slow to redo for each head, when a tensor can hold the result.
 _COSTLY = {"log", "log2", "log1p", "exp", "exp2", "expm1", "pow", "sin", "cos", "erf", "tanh", "sigmoid"}
 _MAX_DEPTH, _MAX_NODES, _MAX_LOADS = 64, 64, 8
+_LONGEST = 2**26  # no dynamic length of attention is larger
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Sides:
 
     def _may_inline(self, node: fx.Node, position: Index) -> bool:
         known = value(node)
-        if node in self.stops or node.meta.get("load") or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
+        if node in self.stops or is_kept_whole(node) or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
             return known.constant is not None
         if layout.is_layout(node):
             # A gradient is written through a view, which must then reach the whole tensor.
@@ -166,11 +167,21 @@ class Sides:
 
     def _stored(self, node: fx.Node, expr: Expr) -> Expr:
         dtype = value(node).dtype
-        if expr.op == "index" and dtype == torch.int32:
-            return expr  # positions fit
+        if expr.op == "index" and dtype == torch.int32 and self._fits_int32(expr.value):
+            return expr
         if packet(node) in pointwise.SELECTS and dtype.is_floating_point:
             return expr  # its operands are rounded already
         return store(expr, dtype)
+
+    def _fits_int32(self, position: sympy.Expr) -> bool:
+        """Sums of positions do. Their products, as in a hash, may wrap around."""
+        reach = 0
+        for part, factor in self.indexer.terms(position).items():
+            if (extent := self.indexer.extent(part)) is None:
+                return False
+            bound = abs(factor) * extent
+            reach += bound.xreplace(dict.fromkeys(bound.free_symbols, sympy.Integer(_LONGEST)))
+        return bool(reach < 2**31)
 
     # One rule per operator that makes or gathers elements, named after it.
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -21,26 +22,56 @@ from inductor_ext.patterns.symbolic import expression_of, size_of
 aten = torch.ops.aten
 
 
+def _hidden(node: fx.Node) -> Decline:
+    return Decline(f"it reads a tensor that exists only inside `{call_name(origin(node))}`", node)
+
+
+def require_arguments(site: Described) -> None:
+    """Declines a site whose tensors the Dynamo graph cannot give."""
+    queue = [node for node, _ in site.leaves]
+    for node in queue:
+        if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
+            if node.target in (opaque, program.dropout):
+                raise _hidden(node)
+            queue.extend(node.all_input_nodes)
+
+
 class Splicer:
+    """Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`."""
+
     def __init__(self, shadow: Shadow) -> None:
         self.shadow, self.graph = shadow, shadow.source.graph
         self._made: dict[Any, fx.Node] = {}  # by shadow node, symbol, or a tuple of those
-        self._renamed: dict[fx.Node, fx.Node] = {}
-        self._rebuilt: set[fx.Node] = set()
+        self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
         self._needless: set[fx.Node] = set()
         self._writers = {write.origin for writes in shadow.writes.values() for write in writes}
-        self._before: Any = None
+        self._added: list[fx.Node] = []
+        self._before: Any = None  # where calls go
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[None]:
+        """After an error, the graph is as it was."""
+        made, self._added = len(self._made), []
+        try:
+            yield
+        except Exception:
+            self._made = dict(list(self._made.items())[:made])
+            for node in reversed(self._added):
+                self.graph.erase_node(node)
+            raise
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with self.graph.inserting_before(self._before):
+        return self._insert(self._before, target, *args, **kwargs)
+
+    def _insert(self, before: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(before):
             node = self.graph.call_function(target, args, kwargs)
-        node.meta.update(
-            {key: self._before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in self._before.meta}
-        )
+        node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        self._added.append(node)
         return node
 
     def once(self, key: Any, make: Callable[[], fx.Node]) -> fx.Node:
-        """Sites are spliced in the graph's order, so later ones can use what an earlier one made."""
+        """Sites are spliced in the order of their results, so later ones can use what an earlier one made."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -51,36 +82,39 @@ class Splicer:
         device = value(site.result).device
         return [self._leaf(node, dtype, device) for node, dtype in site.leaves], [self._size(s) for s in site.sizes]
 
-    def check(self, site: Described) -> None:
-        """Decline now, rather than half way through the edit, if an argument cannot be had."""
-        queue = [node for node, _ in site.leaves]
-        for node in queue:
-            known = value(node) if is_tensor(node) else None
-            if known is None or (known.visible is None and known.constant is None):
-                if node.target in (opaque, program.dropout):
-                    raise Decline("one of its tensors exists only inside another call", node)
-                queue.extend(node.all_input_nodes)
-        self._before = origin(site.result)
-        for symbol in site.sizes:
-            self._size(symbol)
+    def replace(self, sites: list[Described], outputs: list[fx.Node]) -> None:
+        """`outputs` stand for the result and the statistics that the sites share."""
+        given = dict(zip((sites[0].result, *sites[0].statistics), outputs, strict=True))
+        calls = set(map(origin, given))
 
-    def replace(self, site: Described, outputs: list[fx.Node]) -> None:
-        """`outputs` stand for the site's result and its statistics."""
-        call = origin(site.result)
-        self._made.update(zip((site.result, *site.statistics), outputs, strict=True))
-        # A library call may go on after the attention in it; the rest is then spelled out.
-        calls = {call, *map(origin, site.statistics)}
-        self._rebuilt |= calls
-        holders = [holder for each in calls for holder in ([each] if each in self.shadow.held else list(each.users))]
-        for holder in holders:
-            held = self.shadow.held.get(holder)
-            if held is not None and (held.users or held is site.result):
-                self._renamed[holder] = self._tensor(held)
-                holder.replace_all_uses_with(self._renamed[holder])
-            self._needless.add(holder)
-        self.discard(site)
+        def after(node: fx.Node) -> fx.Node:
+            """A library call may go on after the attention in it. The rest is then spelled out."""
+            if node not in given:
+                inside = origin(node) in calls and node.target not in (opaque, python_number)
+                given[node] = self._repeat(node, after) if inside else self._tensor(node)
+            return given[node]
 
-    def discard(self, site: Described) -> None:
+        held = self.shadow.held
+        holders = [holder for call in calls for holder in ([call] if call in held else call.users)]
+        new = {
+            each: after(held[each]) for each in holders if each in held and (held[each].users or held[each] in given)
+        }
+        for division in filter(None, (site.division for site in sites)):
+            self._divide_by_one(division)
+        for holder, node in new.items():
+            holder.replace_all_uses_with(node)
+        self._renamed.update(new)
+        self._needless.update(holders)
+        for site in sites:
+            self._discard(site)
+
+    def _divide_by_one(self, division: fx.Node) -> None:
+        """The divisor keeps its type, which the result may take."""
+        known = division.args[1].meta["example_value"]  # type: ignore[union-attr]
+        one = self._insert(division, torch.ones, (1,) * known.dim(), dtype=known.dtype, device=known.device)
+        division.update_arg(1, one)
+
+    def _discard(self, site: Described) -> None:
         self._needless.update(map(origin, site.replaced))
         self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
         # Dead code that draws random numbers would be kept, and with it the scores.
@@ -115,39 +149,42 @@ class Splicer:
 
     def _make(self, node: fx.Node) -> fx.Node:
         known = value(node) if is_tensor(node) else None
-        if known is not None and known.visible is not None and origin(node) not in self._rebuilt:
-            held = self._renamed.get(known.visible, known.visible)
-            return self._at(self.shadow.overwriter(node), held)
+        if known is not None and known.visible is not None:
+            return self._as_it_was(node, self._renamed.get(known.visible, known.visible))
         if known is not None and known.constant is not None:
             return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
         if known is not None and node.target is python_number:
-            return self.call(
-                operator.mul, self.call(torch.ones, (), dtype=known.dtype, device=known.device), node.meta["number"]
-            )
-        return self.call(
-            node.target,
-            *self._values(node.args),
-            **dict(zip(node.kwargs, self._values(node.kwargs.values()), strict=True)),
-        )
+            one = self.call(torch.ones, (), dtype=known.dtype, device=known.device)
+            return self.call(operator.mul, one, node.meta["number"])
+        return self._repeat(node, self._tensor)
 
-    def _at(self, overwriter: fx.Node | None, held: fx.Node) -> fx.Node:
-        """The tensor as it was before it is written over. Inductor removes the copy where it can."""
-        if overwriter is None:
+    def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
+        """A copy, if the tensor is written over later. Inductor removes it where it can."""
+        write = self.shadow.overwriter(node)
+        if write is None:
             return held
-        with self.graph.inserting_before(min(overwriter, self._before)):
-            return self.graph.call_function(aten.clone.default, (held,))
+        if write.origin > self._before or write.grad_enabled or not value(node).requires_grad:
+            return self._insert(min(write.origin, self._before), aten.clone.default, held)
+        self._insert(write.origin, torch._C._set_grad_enabled, True)
+        copy = self._insert(write.origin, aten.clone.default, held)
+        self._insert(write.origin, torch._C._set_grad_enabled, False)
+        return copy
 
-    def _values(self, args: Iterable[Any]) -> list[Any]:
-        def one(arg: Any) -> Any:
+    def _repeat(self, node: fx.Node, tensor: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """An operation that the Dynamo graph runs only inside another call, as a call of its own."""
+        if node.target in (opaque, program.dropout):
+            raise _hidden(node)
+
+        def argument(arg: Any) -> Any:
             if isinstance(arg, (list, tuple)):
-                return self._values(arg)
+                return list(map(argument, arg))
             if isinstance(arg, torch.SymInt):
                 return self._size(size_of(arg))
             if isinstance(arg, torch.SymFloat):
                 return float(arg)
-            return self._tensor(arg) if isinstance(arg, fx.Node) else arg
+            return tensor(arg) if isinstance(arg, fx.Node) else arg
 
-        return [one(arg) for arg in args]
+        return self.call(node.target, *argument(node.args), **{key: argument(arg) for key, arg in node.kwargs.items()})
 
     def _size(self, size: sympy.Expr) -> Any:
         if size.is_Integer:

@@ -13,6 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.library import SPELLED_OUT
 from inductor_ext.patterns.recorder import Recorder, storage_id
 from inductor_ext.patterns.shadow import Shadow, opaque, value
@@ -20,17 +21,20 @@ from inductor_ext.patterns.source import call_name, names_attention
 from inductor_ext.patterns.symbolic import expression_of, is_data_dependent
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
-_STATE_CHANGES = {
-    "_enter_autocast",
-    "_exit_autocast",
-    "_set_grad_enabled",
-    "set_autocast_enabled",
-    "set_autocast_dtype",
+# These are run as they are, or as the function given.
+_STATE_CHANGES: dict[str, Callable[..., Any] | None] = {
+    **dict.fromkeys(("_enter_autocast", "_exit_autocast", "set_autocast_enabled", "set_autocast_dtype")),
+    "_set_grad_enabled": None,
+    # Inference mode itself would keep composite operators whole.
+    "_enter_inference_mode": lambda mode: torch.set_grad_enabled(not mode),
+    "_exit_inference_mode": lambda entered: entered.__exit__(None, None, None),
 }
 _SHAPE_READS = {"size", "sym_size", "stride", "sym_stride", "numel", "sym_numel", "dim", "getattr", "storage_offset"}
 # Their effect on gradients does not show in the operations that they run.
 _AUTOGRAD_CALLS = {"requires_grad_", "detach_", "register_hook", "retain_grad", "apply", "backward", "grad"}
 _READ_ONLY = {"tag_activation_checkpoint", "flex_attention", "cond", "item", "tolist"}
+# Their bodies are traced for the first turn, in which the state may not need a gradient yet.
+_LOOPS = {"scan", "while_loop", "associative_scan"}
 _ENTERS, _LEAVES = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
 _PLAIN_MODULES = ("torch", "_operator", "operator", "builtins", "einops")
 
@@ -60,8 +64,8 @@ def _is_transparent(node: fx.Node) -> bool:
 
 
 class Tracer:
-    def __init__(self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule], None]) -> None:
-        self.graph, self.visit = graph, visit
+    def __init__(self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], Shadow], in_loop: bool) -> None:
+        self.graph, self.visit, self.in_loop = graph, visit, in_loop
         self.shadow = Shadow(graph)
         self.recorder = Recorder(self.shadow)
         self.env: dict[fx.Node, Any] = {}
@@ -73,13 +77,7 @@ class Tracer:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
             result = self.env[node] = self._evaluate(node)
             if isinstance(result, Tensor):
-                held = self.shadow.held[node] = self.recorder.read(result)
-                value(held).visible = value(held).visible or node
-                example = node.meta.get("example_value")
-                if isinstance(example, Tensor) and is_plain(example):
-                    self.aliases.setdefault(storage_id(example), value(held).storage)
-                if node.op in ("placeholder", "get_attr"):
-                    self.shadow.input_storages.add(value(held).storage)
+                self._hold(node, result)
             elif isinstance(result, torch.SymFloat):
                 self.recorder.numbers.setdefault(expression_of(result), node)
         # Writes to the graph's inputs are outputs too.
@@ -87,35 +85,47 @@ class Tracer:
         self.shadow.drop_unused()
         return self.shadow
 
+    def _hold(self, node: fx.Node, tensor: Tensor) -> None:
+        held = self.shadow.held[node] = self.recorder.read(tensor)
+        known, example = value(held), node.meta.get("example_value")
+        known.visible = known.visible or node
+        if isinstance(example, Tensor) and is_plain(example):
+            self.aliases.setdefault(storage_id(example), known.storage)
+            # Dynamo's own answer, unless a later write changed it. A gradient that we overlooked would be lost.
+            known.requires_grad |= example.requires_grad and example._version == 0 and example.grad_fn is not None
+        if node.op in ("placeholder", "get_attr"):
+            self.shadow.input_storages.add(known.storage)
+            known.requires_grad |= self.in_loop and known.dtype.is_floating_point
+
     def _use(self, nodes: list[fx.Node]) -> fx.Node:
         use = self.shadow.add(opaque, nodes, {}, self.recorder.origin, None)
         use.meta["keep"] = True
         return use
 
     def _evaluate(self, node: fx.Node) -> Any:
-        example = node.meta.get("example_value")
-        if node.op == "get_attr" and isinstance(
-            held := operator.attrgetter(str(node.target))(self.graph), fx.GraphModule
-        ):
-            return held
+        example, name = node.meta.get("example_value"), call_name(node)
+        attribute = operator.attrgetter(str(node.target))(self.graph) if node.op == "get_attr" else None
+        if isinstance(attribute, fx.GraphModule):
+            return attribute
         args: Any = fx.node.map_arg(node.args, self.env.__getitem__)
         kwargs: Any = fx.node.map_arg(node.kwargs, self.env.__getitem__)
         inputs = tree_leaves([self.env[source] for source in node.all_input_nodes])
-        if call_name(node) in _STATE_CHANGES:
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if name in _STATE_CHANGES:
+            return (_STATE_CHANGES[name] or node.target)(*args, **kwargs)  # type: ignore[operator]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
             return args[0][args[1]]
-        if isinstance(example, _NUMBERS) and (call_name(node) in _SHAPE_READS or not _tensors(inputs)):
+        if isinstance(example, _NUMBERS) and (name in _SHAPE_READS or not _tensors(inputs)):
             return example
         foreign = next((each for each in inputs if isinstance(each, _Foreign)), None)
         results = _tensors(tree_leaves(example))
-        self.transforms += call_name(node).endswith(_ENTERS) - call_name(node).endswith(_LEAVES)
+        self.transforms += name.endswith(_ENTERS) - name.endswith(_LEAVES)
+        writes = _may_write(node)
         if self.transforms:
+            self.shadow.transformed.add(node)
             self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
         elif foreign is not None:
-            self._give_up(
-                node, f"its tensors are of a kind that is not supported: {foreign.kind}", "pass plain tensors"
-            )
+            reason = f"its tensors are of a kind that is not supported: {foreign.kind}"
+            self._give_up(node, reason, "pass plain tensors")
         elif (
             _is_transparent(node)
             and all(map(is_plain, results))
@@ -127,11 +137,12 @@ class Tracer:
                 return self._call(node, args, kwargs)
             except Exception as error:  # the call stays in the graph, where Inductor deals with it
                 self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
-        elif call_name(node) != "flex_attention":
+        elif name != "flex_attention":
             for body in inputs:
                 if isinstance(body, fx.GraphModule):
-                    self.visit(body)
-        return self._stand_in(node, example, inputs, writes=_may_write(node))
+                    inner = self.visit(body, self.in_loop or name in _LOOPS)
+                    writes |= any(storage in inner.writes for storage in inner.input_storages)
+        return self._stand_in(node, example, inputs, writes)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         with self.recorder:
@@ -143,12 +154,15 @@ class Tracer:
 
     def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
         if names_attention(node):
-            self.shadow.unreadable.append((node, reason, advice))
+            self.shadow.unreadable[node] = Decline(reason, advice=advice)
 
     def _stand_in(self, node: fx.Node, example: Any, inputs: list[Any], writes: bool) -> Any:
         """New tensors like the node's results, of which nothing else is known."""
         tensors = _tensors(inputs)
         use = self._use([self.recorder.read(tensor) for tensor in tensors])
+        if call_name(node) in _AUTOGRAD_CALLS:
+            for each in use.all_input_nodes:
+                each.meta["kept_whole"] = True  # a hook must see the gradient of a site that came before it
         for tensor in tensors if writes else ():
             self.recorder.note_write(tensor, use)
 
@@ -180,10 +194,11 @@ def trace(graph: fx.GraphModule) -> list[Shadow]:
     shape_env = next((t.fake_mode.shape_env for t in examples if isinstance(t, FakeTensor)), None)
     shadows: dict[fx.GraphModule, Shadow] = {}
 
-    def visit(body: fx.GraphModule) -> None:
+    def visit(body: fx.GraphModule, in_loop: bool) -> Shadow:
         if body not in shadows:
             with torch.set_grad_enabled(torch.is_grad_enabled()):
-                shadows[body] = Tracer(body, visit).run()
+                shadows[body] = Tracer(body, visit, in_loop).run()
+        return shadows[body]
 
     with contextlib.ExitStack() as stack:
         grad = torch.is_grad_enabled()
@@ -199,5 +214,5 @@ def trace(graph: fx.GraphModule) -> list[Shadow]:
         stack.enter_context(enable_python_dispatcher())
         if shape_env is not None:
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
-        visit(graph)
+        visit(graph, False)
     return list(shadows.values())

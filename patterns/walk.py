@@ -17,8 +17,8 @@ from inductor_ext.patterns.algebra import ROW_MAX, is_biased, is_linear, is_row_
 from inductor_ext.patterns.anchors import Anchor
 from inductor_ext.patterns.arithmetic import NARROW, absorb, call, convert, number
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.paths import describe_call, factors
-from inductor_ext.patterns.shadow import arg, first, packet, rank, shape, value
+from inductor_ext.patterns.paths import describe_call, factors, is_bypassed
+from inductor_ext.patterns.shadow import Shadow, arg, first, packet, rank, shape, value
 from inductor_ext.patterns.side import Load, Sides
 from inductor_ext.patterns.space import ZERO, Index, Space, broadcast, product, symbols
 
@@ -29,6 +29,7 @@ aten = torch.ops.aten
 class Chain:
     """One softmax with its two products."""
 
+    shadow: Shadow
     anchor: Anchor
     scores: fx.Node  # queries @ keys
     mixed: fx.Node  # weights @ values
@@ -174,8 +175,9 @@ class Walk:
         inner = self._at(first(node), position)
         if node in self.chain.score_path:
             raise Decline("dropout comes before the softmax", node, "drop the weights after it")
-        if self.dropout is not None or own != whole or len(first(node).users) > 1:
-            raise Decline("dropout is applied more than once, or its mask is shared", node)
+        if self.dropout is not None or own != whole or is_bypassed(node, self.chain.anchor.probs, self.chain.weights):
+            reason = "dropout is applied more than once or to part of the weights, or its mask is shared"
+            raise Decline(reason, node, "drop the weights once, right before their product with the values")
         self.dropout = node
         return inner
 

@@ -43,6 +43,16 @@ def with_epsilon(q, k, v):
     return e / (e.sum(-1, keepdim=True) + 1) @ v
 
 
+def masked_exponentials(q, k, v):
+    e = scores(q, k).exp() * (k[..., 0] > -1).unsqueeze(-2)
+    return e / e.sum(-1, keepdim=True) @ v
+
+
+def divided_by_column_sums(q, k, v):
+    e = scores(q, k).exp()
+    return (e @ v) / e.sum(-2)[..., None]
+
+
 def clamped_below_the_maximum(q, k, v):
     s = scores(q, k)
     return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
@@ -76,6 +86,9 @@ CASES = {
     "squared_weights": (lambda q, k, v: scores(q, k).softmax(-1).square() @ v, "not linear"),
     "shifted_weights": (lambda q, k, v: (scores(q, k).softmax(-1) + 0.1) @ v, "not linear"),
     "with_epsilon": (with_epsilon, "row sum"),
+    "masked_exponentials": (masked_exponentials, "row sum"),
+    "divided_by_column_sums": (divided_by_column_sums, "row sum"),
+    "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
     "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
     "custom_backward": (lambda q, k, v: Reverse.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
     "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
@@ -87,6 +100,10 @@ def test_declined(name):
     fn, reason = CASES[name]
     site = check_declined(fn, *qkv(B, H, T, D), reason=reason)
     assert site.source.startswith((__file__, plain.__code__.co_filename)) and site.stopped_code
+
+
+def test_scores_from_before_a_graph_break():
+    check_declined(lambda s, v: (s / 4).softmax(-1) @ v, rand(B, H, T, T), rand(B, H, T, D), reason="outside")
 
 
 def test_float64():
@@ -134,9 +151,9 @@ def test_routers_and_classifiers_are_not_reported():
     assert [site.status for site in sites()] == ["fused"]
 
 
-@pytest.mark.parametrize("place", ["inductor_ext.patterns.find.match", "inductor_ext.rewrite.trace"])
+@pytest.mark.parametrize("place", ["patterns.find.match", "rewrite.trace", "patterns.splice.Splicer.replace"])
 def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
-    monkeypatch.setattr(place, lambda *args: 1 / 0)
+    monkeypatch.setattr(f"inductor_ext.{place}", lambda *args: 1 / 0)
     check_declined(plain, *qkv(B, H, T, D), reason="the matcher failed (ZeroDivisionError")
 
 

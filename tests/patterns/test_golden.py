@@ -48,7 +48,7 @@ def test_grouped_heads_with_padding_and_dropout():
     assert_expected_inline(
         described(grouped, *grouped_arguments()),
         """\
-matched: matmul > truediv > masked_fill > softmax > dropout > matmul > transpose > reshape
+matched: matmul > truediv > masked_fill > softmax > dropout > matmul
 query: float32[2, 2, 3, 8, 16]
 key: float32[2, 2, 1, 8, 16]
 value: float32[2, 2, 1, 8, 16]

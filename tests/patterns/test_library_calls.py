@@ -57,6 +57,27 @@ def test_multihead_attention_whose_weights_are_unused(need_weights):
     torch.testing.assert_close((got, grads[0]), (want, grads[1]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("masks", ["", "padding", "padding causal"])
+@pytest.mark.parametrize("layer", ["attention", "post_norm", "pre_norm"])
+def test_the_inference_paths_of_torchs_own_layers(layer, masks):
+    options = {"norm_first": True, "activation": "gelu"} if layer == "pre_norm" else {}
+    module = torch.nn.TransformerEncoderLayer(32, H, 48, batch_first=True, device=DEVICE, **options).eval()
+    for parameter in module.parameters():
+        parameter.data.normal_(std=0.3)
+    padding = grid(T)[1] >= torch.tensor([[T], [11]], device=DEVICE) if "padding" in masks else None
+    causal = grid(T)[1] > grid(T)[0] if "causal" in masks else None
+
+    def fn(x):
+        if layer == "attention":
+            return module.self_attn(x, x, x, key_padding_mask=padding, attn_mask=causal)[0]
+        return module(x, causal, padding)
+
+    x = rand(B, T, 32, grad=False)
+    with torch.no_grad(), without_codegen():
+        torch.testing.assert_close(compiled(fn)(x), fn(x), atol=1e-4, rtol=1e-4)
+    assert_fused()
+
+
 N = 300
 DOCUMENT = (torch.arange(N) * 5 // N).to(DEVICE)
 

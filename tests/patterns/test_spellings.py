@@ -45,6 +45,26 @@ def over_uninitialised_memory(q, k, v):
     return torch.bmm(torch.baddbmm(junk, flat(q), flat(k).mT, beta=0, alpha=0.25).softmax(-1), flat(v))
 
 
+def assigned_by_mask(q, k, v):
+    s = scores(q, k)
+    s[:, :, grid(T)[1] > grid(T)[0]] = -INF
+    s[torch.arange(H, device=DEVICE).expand(B, H) == 1] = 0.5
+    return s.softmax(-1) @ v
+
+
+def divided_after_the_product(q, k, v):
+    s = scores(q, k)
+    e = (s - s.amax(-1, keepdim=True)).exp()
+    return (e @ v) / e.sum(-1, keepdim=True)
+
+
+def divided_in_place_after_an_einsum(q, k, v):
+    e = (torch.einsum("bhid,bhjd->bhji", q, k) / 4).exp()
+    out = torch.einsum("bhjd,bhji->bihd", v, e).contiguous()
+    out /= e.sum(2).transpose(1, 2)[..., None]
+    return out
+
+
 def output_changed_in_place(q, k, v):
     out = plain(q, k, v)
     out += 1
@@ -71,6 +91,9 @@ def output_changed_in_place(q, k, v):
     in_place,
     in_place_through_a_view,
     over_uninitialised_memory,
+    assigned_by_mask,
+    divided_after_the_product,
+    divided_in_place_after_an_einsum,
     output_changed_in_place,
 )
 def test_products(fn):
@@ -123,6 +146,8 @@ def by_reciprocal(s):
 @spelled(
     lambda s: (50 * torch.tanh(s / 50)).softmax(-1),
     lambda s: s.clamp(-1, 1).softmax(-1),
+    lambda s: (F.hardtanh(s) + F.hardtanh(s, -2.0) + F.relu6(s * 5)).softmax(-1),
+    lambda s: (s + (grid(T)[0].int() * 1103515245 + grid(T)[1].int()) % 7).softmax(-1),
     lambda s: torch.maximum(s, torch.tensor(-0.5, device=DEVICE)).softmax(-1),
     lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1),
     lambda s: ((s / 8 - (s / 8).amax(-1, keepdim=True).detach()) * 8).softmax(-1),
@@ -201,6 +226,36 @@ def test_sinks(front):
         return (p[..., 1:] if front else p[..., :-1]) @ v
 
     assert "sink" in check(fn, *qkv(B, H, T, D), rand(H)).formula
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_scores_scaled_down_around_the_row_maximum(dtype):
+    def fn(q, k, v, hidden):
+        s = (scores(q, k) + hidden.to(q.dtype) * torch.finfo(dtype).min) / 32
+        return ((s - s.amax(-1, keepdim=True)) * 32).softmax(-1) @ v
+
+    check(fn, *qkv(B, H, T, D, dtype=dtype), grid(T)[0] < grid(T)[1])
+
+
+def test_a_16_bit_bias_rounds_its_positions_as_eager_does():
+    def fn(q, k, v, slopes):
+        return biased(q, k, v, slopes.bfloat16() * (grid(T)[1] + grid(T)[0] + 1001))
+
+    check(fn, *qkv(B, H, T, D), rand(H, 1, 1, std=0.1, grad=False))
+
+
+@pytest.mark.parametrize("shape", [None, (B, T, T), (B, 1, T, T)])
+def test_a_top_k_mask_stays_per_key(shape):
+    def fn(q, k, v, bias, *visible):
+        keep = torch.zeros_like(bias, dtype=torch.bool).scatter(-1, bias.topk(T // 2).indices, True)[:, :, None]
+        for mask in visible:
+            keep = keep & mask.view(B, 1, T, T)
+        return biased(q, k, v, torch.where(keep, bias[:, :, None], torch.finfo(torch.float32).min))
+
+    masks = [] if shape is None else [rand(*shape, grad=False) > -1.5]
+    site = check(fn, *qkv(B, H, T, D), rand(B, H, T), *masks)
+    captured = [text for name, text in site.operands.items() if name.startswith("t")]
+    assert [text for text in captured if not text.endswith("[2, 4, 12]")] == ["bool[2, 12, 12]"] * len(masks)
 
 
 def test_head_mask_after_the_softmax():

@@ -1,13 +1,8 @@
-"""Stress cases for attention fusion. CASES[name](device) -> (fn, args); eager fn(*args) is right.
+"""Small inputs on which attention fusions go wrong, for `test_traps.py`.
 
-Each builder is seeded, so calling it twice gives equal, independent inputs (do that instead of
-cloning: clone() would lose the odd strides that some cases are about).
-
-Attributes of a builder:
-  lookalike   True: must NOT become ordinary softmax(QK^T)V attention (leave it, or model it exactly)
-  cuda_grad   True: its backward needs CUDA in stock torch (flex_attention); the forward runs anywhere
-Optional attribute of fn:
-  later_calls further argument tuples, to be given to the SAME compiled function after args
+`CASES[name](device)` gives a function and its arguments; what eager makes of them is right. Builders are seeded,
+so call one again for a second copy: `clone()` would lose the odd strides that some cases are about. If the function
+has `later_calls`, those arguments go to the same compiled function afterwards.
 """
 
 import torch
@@ -18,13 +13,9 @@ CASES = {}
 INF = float("inf")
 
 
-def case(lookalike=False, cuda_grad=False):
-    def register(build):
-        build.lookalike, build.cuda_grad = lookalike, cuda_grad
-        CASES[build.__name__] = build
-        return build
-
-    return register
+def case(build):
+    CASES[build.__name__] = build
+    return build
 
 
 class Rand:
@@ -60,7 +51,7 @@ def calls(fn, first, *later):
 # ---------------------------------------------------------------- what the matcher takes for attention
 
 
-@case()
+@case
 def key_permuted_once(device):
     """K goes (B,T,H,D)->(B,H,D,T) in one permute; with T == H a misread permute still fits."""
 
@@ -71,7 +62,7 @@ def key_permuted_once(device):
     return fn, Rand(device).qkv(1, 4, 4, 16)  # batch 1: no clone appears in the graph
 
 
-@case(lookalike=True)
+@case
 def softmax_over_queries(device):
     """Slot-attention style: the softmax runs over the query axis of a square score matrix."""
 
@@ -81,7 +72,7 @@ def softmax_over_queries(device):
     return fn, Rand(device).qkv(2, 2, 8, 16)
 
 
-@case()
+@case
 def learned_scale(device):
     """The divisor is a 0-d tensor that wants a gradient and changes value (and sign) between calls."""
     r = Rand(device)
@@ -95,7 +86,7 @@ def learned_scale(device):
     return calls(fn, args(3.0), args(-5.0))
 
 
-@case()
+@case
 def unusual_constant_scale(device):
     """GPT-2 spelling with a divisor other than sqrt(head_dim), which a rewrite may assume."""
 
@@ -109,7 +100,7 @@ def unusual_constant_scale(device):
     return fn, (*Rand(device).qkv(2, 8, 2, 16), keep)
 
 
-@case(lookalike=True)
+@case
 def bool_added_as_number(device):
     """A bool tensor ADDED to the scores means +1 or +0, not keep or drop."""
 
@@ -121,7 +112,7 @@ def bool_added_as_number(device):
     return fn, (*Rand(device).qkv(2, 8, 2, 16), flag)
 
 
-@case(lookalike=True)
+@case
 def mild_fill_value(device):
     """masked_fill with -2: the filled keys keep real weight, so this is no hard mask."""
 
@@ -136,7 +127,7 @@ def mild_fill_value(device):
     return fn, (*Rand(device).qkv(2, 8, 2, 16), present)
 
 
-@case(lookalike=True)
+@case
 def weights_used_twice(device):
     """The probabilities are also an output, so a second gradient flows into the softmax."""
 
@@ -147,7 +138,7 @@ def weights_used_twice(device):
     return fn, Rand(device).qkv(2, 2, 8, 16)
 
 
-@case()
+@case
 def strided_operands(device):
     """Packed QKV with last-dim stride 3, a transposed bias, and a view that needs eager's layout."""
     r = Rand(device)
@@ -159,7 +150,7 @@ def strided_operands(device):
     return fn, (r(2, 9, 2, 16, 3), r(1, 2, 9, 9))
 
 
-@case()
+@case
 def only_bias_needs_grad(device):
     """Frozen Q/K/V and a learned broadcast bias: softmax statistics must be saved all the same."""
     r = Rand(device)
@@ -170,7 +161,7 @@ def only_bias_needs_grad(device):
     return fn, (*r.qkv(2, 2, 9, 16, grad=False), r(1, 2, 9, 9))
 
 
-@case()
+@case
 def dropout_invariants(device):
     """Dropout, by facts no RNG changes: rate, rescaling, fresh masks, same mask in the backward."""
     r = Rand(device)
@@ -201,7 +192,7 @@ def left_padded(device, fill):
     return bias
 
 
-@case()
+@case
 def dead_rows_inf(device):
     """Rows masked wholly with -inf are NaN by hand but 0 in SDPA; the first call has no such row."""
     r = Rand(device)
@@ -212,14 +203,14 @@ def dead_rows_inf(device):
     )
 
 
-@case()
+@case
 def dead_rows_finfo_min(device):
     """Rows wholly at finfo.min are uniform; max + log(sum) loses log(n), so a saved LSE is wrong."""
     bias = left_padded(device, torch.finfo(torch.float32).min)
     return biased, (*Rand(device).qkv(2, 2, 8, 16), bias)
 
 
-@case()
+@case
 def fp32_bias_half_inputs(device):
     """fp16 Q/K/V with an fp32 bias of -1e9: casting the bias to fp16 turns it into -inf."""
 
@@ -231,7 +222,7 @@ def fp32_bias_half_inputs(device):
     return fn, (*Rand(device, torch.float16).qkv(2, 8, 2, 16), left_padded(device, -1e9))
 
 
-@case()
+@case
 def huge_logits(device):
     """One-hot logits near 1e10: fma(s, scale, -max) is far from 0 at the top; dQ and dK must be 0."""
     r = Rand(device)
@@ -242,7 +233,7 @@ def huge_logits(device):
     return fn, (r(1, 2, 8, 16, std=1e5), r(1, 2, 8, 16, std=1e5), r(1, 2, 8, 16))
 
 
-@case()
+@case
 def nan_query_row(device):
     """A NaN in one query must come out as NaN in that row, not be mistaken for a masked row."""
     q, k, v = Rand(device).qkv(1, 2, 8, 16, grad=False)
@@ -250,7 +241,7 @@ def nan_query_row(device):
     return plain, (q, k, v)
 
 
-@case()
+@case
 def bf16_delta_native(device):
     """All-bf16 attention with tied scores: eager's dS sums to 0 per row, a rounded-O delta's does not."""
     r = Rand(device, torch.bfloat16)
@@ -266,7 +257,7 @@ def causal(b, h, i, j):
     return i >= j
 
 
-@case(cuda_grad=True)
+@case
 def flex_ragged_tail(device):
     """Length 131 with a mask, a table of just that size, and a score_mod that explodes on padding."""
     r = Rand(device)
@@ -278,7 +269,7 @@ def flex_ragged_tail(device):
     return fn, (*r.qkv(1, 1, 131, 16), r(131, grad=False))
 
 
-@case(cuda_grad=True)
+@case
 def flex_odd_wide_heads(device):
     """Head sizes 24 (QK) and 264 (V) in fp32: unequal, not powers of two, hard on shared memory."""
     r = Rand(device)
@@ -289,7 +280,7 @@ def flex_odd_wide_heads(device):
     return fn, (r(1, 2, 20, 24), r(1, 2, 20, 24), r(1, 2, 20, 264))
 
 
-@case(cuda_grad=True)
+@case
 def flex_captured_grads(device):
     """Gradients into a captured per-head gain and a relative-position table hit by many (i, j) pairs."""
     r = Rand(device)
@@ -300,7 +291,7 @@ def flex_captured_grads(device):
     return fn, (*r.qkv(2, 2, 20, 16), r(2, std=0.1, mean=0.7), r(2, 39))
 
 
-@case(cuda_grad=True)
+@case
 def flex_offsets_past_int32(device):
     """Tiny K, but its rows lie 2**27 elements apart (4.3 GiB: untouched on CPU, real on CUDA)."""
     r = Rand(device, torch.bfloat16)
@@ -314,7 +305,7 @@ def flex_offsets_past_int32(device):
     return fn, (q, k.requires_grad_(), v)
 
 
-@case(cuda_grad=True)
+@case
 def flex_lse_merge(device):
     """Two halves of the keys merged by their LSEs: needs natural-log units and a gradient via LSE."""
 
@@ -329,7 +320,7 @@ def flex_lse_merge(device):
     return fn, Rand(device).qkv(1, 2, 20, 16)
 
 
-@case(cuda_grad=True)
+@case
 def flex_changing_shapes(device):
     """Batch and length change between calls, and the score_mod closes over the symbolic length."""
     r = Rand(device)

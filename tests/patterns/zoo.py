@@ -1,9 +1,8 @@
-"""Tiny random transformers (5.17) models with eager attention. Nothing is downloaded.
+"""Tiny transformers models with random weights, for the tests of unedited architectures. Nothing is downloaded.
 
-build(name) -> (model, kwargs, n_sites); model(**kwargs) runs n_sites softmax
-attentions. The model is fp32, on the CPU, in eval mode, with the architecture's
-default dropout rates. The second row of the batch is padded wherever the model
-takes a mask. Layer drop and SpecAugment are off, so n_sites holds in training too.
+`build(name)` gives a model, its keyword arguments and the number of attention sites that one call runs. The model
+is in float32, on the CPU and in eval mode. The second row of the batch is padded wherever the model takes a mask.
+Layer drop and SpecAugment are off, so that the number of sites holds in training too.
 """
 
 import torch
