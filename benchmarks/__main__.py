@@ -20,11 +20,11 @@ from benchmarks.models import MODELS
 from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS
 
-ATTENTION_SIDES = ["inductor_ext", "template", "flex", "cudnn", "flash", "efficient", "inductor", "eager"]
+ATTENTION_SIDES = ["inductor_ext", "template", "cudnn", "flash", "efficient", "flex", "eager", "inductor"]
 # suite: its cases, its default sides, and the sides that run only when named
 SUITES = {
     "workloads": (list(WORKLOADS), ATTENTION_SIDES, ["flex_tuned"]),
-    "sweep": (list(SWEEP), ATTENTION_SIDES[:5], [*ATTENTION_SIDES[5:], "flex_tuned"]),
+    "sweep": (list(SWEEP), ATTENTION_SIDES[:6], [*ATTENTION_SIDES[6:], "flex_tuned"]),
     "models": (list(MODELS), ["inductor_ext", "sdpa", "inductor"], ["template", "sdpa_ext", "eager"]),
 }
 
@@ -39,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sides", help="sides, likewise")
     add("--update", action="store_true", help="keep the other results that are in the file")
     add("--jobs", type=int, default=cores + cores // 8, help="processes that compile at once (default: %(default)s)")
-    add("--timeout", type=float, default=900, help="seconds for a wave of jobs to compile (default: %(default)s)")
+    add("--wave", type=float, default=600, help="seconds after which to time what is compiled (default: %(default)s)")
+    add("--timeout", type=float, default=600, help="seconds for one side to compile (default: %(default)s)")
     add("--window", type=float, default=40, help="milliseconds to time each side for (default: %(default)s)")
     add("--tiny", action="store_true", help="toy sizes that also run on a CPU, to try the benchmark itself")
     return parser
@@ -98,7 +99,7 @@ def main() -> int:
     # A model's first step is timed in a process of its own.
     groups = [(side,) for side in sides] if args.suite == "models" else [tuple(sides)]
     jobs = [Job(args.suite, case, group, args.tiny, args.window) for group in groups for case in cases]
-    pool.run(jobs, args.jobs, args.timeout, results.record)
+    pool.run(jobs, args.jobs, args.wave, args.timeout, results.record)
     print(f"\n{tables.render(results.data)}\nResults are in {results.path}")
     return int(results.failed)
 

@@ -23,6 +23,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self.job, self.record = job, record
         self.pending = list(job.sides)
+        self.started: list[str] = []
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, job, folder))
         self.process.start()
@@ -33,7 +34,7 @@ class Worker:
         usable = False
         try:
             self.pipe.send((phase, side))
-            if self.pipe.poll(max(timeout_s, 0)):
+            if self.pipe.poll(timeout_s):
                 row, versions, usable = self.pipe.recv()
             else:
                 row = {"error": f"{phase} took too long"}
@@ -46,14 +47,16 @@ class Worker:
             self.stop()
         return row
 
-    def prepare(self, deadline: float) -> None:
+    def prepare(self, last_start: float, timeout_s: float) -> None:
         for side in self.job.sides:
-            if not self.pipe.closed:
-                self._ask("prepare", side, deadline - time.monotonic())
+            self._ask("prepare", side, timeout_s)
+            self.started.append(side)
+            if self.pipe.closed or time.monotonic() > last_start:
+                return
 
     def measure(self) -> None:
-        for side in self.pending[::-1]:
-            if not self.pipe.closed:
+        for side in reversed(self.started):
+            if side in self.pending and not self.pipe.closed:
                 self._ask("measure", side, MEASURE_TIMEOUT_S)
         self.stop()
 
@@ -63,16 +66,19 @@ class Worker:
         self.process.join()
 
 
-def run(jobs: Sequence[Job], at_once: int, timeout_s: float, record: Record) -> None:
-    """A side that crashes or hangs is recorded as failed, and the rest of its job goes into a later wave."""
+def run(jobs: Sequence[Job], at_once: int, wave_s: float, timeout_s: float, record: Record) -> None:
+    """A side that crashes or hangs is recorded as failed, and the rest of its job goes into a later wave.
+
+    So do the sides that have not started compiling after `wave_s`.
+    """
     queue = list(jobs)
     with tempfile.TemporaryDirectory(prefix="inductor-ext-bench-", ignore_cleanup_errors=True) as folder:
         while queue:
-            deadline = time.monotonic() + timeout_s
+            last_start = time.monotonic() + wave_s
             workers = [Worker(job, Path(folder), record) for job in queue[:at_once]]
             threads = ThreadPoolExecutor(len(workers))
             try:
-                for future in [threads.submit(worker.prepare, deadline) for worker in workers]:
+                for future in [threads.submit(worker.prepare, last_start, timeout_s) for worker in workers]:
                     future.result()
                 for worker in workers:
                     worker.measure()

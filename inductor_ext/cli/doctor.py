@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import traceback
@@ -24,14 +25,25 @@ def _card() -> list[tuple[str, str]]:
     import torch
 
     if not torch.cuda.is_available():
-        return [("card", "none"), ("kernels", "the portable template, in Triton's interpreter (TRITON_INTERPRET=1)")]
+        return [("card", "none")]
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    kernels = ["the portable template", *["the Hopper template"] * (card.major == 9), "PyTorch's fused SDPA kernels"]
     return [
         ("card", f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"),
         ("CUDA", f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"),
-        ("kernels", ", ".join(kernels) if card.major >= 8 else "none: the card is older than sm_80"),
     ]
+
+
+def _kernels() -> str:
+    import torch
+
+    if importlib.util.find_spec("triton") is None:
+        return "none, without Triton. Run: pip install triton"
+    if not torch.cuda.is_available():
+        return "the portable template, in Triton's interpreter (TRITON_INTERPRET=1)"
+    major = torch.cuda.get_device_capability()[0]
+    if major < 8 or torch.version.hip:
+        return "none: they need an NVIDIA card of sm_80 or later"
+    return ", ".join(["the portable template", *["the Hopper template"] * (major == 9), "PyTorch's fused SDPA kernels"])
 
 
 def _run_one_site() -> None:
@@ -59,7 +71,11 @@ def doctor() -> int:
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
-    text.show(text.table([*rows, *_card(), ("flags", repr(inductor_ext.config).partition("(")[2][:-1])]))
+    text.show(
+        text.table(
+            [*rows, *_card(), ("kernels", _kernels()), ("flags", repr(inductor_ext.config).partition("(")[2][:-1])]
+        )
+    )
     print("\nCompiling one small site, forward and backward...", flush=True)
     try:
         _run_one_site()

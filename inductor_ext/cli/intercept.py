@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -88,11 +87,12 @@ class Interceptor:
     def _start(self) -> None:
         # Not before the first compile: a script may set CUDA_VISIBLE_DEVICES or TRITON_INTERPRET at its top.
         from inductor_ext import backend
+        from inductor_ext.lowerings.problem import interpreting
 
         self.started = True
         backend.observers.append(self.graphs.append)
         self._undo.callback(backend.observers.remove, self.graphs.append)
-        self.match_only |= not torch.cuda.is_available() and not _interpreting()
+        self.match_only |= not torch.cuda.is_available() and not interpreting()
         if self.match_only:
             self._undo.enter_context(backend.match_only())
         if self.limit:
@@ -117,7 +117,3 @@ class Interceptor:
 
         with self._undo, mock.patch.object(torch, "compile", replacement):
             yield
-
-
-def _interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

@@ -58,7 +58,7 @@ def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_dead_worker_costs_only_the_side_it_was_on(monkeypatch):
+def test_sides_outlive_a_dead_worker_and_a_full_wave(monkeypatch):
     rows, workers, start = {}, [], pool.Worker.__init__
 
     def start_and_kill_the_first(worker, *args):
@@ -68,10 +68,11 @@ def test_a_dead_worker_costs_only_the_side_it_was_on(monkeypatch):
             os.kill(worker.process.pid, signal.SIGKILL)
 
     monkeypatch.setattr(pool.Worker, "__init__", start_and_kill_the_first)
-    job = Job("sweep", "dense-512x64", ("flash", "eager"), True, 1)
-    pool.run([job], 1, 300, lambda case, side, row, versions: rows.setdefault(side, {}).update(row))
-    assert rows["flash"] == {"error": "the worker died in prepare"}
-    assert rows["eager"]["fwd_ms"] > 0
+    job = Job("sweep", "dense-512x64", ("inductor", "flash", "eager"), True, 1)
+    pool.run([job], 1, 0, 300, lambda case, side, row, versions: rows.setdefault(side, {}).update(row))
+    assert rows["inductor"] == {"error": "the worker died in prepare"}
+    assert rows["flash"]["fwd_ms"] > 0 and rows["eager"]["fwd_ms"] > 0
+    assert len(workers) == 3
 
 
 def test_a_model_step(tmp_path):
