@@ -6,6 +6,7 @@ import os
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from tests.attention import DEVICE, assert_fused, compiled, sites, without_codegen
@@ -16,6 +17,8 @@ MODES = [
     (attention, train, narrow) for attention in ("eager", "sdpa") for train in (True, False) for narrow in (False, True)
 ]
 NO_SDPA = {"deberta_v2", "convbert", "xlnet", "gpt_neo", "bloom", "mpt", "gpt_oss"}
+# With float32 weights, torch.compile cannot trace the backward of transformers' default experts, with any backend.
+OVERRIDES = {"gpt_oss": {"experts_implementation": "batched_mm"}}
 
 
 def cases():
@@ -58,7 +61,7 @@ def error(got, want):
 @pytest.mark.parametrize("name, attention, train, narrow", list(cases()))
 def test_zoo(name, attention, train, narrow, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model, inputs, count = zoo.build(name, attention)
+    model, inputs, count = zoo.build(name, attention, **OVERRIDES.get(name, {}))
     model = without_dropout(model).to(DEVICE).train(train)
     inputs = {key: each.to(DEVICE) if isinstance(each, torch.Tensor) else each for key, each in inputs.items()}
     with contextlib.nullcontext() if os.environ.get("ZOO_CODEGEN") else without_codegen():
@@ -68,11 +71,12 @@ def test_zoo(name, attention, train, narrow, monkeypatch):
     assert_fused(len(sites()))
     # Under autocast float32 is the truth, and the limit is eager's own distance from it.
     twin = copy.deepcopy(model)
-    true_out, true_grads = run(twin, twin, inputs, train, False)
-    eager_out, eager_grads = run(model, model, inputs, train, narrow)
+    with sdpa_kernel(SDPBackend.MATH):  # the fused SDPA kernels get the gradients of wholly masked rows wrong
+        true_out, true_grads = run(twin, twin, inputs, train, False)
+    eager_out, eager_grads = run(model, model, inputs, train, narrow) if narrow else (true_out, true_grads)
     assert error(out, true_out) <= 2 * error(eager_out, true_out) + 1e-5 * true_out.norm()
     if train:
-        typical = torch.stack([each.norm() for each in true_grads]).median()
+        typical = torch.stack([each.norm() for each in true_grads if each.any()]).median()
         for label, ours, eager, truth in zip(trained(model), grads, eager_grads, true_grads, strict=True):
             # Some gradients, such as a key bias's, are zero but for rounding.
             floor = (4e-3 if narrow else 1e-4) * max(truth.norm(), 0.1 * typical)
