@@ -23,7 +23,10 @@ def backward_candidates(call: Call) -> list[Candidate]:
     if why_not_backward(call):
         return []
     needs_sum = "DQ" in call.tensors
-    return [Candidate(each.name, partial(build_backward, call, each), needs_sum) for each in backward_configs(call)]
+    return [
+        Candidate(config.name, partial(build_backward, call, config), needs_sum, config.pair_slot)
+        for config in backward_configs(call)
+    ]
 
 
 def clear_caches() -> None:

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from inductor_ext.lowerings import launch
+from inductor_ext.lowerings.hopper.fetch import captured_tiles
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages, flat_position, render, scratch
-from inductor_ext.lowerings.hopper.tiles import Block, make_tiles, operand_tiles, padded_width
+from inductor_ext.lowerings.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
 
 KEYS = 128  # of a work item
 # Fewer work items than this for each multiprocessor leave the card unevenly loaded.
 ENOUGH_WAVES = 3
+# A bias that fewer batch positions share is too large to have a float32 copy.
+ENOUGH_SHARERS = 4
 
 
 @dataclass(frozen=True)
 class BackwardConfig:
     step: int  # queries
+    pair_slot: int | None = None  # of a bias whose gradient is summed too
 
     @property
     def name(self) -> str:
-        return f"hopper {self.step}x{KEYS}"
+        return f"hopper {self.step}x{KEYS}{'' if self.pair_slot is None else ' with bias'}"
 
 
 def backward_width(call: Call) -> int:
@@ -31,10 +35,29 @@ def backward_width(call: Call) -> int:
     return padded_width(max(attention.query.width, attention.value.width))
 
 
+def _pair_tiles(call: Call, slot: int) -> Tiles | None:
+    """The float32 sum of a bias's gradient."""
+    total = torch.empty(call.tensors[f"T{slot}"].shape, dtype=torch.float32, device="meta")
+    tiles = captured_tiles(call, slot, total, "i", 64)
+    return tiles and replace(tiles, name="PAIRS32", tensor="PAIRS32")
+
+
+def _with_bias(call: Call) -> BackwardConfig | None:
+    """Summing a learned bias's gradient here spares the portable kernel that works out every score again."""
+    for slot in call.recipe.tile_slots:
+        sharers = call.positions * call.queries * call.keys // call.tensors[f"T{slot}"].numel()
+        if f"DT{slot}" in call.tensors and sharers >= ENOUGH_SHARERS and _pair_tiles(call, slot):
+            config = BackwardConfig(64, slot)
+            return None if BackwardKernel(call, config).lacks_room else config
+    return None
+
+
 def backward_configs(call: Call) -> list[BackwardConfig]:
     """Best guess first."""
     if backward_width(call) > 64:
         return [BackwardConfig(64)]
+    if config := _with_bias(call):
+        return [config]
     steps = (64, 128) if call.recipe.attention.dropout else (128, 64)  # dropout spills registers at 128
     configs = sorted(map(BackwardConfig, steps), key=lambda config: BackwardKernel(call, config).lacks_room)
     return configs if call.thorough else configs[:1]
@@ -49,6 +72,9 @@ class BackwardKernel(Kernel):
         self.ragged_keys = call.keys % KEYS != 0
         self.ragged_queries = call.queries % (128 if self.listed else self.step) != 0
         self._describe_operands()
+        self.pair_slot = config.pair_slot
+        if self.pair_slot is not None and (pairs := _pair_tiles(call, self.pair_slot)):
+            self.tiles["PAIRS32"] = pairs
         self.pointers.update({f"G{slot}": call.tensors[f"G{slot}"] for slot in self.recipe.key_slots})
         self.read_arguments("j < NK" if self.ragged_keys else None, "i < NQ" if self.ragged_queries else None)
         self.fit(("item", "fetch", "step", "step", "fetch") if backward_width(call) <= 64 else ("step", "fetch"))
@@ -85,7 +111,7 @@ class BackwardKernel(Kernel):
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
-        fixed = self.exchange.bytes + self.staging.bytes
+        fixed = self.exchange.bytes + self.staging.bytes + size.get("PAIRS32", 0)
         return 2 * (fixed + stages.item * size["K"] + stages.step * (size["Q"] + size["ROWS"]))
 
     def _choose_share(self) -> int:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
@@ -19,14 +24,32 @@ from inductor_ext.lowerings.launch import ELEMENTS
 from inductor_ext.lowerings.problem import Tensors
 
 
+@dataclass(frozen=True, eq=False)
 class _View:
-    """What Triton's launcher reads of a tensor descriptor. Its own class checks everything anew on each call."""
+    """A tensor descriptor without its address."""
 
-    __slots__ = ("base", "shape", "strides")
-    padding, round_f32_to_tf32 = "zero", False
+    tiles: Tiles
+    encoding: dict[str, Any]  # the block and its layout, as the compiler decided them
+    device: int
 
-    def __init__(self, base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        self.base, self.shape, self.strides = base, shape, strides
+
+@lru_cache(maxsize=8192)
+def _encoded(view: _View, address: int) -> list[Any]:
+    """A descriptor's kernel arguments. Encoding them is most of a launch, and addresses recur from step to step."""
+    torch.cuda.set_device(view.device)  # a new thread has no CUDA context yet
+    base, tiles = SimpleNamespace(data_ptr=lambda: address), view.tiles
+    descriptor = SimpleNamespace(
+        base=base, shape=tiles.shape, strides=tiles.strides, padding="zero", round_f32_to_tf32=False
+    )
+    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer Tritons have a third parameter
+    return make_tensordesc_arg(descriptor, view.encoding, *unused)
+
+
+def without_encoding(run: Any) -> Any:
+    """Triton's launcher, taking descriptors that are already encoded."""
+    bare = copy.copy(run)
+    bare.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+    return bare
 
 
 def _descriptor_type(tiles: Tiles) -> str:
@@ -73,17 +96,17 @@ class Launcher:
         aligned = [n for n, tensor in enumerate(pointers.values(), len(tiles)) if tensor.data_ptr() % ALIGNMENT == 0]
         self.kernel = compiled(text, entry, tuple(types), tuple(aligned), tuple(options.items()), device)
         self.grid, self._device = grid, device.index
-        self._views = [(each.tensor, each.shape, each.strides) for each in tiles.values()]
         self._pointers, self._scalars = list(pointers), list(scalars.values())
+        encodings = zip(tiles.values(), self.kernel.metadata.tensordesc_meta, strict=True)
+        self._views = [(each.tensor, _View(each, encoding, device.index)) for each, encoding in encodings]
         if device.type == "cuda":
-            self._run = self.kernel.run  # loads the kernel, or raises if it does not fit
+            self._run = without_encoding(self.kernel.run)  # loads the kernel, or raises if it does not fit
 
     def __call__(self, tensors: Tensors) -> None:
-        kernel = self.kernel
-        self._run(
-            *(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(self._device)),
-            *(kernel.function, kernel.packed_metadata, None, None, None),
-            *[_View(tensors[name], shape, strides) for name, shape, strides in self._views],
-            *[tensors[name].data_ptr() if name in tensors else 0 for name in self._pointers],
-            *self._scalars,
-        )
+        kernel, stream = self.kernel, torch._C._cuda_getCurrentRawStream(self._device)
+        arguments = [self.grid, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None]
+        for name, view in self._views:
+            arguments += _encoded(view, tensors[name].data_ptr())
+        # The counter is left out where each program has at most one item.
+        arguments += [tensors[name].data_ptr() if name in tensors else 0 for name in self._pointers]
+        self._run(*arguments, *self._scalars)

@@ -18,7 +18,7 @@ SITES = {
     "dense": lambda: make_site("dense", width=64, dtype=FP16),
     "padding_dropout": lambda: make_site("padding_dropout"),
     "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
-    "pair_bias": lambda: make_site("pair_bias", keys=384, width=32),
+    "pair_bias": lambda: make_site("pair_bias", batch=(4, 2), keys=384, width=32),
     "documents": lambda: make_site("documents", width=256),
 }
 

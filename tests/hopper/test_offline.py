@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
+from inductor_ext.lowerings.hopper.launch import without_encoding
 from inductor_ext.lowerings.problem import CARDS
 
 pytestmark = pytest.mark.core
@@ -31,3 +34,12 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
         assert kernel["early releases"] == 0, name
     assert kernels["causal forward"]["spilled"] <= 128
     assert kernels["causal backward"]["spilled"] <= 256
+
+
+def test_this_triton_has_a_launcher_that_takes_encoded_descriptors():
+    def bare(*arguments):
+        pass
+
+    wrapped = SimpleNamespace(launch=wrap_handle_tensordesc(bare, {"Q": "tensordesc<bf16[64, 64]>"}, [{}]))
+    assert without_encoding(wrapped).launch is bare
+    assert wrapped.launch is not bare

@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from tests.lowerings.variants import VARIANTS
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]
 HALF = {"causal", "left_padding", "padding_dropout", "softcap", "learned_bias", "sinks"}
-LEARNED_PER_ROW = {"relative_table", "gathered_lines", "learned_divisor", "head_mask"}
+LEARNED_PER_ROW = {"gathered_lines", "learned_divisor", "head_mask"}
+BIASED = {"learned_bias", "pair_bias", "bias_under_padding"}
+NOT_TAKEN = {"relative_table", "zeroed_after_softmax"}
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +41,12 @@ def use_processors(monkeypatch, tmp_path):
     lowerings.clear_caches()
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in NOT_TAKEN])
 def test_every_form(name):
     number = list(VARIANTS).index(name)
     width, dtype = (64, 128, 32, 128, 80)[number % 5], FP16 if name in HALF else BF16
     queries, keys = ((333, 400), (512, 512), (401, 523), (200, 656))[number % 4]
+    keys -= keys % 8 if name in BIASED else 0
     site = make_site(name, "cuda", queries=queries, keys=keys, width=width, dtype=dtype)
     if name in LEARNED_PER_ROW:
         site.captured = [tensor.detach() for tensor in site.captured]
@@ -61,6 +65,14 @@ def test_other_configurations(name, forward, backward, monkeypatch):
     monkeypatch.setattr(hopper, "forward_configs", lambda call: [forward])
     monkeypatch.setattr(hopper, "backward_configs", lambda call: [backward])
     assert check_on_hopper(make_site(name, "cuda", queries=700, keys=904)).name == forward.name
+
+
+@pytest.mark.parametrize(("name", "width"), [("bias_under_padding", 64), ("pair_bias", 32), ("learned_bias", 40)])
+def test_a_shared_bias_gets_its_gradient_in_the_same_pass(name, width):
+    site = make_site(name, "cuda", batch=(5, 2), width=width)
+    site.query.requires_grad_(name != "learned_bias")
+    passes = {row["pass"]: row["name"] for row in check_on_hopper(site).candidates}
+    assert passes.keys() == {"forward", "backward"} and passes["backward"].endswith("with bias")
 
 
 def test_grouped_heads_whole_and_split(use_processors):
@@ -126,6 +138,15 @@ def test_graph_replays_on_a_side_stream():
             assert error(got, want[name]) < 1e-2, name
 
 
+def test_a_new_thread_can_launch_on_new_tensors():
+    site = make_site("dense", "cuda", width=128).frozen()
+    kernels, inputs, outputs = check_on_hopper(site), site.inputs(), site.outputs()
+    inputs.key = site.key = torch.randn_like(site.key)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernels.forward, inputs, outputs).result()
+    assert error(outputs.out, plain(site, exact=True)["out"]) < 1e-2
+
+
 def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):
     site = make_site("documents", "cuda", batch=(4, 8), queries=2048, keys=2048, width=128).frozen()
     few = fused(site, only="hopper")["out"]
@@ -138,7 +159,7 @@ MEMCHECK = """
 from tests.hopper.sites import make_site
 from tests.lowerings.harness import fused
 
-site = make_site("bias_under_padding", "cuda", queries=150, keys=200, width=40, kv_batch=(2, 1))
+site = make_site("bias_under_padding", "cuda", batch=(4, 2), queries=150, keys=200, width=40, kv_batch=(4, 1))
 assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
 site = make_site("top_k", "cuda", queries=150, keys=203, width=104)
 assert all(x.isfinite().all() for x in fused(site, only="hopper").values())

@@ -30,6 +30,9 @@ def shifted(x):
         (lambda: make_site("dense", width=20), "multiple of 8"),
         (lambda: make_site("dense", queries=1), "queries"),
         (lambda: make_site("dense", batch=(2, 2, 2, 2)), "batch axes"),
+        (lambda: make_site("relative_table"), "gathered"),
+        (lambda: make_site("learned_bias", keys=401), "aligned"),
+        (lambda: make_site("zeroed_after_softmax"), "after the softmax"),
         (lambda: with_query(shifted), "rows of Q"),
         (lambda: with_query(lambda q: q.mT.contiguous().mT), "rows of Q"),
         (lambda: with_query(lambda q: q[:, :, :1].expand(q.shape)), "rows of Q"),
@@ -38,7 +41,6 @@ def shifted(x):
 def test_calls_left_to_the_portable_kernels(make, reason):
     forward, backward = calls(make())
     assert reason in hopper.why_not_forward(forward)
-    assert reason in hopper.why_not_backward(backward)
     assert hopper.forward_candidates(forward) == hopper.backward_candidates(backward) == []
 
 
@@ -62,9 +64,9 @@ def test_no_backward_when_results_must_be_reproducible():
     assert hopper.backward_candidates(replace(backward, deterministic=True)) == []
 
 
-@pytest.mark.parametrize(("keys", "fetched"), [(400, [0, 1]), (401, [])])
-def test_biases_are_copied_only_if_their_rows_are_aligned(keys, fetched):
-    forward, _ = calls(make_site("pair_bias", keys=keys))
+@pytest.mark.parametrize(("keys", "fetched"), [(400, [0]), (401, [])])
+def test_masks_are_copied_only_if_their_rows_are_aligned(keys, fetched):
+    forward, _ = calls(make_site("left_padding", keys=keys))
     assert [fetch.slot for fetch in ForwardKernel(forward, ForwardConfig(2, 128)).fetches("partial")] == fetched
 
 
@@ -79,6 +81,21 @@ def test_grouped_heads_are_split_only_to_fill_the_card(processors, share, accumu
     _, call = calls(make_site("causal", batch=(2, 4), kv_batch=(2, 1)))
     kernel = BackwardKernel(replace(call, card=replace(call.card, processors=processors)), BackwardConfig(64))
     assert (kernel.scalars["SHARE"], kernel.accumulates) == (share, accumulates)
+
+
+@pytest.mark.parametrize(
+    ("batch", "width", "name"),
+    [((4, 2), 64, "hopper 64x128 with bias"), ((2, 2), 64, "hopper 128x128"), ((4, 2), 128, "hopper 64x128")],
+)
+def test_a_bias_gradient_is_summed_if_it_is_shared_and_there_is_room(batch, width, name):
+    _, call = calls(make_site("learned_bias", batch=batch, width=width))
+    assert [candidate.name for candidate in hopper.backward_candidates(call)] == [name]
+
+
+def test_a_float32_bias_gets_a_shorter_step():
+    site = make_site("learned_bias", width=128)
+    site.captured = [site.captured[0].detach().float()]
+    assert [candidate.name for candidate in hopper.forward_candidates(calls(site)[0])] == ["hopper 128x64"]
 
 
 def test_other_sizes_need_no_other_kernel():
