@@ -12,7 +12,7 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.forward import schedule
 from inductor_ext.lowerings.printer import BLOCK
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, scratch, strides
-from inductor_ext.lowerings.tilings import Tiling, repair_tiling, spares, tilings
+from inductor_ext.lowerings.tilings import Tiling, padded, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 
@@ -66,8 +66,16 @@ def shared_axes(call: Call) -> tuple[int, ...]:
 
 
 def build_keys(call: Call, tiling: Tiling) -> Run:
-    if not ({"DK", "DV"} & call.tensors.keys() or call.recipe.key_slots):
+    """If the sums for dK and dV do not fit the registers together, each gets a launch."""
+    wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.recipe.attention
+    if not (wanted or call.recipe.key_slots):
         return lambda tensors: None
+    each_thread = tiling.outer * (padded(attention.key.width) + padded(attention.value.width)) // (32 * tiling.warps)
+    groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
+    return launch.chain(launch.build_all([partial(_build_keys, call, tiling, names) for names in groups], call.device))
+
+
+def _build_keys(call: Call, tiling: Tiling, names: Sequence[str]) -> Run:
     shared = shared_axes(call)
     members = math.prod(call.batch[axis] for axis in shared)
     positions = call.positions // members
@@ -76,7 +84,7 @@ def build_keys(call: Call, tiling: Tiling) -> Run:
     wanted = call.processors * (4 if call.recipe.mask or call.recipe.band else 1) * (128 // max(tiling.outer, 64))
     splits = min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
     kept = [1 if axis in shared else size for axis, size in enumerate(call.batch)]
-    targets = _Targets(call, ["DK", "DV"], kept, splits)
+    targets = _Targets(call, names, kept, splits)
     variant = variant_for(call, "backward_keys", "whole", tiling, shared=shared, targets=tuple(targets.names))
     scalars = {**schedule(call, positions, ("Q", "DO")), **plane_size(call), "SHARED": members, "SPLITS": splits}
     return targets.around(bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
