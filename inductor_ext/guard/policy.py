@@ -25,7 +25,7 @@ PARITY = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 
 @dataclass(frozen=True)
 class Comparison:
-    """The same elements three ways, in float64."""
+    """The same elements three ways. The truth is in float64."""
 
     tensor: str
     fused: Tensor
@@ -46,29 +46,38 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
     if not finite.all() and _strays(found):
         return verdict("non-finite", math.inf, 0.0, 0.0)
     finite &= found.truth.isfinite()
-    fused, eager, truth = (torch.where(finite, each, 0) for each in (found.fused, found.eager, found.truth))
+    truth = torch.where(finite, found.truth, 0)
+
+    def known(tensor: Tensor) -> Tensor:
+        return torch.where(finite, tensor, 0)
+
     if settings.guard == "parity":
+        fused, eager = known(found.fused).double(), known(found.eager).double()
         return verdict("max", *_parity(fused, eager, truth, found.precision, settings))
-    extras = [
-        torch.where(finite, each, 0).nan_to_num(0, 0, 0) if each is not None else truth * 0
-        for each in (found.terms, found.noise)
+    sizes = [
+        _sizes(known(found.fused) - truth),
+        _sizes(known(found.eager) - truth),
+        _sizes(truth),
+        _sizes(truth if found.terms is None else torch.maximum(known(found.terms).nan_to_num_(0, 0, 0), truth.abs())),
+        _sizes(truth.new_zeros(1) if found.noise is None else known(found.noise).nan_to_num_(0, 0, 0)),
     ]
-    parts = torch.stack(
-        [fused - truth, eager - truth, truth, torch.maximum(truth.abs(), extras[0]), extras[1]]
-    ).flatten(1)
-    norms, peaks = torch.stack([parts.norm(dim=1), parts.abs().amax(1)]).tolist()
+    norms, peaks = torch.stack(sizes).T.tolist()
     # The norm of a few elements is as much a matter of luck as their maximum.
-    few = 1 + 4 / math.sqrt(max(1, fused.numel()))
+    few = 1 + 4 / math.sqrt(max(1, truth.numel()))
     smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
     checks = []
     for measure, (error, eagers, size, terms, noise), floor, grain in (
-        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(fused.numel())),
+        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(truth.numel())),
         ("max", peaks, FLOORS[found.precision][1], smallest),
     ):
         limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
         limit, size = limit + floor * terms + noise + grain, size or 1.0
         checks.append(verdict(measure, error / size, eagers / size, limit / size))
     return max(checks, key=Check.severity)
+
+
+def _sizes(tensor: Tensor) -> Tensor:
+    return torch.stack([torch.linalg.vector_norm(tensor, order) for order in (2, math.inf)])
 
 
 def _strays(found: Comparison) -> int:

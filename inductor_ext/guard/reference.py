@@ -79,6 +79,10 @@ class Reference:
         found: Tensor = self._known[key][0]
         return found
 
+    def forget(self) -> None:
+        """Free what only later calls of `at` would use."""
+        self._known.clear()
+
     def whole(self, ref: Ref) -> Any:
         if ref not in self._known:
             step = self.steps[ref.step]

@@ -15,7 +15,7 @@ from inductor_ext.ir.geometry import Geometry
 
 MAX_POSITIONS = 8
 SCORES = 2**21  # in one sample
-KEY_ELEMENTS = 2**22
+KEY_ELEMENTS = 2**21
 MIN_ROWS = 16
 
 

@@ -42,6 +42,8 @@ class Window:
                 self._strides.clear()
             strides = tuple([sum([own[dim] * amount for dim, amount in steps]) for steps in self.steps])
             known = self._strides[own] = strides, sum([own[dim] * amount for dim, amount in self.start])
+        if known[0] == own and not known[1] and tensor.shape == self.shape:
+            return tensor
         if known[1]:
             return tensor.as_strided(self.shape, known[0], tensor.storage_offset() + known[1])
         return tensor.as_strided(self.shape, known[0])

@@ -6,8 +6,9 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class FusedSite:
         self.attention, self.program, self.settings, self.thorough = attention, program, settings, thorough
         self.launcher, self.mask = Launcher(attention, binding), lowerings.mask_of(attention)
         self._blank, self._lock = site, threading.RLock()
+        self._on_card = site.device.startswith("cuda")
         self._start()
 
     def _start(self) -> None:
@@ -77,7 +79,7 @@ class FusedSite:
             except KernelBuildError as error:
                 self._give_up(error)
                 break
-            if not due or self._is_captured(call) or self._forward_passes(kernels, call, results, row_max):
+            if self._is_captured(call) or not due or self._forward_passes(kernels, call, results, row_max):
                 return results
         results = allocate(call.layouts, leaves[0].device)
         for result, eager in zip(results, replay.forward(self._original(call)), strict=False):
@@ -107,10 +109,7 @@ class FusedSite:
             if not due or self._is_captured(call) or self._backward_passes(kernels, call, saved, grads, results):
                 return results
         eager = replay.backward(self._original(call), launcher.wanted, grads)
-        return [
-            launcher.new_gradient(leaves, number).copy_(grad)
-            for number, grad in zip(launcher.wanted, eager, strict=True)
-        ]
+        return [new.copy_(grad) for new, grad in zip(launcher.new_gradients(call).values(), eager, strict=True)]
 
     def _forward_passes(
         self, kernels: lowerings.Kernels, call: Call, results: list[Tensor], row_max: Tensor | None
@@ -134,7 +133,7 @@ class FusedSite:
         def again(other: Sequence[Tensor]) -> list[Tensor]:
             return self.launcher.backward(kernels, call, saved, other)
 
-        def comparisons(original: replay.Original) -> list[Comparison] | None:
+        def comparisons(original: replay.Original) -> Iterable[Comparison]:
             names = self.launcher.gradient_names()
             return compare.gradients(self.attention, original, names, grads, results, saved, again, self._chance)
 
@@ -155,14 +154,14 @@ class FusedSite:
 
     def _is_captured(self, call: Call) -> bool:
         """Nothing can be read back from the card while a CUDA graph is being recorded."""
-        captured = call.leaves[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        captured = self._on_card and torch.cuda.is_current_stream_capturing()
         if captured and self.kernels is not None:
             self.site.kernel = self.kernels.name
             verdicts.note(self.site, _CAPTURED)
         return bool(captured)
 
     def _passes(
-        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[[replay.Original], list[Comparison] | None]
+        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[[replay.Original], Iterable[Comparison]]
     ) -> bool | None:
         """None if this call could not tell. After False, `self.kernels` is what to try next."""
         with self._lock:
@@ -175,6 +174,7 @@ class FusedSite:
                 return True
             try:
                 found = comparisons(self._original(call))
+                checks = list(map(partial(judge, settings=self.settings, step=self.schedule.step), found))
             except torch.OutOfMemoryError:
                 verdicts.note(site, "A check was skipped for want of memory.")
                 return True
@@ -182,9 +182,8 @@ class FusedSite:
                 log.debug("the check failed", exc_info=True)
                 self._reject(f"it could not be checked ({type(error).__name__}: {error}); please report this")
                 return False
-            if found is None:
+            if not checks:
                 return None
-            checks = [judge(each, self.settings, self.schedule.step) for each in found]
             verdicts.record(site, checks)
             worst = max(checks, key=Check.severity)
             if not worst.passed and kernels is self.kernels:

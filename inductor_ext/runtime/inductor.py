@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor import ir
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.virtualized import V
 
 from inductor_ext import registry
 from inductor_ext.digest import package_digest
@@ -34,7 +35,12 @@ def _leaves(tensors: Sequence[Any], leaves: Sequence[Leaf]) -> list[Any]:
 
 
 def _call(op: Any, *args: Any) -> Any:
-    return fallback_handler(op, add_to_fallback_set=False)(*args)
+    earlier = len(V.graph.operations)
+    results = fallback_handler(op, add_to_fallback_set=False)(*args)
+    for kernel in V.graph.operations[earlier:]:
+        if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
+            kernel.python_kernel_name = f"torch.ops.{op}.direct"
+    return results
 
 
 @register_lowering(ops.forward, type_promotion_kind=None)

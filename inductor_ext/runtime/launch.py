@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ def _contiguous(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
     return tuple(shape), dense_strides(shape, range(len(shape))), dtype
 
 
-def allocate(layouts: Sequence[Layout], device: torch.device) -> list[Tensor]:
+def allocate(layouts: Iterable[Layout], device: torch.device) -> list[Tensor]:
     return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
 
@@ -32,6 +32,7 @@ class Call:
     leaves: Sequence[Tensor]
     geometry: Geometry
     layouts: list[Layout]
+    gradients: dict[int, Layout]  # filled by the first backward at these sizes
     inputs: Inputs
 
 
@@ -43,7 +44,7 @@ class Launcher:
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
         self._plan = functools.lru_cache(maxsize=64)(
-            lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes))
+            lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
         )
 
     def geometry(self, sizes: Sequence[int]) -> Geometry:
@@ -62,19 +63,27 @@ class Launcher:
             ]
         return layouts
 
-    def new_gradient(self, leaves: Sequence[Tensor], number: int) -> Tensor:
-        leaf = leaves[number]
-        return leaf.new_empty_strided(leaf.shape, dense_strides(leaf.shape, self.binding.leaves[number].order))
+    def gradient_layouts(self, shapes: Sequence[Sequence[Any]], types: Sequence[torch.dtype]) -> dict[int, Layout]:
+        """By leaf, from each leaf's shape and type."""
+        leaves = self.binding.leaves
+        return {n: (tuple(shapes[n]), dense_strides(shapes[n], leaves[n].order), types[n]) for n in self.wanted}
+
+    def new_gradients(self, call: Call) -> dict[int, Tensor]:
+        if not call.gradients:
+            leaves = call.leaves
+            call.gradients.update(self.gradient_layouts([t.shape for t in leaves], [t.dtype for t in leaves]))
+        return dict(zip(self.wanted, allocate(call.gradients.values(), call.leaves[0].device), strict=True))
 
     def call(
         self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
     ) -> Call:
-        geometry, layouts = self._plan(tuple(sizes))
+        geometry, layouts, gradients = self._plan(tuple(sizes))
         query, key, value, *captured = geometry.views(leaves)
         return Call(
             leaves,
             geometry,
             layouts,
+            gradients,
             Inputs(geometry.batch, query, key, value, captured, geometry.params, seed, block_map),
         )
 
@@ -92,23 +101,21 @@ class Launcher:
         self, kernels: lowerings.Kernels, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]
     ) -> list[Tensor]:
         """The gradient of each leaf that needs one. A leaf with several roles gets their sum."""
-        geometry = call.geometry
-        parts: dict[int, list[Tensor]] = {number: [] for number in self.wanted}
-        views: list[Tensor | None] = []
+        geometry, totals = call.geometry, self.new_gradients(call)
+        unwritten, views, extras = dict(totals), [], []
         for number, window in geometry.uses:
-            if number in parts:
-                parts[number].append(grad := self.new_gradient(call.leaves, number))
-                views.append(window(grad) if window else grad)
-            else:
-                views.append(None)
+            grad = unwritten.pop(number, None)
+            if grad is None and number in totals:
+                extras.append((number, grad := torch.empty_like(totals[number])))
+            views.append(window(grad) if window and grad is not None else grad)
         lse = grads[1].contiguous().view(*geometry.batch, geometry.queries) if len(grads) > 1 else None
-        kernels.backward(
-            call.inputs, saved, Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:])
-        )
-        return [
-            functools.reduce(Tensor.add_, each) if each else self.new_gradient(call.leaves, number).zero_()
-            for number, each in parts.items()
-        ]
+        gradients = Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:])
+        kernels.backward(call.inputs, saved, gradients)
+        for number, extra in extras:
+            totals[number] += extra
+        for grad in unwritten.values():
+            grad.zero_()
+        return list(totals.values())
 
     def gradient_names(self) -> dict[int, str]:
         binding = self.binding

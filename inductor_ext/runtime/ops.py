@@ -23,7 +23,9 @@ def _define(schema: str, real: Any, fake: Any) -> Any:
     _library.impl(name, real, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"inductor_ext::{name}", fake, lib=_library)
-    return getattr(torch.ops.inductor_ext, name).default
+    op = getattr(torch.ops.inductor_ext, name).default
+    op.direct = real  # what Inductor's generated code calls, to spare the dispatcher's time
+    return op
 
 
 def _define_composite(schema: str, function: Any) -> Any:
@@ -38,8 +40,8 @@ def _fake_forward(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *r
 
 
 def _fake_backward(site: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    launcher = registry.fused(site).launcher
-    return [launcher.new_gradient(tensors, number) for number in launcher.wanted]
+    layouts = registry.fused(site).launcher.gradient_layouts([t.shape for t in tensors], [t.dtype for t in tensors])
+    return allocate(layouts.values(), tensors[0].device)
 
 
 def _fake_block_map(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:

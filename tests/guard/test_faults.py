@@ -32,8 +32,10 @@ def assert_rejected(fn, args, tensor):
 
 def test_bfloat16_accumulation(plant):
     plant(r"(?m)^( *)(alpha = tl.exp2\(m - m_new\))$", r"\1\2\n\1acc = acc.to(tl.bfloat16).to(tl.float32)")
-    q, k, v = rand(1, 1, 32, 16, dtype=BF16), rand(1, 1, 8192, 16, dtype=BF16), rand(1, 1, 8192, 16, dtype=BF16, mean=1)
-    assert_rejected(plain, [t.repeat(1, 140 if DEVICE == "cuda" else 1, 1, 1).detach() for t in (q, k, v)], "output")
+    # Enough heads to fill the card, so that the keys are not split. Rounding adds up over a long, growing sum.
+    heads = 264 if DEVICE == "cuda" else 4
+    q, k, v = (rand(1, heads, n, 16, dtype=BF16, mean=mean, grad=False) for n, mean in ((8, 0), (16384, 0), (16384, 1)))
+    assert_rejected(plain, (q, k, v), "output")
 
 
 def test_dropped_tile(plant):
@@ -120,16 +122,20 @@ def test_on_reject_raise(plant):
 
 
 def test_a_more_exact_kernel_is_tried_first():
-    """With equal values eager's float32 softmax has a gradient of 0, which rounded weights miss."""
+    """Keys that share a large offset need the float32 gradient of the scores that this spelling has in eager."""
 
     def fn(q, k, v):
-        return (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v
+        wide = torch.promote_types(q.dtype, torch.float32)
+        return (q.to(wide) @ k.to(wide).mT).softmax(-1).to(v.dtype) @ v
 
-    q, k, _ = qkv(1, 2, 64, 16, dtype=BF16, std=0.5)
-    args = q, k, rand(1, 2, 1, 16, dtype=BF16).expand(1, 2, 64, 16).contiguous()
+    args = (
+        rand(1, 2, 64, 16, dtype=BF16, std=0.2),
+        rand(1, 2, 64, 16, dtype=BF16, mean=30),
+        rand(1, 2, 64, 16, dtype=BF16),
+    )
     got = evaluate(compiled(fn, kernel="template"), args)
-    assert statuses() == ["fused"] and "for a more exact kernel" in sites()[0].notes[0]
-    assert got[1].abs().max() < 1e-4
+    assert statuses() == ["fused"] and "for a more exact kernel: grad_query" in sites()[0].notes[0]
+    assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
 
 
 def test_a_kernel_that_does_not_build_falls_back(monkeypatch):

@@ -30,6 +30,7 @@ def ddp(rank, batches):
     graphs = []
     inductor_ext.backend.observers.append(graphs.append)
     model = decoder()
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
     fn = torch.compile(DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor_ext")
     expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
     assert len(graphs) == 2

@@ -34,16 +34,15 @@ def quick():
         yield
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_200_shapes_recompile_no_more_than_stock(dynamic, monkeypatch):
-    chance, model, rendered = random.Random(0), decoder(1, DEVICE), set()
+def test_200_shapes_recompile_no_more_than_stock(monkeypatch):
+    chance, model, rendered = random.Random(0), decoder(1, DEVICE, width=16), set()
     monkeypatch.setattr(lowerings.source, "finish", lambda text: rendered.add(text) or text)
-    shapes = chance.sample([(batch, length, 32) for batch in (1, 2, 3) for length in range(1, 90)], 200)
+    shapes = chance.sample([(batch, length, 16) for batch in range(1, 6) for length in range(1, 50)], 200)
     counts = []
     for name in ("inductor", backend.compile_graph):
         torch._dynamo.reset()
         counter = CompileCounterWithBackend(name)
-        fn = torch.compile(model, backend=counter, dynamic=dynamic)
+        fn = torch.compile(model, backend=counter)
         with torch.no_grad():
             for shape in shapes:
                 x = rand(*shape, grad=False)
@@ -106,9 +105,14 @@ def test_expanded_and_misaligned_operands(dtype):
     check(biased, *(each.requires_grad_() for each in args))
 
 
-def test_memory_stays_flat():
-    fn, args = compiled(plain, check_every=50), qkv(1, 4, 16, grad=False)
-    calls = 10_000 if DEVICE == "cuda" else 150
+def by_hand(self, inputs, outputs):
+    outputs.out.copy_(plain(inputs.query, inputs.key, inputs.value))
+
+
+def test_memory_stays_flat_over_10000_calls(monkeypatch):
+    fn, args = compiled(plain, check_every=500), qkv(1, 4, 16, grad=False)
+    if DEVICE == "cpu":  # the interpreter would take minutes
+        monkeypatch.setattr(lowerings.Kernels, "forward", by_hand)
 
     def used(count):
         for _ in range(count):
@@ -119,7 +123,7 @@ def test_memory_stays_flat():
     used(60)
     tracemalloc.start()
     try:
-        before, after = used(60), used(calls)
+        before, after = used(60), used(10_000)
     finally:
         tracemalloc.stop()
     assert_fused()

@@ -121,5 +121,5 @@ def test_inductor_adds_no_copies_around_a_site():
 
     _, codes = run_and_get_code(lambda: compiled(fn)(*args).sum().backward())
     assert_fused()
-    calls = [re.findall(r"torch\.ops\.(\w+\.\w+)\.default\(|(\w+_fused_\w+)", code) for code in codes]
+    calls = [re.findall(r"torch\.ops\.(\w+\.\w+)\.default\.direct\(|(\w+_fused_\w+)", code) for code in codes]
     assert calls == [[("inductor_ext.attention_forward", "")], [("inductor_ext.attention_backward", "")]]

@@ -1,0 +1,96 @@
+"""The references' gradients, for an incoming gradient that is zero outside a sample of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_ext.guard import positions
+from inductor_ext.guard.positions import Position
+from inductor_ext.guard.reference import Reference
+from inductor_ext.guard.replay import Original
+
+# The error of `dP - delta` in float32, in units of dP.
+_CANCELLATION = 16 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Expected:
+    """At the elements of one leaf that the sample reads, and one more place that holds zero. See `Comparison`."""
+
+    offsets: Tensor  # row-major
+    eager: Tensor
+    truth: Tensor
+    terms: Tensor
+    noise: Tensor
+
+
+def _differentiate(reference: Reference, places: list[Position], cotangents: list[Tensor]) -> list[Tensor]:
+    """The gradient of each read, and last that of the weights if they have one."""
+    outputs = reference.original.program.outputs
+    results = [reference.at(ref, place) for ref, place in zip(outputs, places, strict=False)]
+    loss = sum((result * grad.to(result.dtype)).sum() for result, grad in zip(results, cotangents, strict=True))
+    assert isinstance(loss, Tensor) and reference.weights is not None
+    inputs = [read.values for read in reference.reads] + [reference.weights] * reference.weights.requires_grad
+    reference.forget()
+    return list(torch.autograd.grad(loss, inputs, retain_graph=reference.exact, materialize_grads=True))
+
+
+def _noise(reference: Reference, weight_grad: Tensor) -> list[Tensor]:
+    """What becomes of errors in the scores' gradient, which is a difference of two larger numbers."""
+    values, logits, weights = [read.values for read in reference.reads], reference.logits[0], reference.weights
+    assert weights is not None
+    if not logits.requires_grad:
+        return [torch.zeros_like(each) for each in values]
+    error = (weights * weight_grad).detach().nan_to_num_(0, 0, 0).mul_(_CANCELLATION)
+    error = torch.nn.functional.pad(error, (0, max(0, logits.shape[2] - error.shape[2])))  # a sink's column
+    return list(torch.autograd.grad(logits, values, error.sum_to_size(logits.shape), materialize_grads=True))
+
+
+class Gradients:
+    """Both references read the same elements in the same order, so their gradients line up by read."""
+
+    def __init__(
+        self,
+        original: Original,
+        kept: Tensor | None,
+        wanted: Sequence[int],
+        places: list[Position],
+        cotangents: list[Tensor],
+    ) -> None:
+        self.original = original
+        with torch.enable_grad():
+            eager = _differentiate(Reference(original, kept, False, frozenset(wanted)), places, cotangents)
+            exact = Reference(original, kept, True, frozenset(wanted))
+            truth = _differentiate(exact, places, cotangents)
+            self.noise = _noise(exact, truth[-1])
+        self.reads = [(read.leaf, read.position) for read in exact.reads]
+        self.eager, self.truth = eager[: len(self.reads)], truth[: len(self.reads)]
+
+    def eager_overflows(self) -> bool:
+        """Whether eager's gradients, or their sums over a leaf, could pass the top of their type."""
+        tops = [torch.finfo(self.original.leaves[leaf].dtype).max for leaf, _ in self.reads]
+        flags = [
+            (~eager.isfinite() & truth.isfinite()).any() | (truth.nan_to_num(0, 0, 0).abs().max() > top / 16)
+            for eager, truth, top in zip(self.eager, self.truth, tops, strict=True)
+        ]
+        return bool(torch.stack(flags).any())
+
+    def of(self, leaf: int) -> Expected:
+        own = [number for number, read in enumerate(self.reads) if read[0] == leaf]
+        tensor = self.original.leaves[leaf]
+        zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=tensor.device)
+        flats = [positions.ravel(self.reads[n][1], tensor.shape, zero) for n in own]
+        offsets, inverse = torch.cat([flat.flatten() for flat in flats] or [zero.flatten()]).unique(return_inverse=True)
+
+        def total(grads: list[Tensor], power: int = 1) -> Tensor:
+            # Uses of one element are summed by broadcasting first, which leaves little to scatter.
+            parts = [(grads[n].double() ** power).sum_to_size(flat.shape) for n, flat in zip(own, flats, strict=True)]
+            sums = torch.zeros(len(offsets) + 1, dtype=torch.float64, device=tensor.device)
+            return sums.index_add_(0, inverse, torch.cat([part.flatten() for part in parts])) if parts else sums
+
+        eager = total(self.eager).to(tensor.dtype)
+        return Expected(offsets, eager, total(self.truth), total(self.truth, 2).sqrt_(), total(self.noise, 2).sqrt_())
