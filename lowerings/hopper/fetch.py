@@ -25,7 +25,7 @@ class Fetch:
 
 def fetch_of(call: Call, slot: int, inner: str, step: int, groups: int) -> Fetch | None:
     tiles = captured_tiles(call, slot, call.tensors[f"T{slot}"], inner, step)
-    return tiles and Fetch(slot, tiles, groups if len(tiles.block) > 1 else 1)
+    return Fetch(slot, tiles, groups if len(tiles.block) > 1 else 1) if tiles else None
 
 
 def captured_tiles(call: Call, slot: int, tensor: Tensor, inner: str, step: int) -> Tiles | None:
