@@ -40,11 +40,13 @@ def _group(mask: Mask) -> int:
 
 
 @lru_cache(maxsize=256)
-def _states_kernel(mask: Mask, dialect: Dialect) -> launch.Kernel:
+def _states_kernel(mask: Mask, dialect: Dialect, warps: int) -> launch.Kernel:
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
     sample = mask.per_head or not is_dense(mask)
-    body = source.render("map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), sample=sample)
-    return launch.Kernel("block_map_states", body, warps=8 if is_dense(mask) else 4)
+    body = source.render(
+        "map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), sample=sample, warps=warps
+    )
+    return launch.Kernel("block_map_states", body, warps)
 
 
 @lru_cache(maxsize=1)
@@ -59,8 +61,11 @@ def plan(
     scalars = common_scalars(loads_of(mask), tensors, params, batch, queries, keys)
     target = launch.Target(device, card, is_wide(tensors, params, queries, keys, *batch), vector_keys=True)
     records, rows, cols = math.prod(batch[axis] for axis in mask.axes), ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
-    states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide))
-    kernels = ((states, rows * ceil_div(cols, _group(mask))), (_lists_kernel(), rows + cols))
+    groups = rows * ceil_div(cols, _group(mask))
+    # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if programs are few.
+    warps = 1 if not is_dense(mask) and records * groups >= 32 * card.processors else 4
+    states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide), warps)
+    kernels = ((states, groups), (_lists_kernel(), rows + cols))
     builders = [partial(launch.bind, kernel, records * each, tensors, scalars, target) for kernel, each in kernels]
     return launch.chain(launch.build_all(builders, device))
 

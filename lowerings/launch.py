@@ -5,17 +5,16 @@ from __future__ import annotations
 import re
 import textwrap
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import torch
 
 from inductor_ext.errors import KernelBuildError
-from inductor_ext.lowerings import source
+from inductor_ext.lowerings import interpreter, source
 from inductor_ext.lowerings.problem import Card, Run, Tensors
 
 T = TypeVar("T")
@@ -28,7 +27,6 @@ PARAMETER = re.compile(r"(?<![\w.])(?:[A-Z][A-Z0-9_]*(?:_[sn]\d+)?|p\d+)\b")
 
 _compiled: dict[Hashable, Any] = {}
 _building: dict[Hashable, threading.Lock] = {}
-_interpreter_lock = threading.Lock()  # the interpreter patches Triton's language while it runs
 
 
 @dataclass(frozen=True)
@@ -109,18 +107,9 @@ def _compile_once(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]
 
 
 def _interpreted(function: Any, programs: int, pointers: Sequence[str], values: Sequence[int]) -> Run:
-    import numpy as np
-    from triton.runtime.interpreter import interpreter_builder as builder
-
     def run(tensors: Tensors) -> None:
-        with _interpreter_lock, np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Conversion of an array with ndim", DeprecationWarning)
-            # Its overflow checks take half of the interpreter's time, and report nothing outside debug mode.
-            options, builder.options = builder.options, replace(builder.options, sanitize_overflow=False)
-            try:
-                function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
-            finally:
-                builder.options = options
+        with interpreter.session():
+            function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
 
     return run
 

@@ -123,7 +123,7 @@ class Planner:
         for slot in call.recipe.tile_slots:
             if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:
                 options, spares = captured.pair_candidates(call, slot)
-                self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:QUICK], spares)
+                self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:1], spares)
         if call.recipe.attention.captured:
             plan.steps.append(captured.build_lines(call))
         return plan

@@ -10,7 +10,8 @@ from inductor_ext.ir.expr import BOOL, INT, apply, index
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.algebra import FALSE, TRUE, both, either, negate
 from inductor_ext.lowerings.masks import Mask
-from inductor_ext.lowerings.printer import Dialect, Printer, names_in
+from inductor_ext.lowerings.printer import BLOCK, NARROW, Dialect, Printer, names_in
+from inductor_ext.lowerings.recipe import plain_axis
 
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
 Span = tuple[Expr, Expr]
@@ -46,16 +47,21 @@ class MapCode:
             self.printer.define(name, self._truth(expr)[0])
         return self.printer.take()
 
-    def exact(self, scope: Printer | None = None) -> str:
-        """Defines `masked` and `clear` at the positions `i` and `j`."""
-        scope = scope or self.root.fork()
+    def _exact(self, scope: Printer) -> str:
         scope.define("masked", self.mask.masked)
         scope.define("clear", self.mask.clear)
         return scope.take()
 
+    def sample(self, one_row: bool) -> str:
+        """Defines `masked` and `clear` along each block's anti-diagonal, or along its first row."""
+        scope = self.root.fork()
+        if one_row:
+            scope.lines.append("i = i0 + lanes * 0")
+        return self._exact(scope)
+
     def whole_block(self) -> str:
-        """Likewise where `i` and `j` span a whole block and may run past the ends."""
-        return self.exact(self.root.fork(i="i < NQ", j="j < NK"))
+        """Likewise where `i` and `j` span a part of one block and may run past the ends."""
+        return self._exact(self.root.fork(i="i < NQ", j="j < NK"))
 
     def _truth(self, node: Expr) -> Span:
         return self._span(node) or (FALSE, TRUE)
@@ -72,6 +78,10 @@ class MapCode:
         return self.spans[node]
 
     def _reduce(self, node: Expr) -> Span:
+        if (axis := plain_axis(node)) and not self.printer.dialect.wide:
+            last = f"tl.minimum({axis}0 + {BLOCK - 1}, {'NQ' if axis == 'i' else 'NK'} - 1)"
+            first, end = (self.printer.let(text, NARROW) for text in (f"{axis}0", last))
+            return Expr("score", INT, value=first), Expr("score", INT, value=end)
         printer, name = self.printer, self.printer.emit(node)
 
         def extreme(function: str) -> Expr:

@@ -144,7 +144,7 @@ def test_the_pick_for_append_is_the_fastest_when_timed_apart(device):
     times = {}
     for row in tuned.candidates:
         if row["ms"]:
-            alone = Kernels(site.describe(), library=False, thorough=False, only=row["name"])
+            alone = Kernels(site.describe(), library=False, thorough=True, only=row["name"])
             times[row["name"]] = do_bench_cudagraph(
                 lambda alone=alone: alone.forward(inputs, outputs), return_mode="median"
             )

@@ -1,0 +1,34 @@
+"""Running kernels in Triton's interpreter. All use of its private parts is here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+_lock = threading.Lock()  # the interpreter patches Triton's language while it runs
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """For the length of one launch."""
+    import numpy as np
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    with _lock, np.errstate(all="ignore"):
+        options, patch = builder.options, interpreter._patch_lang_tensor
+
+        def patch_index_too(tensor: Any, scope: Any) -> None:
+            # Triton 3.6 turns loop bounds into ints in a way that numpy 2.4 refuses.
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        # The overflow checks take a third of the time, and report nothing outside debug mode.
+        builder.options, interpreter._patch_lang_tensor = replace(options, sanitize_overflow=False), patch_index_too
+        try:
+            yield
+        finally:
+            builder.options, interpreter._patch_lang_tensor = options, patch
