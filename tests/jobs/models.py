@@ -20,9 +20,16 @@ class Block(nn.Module):
         return x + self.out((F.dropout(weights, self.dropout, self.training) @ v).transpose(1, 2).flatten(2))
 
 
+class Decoder(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+        return x
+
+
 def decoder(layers=2, device="cpu", **options):
     torch.manual_seed(0)
-    return nn.Sequential(*(Block(**options) for _ in range(layers))).to(device)
+    return Decoder(Block(**options) for _ in range(layers)).to(device)
 
 
 def gradients(model, fn, *batches):

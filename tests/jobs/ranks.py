@@ -20,7 +20,8 @@ def expect(model, fn, batches, own, statuses):
     for _ in range(2):
         got = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients(model, fn, own)]
         torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
-    assert [site.status for site in inductor_ext.report().sites] == statuses, inductor_ext.report().sites
+    found = [(site.status, site.reason) for site in inductor_ext.report().sites]
+    assert [status for status, _ in found] == statuses, found
 
 
 def ddp(rank, batches):
