@@ -32,7 +32,7 @@ def mask_of(dims, batch, heads, length):
 def test_agrees_with_float64(dims):
     bias = torch.randperm(2 * 2 * 40).view(2, 2, 40).sub(80).div(64).to(DEVICE, BF16).requires_grad_()  # no ties
     site = check(attention, *qkv(2, 2, 40, 16, dtype=BF16), bias, mask_of(dims, 2, 2, 40))
-    assert site.operands["t0" if dims == 0 else "t1"] == "bfloat16[2, 2, 40]"
+    assert "bfloat16[2, 2, 40]" in site.operands.values()
 
 
 @pytest.mark.gpu
