@@ -61,7 +61,10 @@ class _Describer:
         self.steps: list[Step] = []
         self.refs: dict[fx.Node, Ref] = {}
         sources = (found.query, found.key, found.value, found.result)
+        shares = [source.share for source in sources if source.share]
+        self.stand_ins = {share.whole: share.spread[-1] for share in shares}
         self.on_path = {
+            *(node for share in shares for node in share.spread),
             *self.chain.score_path,
             *self.chain.weight_path,
             *self.chain.anchor.inner,
@@ -129,7 +132,7 @@ class _Describer:
             return self.size(size_of(arg))
         if isinstance(arg, (torch.SymFloat, torch.SymBool)):
             return float(arg) if isinstance(arg, torch.SymFloat) else bool(arg)
-        return self.refs[arg] if isinstance(arg, fx.Node) else arg
+        return self.refs[self.stand_ins.get(arg, arg)] if isinstance(arg, fx.Node) else arg
 
     def step(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Step:
         sizes, dtype = (
@@ -156,7 +159,8 @@ class _Describer:
             if node.target is opaque:
                 self.use(node, value(node).dtype, None)  # folded out of the expression, yet read by eager
                 continue
-            queue.extend(fresh := [each for each in node.all_input_nodes if each not in needed])
+            inputs = (self.stand_ins.get(each, each) for each in node.all_input_nodes)
+            queue.extend(fresh := [each for each in inputs if each not in needed])
             needed.update(fresh)
             if len(needed) > _MAX_STEPS:
                 raise Decline(f"its masks and biases take more than {_MAX_STEPS} operations", self.chain.anchor.probs)
@@ -189,6 +193,8 @@ class _Describer:
         sources = (found.query, found.key, found.value)
         query, key, values = (self.use(source.node, source.dtype, source.view) for source in sources)
         captured = [self.captured(load) for load in walk.used_loads()]
+        if len(self.stand_ins) < sum(bool(source.share) for source in sources) or self.stand_ins.keys() & self.leaves:
+            raise Decline("a tensor that is split between softmaxes has two roles", chain.scores, "split it first")
         score, weight, sink = (expr and self.expression(expr) for expr in (walk.score, walk.weight, walk.sink))
         assert score is not None and weight is not None
         statistics, device = chain.anchor.statistics, value(chain.mixed).device

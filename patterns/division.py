@@ -16,6 +16,7 @@ from inductor_ext.ir import program
 from inductor_ext.patterns import layout
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, origin, packet, rank, shape, time, value
+from inductor_ext.patterns.source import call_name
 from inductor_ext.patterns.space import Index, Indexer, broadcast
 
 aten = torch.ops.aten
@@ -60,8 +61,8 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
     if (reached, summed) != (product, total) or shape(first(total)) != shape(powers):
         return None
     wanted = _back(first(total), at, indexer)[:2]
-    for factor, place in zip(product.all_input_nodes, ((*batch, row, key), (*batch, key, column)), strict=False):
-        found, at, before = _back(factor, place, indexer, program.dropout)
+    for side, place in enumerate([(row, key), (key, column)]):
+        found, at, before = _back(arg(product, side), (*batch, *place), indexer, program.dropout)
         private = all(len(node.users) == 1 for node in (*before, product, *after))
         if private and found is powers and (found, at) == wanted and at[dim] == key:
             return powers, dim, (before or [product])[-1]
@@ -84,7 +85,8 @@ def _move(shadow: Shadow, division: fx.Node, powers: fx.Node, dim: int, user: fx
 def divide_before_products(shadow: Shadow) -> None:
     for node in shadow.module.graph.find_nodes(op="call_function", target=aten.div.Tensor):
         call = origin(node)
-        if all(map(is_tensor, node.args)) and len(call.args) == 2 and shadow.held.get(arg(call, 1)) is node.args[1]:
+        is_plain = "div" in call_name(call) and len(call.args) == 2 and all(map(is_tensor, node.args))
+        if is_plain and shadow.held.get(arg(call, 1)) is node.args[1]:
             try:
                 found = _powers(node)
             except Decline:  # a size that cannot be read: the site is declined as it stands

@@ -100,18 +100,15 @@ def _any_batched(products: list[fx.Node]) -> bool:
 
 
 def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken: _Taken) -> list[Finding]:
-    weight_paths = [paths.between(anchor.probs, product) - {product} for anchor in anchors]
-    everyone = frozenset().union(*weight_paths)
     try:
-        described = [
-            _match_one(shadow, a, product, frozenset(path), everyone, taken)
-            for a, path in zip(anchors, weight_paths, strict=True)
-        ]
+        terms = [(anchor, path) for anchor in anchors for path in paths.weight_paths(anchor.probs, product)]
+        everyone = frozenset().union(*(path for _, path in terms))
+        described = [_match_one(shadow, anchor, product, path, everyone, taken) for anchor, path in terms]
         if len({(each.result, each.binding.queries) for each in described}) > 1:
             raise Decline("the softmaxes that are added up have different layouts", product)
     except Exception as error:
         return [_finding(each, declined=failure(error)) for each in anchors if _looks_like_attention(each, product)]
-    return [_finding(anchor, each) for anchor, each in zip(anchors, described, strict=True)]
+    return [_finding(anchor, each) for (anchor, _), each in zip(terms, described, strict=True)]
 
 
 def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:

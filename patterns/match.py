@@ -101,9 +101,9 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
 
     def pair(dtype: torch.dtype) -> list[Source | None]:
         lengths = {"query": QUERY, "key": KEY}
-        indexer = space.indexer(width)
+        indexer, shadow = space.indexer(width), chain.shadow if chain.others else None
         return [
-            find_source(*positions[role], (*space.outer, lengths[role], WIDTH), indexer, dtype, stops, True)
+            find_source(*positions[role], (*space.outer, lengths[role], WIDTH), indexer, dtype, stops, True, shadow)
             for role in lengths
         ]
 

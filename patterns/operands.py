@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -13,6 +13,7 @@ from inductor_ext.ir.binding import View
 from inductor_ext.patterns import layout
 from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.shadow import Shadow, first, is_kept_whole, is_tensor, origin, packet, shape, value
+from inductor_ext.patterns.shares import Share, find_share
 from inductor_ext.patterns.space import Index, Indexer
 from inductor_ext.patterns.symbolic import expression_of, surely
 
@@ -28,6 +29,7 @@ class Source:
     view: View
     scale: float = 1.0
     passed: tuple[fx.Node, ...] = ()  # the operations that the kernel makes needless
+    share: Share | None = None  # if `node` is cut out of a larger tensor
 
 
 def _constant_factor(node: fx.Node) -> float | None:
@@ -66,27 +68,39 @@ def find_source(
     dtype: torch.dtype,
     stops: set[fx.Node],
     fold_scale: bool,
+    shadow: Shadow | None = None,
 ) -> Source | None:
-    """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys."""
+    """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys.
+
+    With a `shadow` to add it to, that may be a share of a tensor.
+    """
     narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
     found: list[Source] = []
+    partly_read: list[tuple[Source, Index]] = []
     passed: list[fx.Node] = []
     scale = 1.0
     while True:
         view = layout.strided(position, axes, indexer)
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
-        if view is not None and exact and layout.covers(view, shape(node)):
-            found.append(Source(node, dtype, view, scale, tuple(passed)))
+        if view is not None and exact:
+            source = Source(node, dtype, view, scale, tuple(passed))
+            if layout.covers(view, shape(node)):
+                found.append(source)
+            else:
+                partly_read.append((source, position))
         if node in stops or is_kept_whole(node):
             break
-        if layout.keeps_all(node) and (source := layout.pull(node, position, indexer)) is not None:
-            position = source
+        if layout.keeps_all(node) and (moved := layout.pull(node, position, indexer)) is not None:
+            position = moved
         elif fold_scale and (factor := _constant_factor(node)) is not None:
             scale *= factor
         elif not _is_cast(node, dtype):
             break
         passed.append(node)
         node = first(node)
+    for source, position in reversed(partly_read) if not found else ():
+        if shadow is not None and (share := find_share(shadow, source.node, position, axes, indexer)) is not None:
+            return replace(source, node=share.node, view=share.view, share=share)
     # A copy that the model makes to get a contiguous last axis is worth keeping.
     fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
     return (fast or found)[-1] if found else None

@@ -33,9 +33,9 @@ _PRODUCTS = {aten.bmm: 0, aten.mm: 0, aten.baddbmm: 1, aten.addmm: 1}
 # No rule takes most of these on the path. They are followed so that the site is declined and not overlooked.
 _PASSABLE = {
     *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
-    *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put, aten.split, aten.split_with_sizes),
+    *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
-    *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select, aten.unbind),
+    *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select),
     *(aten.stack, operator.getitem, program.dropout),
 }
 _REACH = 400
@@ -141,6 +141,20 @@ def between(start: fx.Node, end: fx.Node) -> set[fx.Node]:
         if found.intersection(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def weight_paths(probs: fx.Node, product: fx.Node) -> list[frozenset[fx.Node]]:
+    """The nodes from a softmax up to its product: one set, or one for each part that the weights are cut into."""
+    path = between(probs, product) - {product}
+    for node in in_order(path):
+        parts = [user for user in in_order(node.users) if user in path and not layout.keeps_all(user)]
+        if len(parts) > 1 and len(parts) == len(node.users) and not any(map(_drops, between(probs, node))):
+            return [frozenset(between(probs, part) | between(part, product) - {product}) for part in parts]
+    return [frozenset(path)]
+
+
+def _drops(node: fx.Node) -> bool:
+    return node.target is program.dropout
 
 
 def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:

@@ -199,6 +199,19 @@ def _isneginf(x: Expr) -> Expr:
     return call("eq", x, const(-math.inf))
 
 
+@rule(aten.nan_to_num)
+def _nan_to_num(x: Expr, *fills: Expr) -> Expr:
+    """The recorder fills in the defaults, which depend on the type."""
+    if x.dtype != FLOAT:
+        return x
+    nan, high, low = fills
+    return where(
+        call("ne", x, x),
+        nan,
+        where(call("eq", x, const(math.inf)), high, where(call("eq", x, const(-math.inf)), low, x)),
+    )
+
+
 @rule(aten._to_copy)
 def _cast(x: Expr, **options: Any) -> Expr:
     return x  # the caller stores it in the result's type

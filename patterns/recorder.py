@@ -145,6 +145,8 @@ class Recorder(TorchDispatchMode):
             self._record_write(op, args, kwargs, nodes, keywords, result)
         elif isinstance(result, Tensor):
             self._record(op, nodes, keywords, result)
+        elif op.overloadpacket in (aten.split, aten.split_with_sizes, aten.unbind):
+            self._record_parts(op, nodes, keywords, result)
         elif isinstance(result, (tuple, list)):
             whole = self.shadow.add(op, nodes, keywords, self.origin, None)
             for position, part in enumerate(result):
@@ -158,6 +160,12 @@ class Recorder(TorchDispatchMode):
             return self.bind(result, aten.full.default, (list(result.shape), fill), where)
         if kind in _UNFILLED:
             return self.bind(result, aten.empty.memory_format, (list(result.shape),), where)
+        if kind is aten.nan_to_num and result.is_floating_point():
+            limit, given = torch.finfo(result.dtype).max, (*args[1:], None, None, None)
+            args = (
+                args[0],
+                *(usual if x is None else x for x, usual in zip(given, (0.0, limit, -limit), strict=False)),
+            )
         if kind in _RANDOM:
             return self.bind(result, opaque, ())
         if kind in _ARITHMETIC and isinstance(args[1], torch.SymFloat) and args[1].node.expr in self.numbers:
@@ -167,6 +175,16 @@ class Recorder(TorchDispatchMode):
             zero = Value((), (), result.dtype, result.device, False, -self.shadow.count)
             args = (self.shadow.add(aten.full.default, ([], 0), where, self.origin, zero), *args[1:])
         return self.bind(result, op, args, kwargs)
+
+    def _record_parts(self, op: Any, args: Any, kwargs: Any, parts: list[Tensor]) -> None:
+        """As one slice each, so that the rules for slices apply."""
+        unbinds, start = op.overloadpacket is aten.unbind, 0
+        dim = (*args[1 if unbinds else 2 :], kwargs.get("dim", 0))[0]
+        for number, part in enumerate(parts):
+            if unbinds:
+                self.bind(part, aten.select.int, (args[0], dim, number))
+            else:
+                self.bind(part, aten.slice.Tensor, (args[0], dim, start, start := start + part.shape[dim]))
 
     def _number(self, number: torch.SymFloat, device: torch.device) -> fx.Node:
         known = Value((), (), torch.float32, device, False, -self.shadow.count, number=number)

@@ -92,7 +92,8 @@ class Tracer:
         if isinstance(example, Tensor) and is_plain(example):
             self.aliases.setdefault(storage_id(example), known.storage)
             # Dynamo's own answer, unless a later write changed it. A gradient that we overlooked would be lost.
-            known.requires_grad |= example.requires_grad and example._version == 0 and example.grad_fn is not None
+            unwritten = not example.is_inference() and example._version == 0
+            known.requires_grad |= unwritten and example.grad_fn is not None
         if node.op in ("placeholder", "get_attr"):
             self.shadow.input_storages.add(known.storage)
             known.requires_grad |= self.in_loop and known.dtype.is_floating_point

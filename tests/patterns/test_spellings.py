@@ -9,8 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.attention import DEVICE, biased, check, grid, plain, qkv, rand
 
-pytestmark = pytest.mark.core
-
 B, H, T, D = 2, 4, 12, 16
 INF = math.inf
 
@@ -71,6 +69,7 @@ def output_changed_in_place(q, k, v):
     return out
 
 
+@pytest.mark.core
 @spelled(
     plain,
     lambda q, k, v: torch.matmul(F.softmax(torch.matmul(q, k.permute(0, 1, 3, 2)).mul(0.25), dim=3), v),
@@ -195,6 +194,7 @@ def test_relative_position_table(grad):
     check(fn, *qkv(B, H, T, D), rand(2 * T - 1, H, grad=grad))
 
 
+@pytest.mark.core
 def test_biases_from_indices_and_small_tensors_are_inlined():
     def fn(q, k, v, slopes, documents):
         i, j = grid(T)
@@ -218,12 +218,13 @@ def test_a_mask_that_is_overwritten_later_is_read_as_it_was():
 
 
 @pytest.mark.parametrize("front", [False, True])
+@pytest.mark.core
 def test_sinks(front):
     def fn(q, k, v, sink):
         parts = [scores(q, k), sink.view(1, H, 1, 1).expand(B, H, T, 1)]
         s = torch.cat(parts[::-1] if front else parts, -1)
         p = (s - s.amax(-1, keepdim=True)).softmax(-1)
-        return (p[..., 1:] if front else p[..., :-1]) @ v
+        return (p[..., 1:] if front else p.split([T, 1], -1)[0]) @ v
 
     assert "sink" in check(fn, *qkv(B, H, T, D), rand(H)).formula
 
@@ -269,12 +270,28 @@ def test_dead_rows_filled_with_zeros_after_the_softmax():
     check(fn, *qkv(B, H, T, D, grad=False), grid(T)[0] <= grid(T)[1])
 
 
+@pytest.mark.core
 def test_differential_attention():
     def fn(q, k, v, strength):
         first, second = (scores(a, b).softmax(-1) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1)))
         return (first - strength * second) @ v
 
     check(fn, *qkv(B, H, T, D), rand(mean=0.5, std=0), count=2)
+
+
+@spelled(
+    lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
+    lambda p: p.view(B, 2, 2, T, T).unbind(2),
+    lambda p: p.chunk(2, 1),
+)
+def test_differential_attention_from_one_softmax(fn):
+    def differential(q, k, v, strength):
+        s = torch.nan_to_num((q * 0.25) @ k.repeat_interleave(2, 1).mT)
+        s += torch.zeros(T, T, device=DEVICE).fill_(-INF).triu(1)
+        first, second = fn(s.softmax(-1))
+        return (first - strength * second) @ v
+
+    check(differential, rand(B, H, T, D), rand(B, 2, T, D), rand(B, 2, T, D), rand(mean=0.5, std=0), count=2)
 
 
 def test_a_relative_term_from_a_second_product_is_read_as_a_bias():
@@ -294,6 +311,7 @@ def test_softmax_in_float32(dtype):
     assert check(fn, *qkv(B, H, T, D, dtype=dtype)).operands["key"].startswith(str(dtype).removeprefix("torch."))
 
 
+@pytest.mark.core
 def test_autocast():
     def fn(q, k, v, bias):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=q.dtype != torch.float64):
@@ -307,10 +325,12 @@ def test_attention_that_feeds_attention():
     check(lambda q, k, v: plain(plain(q, k, v).transpose(1, 2).transpose(1, 2), k, v), *qkv(B, H, T, D), count=2)
 
 
+@pytest.mark.core
 def test_inside_a_checkpoint():
     check(lambda *args: checkpoint(biased, *args, use_reentrant=False), *qkv(B, H, T, D), rand(T, T))
 
 
+@pytest.mark.core
 def test_part_of_it_without_gradients():
     def fn(q, k, v):
         with torch.no_grad():

@@ -270,6 +270,11 @@ def test_a_checkpoint_under_autocast_with_a_mask_from_outside():
     check(fn, *qkv(B, H, T, D), guard="off")
 
 
+def test_wholly_in_inference_mode():
+    with torch.inference_mode():
+        check(plain, *qkv(B, H, T, D, grad=False), guard="off")
+
+
 def test_plain_tensors_under_a_transform():
     def fn(q, k, v):
         return torch.vmap(lambda row: plain(q, k, v) * row)(v[0, 0])

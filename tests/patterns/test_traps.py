@@ -10,6 +10,8 @@ from tests.attention import DEVICE, assert_fused, compiled, distance, evaluate, 
 from tests.patterns.traps import CASES
 
 DECLINED = {"softmax_over_queries", "weights_used_twice"}
+# On the CPU, only these wait for Inductor's code: they depend on its strides, random numbers and rewrites.
+THROUGH_INDUCTOR = {"softmax_over_queries", "strided_operands", "dropout_invariants"}
 # As a share of eager's largest element. A 16-bit result past it must be within 3 times eager's own error.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
@@ -30,7 +32,7 @@ def test_trap(name, train, monkeypatch):
     with sdpa_kernel(SDPBackend.MATH):
         eager = run(name, train)
     torch._dynamo.reset()
-    with contextlib.nullcontext() if train or DEVICE == "cuda" else without_codegen():
+    with contextlib.nullcontext() if DEVICE == "cuda" or (train and name in THROUGH_INDUCTOR) else without_codegen():
         # With the guard off, so that a wrong kernel cannot hide behind a rejection.
         got = run(name, train, lambda fn: compiled(fn, dynamic=None, guard="accuracy" if train else "off"))
     if name in DECLINED:
