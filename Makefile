@@ -26,7 +26,7 @@ benchmark: $(VENV)/.ready
 clean:
 	rm -rf .venv .venv-newest build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
-$(VENV)/.ready: REQUIRED = torch==2.11.0 -e '.[dev,interpreter]'
+$(VENV)/.ready: REQUIRED = torch==2.11.0 'numpy<2.4' -e '.[dev]'
 $(NEWEST)/.ready: REQUIRED = torch==2.16.0 -e '.[dev]'
 $(VENV)/.ready $(NEWEST)/.ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
