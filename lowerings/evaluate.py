@@ -76,6 +76,8 @@ def evaluate(
             nearest = x.to(node.value).to(kind)
             moved = torch.where(x.isfinite(), args[0] - x, 0.0) + nearest  # the gradient passes
             result = moved if node.op == "round_to" else torch.where(x <= ABSORB_BELOW, moved, args[0])
+        elif node.op in ("clamp_min", "clamp_max") and node.args[1].op == "const":
+            result = getattr(torch, node.op)(args[0], node.args[1].value)  # its gradient at a tie may differ
         else:
             result = (RENAMED.get(node.op) or getattr(torch, node.op))(*args)
         done[node] = (

@@ -15,6 +15,7 @@ _lock = threading.Lock()  # the interpreter patches Triton's language while it r
 def session() -> Iterator[None]:
     """For the length of one launch."""
     import numpy as np
+    from triton.language import int1
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
@@ -26,9 +27,16 @@ def session() -> Iterator[None]:
             patch(tensor, scope)
             scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+        def splat(shape: Any, scalar: Any) -> Any:
+            # A comparison of scalars keeps its operands' type, which masks and `&` then refuse.
+            is_truth = scalar.data.dtype == np.bool_
+            return type(builder).create_splat(builder, shape, replace(scalar, dtype=int1) if is_truth else scalar)
+
+        builder.create_splat = splat
         # The overflow checks take a third of the time, and report nothing outside debug mode.
         builder.options, interpreter._patch_lang_tensor = replace(options, sanitize_overflow=False), patch_index_too
         try:
             yield
         finally:
             builder.options, interpreter._patch_lang_tensor = options, patch
+            del builder.create_splat

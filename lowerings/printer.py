@@ -131,15 +131,9 @@ class Printer:
                 for part in node.walk():
                     self.emit(part)
             else:
-                self.names[node] = self._as_mask(node, self._print(node))
+                self.names[node] = self._print(node)
             self.depth -= 1
         return self.names[node]
-
-    def _as_mask(self, node: Expr, name: str) -> str:
-        """The interpreter broadcasts a comparison of float scalars as floats, which `&` refuses."""
-        if self.dialect.interpreted and node.dtype == BOOL and any(arg.dtype == FLOAT for arg in node.args):
-            return self.let(f"tl.where({name}, 1, 0) != 0")
-        return name
 
     def _print(self, node: Expr) -> str:
         if node.op == "tanh" and self.dialect.fast_tanh:

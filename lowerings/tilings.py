@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from inductor_ext.lowerings import algebra
-from inductor_ext.lowerings.problem import Call
+from inductor_ext.lowerings.problem import Call, ceil_div
 from inductor_ext.lowerings.recipe import Recipe
 
 
@@ -138,6 +138,8 @@ def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
         options = [replace(option, outer=padded(min(outer_length, 32))) for option in options]
     elif outer_length <= 64:
         options = [replace(option, outer=64, warps=4) if option.outer > 64 else option for option in options]
+    elif name == "forward" and widest <= 128 and call.positions * ceil_div(outer_length, 128) <= call.processors:
+        options = sorted(options, key=lambda option: option.outer > 64)  # large tiles would not fill the card once
     return list(dict.fromkeys(_fitted(call, name, option) for option in options))
 
 

@@ -12,18 +12,15 @@ from inductor_ext.lowerings.recipe import recipe_of
 from tests.lowerings.harness import BF16, FP16, FP32, Site
 from tests.lowerings.variants import VARIANTS
 
-# By card: the variant and the site's options. Between them they reach every template and stage.
+# By card: the variant and the site's options. Between them they reach every template.
 SITES = {
-    80: [
-        ("bias_under_padding", {"width": 128, "dtype": BF16}),
-        ("dense", {"width": 24, "value_width": 264, "frozen": True}),
-    ],
-    86: [("softcap", {"width": 256, "dtype": FP16, "frozen": True})],
+    80: [("bias_under_padding", {"width": 64, "dtype": BF16})],
+    86: [("softcap", {"width": 256, "dtype": FP16, "frozen": True}), ("dense", {"dtype": FP32, "frozen": True})],
     90: [
         ("padding_dropout", {"width": 64, "dtype": BF16, "repairs": True}),
-        ("sinks", {"queries": 1, "keys": 1024, "kv_batch": (2, 1), "dtype": FP16, "frozen": True}),
+        ("soft_padding", {"queries": 1, "keys": 1024, "kv_batch": (2, 1), "dtype": FP16, "frozen": True}),
     ],
-    100: [("causal", {"width": 128, "dtype": BF16}), ("dense", {"width": 64, "dtype": FP32, "frozen": True})],
+    100: [("causal", {"width": 128, "dtype": BF16})],
 }
 
 

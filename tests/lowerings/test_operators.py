@@ -12,7 +12,7 @@ from inductor_ext.lowerings import algebra, launch, problem
 from inductor_ext.lowerings.derivative import gradients
 from inductor_ext.lowerings.evaluate import evaluate, positions
 from inductor_ext.lowerings.printer import Dialect, Printer
-from tests.lowerings.harness import COL, ROW, op
+from tests.lowerings.harness import COL, ROW, Site, check, op
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.0, 3.0, 0.3, -0.7, 1e-4, -1e-6, 7.25, -9.5, 20.0]
 SPECIAL = [*FLOATS[:13], math.inf, -math.inf, math.nan]
@@ -109,3 +109,13 @@ def test_derivatives_follow_autograd(name):
         defined = result.isfinite() & want.isfinite()
         assert defined.sum() > 100
         torch.testing.assert_close(got[defined], want[defined])
+
+
+@pytest.mark.parametrize("clamp", [op.clamp_min, op.clamp_max])
+def test_a_score_at_a_constant_bound(device, clamp):
+    site = Site.random(device, batch=(1,), queries=5)
+    site.query.detach()[0, 2] = 0
+    site.score = clamp(site.score, 0.0)
+    with torch.inference_mode():
+        gradients(site.score, algebra.ONE)
+    check(site)
