@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import fx
 from inductor_ext import lowerings, registry
 from inductor_ext.digest import digest, package_digest
 from inductor_ext.flags import Settings
+from inductor_ext.ir.attention import Attention
+from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.formula import formulas, type_name
 from inductor_ext.patterns import Decline, Described, Finding, Splicer, find_sites, trace
 from inductor_ext.patterns.decline import failure
@@ -56,6 +58,9 @@ class Rewrite:
         splicer = Splicer(shadow)
         for group in groups:
             try:
+                if len(group) > 1 and self.settings.guard == "parity" and group[0].described:
+                    reason = "its softmaxes are fused apart, so their sum cannot be held to eager's values"
+                    raise Decline(reason, advice='use guard="accuracy"')
                 for finding in group:
                     self._require_fusable(finding)
                 with splicer.edit():
@@ -102,14 +107,29 @@ class Rewrite:
     def _splice(self, group: list[Finding], splicer: Splicer) -> list[Site]:
         total: list[fx.Node] = []
         sites, descriptions = [], [finding.described for finding in group if finding.described]
+        dtype = descriptions[0].attention.value.dtype
+        wide = len(group) > 1 and dtype != torch.float32
         for finding, described in zip(group, descriptions, strict=True):
-            parts = (described.attention, described.binding, described.program)
+            parts = (*(_unrounded(described) if wide else (described.attention, described.binding)), described.program)
             fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.thorough))
             sites.append(fused.site)
             outputs = _call_site(fused, described, splicer)
             total = [splicer.call(operator.add, total[0], outputs[0])] if total else outputs
-        splicer.replace(descriptions, total)
+        splicer.replace(
+            descriptions, [splicer.call(torch.ops.aten._to_copy.default, total[0], dtype=dtype)] if wide else total
+        )
         return sites
+
+
+def _unrounded(term: Described) -> tuple[Attention, Binding]:
+    """Terms of a sum may cancel, so they are added before they are rounded.
+
+    Kernels keep the unrounded output only for a backward, so one is asked for.
+    """
+    attention = term.attention
+    if not attention.needs_grad:
+        attention = replace(attention, value=replace(attention.value, needs_grad=True))
+    return attention, replace(term.binding, wide_output=True)
 
 
 def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:

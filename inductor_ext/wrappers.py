@@ -1,7 +1,8 @@
 """The private objects in which torch.compile holds its backend.
 
 Dynamo reuses compiled code when two of them are equal. Ours are equal only if they also saw the same flags,
-so that a new torch.compile after a change compiles again.
+so that a new torch.compile after a change compiles again. Dynamo does not say which of a wrapper's graphs it
+means, so one that has compiled under several settings equals no other.
 """
 
 from __future__ import annotations
@@ -38,24 +39,22 @@ def reset_cuda_graphs() -> None:
 class _Remembering(_Named):
     """`backend="inductor_ext"`, once it has compiled."""
 
-    state: State
-    compiled_in: Hashable
-
     def __eq__(self, other: object) -> bool:
-        theirs = other.compiled_in if isinstance(other, _Remembering) else None
-        return bool(super().__eq__(other)) and self.compiled_in == (theirs or self.state())
+        theirs = other.compiled_in if isinstance(other, _Remembering) else {self.state()}
+        return bool(super().__eq__(other)) and len(self.compiled_in | theirs) == 1
 
 
 def remember(wrapper: Any, state: State) -> None:
     if type(wrapper) in (_Named, _Remembering):
-        wrapper.__class__, wrapper.state, wrapper.compiled_in = _Remembering, state, state()
+        wrapper.__class__, wrapper.state = _Remembering, state
+        wrapper.compiled_in = {*getattr(wrapper, "compiled_in", ()), state()}
 
 
 class _Enabled(_Stock):
     """The default backend after `enable()`."""
 
     ours: dict[str, Any] | None = None  # options that name our flags
-    compiled_in: tuple[Hashable] | None = None
+    compiled_in: frozenset[Hashable] = frozenset()
 
     def apply_options(self, options: dict[str, Any] | None) -> None:
         rest = resolve(options)[1] if options else {}
@@ -63,19 +62,21 @@ class _Enabled(_Stock):
             self.ours = ours
         super().apply_options(rest)
 
-    def state(self) -> tuple[Hashable]:
-        return self.compiled_in or (_plugin and (_plugin[1](), repr(self.ours)),)
+    def state(self) -> Hashable:
+        return _plugin and (_plugin[1](), repr(self.ours))
+
+    def states(self) -> frozenset[Hashable]:
+        return self.compiled_in or frozenset([self.state()])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Stock) or any(
             getattr(self, key, None) != getattr(other, key, None) for key in _IDENTITY
         ):
             return False
-        return self.state() == (other.state() if isinstance(other, _Enabled) else (None,))
+        return len(self.states() | (other.states() if isinstance(other, _Enabled) else {None})) == 1
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], **extra: Any) -> Any:
-        self.compiled_in = None
-        self.compiled_in = self.state()
+        self.compiled_in |= {self.state()}
         if _plugin is None:
             return _stock_call(self, graph, inputs, **extra)
         return _plugin[0](graph, inputs, resolve(self.ours)[0], {**self.config, **(extra.get("config_patches") or {})})

@@ -36,9 +36,12 @@ def _row_peaks(tensor: Tensor) -> Tensor:
 def _draw(
     attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, chance: random.Random
 ) -> Sample:
+    """`signals` are the results' sizes. They lead only where they are not finite."""
+    ranked = [signals[0].nan_to_num(math.inf)] if not _is_finite(signals[0]) else []
     if row_max is not None:
-        signals += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
-    signals.append(_row_peaks(original.geometry.views(original.leaves)[0]))
+        row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
+        ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
+    signals = [*ranked, _row_peaks(original.geometry.views(original.leaves)[0]), *signals]
     return sample.draw(original.geometry, max(attention.key.width, attention.value.width), signals, chance)
 
 
@@ -56,10 +59,12 @@ def outputs(
     with isolated(fused[0].device):
         drawn = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, chance)
         kept, places = _kept(original, drawn), _places(original, drawn, len(fused))
+        references = [Reference(original, kept, exact) for exact in (False, True)]
         eager, truth = (
             [reference.at(ref, place).double() for ref, place in zip(original.program.outputs, places, strict=True)]
-            for reference in (Reference(original, kept, exact) for exact in (False, True))
+            for reference in references
         )
+        logit = references[1].largest_logit()
         found = []
         for name, tensor, place, *others in zip(
             ("output", "lse", "row_max"), fused, places, eager, truth, strict=False
@@ -68,7 +73,7 @@ def outputs(
             # Statistics are in float32 whatever the operands are, but may lie near zero by cancellation.
             precision = _precision(attention, tensor.dtype) if name == "output" or attention.tf32 else torch.float32
             terms = None if name == "output" else torch.ones_like(values[0])
-            found.append(Comparison(name, values[0], values[1], values[2], precision, tensor.dtype, terms))
+            found.append(Comparison(name, values[0], values[1], values[2], precision, tensor.dtype, terms, None, logit))
         return found
 
 
@@ -93,7 +98,6 @@ def gradients(
         if not 0 < float(peaks.max()) < math.inf:
             return
         results = _row_peaks(saved[0])
-        spoiled = not bool(results.isfinite().all())  # NaNs of the forward, which its own check compares
         drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], chance)
         places, kept = _places(original, drawn, len(grads)), _kept(original, drawn)
         for relief in (1.0, _RELIEF, _RELIEF**2):
@@ -101,6 +105,7 @@ def gradients(
             expected = Gradients(original, kept, list(names), places, cotangents)
             if not expected.eager_overflows():
                 break
+        spoiled = expected.spoiled
         faulty = [False] * len(names)
         if not spoiled and not all(map(_is_finite, fused)):
             # An overflow goes away with a smaller incoming gradient. A fault does not.
@@ -130,5 +135,13 @@ def _line_up(attention: Attention, name: str, probe: Tensor, expected: Expected,
         values = torch.where(values.isfinite() | ~expected.eager.isfinite(), values, expected.truth)
     precision = _precision(attention, probe.dtype)
     return Comparison(
-        name, values, expected.eager, expected.truth, precision, probe.dtype, expected.terms, expected.noise
+        name,
+        values,
+        expected.eager,
+        expected.truth,
+        precision,
+        probe.dtype,
+        expected.terms,
+        expected.noise,
+        expected.logit,
     )

@@ -26,17 +26,21 @@ class Expected:
     truth: Tensor
     terms: Tensor
     noise: Tensor
+    logit: float
 
 
-def _differentiate(reference: Reference, places: list[Position], cotangents: list[Tensor]) -> list[Tensor]:
-    """The gradient of each read, and last that of the weights if they have one."""
+def _differentiate(
+    reference: Reference, places: list[Position], cotangents: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The output; and the gradient of each read, then that of the weights if they have one."""
     outputs = reference.original.program.outputs
     results = [reference.at(ref, place) for ref, place in zip(outputs, places, strict=False)]
     loss = sum((result * grad.to(result.dtype)).sum() for result, grad in zip(results, cotangents, strict=True))
     assert isinstance(loss, Tensor) and reference.weights is not None
     inputs = [read.values for read in reference.reads] + [reference.weights] * reference.weights.requires_grad
     reference.forget()
-    return list(torch.autograd.grad(loss, inputs, retain_graph=reference.exact, materialize_grads=True))
+    grads = torch.autograd.grad(loss, inputs, retain_graph=reference.exact, materialize_grads=True)
+    return results[0].detach(), list(grads)
 
 
 def _noise(reference: Reference, weight_grad: Tensor) -> list[Tensor]:
@@ -63,21 +67,20 @@ class Gradients:
     ) -> None:
         self.original = original
         with torch.enable_grad():
-            eager = _differentiate(Reference(original, kept, False, frozenset(wanted)), places, cotangents)
+            out, eager = _differentiate(Reference(original, kept, False, frozenset(wanted)), places, cotangents)
             exact = Reference(original, kept, True, frozenset(wanted))
-            truth = _differentiate(exact, places, cotangents)
+            _, truth = _differentiate(exact, places, cotangents)
             self.noise = _noise(exact, truth[-1])
+        self.spoiled = not bool(out.isfinite().all())  # eager's own forward has NaNs
+        self.logit = exact.largest_logit()
         self.reads = [(read.leaf, read.position) for read in exact.reads]
         self.eager, self.truth = eager[: len(self.reads)], truth[: len(self.reads)]
 
     def eager_overflows(self) -> bool:
-        """Whether eager's gradients, or their sums over a leaf, could pass the top of their type."""
-        tops = [torch.finfo(self.original.leaves[leaf].dtype).max for leaf, _ in self.reads]
-        flags = [
-            (~eager.isfinite() & truth.isfinite()).any() | (truth.nan_to_num(0, 0, 0).abs().max() > top / 16)
-            for eager, truth, top in zip(self.eager, self.truth, tops, strict=True)
-        ]
-        return bool(torch.stack(flags).any())
+        """Whether a float16 gradient of eager's is infinite where the truth is not."""
+        narrow = any(step.dtype == torch.float16 for step in self.original.program.steps)
+        sums = map(self.of, {leaf for leaf, _ in self.reads} if narrow else ())
+        return any(bool((~each.eager.isfinite() & each.truth.isfinite()).any()) for each in sums)
 
     def of(self, leaf: int) -> Expected:
         own = [number for number, read in enumerate(self.reads) if read[0] == leaf]
@@ -93,4 +96,5 @@ class Gradients:
             return sums.index_add_(0, inverse, torch.cat([part.flatten() for part in parts])) if parts else sums
 
         eager = total(self.eager).to(tensor.dtype)
-        return Expected(offsets, eager, total(self.truth), total(self.truth, 2).sqrt_(), total(self.noise, 2).sqrt_())
+        terms, noise = total(self.truth, 2).sqrt_(), total(self.noise, 2).sqrt_()
+        return Expected(offsets, eager, total(self.truth), terms, noise, self.logit)

@@ -36,6 +36,8 @@ class Comparison:
     # For a sum that cancels: the root of its terms' squares, and the error that float32 leaves in any kernel.
     terms: Tensor | None = None
     noise: Tensor | None = None
+    # The size of the largest logits. Their last bit is an error of that share in the weights.
+    logit: float = 0.0
 
 
 def judge(found: Comparison, settings: Settings, step: int) -> Check:
@@ -51,9 +53,6 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
     def known(tensor: Tensor) -> Tensor:
         return torch.where(finite, tensor, 0)
 
-    if settings.guard == "parity":
-        fused, eager = known(found.fused).double(), known(found.eager).double()
-        return verdict("max", *_parity(fused, eager, truth, found.precision, settings))
     sizes = [
         _sizes(known(found.fused) - truth),
         _sizes(known(found.eager) - truth),
@@ -62,6 +61,11 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
         _sizes(truth.new_zeros(1) if found.noise is None else known(found.noise).nan_to_num_(0, 0, 0)),
     ]
     norms, peaks = torch.stack(sizes).T.tolist()
+    if settings.guard == "parity":
+        tolerance = PARITY[found.precision]
+        atol = tolerance * peaks[3] + peaks[4] if settings.atol is None else settings.atol
+        rtol = tolerance if settings.rtol is None else settings.rtol
+        return verdict("max", *_parity(known(found.fused).double(), known(found.eager).double(), truth, atol, rtol))
     # The norm of a few elements is as much a matter of luck as their maximum.
     few = 1 + 4 / math.sqrt(max(1, truth.numel()))
     smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
@@ -71,7 +75,7 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
         ("max", peaks, FLOORS[found.precision][1], smallest),
     ):
         limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
-        limit, size = limit + floor * terms + noise + grain, size or 1.0
+        limit, size = limit + (floor + _EPS * found.logit) * terms + noise + grain, size or 1.0
         checks.append(verdict(measure, error / size, eagers / size, limit / size))
     return max(checks, key=Check.severity)
 
@@ -87,13 +91,10 @@ def _strays(found: Comparison) -> int:
     return int((differs & ~marginal).sum())
 
 
-def _parity(
-    fused: Tensor, eager: Tensor, truth: Tensor, precision: torch.dtype, settings: Settings
-) -> tuple[float, float, float]:
+def _parity(fused: Tensor, eager: Tensor, truth: Tensor, atol: float, rtol: float) -> tuple[float, float, float]:
     """The difference, eager's error and the limit, at the element that is furthest over its limit."""
     size = float(eager.abs().max()) or 1.0
-    atol = PARITY[precision] * size if settings.atol is None else settings.atol
-    limits = atol + (PARITY[precision] if settings.rtol is None else settings.rtol) * eager.abs()
+    limits = atol + rtol * eager.abs()
     errors = (fused - eager).abs()
     worst = torch.where(errors > 0, errors / limits, 0).argmax()
     error, eagers, limit = (float(each.flatten()[worst]) for each in (errors, (eager - truth).abs(), limits))

@@ -30,6 +30,7 @@ _SOFTMAXES = {aten._softmax, aten._safe_softmax, aten._log_softmax}
 _REDUCTIONS = {aten.sum, aten.amax, aten.logsumexp, aten.max}
 # Masks and biases up to this size are computed whole, by the plain operator.
 WHOLE_ELEMENTS = 2**16
+SCALED_LOGITS = 1100
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class Reference:
                 self.logits.append(self._known[key][0])
         found: Tensor = self._known[key][0]
         return found
+
+    def largest_logit(self) -> float:
+        """The size of the rows' maxima, but for huge ones, which kernels subtract before they scale."""
+        sizes = self.logits[0].detach().amax(2).abs()
+        return float(torch.where(sizes < SCALED_LOGITS, sizes, 0).max())
 
     def forget(self) -> None:
         """Free what only later calls of `at` would use."""

@@ -98,7 +98,7 @@ def _dropout_mask(original: Original) -> Tensor:
     return kept if plan.weights_first else kept.mT
 
 
-def run(original: Original, leaves: Sequence[Tensor]) -> list[Tensor]:
+def run(original: Original, leaves: Sequence[Tensor], wide_output: bool = False) -> list[Tensor]:
     plan, sizes = original.program, original.geometry.values
     steps = list(plan.steps)
     if plan.shortcut is not None:
@@ -119,6 +119,8 @@ def run(original: Original, leaves: Sequence[Tensor]) -> list[Tensor]:
             results[Ref(number)] = leaves[step.args[0]]
         elif step.target is program.dropout:
             results[Ref(number)] = results[step.args[0]]
+        elif Ref(number) == plan.product and wide_output:
+            results[Ref(number)] = run_step(steps, step, sizes, lambda ref: results[ref].float())
         else:
             results[Ref(number)] = run_step(steps, step, sizes, results.__getitem__)
         for ref in references(step):
@@ -127,9 +129,9 @@ def run(original: Original, leaves: Sequence[Tensor]) -> list[Tensor]:
     return [results[ref] for ref in plan.outputs]
 
 
-def forward(original: Original) -> list[Tensor]:
+def forward(original: Original, wide_output: bool) -> list[Tensor]:
     with isolated(original.leaves[0].device):
-        return run(original, original.leaves)
+        return run(original, original.leaves, wide_output)
 
 
 def backward(original: Original, wanted: Sequence[int], grads: Sequence[Tensor]) -> list[Tensor]:

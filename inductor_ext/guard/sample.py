@@ -38,9 +38,9 @@ class Sample:
 
 
 def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], chance: random.Random) -> Sample:
-    """Each signal has a number per row; the rows where it is largest, or NaN, are sampled first."""
+    """Each signal has a number per row; the rows where it is largest, or NaN, are sampled. Earlier ones come first."""
     total, queries, keys = math.prod(geometry.batch), geometry.queries, geometry.keys
-    count = min(total, MAX_POSITIONS, max(2, KEY_ELEMENTS // (keys * width)))
+    count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * width)))
     length = min(queries, max(MIN_ROWS, SCORES // (count * keys)))
     flat = [signal.float().expand(*geometry.batch, queries).reshape(total, queries) for signal in signals]
     peaks = [signal.nan_to_num(math.inf, math.inf, -math.inf).max(1) for signal in flat]

@@ -10,11 +10,13 @@ import sympy
 import torch
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_MAX_RECORDS = 4096
+_MAX_LAYERS = 4096
+# Checks in a row that may tell nothing, as while a loss scale settles, before they are spaced out.
+_FREE_TRIES = 16
 
 
-def _caller() -> Hashable:
-    """The modules that this call is made from. Layers that share one compiled graph differ in these."""
+def _calling_modules() -> Hashable:
+    """Layers that share one compiled graph differ in these."""
     modules = []
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
@@ -29,51 +31,76 @@ def backward_pass() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+class _Backoff:
+    """Each try syncs with the card, so checks that keep telling nothing become rarer."""
+
+    def __init__(self) -> None:
+        self.failures = self.wait = 0
+
+    def allows(self) -> bool:
+        self.wait -= 1
+        return self.wait < 0
+
+    def record(self, told: bool) -> None:
+        self.failures = 0 if told else self.failures + 1
+        self.wait = 0 if self.failures < _FREE_TRIES else 2 ** min(self.failures - _FREE_TRIES + 1, 10)
+
+
 class Schedule:
-    """Steps are counted for each layer that calls the site. A checkpoint's second forward is no step."""
+    """Steps are counted for each layer that calls the site. `choice` stands for a kernel and a shape bucket."""
 
     def __init__(self, every: int) -> None:
-        self.every = every
+        # Layers that are no modules look like successive steps. A prime interval reaches each of them in turn.
+        self.interval = int(sympy.prevprime(every + 1)) if every > 100 else every or sys.maxsize
         self.step = 0
-        self._prime = int(sympy.prevprime(every + 1)) if every > 100 else every
-        self._caller: Hashable = ()
         self._steps: dict[Hashable, int] = {}
         self._due: dict[Hashable, int] = {}
         self._seen: set[Hashable] = set()
         self._owed = 0  # forward checks whose backward has not been checked
         self._checked_pass = -1
+        self._runs_outside_backward = False
+        self._forward_tries, self._backward_tries = _Backoff(), _Backoff()
 
     def recheck(self) -> None:
         self._due.clear()
         self._seen.clear()
+        self._forward_tries.wait = self._backward_tries.wait = 0
 
-    def forward_is_due(self, choice: Hashable) -> bool:
-        if backward_pass() != -1:
-            return ("forward", choice) not in self._seen
-        caller = _caller()
-        if len(self._steps) > _MAX_RECORDS:  # modules that are made anew for each call
+    def count_call(self) -> Hashable | None:
+        """The layer that is calling, or None if this is only a checkpoint's second forward.
+
+        A reentrant checkpoint's first forward has no gradients, and so is another site. Then the second one counts.
+        """
+        if backward_pass() == -1:
+            self._runs_outside_backward = True
+        elif self._runs_outside_backward:
+            return None
+        if len(self._steps) > _MAX_LAYERS:  # modules that are made anew for each call
             self._steps.clear()
             self._due.clear()
-        self.step = self._steps[caller] = self._steps.get(caller, 0) + 1
-        self._caller = caller
-        return self.step >= self._due.get(caller, 0) or ("forward", choice) not in self._seen
+        layer = _calling_modules()
+        self.step = self._steps[layer] = self._steps.get(layer, 0) + 1
+        return layer
 
-    def forward_checked(self, choice: Hashable) -> None:
-        self._seen.add(("forward", choice))
-        if backward_pass() == -1:
-            self._due[self._caller] = self.step + self._interval()
+    def forward_is_due(self, layer: Hashable | None, choice: Hashable) -> bool:
+        scheduled = layer is not None and self._steps.get(layer, 0) >= self._due.get(layer, 0)
+        return (scheduled or ("forward", choice) not in self._seen) and self._forward_tries.allows()
+
+    def forward_checked(self, layer: Hashable | None, choice: Hashable, told: bool) -> None:
+        self._forward_tries.record(told)
+        if told:
+            self._seen.add(("forward", choice))
+        if told and layer is not None:
+            self._due[layer] = self._steps.get(layer, 0) + self.interval
             self._owed = min(self._owed + 1, max(1, len(self._steps)))
-
-    def _interval(self) -> int:
-        """Layers that are no modules look like successive steps. A prime stride reaches each of them in turn."""
-        if not self.every:
-            return sys.maxsize
-        return self._prime if len(self._steps) == 1 else self.every
 
     def backward_is_due(self, choice: Hashable) -> bool:
         # Once one call of a backward pass is checked all are, which covers every layer.
-        return self._owed > 0 or self._checked_pass == backward_pass() != -1 or ("backward", choice) not in self._seen
+        scheduled = self._owed > 0 or self._checked_pass == backward_pass() != -1
+        return (scheduled or ("backward", choice) not in self._seen) and self._backward_tries.allows()
 
-    def backward_checked(self, choice: Hashable) -> None:
-        self._seen.add(("backward", choice))
-        self._owed, self._checked_pass = max(0, self._owed - 1), backward_pass()
+    def backward_checked(self, choice: Hashable, told: bool) -> None:
+        self._backward_tries.record(told)
+        if told:
+            self._seen.add(("backward", choice))
+            self._owed, self._checked_pass = max(0, self._owed - 1), backward_pass()

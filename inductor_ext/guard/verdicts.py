@@ -22,9 +22,9 @@ def record(site: Site, checks: list[Check]) -> None:
         site.history = [check for check in site.history if check.step in kept][-_HISTORY:]
 
 
-def note(site: Site, text: str) -> None:
-    if text not in site.notes:
-        site.notes.append(text)
+def note(site: Site, text: str, holds: bool = True) -> None:
+    if holds != (text in site.notes):
+        (site.notes.append if holds else site.notes.remove)(text)
 
 
 def explain(check: Check) -> str:

@@ -54,3 +54,5 @@ class Binding:
     out_order: tuple[int, ...]
     out: View
     lse_shape: tuple[sympy.Expr, ...] = ()
+    # The result is one term of a sum that may cancel, so it is left in float32.
+    wide_output: bool = False

@@ -29,6 +29,7 @@ from inductor_ext.sites import Check, Site
 log = logging.getLogger(__name__)
 
 _CAPTURED = "Captured in a CUDA graph: calls before the capture are checked, replays are not."
+_UNCHECKED_GRADIENTS = "The latest check of gradients was put off: the incoming gradient was zero or not finite."
 
 
 class FusedSite:
@@ -39,6 +40,8 @@ class FusedSite:
         self.launcher, self.mask = Launcher(attention, binding), lowerings.mask_of(attention)
         self._blank, self._lock = site, threading.RLock()
         self._on_card = site.device.startswith("cuda")
+        # The original operations save nothing for a kernel, which a backward after `reset` would then want.
+        self._fell_back = False
         self._start()
 
     def _start(self) -> None:
@@ -48,9 +51,11 @@ class FusedSite:
         self._epoch, self._guarded = registry.epoch(), settings.guard != "off"
         self.schedule, self._chance = Schedule(settings.check_every * self._guarded), random.Random(0)
         # Each is tried when the guard rejects the one before.
-        self._rungs: list[dict[str, Any]] = [{"library": True}] * (settings.kernel == "auto") + [{"library": False}]
+        library = settings.kernel == "auto" and not self.launcher.binding.wide_output
+        self._rungs: list[dict[str, Any]] = [{"library": True}] * library + [{"library": False}]
         self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy")
         self.kernels: lowerings.Kernels | None = self._next_kernels()
+        self._failure = ""  # why the kernel before this one was given up
         self._stale = False  # whether pending backwards were saved for by a kernel since given up
 
     def _next_kernels(self) -> lowerings.Kernels | None:
@@ -70,20 +75,26 @@ class FusedSite:
         self._stale = self._stale and backward_pass() != -1
         if self.site.status == "matched":
             self._first_call()
-        due = None
+        layer = self.schedule.count_call()
         while (kernels := self.kernels) is not None:
             try:
-                choice = kernels.choice(call.inputs)
-                due = due or self.schedule.forward_is_due(choice)
                 results, row_max = self.launcher.forward(kernels, call)
             except KernelBuildError as error:
                 self._give_up(error)
                 break
-            if self._is_captured(call) or not due or self._forward_passes(kernels, call, results, row_max):
+            # Asked after the launch, which may have brought in a new kernel.
+            choice = kernels.choice(call.inputs)
+            if self._is_captured(call) or not self.schedule.forward_is_due(layer, choice):
                 return results
+            comparisons = partial(compare.outputs, fused=results[: self.launcher.visible], row_max=row_max)
+            if (verdict := self._check(kernels, call, comparisons)) is not False:
+                self.schedule.forward_checked(layer, choice, told=bool(verdict))
+                return results
+        self._fell_back = True
         results = allocate(call.layouts, leaves[0].device)
-        for result, eager in zip(results, replay.forward(self._original(call)), strict=False):
-            result.copy_(eager)
+        eager = replay.forward(self._original(call), self.launcher.binding.wide_output)
+        for result, values in zip(results, eager, strict=False):
+            result.copy_(values)
         return results
 
     def backward(
@@ -96,51 +107,29 @@ class FusedSite:
         grads: Sequence[Tensor],
     ) -> list[Tensor]:
         call, launcher = self._enter(leaves, sizes, seed, block_map), self.launcher
-        due = False
+        if launcher.binding.wide_output:
+            grads = [grads[0].to(self.attention.value.dtype), *grads[1:]]
         while (kernels := self.kernels) is not None:
             try:
-                if self._stale or self.site.status == "matched":
+                if self._stale or self._fell_back:
                     saved = launcher.forward(kernels, call)[0][launcher.visible :]
-                due = due or self.schedule.backward_is_due(kernels.choice(call.inputs))
                 results = launcher.backward(kernels, call, saved, grads)
             except KernelBuildError as error:
                 self._give_up(error)
                 break
-            if not due or self._is_captured(call) or self._backward_passes(kernels, call, saved, grads, results):
+            choice = kernels.choice(call.inputs)
+            if not self.schedule.backward_is_due(choice) or self._is_captured(call):
+                return results
+            again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
+            comparisons = partial(
+                compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again
+            )
+            if (verdict := self._check(kernels, call, comparisons)) is not False:
+                self.schedule.backward_checked(choice, told=bool(verdict))
+                verdicts.note(self.site, _UNCHECKED_GRADIENTS, holds=self._guarded and not verdict)
                 return results
         eager = replay.backward(self._original(call), launcher.wanted, grads)
         return [new.copy_(grad) for new, grad in zip(launcher.new_gradients(call).values(), eager, strict=True)]
-
-    def _forward_passes(
-        self, kernels: lowerings.Kernels, call: Call, results: list[Tensor], row_max: Tensor | None
-    ) -> bool:
-        def comparisons(original: replay.Original) -> list[Comparison]:
-            return compare.outputs(self.attention, original, results[: self.launcher.visible], row_max, self._chance)
-
-        verdict = self._passes(kernels, call, comparisons)
-        if verdict:
-            self.schedule.forward_checked(kernels.choice(call.inputs))
-        return verdict is not False
-
-    def _backward_passes(
-        self,
-        kernels: lowerings.Kernels,
-        call: Call,
-        saved: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        results: list[Tensor],
-    ) -> bool:
-        def again(other: Sequence[Tensor]) -> list[Tensor]:
-            return self.launcher.backward(kernels, call, saved, other)
-
-        def comparisons(original: replay.Original) -> Iterable[Comparison]:
-            names = self.launcher.gradient_names()
-            return compare.gradients(self.attention, original, names, grads, results, saved, again, self._chance)
-
-        verdict = self._passes(kernels, call, comparisons)
-        if verdict:
-            self.schedule.backward_checked(kernels.choice(call.inputs))
-        return verdict is not False
 
     def _original(self, call: Call) -> replay.Original:
         return replay.Original(self.program, call.geometry, call.leaves, self.attention.dropout, call.inputs.seed)
@@ -160,8 +149,8 @@ class FusedSite:
             verdicts.note(self.site, _CAPTURED)
         return bool(captured)
 
-    def _passes(
-        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[[replay.Original], Iterable[Comparison]]
+    def _check(
+        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[..., Iterable[Comparison]]
     ) -> bool | None:
         """None if this call could not tell. After False, `self.kernels` is what to try next."""
         with self._lock:
@@ -173,11 +162,11 @@ class FusedSite:
             if not self._guarded:
                 return True
             try:
-                found = comparisons(self._original(call))
+                found = comparisons(self.attention, self._original(call), chance=self._chance)
                 checks = list(map(partial(judge, settings=self.settings, step=self.schedule.step), found))
             except torch.OutOfMemoryError:
-                verdicts.note(site, "A check was skipped for want of memory.")
-                return True
+                verdicts.note(site, "A check was put off for want of memory.")
+                return None
             except Exception as error:  # what cannot be checked is not trusted
                 log.debug("the check failed", exc_info=True)
                 self._reject(f"it could not be checked ({type(error).__name__}: {error}); please report this")
@@ -199,7 +188,7 @@ class FusedSite:
             self._reject(reason)
             return
         verdicts.note(self.site, f"Gave up {kernels.name} for a more exact kernel: {reason}.")
-        self.kernels, self._stale = self._next_kernels(), True
+        self.kernels, self._stale, self._failure = self._next_kernels(), True, reason
         self.schedule.recheck()
 
     def _reject(self, reason: str) -> None:
@@ -208,6 +197,9 @@ class FusedSite:
         verdicts.announce(self.site, self.settings)
 
     def _give_up(self, error: KernelBuildError) -> None:
+        if self._failure:
+            self._reject(self._failure)
+            return
         self.kernels = None
         self.site.status, self.site.reason, self.site.kernel = "declined", f"no kernel could be built: {error}", None
         message = f"inductor_ext: the site at {self.site.source} runs its original operations: {self.site.reason}"

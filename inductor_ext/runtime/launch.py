@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,7 @@ class Launcher:
         self.attention, self.binding = attention, binding
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
-        self._plan = functools.lru_cache(maxsize=64)(
+        self._plan: Callable[[tuple[int, ...]], Any] = functools.lru_cache(maxsize=64)(
             lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
         )
 
@@ -53,7 +53,8 @@ class Launcher:
 
     def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
-        layouts = [(shape, dense_strides(shape, binding.out_order), self.attention.value.dtype)]
+        dtype = torch.float32 if binding.wide_output else self.attention.value.dtype
+        layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
         layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
         if self.attention.needs_grad:
             lengths = resolve((binding.queries, binding.keys), sizes)
@@ -90,12 +91,16 @@ class Launcher:
     def forward(self, kernels: lowerings.Kernels, call: Call) -> tuple[list[Tensor], Tensor | None]:
         """The results, and each row's largest score if the kernel keeps it."""
         results = allocate(call.layouts, call.leaves[0].device)
-        outputs = Outputs(call.geometry.out(results[0]), results[self.visible :])
+        out, saved, wide = call.geometry.out(results[0]), results[self.visible :], self.binding.wide_output
+        outputs = Outputs(torch.empty_like(saved[0], dtype=self.attention.value.dtype) if wide else out, saved)
         if self.visible > 1:
             outputs.lse, outputs.row_max = (
                 each.view(*call.geometry.batch, call.geometry.queries) for each in results[1:3]
             )
-        return results, kernels.forward(call.inputs, outputs)
+        row_max = kernels.forward(call.inputs, outputs)
+        if wide:
+            out.copy_(saved[0])
+        return results, row_max
 
     def backward(
         self, kernels: lowerings.Kernels, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]

@@ -32,9 +32,10 @@ def assert_rejected(fn, args, tensor):
 
 def test_bfloat16_accumulation(plant):
     plant(r"(?m)^( *)(alpha = tl.exp2\(m - m_new\))$", r"\1\2\n\1acc = acc.to(tl.bfloat16).to(tl.float32)")
-    # Enough heads to fill the card, so that the keys are not split. Rounding adds up over a long, growing sum.
-    heads = 264 if DEVICE == "cuda" else 4
-    q, k, v = (rand(1, heads, n, 16, dtype=BF16, mean=mean, grad=False) for n, mean in ((8, 0), (16384, 0), (16384, 1)))
+    # Rounding adds up over a long, growing sum. On a card: enough queries that the keys are not split, and a head
+    # size that only this template takes.
+    heads, queries, keys = (66, 512, 16384) if DEVICE == "cuda" else (4, 8, 8192)
+    q, k, v = (rand(1, heads, n, 20, dtype=BF16, mean=m, grad=False) for n, m in ((queries, 0), (keys, 0), (keys, 1)))
     assert_rejected(plain, (q, k, v), "output")
 
 
@@ -148,3 +149,28 @@ def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
         got = evaluate(compiled(plain), args)
     assert statuses() == ["declined"]
     assert all(map(torch.equal, got, evaluate(plain, args)))
+
+
+def test_a_nan_in_what_the_forward_saves(plant):
+    plant(r"(tl.store\(O32 \+ .*? dv, )out,", r"\1tl.where(i == 3, float('nan'), out),")
+    assert_rejected(plain, qkv(1, 2, 16, 16), "grad_")
+
+
+def test_an_overflow_that_only_the_kernel_has(plant):
+    plant(r"(tl.store\(per_key, )(sum\d+)", r"\1tl.where(tl.abs(\2) > 4200, float('inf'), \2)")
+    args = (*qkv(1, 2, 32, 16, dtype=torch.float16), rand(1, 2, 1, 32, dtype=torch.float16))
+    with pytest.warns(FusionRejectedWarning, match="grad_t0 has NaN or infinity"):
+        grads = torch.autograd.grad(compiled(biased, kernel="template")(*args), args, torch.full_like(args[0], 1000))
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+def test_a_rejected_forward_keeps_its_backward_across_a_reset(plant):
+    plant(*WRONG_SCALE)
+    fn, args = compiled(plain, kernel="template", on_reject="ignore"), qkv(1, 2, 16, 16)
+    pending = fn(*args)
+    assert statuses() == ["rejected"]
+    plant("no such text", "")
+    inductor_ext.reset()
+    fn(*args).sum().backward()
+    assert statuses() == ["fused"]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), args) for out in (pending, plain(*args))))

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import FusionRejectedWarning
-from inductor_ext.guard import reference, sample
+from inductor_ext.guard import compare, reference, sample
 from tests.attention import (
     DEVICE,
+    assert_agrees,
     assert_fused,
     biased,
     check,
@@ -122,3 +123,33 @@ def test_a_rejected_site_keeps_its_dropout():
         results.append(evaluate(compiled(fn, **flags), args))
     assert statuses() == ["fused", "rejected"]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_large_float32_biases_raise_no_alarm():
+    q, k, v = qkv(1, 4, 100, 16)
+    check(biased, q * 0, k, v, rand(4, 1, 100, mean=500, grad=False))
+
+
+def test_parity_keeps_a_gradient_that_cancels():
+    check(biased, *qkv(1, 2, 16, 16), rand(2, 16, 1), guard="parity")
+
+
+def differential(q, k, v):
+    first, second = ((a @ b.mT / 3).softmax(-1) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1)))
+    return (first - 0.9 * second) @ v
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_terms_that_cancel_are_added_before_they_are_rounded(grad, fused, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(compare, "outputs", lambda *args, **named: 1 / 0)
+    args = *qkv(1, 2, 64, 16, dtype=BF16, grad=grad)[:2], rand(1, 2, 64, 16, dtype=BF16, mean=4, grad=grad)
+    got = evaluate(compiled(differential, on_reject="ignore"), args)
+    assert statuses() == ["fused" if fused else "rejected"] * 2
+    assert_agrees(got, evaluate(differential, args), evaluate(differential, args, wide=True))
+
+
+def test_parity_declines_a_sum_of_softmaxes():
+    compiled(differential, guard="parity")(*qkv(1, 2, 8, 16))
+    assert statuses() == ["declined"] * 2

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
+from inductor_ext import lowerings
 from inductor_ext.guard import compare
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
 
@@ -20,7 +21,9 @@ def checks(monkeypatch):
         monkeypatch.setattr(
             compare,
             name,
-            lambda a, original, *rest: made.append((name, original.leaves[0])) or real(a, original, *rest),
+            lambda a, original, *rest, **named: (
+                made.append((name, original.leaves[0])) or real(a, original, *rest, **named)
+            ),
         )
 
     watch("outputs")
@@ -37,18 +40,52 @@ class Layer(torch.nn.Module):
         return x + plain(x * self.gain, x, x)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
 def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     layers, counts = [compiled(Layer(), check_every=3) for _ in range(4)], []
     for _ in range(5):
         x = rand(1, 8, 16)
         for layer in layers:
-            x = checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)
+            x = checkpoint(layer, x, use_reentrant=recompute == "reentrant") if recompute else layer(x)
         x.sum().backward()
         counts.append([sum(name == each for name, _ in checks) for each in ("outputs", "gradients")])
         checks.clear()
-    assert_fused(1)
-    assert counts == [[4, 4], [0, 0], [0, 0], [4, 4], [0, 0]]
+    # A reentrant checkpoint's first forward has no gradients, and so is a site of its own.
+    count = 2 if recompute == "reentrant" else 1
+    assert_fused(count)
+    assert counts == [[4 * count, 4], [0, 0], [0, 0], [4 * count, 4], [0, 0]]
+
+
+def test_a_new_kernel_is_checked_on_its_first_call(checks, monkeypatch):
+    fn, args = compiled(plain), qkv(1, 8, 16, grad=False)
+    fn(*args)
+    real, launches = lowerings.Kernels.forward, []
+    monkeypatch.setattr(lowerings.Kernels, "forward", lambda *args: launches.append(0) or real(*args))
+    monkeypatch.setattr(lowerings.Kernels, "choice", lambda *args: len(launches))
+    fn(*args), fn(*args)
+    assert len(checks) == 3
+
+
+def test_zero_gradients_are_noted_and_tried_ever_less_often(checks):
+    fn, args = compiled(plain), qkv(1, 4, 16)
+    for _ in range(30):
+        (fn(*args) * 0).sum().backward()
+    assert sum(name == "gradients" for name, _ in checks) == 18 and "put off" in sites()[0].notes[0]
+    inductor_ext.recheck()
+    fn(*args).sum().backward()
+    assert not sites()[0].notes and sites()[0].latest["grad_value"].passed
+
+
+def test_a_function_that_has_seen_two_settings_is_not_mistaken_for_a_new_one():
+    def new():
+        return torch.compile(plain, backend="inductor_ext", dynamic=False)
+
+    old, short, long = new(), qkv(1, 4, 16, grad=False), qkv(1, 8, 16, grad=False)
+    with inductor_ext.config.patch(guard="off"):
+        old(*short)
+    old(*long)
+    new()(*short)
+    assert [bool(site.history) for site in sites()] == [False, True, True]
 
 
 def test_recheck_and_new_shape_buckets(checks):
