@@ -35,10 +35,11 @@ _PASSABLE = {
     *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
     *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
+    aten.log_sigmoid_forward,
     *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select),
     *(aten.stack, operator.getitem, program.dropout),
 }
-_REACH = 400
+_REACH, _WEIGHT_REACH = 400, 32
 
 Neighbours = Callable[[fx.Node], Iterable[fx.Node]]
 
@@ -52,15 +53,28 @@ def factors(node: fx.Node) -> tuple[fx.Node, fx.Node]:
     return left, right  # type: ignore[return-value]
 
 
-def is_linear_layer(node: fx.Node) -> bool:
-    def is_weight(factor: fx.Node) -> bool:
-        while layout.is_layout(factor) or packet(factor) in (aten._to_copy, aten.detach):
-            factor = first(factor)
-        return value(factor).is_parameter and rank(factor) == 2
+def _is_weight(factor: fx.Node) -> bool:
+    """Whether it is a matrix of parameters, perhaps scaled or normalised."""
 
+    def derived(node: fx.Node) -> bool:
+        simple = packet(node) in (aten.detach, aten.linalg_vector_norm) or packet(node) in pointwise.RULES
+        return simple or layout.is_layout(node)
+
+    roots, queue = [], [factor]
+    for node in queue:
+        if derived(node) and len(queue) < _WEIGHT_REACH:
+            queue.extend(node.all_input_nodes)
+        elif is_tensor(node) and value(node).is_parameter:
+            roots.append(node)
+        else:
+            return False
+    return any(rank(node) == 2 for node in roots)
+
+
+def is_linear_layer(node: fx.Node) -> bool:
     # On the left of a batched product, a parameter is more likely a set of learned queries.
     candidates = factors(node) if packet(node) in (aten.mm, aten.addmm) else factors(node)[1:]
-    return call_name(origin(node)) == "linear" or any(map(is_weight, candidates))
+    return call_name(origin(node)) == "linear" or any(map(_is_weight, candidates))
 
 
 def _passable(node: fx.Node) -> bool:

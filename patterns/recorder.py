@@ -134,11 +134,10 @@ class Recorder(TorchDispatchMode):
             result = op(*args)
             value(self.bind(result, opaque, ())).constant = constant
             return result
-        if op is aten.index_put_.default and _is_masked_fill(*args):
-            target, (*skipped, mask), fill = args[:3]
-            trailing = target.dim() - len(skipped) - mask.dim()
+        if op in _RESPELLED:
             with self:
-                return aten.masked_fill_.Tensor(target, aten.view.default(mask, [*mask.shape, *[1] * trailing]), fill)
+                if (respelled := _RESPELLED[op](*args, **kwargs)) is not None:
+                    return respelled
         nodes, keywords = tree_map_only(Tensor, self.operand, (args, kwargs))
         result = op(*args, **kwargs)
         if op._schema.is_mutable:
@@ -212,11 +211,29 @@ class Recorder(TorchDispatchMode):
             self.note_write(tensor, node)
 
 
-def _is_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> bool:
+def _as_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
     """`target[:, mask] = number`."""
     *skipped, mask = indices
     only_mask = all(each is None for each in skipped) and mask is not None and mask.dtype == torch.bool
-    return only_mask and mask.device == target.device and values.dim() == 0 and not accumulate
+    if not only_mask or mask.device != target.device or values.dim() or accumulate:
+        return None
+    trailing = target.dim() - len(skipped) - mask.dim()
+    return aten.masked_fill_.Tensor(target, aten.view.default(mask, [*mask.shape, *[1] * trailing]), values)
+
+
+def _as_join(source: Tensor, pad: list[Any], value: Any = 0) -> Any:
+    """Padding by one column, as for a sink."""
+    if not all(isinstance(each, int) for each in pad) or list(pad) not in ([0, 1], [1, 0]):
+        return None
+    column = aten.full.default([*source.shape[:-1], 1], value, dtype=source.dtype, device=source.device)
+    return aten.cat.default([column, source] if pad[0] else [source, column], -1)
+
+
+# Special cases that are recorded as operators with rules. None leaves the call as it is.
+_RESPELLED: dict[Any, Callable[..., Any]] = {
+    aten.index_put_.default: _as_masked_fill,
+    aten.constant_pad_nd.default: _as_join,
+}
 
 
 def _requires_grad(node: fx.Node) -> bool:

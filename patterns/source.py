@@ -80,4 +80,4 @@ def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:
 def may_hold_attention(graph: fx.GraphModule) -> bool:
     """A quick test, so that other graphs cost nothing."""
     names = {call_name(node) for body in bodies(graph) for node in body.graph.nodes}
-    return any(name in _CALLS or "softmax" in name or name in ("exp", "exp_") for name in names)
+    return any(name in _CALLS or "softmax" in name or name in ("softmin", "exp", "exp_") for name in names)

@@ -195,6 +195,8 @@ class Walk:
     def _row_max(self, node: fx.Node, position: Index) -> Expr:
         source, dims = first(node), arg(node, 1, "dim", ())
         dims = [dims] if isinstance(dims, int) else dims
+        while packet(source) is aten.detach:
+            source = first(source)  # a shift of the whole row has no gradient anyway
         if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.anchor.logits)[self.chain.anchor.dim]:
             raise Decline("a maximum of the scores is taken over other axes than the keys", node)
         dim = dims[0] % rank(source)

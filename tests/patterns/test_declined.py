@@ -76,7 +76,7 @@ CASES = {
     "over_heads": (lambda q, k, v: scores(q, k).softmax(1) @ v, "another axis"),
     "shifted_rows": (
         lambda q, k, v: F.pad(scores(q, k), (1, 0)).view(B, H, T + 1, T)[:, :, 1:].softmax(-1) @ v,
-        "`pad` before the softmax",
+        "joined from several pieces",
     ),
     "reshaped_rows": (
         lambda q, k, v: scores(q, k).mT.reshape(B, T, H, T).view(B, T, T, H).permute(0, 3, 1, 2).softmax(-1) @ v,
@@ -144,6 +144,8 @@ def test_routers_and_classifiers_are_not_reported():
     def fn(q, k, v):
         x = plain(q, k, v)
         mixed = torch.einsum("bhte,bhted->bhtd", gate(x).softmax(-1), torch.einsum("bhtd,edf->bhtef", x, experts))
+        cosines = torch.einsum("bhtd,ed->bhte", x, F.normalize(gate.weight))
+        mixed += torch.einsum("bhte,bhted->bhtd", cosines.softmax(-1), torch.einsum("bhtd,edf->bhtef", x, experts))
         return head(mixed).softmax(-1), (x[0, 0] @ x[1, 0].T).softmax(-1)
 
     with without_codegen():

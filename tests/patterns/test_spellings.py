@@ -154,6 +154,9 @@ def by_reciprocal(s):
     lambda s: torch.where(s > 0, s, 2 * s).softmax(-1),
     lambda s: torch.add(s, grid(T)[1], alpha=0.1).softmax(-1),
     lambda s: torch.where(grid(T)[0] >= grid(T)[1], s, torch.full_like(s, -INF)).softmax(-1),
+    lambda s: (s - s.detach().max(-1, keepdim=True)[0]).softmax(-1),
+    lambda s: F.softmin(s, -1),
+    lambda s: F.pad(s, (0, 1)).softmax(-1)[..., :-1],
     lambda s: s.log_softmax(-1).exp(),
     lambda s: (s - s.logsumexp(-1, keepdim=True)).exp(),
     lambda s: F.dropout(s.softmax(-1), 0.5, training=False),
@@ -292,6 +295,23 @@ def test_differential_attention_from_one_softmax(fn):
         return (first - strength * second) @ v
 
     check(differential, rand(B, H, T, D), rand(B, 2, T, D), rand(B, 2, T, D), rand(mean=0.5, std=0), count=2)
+
+
+def test_rearranged_sites_with_dynamic_sizes():
+    def fn(q, k, v):
+        first, second = scores(q, k).softmax(-1).unflatten(1, (2, 2)).unbind(2)
+        return (first - second / 2) @ v[:, :2], divided_after_the_product(q, k, v)
+
+    check(fn, *qkv(3, H, T, D), count=3, dynamic=True)
+
+
+def test_division_after_the_product_under_autocast():
+    def fn(q, k, v):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=q.dtype != torch.float64):
+            e = scores(q, k).to(q.dtype).exp()
+            return (e @ v) / e.sum(-1, keepdim=True)
+
+    check(fn, *qkv(B, H, T, D))
 
 
 def test_a_relative_term_from_a_second_product_is_read_as_a_bias():

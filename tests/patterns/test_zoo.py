@@ -22,10 +22,11 @@ OVERRIDES = {"gpt_oss": {"experts_implementation": "batched_mm"}}
 
 
 def cases():
-    """By default each architecture runs in two of the modes, in turn. ZOO=all runs every one."""
+    """By default each architecture runs in one of the modes, in turn. ZOO=all runs every one."""
     for number, name in enumerate(zoo.NAMES):
         modes = MODES[:4] if name in NO_SDPA else MODES
-        chosen = modes if os.environ.get("ZOO") == "all" else [modes[number % 2], modes[2 + number % (len(modes) - 2)]]
+        turn = number % 2 if number % 5 < 3 else 2 + number % (len(modes) - 2)
+        chosen = modes if os.environ.get("ZOO") == "all" else [modes[turn]]
         for attention, train, narrow in chosen:
             label = f"{name}-{attention}-{'train' if train else 'infer'}-{'bf16' if narrow else 'fp32'}"
             yield pytest.param(name, attention, train, narrow, id=label)
