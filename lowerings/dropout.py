@@ -37,7 +37,7 @@ def dropout_keep(
 
     def word(position: Tensor, axis: str, key: Tensor) -> Tensor:
         x = ((position & WORD) * STEPS[axis] + key) & WORD
-        return (_mixed(x) if axis == "bi" else x ^ (x >> 15)) | 1
+        return (_mixed(x) if axis == "bi" else x ^ (x * x >> 32 & WORD)) | 1
 
     def times(a: Tensor, b: Tensor) -> Tensor:
         return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
@@ -54,7 +54,9 @@ def _print_mixed(printer: Printer, x: str) -> str:
 
 def _print_word(printer: Printer, axis: str, key: str) -> str:
     x = printer.let(f"{axis}.to({printer.dialect.ns}.uint32) * {STEPS[axis]} + {key}")
-    return printer.let(f"{_print_mixed(printer, x)} | 1" if axis == "bi" else f"({x} ^ ({x} >> 15)) | 1")
+    # Rows and keys are hashed inside loops, so they get a short mix: the upper half of the square.
+    mixed = _print_mixed(printer, x) if axis == "bi" else f"({x} ^ {printer.dialect.ns}.umulhi({x}, {x}))"
+    return printer.let(f"{mixed} | 1")
 
 
 def print_outer(printer: Printer, outer: str) -> tuple[str, str]:

@@ -74,9 +74,18 @@ def measure(runs: Mapping[str, Run], tensors: Tensors, budget_ms: float = 20.0) 
         end.synchronize()
         return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
 
-    first = rounds(1)  # holds the costs of a first launch
+    first = rounds(1)
     quickest = max(min(first.values()), 1e-3)
     return first if quickest > 5 * budget_ms else rounds(max(3, min(25, round(budget_ms / quickest))))
+
+
+def _launches(run: Run, tensors: Tensors) -> bool:
+    """Whether a candidate runs at all. A library may refuse the call, or scratch may not fit the memory."""
+    try:
+        run(dict(tensors))
+    except RuntimeError:
+        return False
+    return True
 
 
 @dataclass
@@ -150,10 +159,15 @@ class Tuner:
             progress = _Progress(f"the {name} at {call.queries} x {call.keys}", len(candidates))
             built = launch.in_parallel([progress.counted(candidate.build) for candidate in candidates], call.device)
             runs = {name: run for name, run in zip(names, built, strict=True) if not isinstance(run, Exception)}
-            if not runs:
-                return Decision(names[0], dict.fromkeys(names), final=True)
-            if before:
+            if runs and before:
                 before(call.tensors)
-            timings = {**dict.fromkeys(names), **measure(runs, call.tensors)}
-            tuning_cache.write(key, timings)
+            working = {name: run for name, run in runs.items() if _launches(run, call.tensors)}
+            if not working:
+                return Decision(names[0], dict.fromkeys(names), final=True)
+            try:
+                timings = {**dict.fromkeys(names), **measure(working, call.tensors)}
+            except torch.OutOfMemoryError:
+                return Decision(next(iter(working)), dict.fromkeys(names), final=True)
+            if len(working) == len(runs):  # a failure at run time may not recur
+                tuning_cache.write(key, timings)
         return Decision(min(timings, key=lambda name: timings[name] or math.inf), timings, final=True)

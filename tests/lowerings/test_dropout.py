@@ -33,6 +33,15 @@ def test_neighbours_and_seeds_are_uncorrelated():
         assert abs((signs * other).mean()) < 4e-3
 
 
+def test_two_rows_or_columns_are_rarely_alike():
+    """Among 512 random 30-bit words two are in a small ratio for 0.3% of seeds. A weak mix makes that 9%."""
+    at, alike = torch.arange(512), 0
+    for seed in torch.randint(2**63 - 1, (100, 1)):
+        signs = 2 * dropout_keep(seed, 0.5, at[0], at[:, None], at, 512, 512).float() - 1
+        alike += any((x @ x.t() / 512 - torch.eye(512)).abs().max() > 0.27 for x in (signs, signs.t()))
+    assert alike <= 2
+
+
 @pytest.mark.parametrize("p", [0.999, 1.0])
 def test_rates_at_the_top(device, p):
     site = Site.random(device, queries=64)

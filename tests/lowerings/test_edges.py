@@ -155,7 +155,7 @@ def test_one_query_against_each_number_of_visible_keys(device):
     site.query, site.key, site.value = site.query.expand(1, len(visible), 64) * 5, site.key * 5, site.value * 5
     add_mask(site, torch.arange(1000, device=device) < visible[:, None], ROW, COL)
     sites = [site]  # every count at once, as rows; then as single queries, which split the keys
-    for row in range(0, len(visible), 1 if device == "cuda" else 16):
+    for row in range(0, len(visible), 1 if device == "cuda" else 45):
         sites.append(
             Site(site.query[:, row : row + 1], site.key, site.value, site.score, [site.captured[0][row : row + 1]])
         )

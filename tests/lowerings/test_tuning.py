@@ -28,10 +28,13 @@ def pick(device, monkeypatch):
     def too_big():
         raise KernelBuildError("does not fit")
 
+    def refuse(tensors):
+        raise torch.OutOfMemoryError
+
     def choose(*names, site=None):
         site = site or VARIANTS["causal"](Site.random(device))
         call = problem.forward_call(recipe_of(site.describe()), site.inputs(), site.outputs())
-        candidates = [Candidate(name, too_big if name == "big" else lambda: print) for name in names]
+        candidates = [Candidate(name, {"big": too_big, "0": lambda: refuse}.get(name, lambda: len)) for name in names]
         return tuner.Tuner().pick(call, "forward", candidates)[0].name
 
     monkeypatch.setattr(tuner, "can_time", lambda call: True)
@@ -43,6 +46,11 @@ def pick(device, monkeypatch):
 def test_the_fastest_that_fits_wins_and_is_timed_once(pick):
     assert [pick("3", "big", "1", "2") for _ in range(2)] == ["1", "1"]
     assert pick.timed == [["3", "1", "2"]]
+
+
+def test_a_candidate_that_fails_to_run_is_dropped_but_not_for_good(pick):
+    assert pick("0", "2", "1") == "1"
+    assert not tuning_cache.folder().exists()
 
 
 def test_nothing_fits(pick):
