@@ -47,7 +47,7 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
     product, total = _source(numerator), _source(divisor)
     if packet(product) not in (aten.bmm, aten.mm) or packet(total) is not aten.sum:
         return None
-    dims, powers = arg(total, 1, "dim") or (), _source(first(total))
+    dims, powers = arg(total, 1, "dim") or [], _source(first(total))
     if packet(powers) is not aten.exp or len(dims) != 1 or shape(numerator) != shape(division):
         return None
     sizes = (*shape(division), shape(first(product))[-1])
@@ -62,9 +62,9 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
         return None
     wanted = _back(first(total), at, indexer)[:2]
     for side, place in enumerate([(row, key), (key, column)]):
-        found, at, before = _back(arg(product, side), (*batch, *place), indexer, program.dropout)
+        found, read, before = _back(arg(product, side), (*batch, *place), indexer, program.dropout)
         private = all(len(node.users) == 1 for node in (*before, product, *after))
-        if private and found is powers and (found, at) == wanted and at[dim] == key:
+        if private and found is powers and (found, read) == wanted and read[dim] == key:
             return powers, dim, (before or [product])[-1]
     return None
 
