@@ -60,7 +60,9 @@ def backward_configs(call: Call) -> list[BackwardConfig]:
         return [config]
     steps = (64, 128) if call.recipe.attention.dropout else (128, 64)  # dropout spills registers at 128
     configs = sorted(map(BackwardConfig, steps), key=lambda config: BackwardKernel(call, config).lacks_room)
-    return configs if call.thorough else configs[:1]
+    # A bias in every tile may spill too, so then both are timed.
+    in_doubt = call.recipe.slots("full") and not call.recipe.attention.dropout
+    return configs if call.thorough or in_doubt else configs[:1]
 
 
 class BackwardKernel(Kernel):

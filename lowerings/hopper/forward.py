@@ -34,6 +34,8 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
             configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
         else:
             configs, count = [ForwardConfig(3, 128), *configs], 2
+    if 64 < width <= 128 and not call.recipe.slots("full") and ForwardKernel(call, configs[0]).lacks_room:
+        count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
     configs.sort(key=lambda config: ForwardKernel(call, config).lacks_room)
     return configs if call.thorough else configs[:count]
 

@@ -89,13 +89,13 @@ def test_grouped_heads_are_split_only_to_fill_the_card(processors, share, accumu
 )
 def test_a_bias_gradient_is_summed_if_it_is_shared_and_there_is_room(batch, width, name):
     _, call = calls(make_site("learned_bias", batch=batch, width=width))
-    assert [candidate.name for candidate in hopper.backward_candidates(call)] == [name]
+    assert hopper.backward_candidates(call)[0].name == name
 
 
 def test_a_float32_bias_gets_a_shorter_step():
     site = make_site("learned_bias", width=128)
     site.captured = [site.captured[0].detach().float()]
-    assert [candidate.name for candidate in hopper.forward_candidates(calls(site)[0])] == ["hopper 128x64"]
+    assert hopper.forward_candidates(calls(site)[0])[0].name == "hopper 128x64"
 
 
 def test_other_sizes_need_no_other_kernel():
@@ -104,3 +104,10 @@ def test_other_sizes_need_no_other_kernel():
         forward, _ = calls(make_site("padding", batch=batch, queries=queries, keys=keys))
         sources.add(ForwardKernel(forward, ForwardConfig(2, 128)).source())
     assert len(sources) == 1
+
+
+def test_both_steps_are_timed_where_the_best_is_in_doubt():
+    site = make_site("additive_causal", width=128, keys=256)
+    site.captured = [site.captured[0].detach().float()]
+    assert len(hopper.forward_candidates(calls(site)[0])) == 2
+    assert [len(hopper.backward_candidates(calls(make_site(name))[1])) for name in ("causal", "alibi")] == [1, 2]
