@@ -12,7 +12,7 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.forward import schedule
 from inductor_ext.lowerings.printer import BLOCK
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, scratch, strides
-from inductor_ext.lowerings.tilings import Tiling, padded, repair_tiling, spares, tilings
+from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 
@@ -70,7 +70,7 @@ def build_keys(call: Call, tiling: Tiling) -> Run:
     wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.recipe.attention
     if not (wanted or call.recipe.key_slots):
         return lambda tensors: None
-    each_thread = tiling.outer * (padded(attention.key.width) + padded(attention.value.width)) // (32 * tiling.warps)
+    each_thread = tiling.outer * sum(padded_widths(attention)) // (32 * tiling.warps)
     groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
     return launch.chain(launch.build_all([partial(_build_keys, call, tiling, names) for names in groups], call.device))
 

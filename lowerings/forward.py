@@ -7,7 +7,7 @@ from functools import partial
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, scratch
-from inductor_ext.lowerings.tilings import Tiling, padded, repair_tiling, spares, tilings
+from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
@@ -47,7 +47,7 @@ def _screens(call: Call) -> dict[str, int]:
 
 def build_screen(call: Call) -> Run:
     """Bounds the scores, for a recipe with a `score_limit`."""
-    scalars, rows = _screens(call), min(128, 8192 // padded(call.recipe.attention.query.width))
+    scalars, rows = _screens(call), min(128, 8192 // padded_widths(call.recipe.attention)[0])
     kernel = bind(
         call, variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1)), scalars["SCREENS"], scalars
     )
@@ -67,7 +67,7 @@ def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1
         return stage("whole", tiling)
     small = Tiling(16, min(tiling.inner, 32), 4, 1)
     steps = launch.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
-    size = call.positions * call.queries * splits * (padded(call.recipe.attention.value.width) + 4)
+    size = call.positions * call.queries * splits * (padded_widths(call.recipe.attention)[1] + 4)
     return launch.chain([scratch(call.device, {"PARTS": [size]}), *steps])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from inductor_ext.ir import Attention
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.problem import Call, ceil_div
 from inductor_ext.lowerings.recipe import Recipe
@@ -71,6 +72,19 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
+def padded_widths(attention: Attention) -> tuple[int, int]:
+    """Of the keys' tiles and of the values'.
+
+    Below 64 columns each width has a shared-memory swizzle of its own. When two swizzles share a buffer, ptxas 12.8
+    can drop half of a tensor-core descriptor, and the kernel reads out of bounds. So such widths are made equal.
+    """
+    key, value = padded(attention.key.width), padded(attention.value.width)
+    if max(key, value) > 256:  # their tiles have too few rows for the instructions that take descriptors
+        return key, value
+    least = min(64, max(key, value))
+    return max(key, least), max(value, least)
+
+
 def product_type(recipe: Recipe, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if recipe.exact else dtype
 
@@ -88,7 +102,8 @@ def _pair_bytes(recipe: Recipe, kind: str) -> int:
 def _shared_memory(recipe: Recipe, name: str, tiling: Tiling, kind: str = "full") -> int:
     """An estimate; the compiler has the last word."""
     attention = recipe.attention
-    key, value = (padded(x.width) * product_type(recipe, x.dtype).itemsize for x in (attention.key, attention.value))
+    parts = zip(padded_widths(attention), (attention.key, attention.value), strict=True)
+    key, value = (width * product_type(recipe, part.dtype).itemsize for width, part in parts)
     streamed = tiling.inner + (tiling.outer if name == "pairs" else 0)
     resident = 0 if name == "pairs" else tiling.outer * (key if name in ("forward", "decode") else key + value)
     pairs = tiling.outer * tiling.inner * _pair_bytes(recipe, kind)

@@ -15,7 +15,7 @@ from inductor_ext.lowerings.printer import type_name
 from inductor_ext.lowerings.problem import Call, Run, ceil_div
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
 from inductor_ext.lowerings.tile_code import Tile, TileCode
-from inductor_ext.lowerings.tilings import Tiling, padded, product_type
+from inductor_ext.lowerings.tilings import Tiling, padded_widths, product_type
 
 # The operand whose type, width and batch axes each tensor has. P* are float32 shares of the gradients D*.
 ROLES = {
@@ -65,7 +65,7 @@ class Context:
         self.v, self.recipe, attention = variant, variant.recipe, variant.recipe.attention
         self.outer, self.inner, self.inner_length = ("j", "i", "NQ") if "keys" in variant.template else ("i", "j", "NK")
         self.axes = range(attention.batch_rank)
-        self.query, self.value = (Width(part.width, padded(part.width)) for part in (attention.query, attention.value))
+        self.query, self.value = map(Width, (attention.query.width, attention.value.width), padded_widths(attention))
         ok = "ok" if variant.packed is None else None  # packed rows past the end repeat the first
         self.code = TileCode(self.recipe, "tl", variant.wide, self.outer, ok, variant.interpreted)
         self.dialect = self.code.printer.dialect
@@ -132,8 +132,8 @@ class Context:
 
     def within(self, name: str, ok: str | None) -> str | None:
         """`ok`, and that the column is not padding."""
-        width = self._operand(name).width
-        conditions = [ok, f"({self._lanes(name)} < {width})" if width != padded(width) else None]
+        size = self.value if ROLES[name] == "value" else self.query
+        conditions = [ok, f"({self._lanes(name)} < {size.width})" if size.width != size.padded else None]
         return " & ".join(filter(None, conditions)) or None
 
     def _offsets(self, name: str, rows: str) -> str:

@@ -39,6 +39,10 @@ def test_kernels_compile_and_fit(capability):
     assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
 
 
+def test_unequal_narrow_heads_get_whole_descriptors():
+    assert json.loads(python("-m", "tests.lowerings.machine_code")) == []
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean_on_ragged_sizes():
