@@ -43,7 +43,7 @@ UNARY = {
 BINARY = {
     *("add", "sub", "mul", "div", "pow", "floor_divide", "trunc_divide", "remainder", "fmod"),
     *("maximum", "minimum"),  # a tie halves the gradient
-    *("clamp_min", "clamp_max"),  # a tie gives the whole gradient to the first operand
+    *("clamp_min", "clamp_max"),  # a tie is treated as this torch's `clamp` treats it
     *("and", "or", "xor", "shift_left", "shift_right"),
 }
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
