@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 
 from inductor_ext import registry, wrappers
 from inductor_ext.flags import Settings, resolve
@@ -42,18 +43,30 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, p
     from torch._inductor.compile_fx import compile_fx
 
     before = graph.print_readable(print_output=False) if observers else ""
-    rewrite = Rewrite(settings, _fusing, thorough=bool(patches.get("max_autotune", config.max_autotune)))
-    rewrite.run(graph)
-    after = graph.print_readable(print_output=False) if observers else ""
+    # When only matching, a copy is rewritten, so that it can be shown.
+    rewritten = graph if _fusing else copy.deepcopy(graph)
+    thorough = bool(patches.get("max_autotune", config.max_autotune))
+    rewrite = Rewrite(settings, any_device=not _fusing, thorough=thorough)
+    rewrite.run(rewritten)
+    after = rewritten.print_readable(print_output=False) if observers else ""
     if rewrite.unfused:
         theirs = patches.get("joint_custom_post_pass", config.joint_custom_post_pass)
         patches = {**patches, "joint_custom_post_pass": RemoveBarriers(theirs)}
-    compiled = compile_fx(graph, inputs, config_patches=patches) if _fusing else graph.forward
-    # Only now: Dynamo may abandon a graph in mid-compile and trace it again.
-    for site in rewrite.sites:
-        registry.add(site)
-    for observer in observers if rewrite.sites else ():
-        observer(CompiledGraph(before, after, rewrite.sites))
+
+    def publish() -> None:
+        for site in rewrite.sites:
+            registry.add(site)
+        for observer in observers if rewrite.sites else ():
+            observer(CompiledGraph(before, after, rewrite.sites))
+
+    try:
+        compiled = compile_fx(graph, inputs, config_patches=patches) if _fusing else graph.forward
+    except Exception as error:
+        # On these Dynamo abandons the graph and traces again.
+        if not isinstance(error, (RestartAnalysis, *exceptions_allowed_to_be_fallback)):
+            publish()
+        raise
+    publish()
     return compiled
 
 
@@ -74,6 +87,7 @@ compile_graph.reset = wrappers.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
 def enable() -> None:
+    resolve(None)  # a bad variable is an error now, not at the first compile
     wrappers.take_over(_compile, _state)
 
 
@@ -93,7 +107,7 @@ def match_only() -> Iterator[None]:
 
 
 def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    rewrite = Rewrite(resolve({"inductor_ext.exclude": ()})[0], fuse=False)
+    rewrite = Rewrite(resolve({"inductor_ext.exclude": ()})[0], fuse=False, any_device=True)
     rewrite.run(graph)
 
     # Collected when the graph runs, since Dynamo may find it in its cache.
@@ -106,9 +120,12 @@ def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
 
 def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
     _explaining.sites = {}
+    fn = getattr(fn, "_orig_mod", fn)
+    if getattr(fn, "_compiled_call_impl", None) is not None:  # after `Module.compile`
+        fn = fn._call_impl  # type: ignore[attr-defined]
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch._dynamo.config.patch(recompile_limit=256):
-        torch.compile(getattr(fn, "_orig_mod", fn), backend=_explain_graph, dynamic=False)(*args, **kwargs)
+        torch.compile(fn, backend=_explain_graph, dynamic=False)(*args, **kwargs)
     settings, sites = resolve(None)[0], copy.deepcopy([site for found in _explaining.sites.values() for site in found])
     for site in sites:
         if (pattern := settings.excludes(site.source, site.module)) is not None:

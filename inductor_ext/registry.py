@@ -60,5 +60,5 @@ def recheck() -> None:
 
 
 def kernel_source(site_id: str) -> str | None:
-    kernels = _fused[site_id].kernels if site_id in _fused else None
-    return None if kernels is None else kernels.source()
+    """Of the portable template, also for a site that was rejected or has not run."""
+    return _fused[site_id].source() if site_id in _fused else None

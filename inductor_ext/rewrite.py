@@ -28,10 +28,11 @@ from inductor_ext.sites import Site
 
 @dataclass
 class Rewrite:
-    """With `fuse` off, sites are only matched, whatever their device."""
+    """With `fuse` off, sites are only matched and the graph is left as it is."""
 
     settings: Settings
     fuse: bool = True
+    any_device: bool = False  # for a graph that is only to be shown
     thorough: bool = False
     sites: list[Site] = field(default_factory=list)
     unfused: list[fx.Node] = field(default_factory=list)  # softmaxes to keep from Inductor's own rewrite
@@ -79,7 +80,7 @@ class Rewrite:
         if finding.declined is not None:
             raise finding.declined
         assert finding.described is not None
-        limit = lowerings.unsupported(finding.described.attention, finding.device if self.fuse else None)
+        limit = lowerings.unsupported(finding.described.attention, None if self.any_device else finding.device)
         if limit is not None:
             raise Decline(limit)
 

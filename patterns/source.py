@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 import os
 import re
+import sys
+import traceback
 from dataclasses import dataclass
 
 import torch
@@ -30,14 +32,22 @@ class Location:
 
 
 def locate(node: fx.Node) -> Location:
-    """The innermost frame outside torch, or else the innermost of all."""
+    """The innermost frame outside torch, or else the line that calls the compiled code."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames or [("<unknown>", "0")])[-1]
+    file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or [_caller()])[-1]
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     while len(modules) > 1 and issubclass(modules[-1][1], torch.nn.Softmax):
         modules.pop()
     path = modules[-1][0] if modules else ""
     return Location(f"{file}:{line}", linecache.getline(file, int(line)).strip(), _module_path(path))
+
+
+def _caller() -> tuple[str, str]:
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "inductor_ext", *sys.stdlib_module_names):
+            return frame.f_code.co_filename, str(line)
+    return "<unknown>", "0"
 
 
 def _module_path(source: str) -> str:

@@ -92,7 +92,7 @@ def _remarks(run: Interceptor, report: Report, status: int) -> Iterator[str]:
     elif not report.sites:
         yield "the script called torch.compile, but no compiled code that ran holds attention"
     elif run.match_only:
-        yield "sites were matched but ran unfused and unchecked; kernels need a GPU, or --interpret"
+        yield "sites were matched but ran unfused and unchecked; tiles and errors need a GPU, or --interpret"
 
 
 def _fault(report: Report) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,16 +23,16 @@ class StepLimit:
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self.taken = 0
+        self.taken: Counter[int] = Counter()  # by optimizer: a step may take several
         self.reached = False
 
     def _stop(self) -> None:
         self.reached = True
         raise StopScript
 
-    def after_optimizer_step(self, *_: object) -> None:
-        self.taken += 1
-        if self.taken >= self.steps:
+    def after_optimizer_step(self, optimizer: object, *_: object) -> None:
+        self.taken[id(optimizer)] += 1
+        if self.taken[id(optimizer)] >= self.steps:
             self._stop()
 
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
 
 from inductor_ext.errors import InductorExtError
 
@@ -44,6 +46,7 @@ class Script:
     def run(self) -> int:
         """The exit status that the script would have had by itself."""
         sys.argv = [self.name, *self.args]
+        usual = signal.signal(signal.SIGTERM, partial(_terminate, os.getpid()))
         try:
             if self.is_module:
                 runpy.run_module(self.name, run_name="__main__", alter_sys=True)
@@ -57,14 +60,27 @@ class Script:
             print(stop.code, file=sys.stderr)
             return 1
         except BaseException as error:
-            _print_traceback(error)
+            trace = _own_frames(error)
+            if self.is_module and isinstance(error, ImportError) and trace is None:
+                raise InductorExtError(f"no module named '{self.name}' can be run") from None
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
             return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        finally:
+            signal.signal(signal.SIGTERM, usual)
         return 0
 
 
-def _print_traceback(error: BaseException) -> None:
+def _terminate(process: int, number: int, frame: object) -> None:
+    """Schedulers and `timeout` end a run this way, and it still gets its report. A forked worker just ends."""
+    if os.getpid() == process:
+        raise SystemExit(128 + number)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _own_frames(error: BaseException) -> TracebackType | None:
     """From the script's own first frame on."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
         trace = trace.tb_next
-    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    return trace

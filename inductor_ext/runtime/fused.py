@@ -205,6 +205,9 @@ class FusedSite:
         message = f"inductor_ext: the site at {self.site.source} runs its original operations: {self.site.reason}"
         warnings.warn(message, InductorExtWarning, stacklevel=2)
 
+    def source(self) -> str:
+        return (self.kernels or lowerings.Kernels(self.attention, library=False, thorough=False)).source()
+
     def block_map(self, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
         """`leaves` has one tensor for each of the mask's slots."""
         assert self.mask is not None

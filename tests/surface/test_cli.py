@@ -183,3 +183,45 @@ def test_doctor_fuses_a_site(capfd):
     assert main(["doctor"]) == 0
     assert torch.__version__.partition("+")[0] in capfd.readouterr().out
     assert statuses() == ["fused"]
+
+
+def test_matching_alone_still_writes_the_rewritten_graph_and_the_kernel(script, tmp_path):
+    name = script("torch.compile(model)(x).sum().backward()")
+    assert main(["dump", "--match-only", "--out", "files", name]) == 0
+    assert statuses() == ["matched"]
+    assert "inductor_ext.attention" in (tmp_path / "files/graph0_after.py").read_text()
+    assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+
+
+def test_sigterm_keeps_the_report(script, capfd):
+    name = script("import signal\ntorch.compile(model)(x)\nsignal.raise_signal(signal.SIGTERM)")
+    assert main(["dump", "--match-only", name]) == 143
+    assert "job.py:10" in capfd.readouterr().out
+
+
+def test_two_optimizers_make_one_step(script, capfd):
+    name = script("""
+        optimizers, fn = [torch.optim.SGD(model.parameters()) for _ in range(2)], torch.compile(model)
+        for step in range(9):
+            print("step", step + 1)
+            fn(x).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """)
+    assert main(["dump", "--match-only", "--steps", "4", name]) == 0
+    out = capfd.readouterr().out
+    assert "step 4" in out and "step 5" not in out
+
+
+def test_a_missing_submodule_is_a_one_line_error(script, capfd):
+    assert main(["dump", "-m", "json.trian"]) == 2
+    assert capfd.readouterr().err.count("\n") == 1
+
+
+def test_a_site_inside_torch_points_at_the_users_call(script, capfd):
+    name = script("""
+        layer = torch.nn.TransformerEncoderLayer(16, 1, 16, device=device)
+        torch.compile(layer)(x[0])
+    """)
+    assert main(["dump", "--match-only", name]) == 0
+    assert "torch.compile(layer)(x[0])" in capfd.readouterr().out

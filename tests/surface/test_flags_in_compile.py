@@ -62,3 +62,21 @@ def test_sites_come_back_after_reset(run):
     inductor_ext.reset()
     assert inductor_ext.report().sites == []
     assert policies(run(backend="inductor_ext")) == ["accuracy"]
+
+
+def test_explain_sees_into_a_module_that_was_compiled_in_place(device):
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            return (x @ x.mT).softmax(-1) @ x
+
+    module = Attention()
+    module.compile(backend="eager")
+    assert [site.status for site in inductor_ext.explain(module, torch.randn(2, 8, 16, device=device)).sites] == [
+        "matched"
+    ]
+
+
+def test_enable_names_a_bad_variable_at_once(monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_GUARD", "pairty")
+    with pytest.raises(inductor_ext.FlagError, match="parity"):
+        inductor_ext.enable()
