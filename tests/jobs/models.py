@@ -20,8 +20,8 @@ class Block(nn.Module):
         return x + self.out((F.dropout(weights, self.dropout, self.training) @ v).transpose(1, 2).flatten(2))
 
 
-class Decoder(nn.ModuleList):
-    def forward(self, x):
+class Decoder(nn.Sequential):
+    def forward(self, x):  # of its own, since Dynamo would skip torch's and compile the blocks apart
         for block in self:
             x = block(x)
         return x
@@ -29,7 +29,7 @@ class Decoder(nn.ModuleList):
 
 def decoder(layers=2, device="cpu", **options):
     torch.manual_seed(0)
-    return Decoder(Block(**options) for _ in range(layers)).to(device)
+    return Decoder(*(Block(**options) for _ in range(layers))).to(device)
 
 
 def gradients(model, fn, *batches):
