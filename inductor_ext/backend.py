@@ -122,7 +122,7 @@ def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     _explaining.sites = {}
     fn = getattr(fn, "_orig_mod", fn)
     if getattr(fn, "_compiled_call_impl", None) is not None:  # after `Module.compile`
-        fn = fn._call_impl  # type: ignore[attr-defined]
+        fn = fn._call_impl  # type: ignore[union-attr]
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch._dynamo.config.patch(recompile_limit=256):
         torch.compile(fn, backend=_explain_graph, dynamic=False)(*args, **kwargs)
