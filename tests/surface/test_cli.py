@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import sys
@@ -140,8 +139,7 @@ def test_a_failing_script_keeps_its_status(script, capfd, body, status, message)
     ],
     ids=["calls", "optimizer"],
 )
-def test_steps_stops_a_long_run(script, capfd, setup, each_step, printed):
-    gc.collect()  # optimizers of earlier tests
+def test_steps_stops_a_long_run(script, tmp_path, setup, each_step, printed):
     name = script(f"""
         fast = torch.compile(model)
         {setup}
@@ -153,8 +151,10 @@ def test_steps_stops_a_long_run(script, capfd, setup, each_step, printed):
             print(step, end=" ")
         sys.exit(9)
     """)
-    assert main(["dump", "--match-only", "--steps", "3", name]) == 0
-    out, err = capfd.readouterr()
+    # In a process of its own, where no optimizer of an earlier test is still alive.
+    done = python("-m", "inductor_ext", "dump", "--match-only", "--steps", "3", tmp_path / name)
+    out, err = done.stdout, done.stderr
+    assert done.returncode == 0, err
     assert out.startswith(f"{printed} matched")
     assert "after 3 steps" in err
 
