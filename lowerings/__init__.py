@@ -3,7 +3,8 @@
 from inductor_ext.lowerings.block_map import block_map_size, build_block_map, mask_of
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.dropout import dropout_keep
-from inductor_ext.lowerings.kernels import Kernels, clear_caches, saved_shapes
+from inductor_ext.lowerings.kept import saved_shapes
+from inductor_ext.lowerings.kernels import Kernels, clear_caches
 from inductor_ext.lowerings.limits import unsupported
 from inductor_ext.lowerings.masks import Mask
 

@@ -11,7 +11,8 @@ import torch
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.forward import schedule
 from inductor_ext.lowerings.printer import BLOCK
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, scratch, strides
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides, sum_stride
+from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
@@ -50,12 +51,13 @@ class _Targets:
         return run if shapes else kernel
 
 
-def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: bool = False) -> Run:
-    targets = _Targets(call, [] if stage == "prepare" else ["DQ"], call.batch)
+def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: int = 0) -> Run:
+    targets = _Targets(call, ["DQ"] if stage != "prepare" or accumulator else [], call.batch)
     variant = variant_for(
         call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulator=accumulator
     )
     scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
+    scalars["DQ32_s0"] = sum_stride(call, accumulator)
     return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
 
 
@@ -69,7 +71,7 @@ def build_keys(call: Call, tiling: Tiling) -> Run:
     """If the sums for dK and dV do not fit the registers together, each gets a launch."""
     wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.recipe.attention
     if not (wanted or call.recipe.key_slots):
-        return lambda tensors: None
+        return launch.chain([])
     each_thread = tiling.outer * sum(padded_widths(attention)) // (32 * tiling.warps)
     groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
     return launch.chain(launch.build_all([partial(_build_keys, call, tiling, names) for names in groups], call.device))
@@ -128,8 +130,10 @@ def build_repair(call: Call) -> Run:
 
 def around_fast_path(call: Call, fast: Candidate) -> Candidate:
     """A backward that has only the fast path, between this template's preparation and its repair."""
-    shape = (call.positions, ceil_div(call.queries, BLOCK) * BLOCK, call.recipe.attention.query.width)
-    first = [scratch(call.device, {"DQ32": shape})] if fast.accumulator else []
+    stride, kept = sum_stride(call, fast.accumulator), call.tensors["KEPT"]
+    fits = 4 * stride == kept.shape[-1] * kept.element_size()
+    sums = Scratch(call.device, {"DQ32": (call.positions, call.queries, stride)}, spare="DQ32" if fits else None)
+    first = [sums] if fast.accumulator else []
     prepare = partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator)
     builders: list[Callable[[], Run]] = [prepare, fast.build, partial(build_repair, call)]
     return Candidate(fast.name, lambda: launch.chain([*first, *launch.build_all(builders, call.device)]))

@@ -21,6 +21,7 @@ from inductor_ext.lowerings.printer import BLOCK, Dialect
 from inductor_ext.lowerings.problem import Card, Run, Tensors, card_of, ceil_div, common_scalars, is_wide, record_size
 from inductor_ext.lowerings.ranges import MapCode, is_dense, loads_of
 from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings.steps import Job, job_of
 
 _plans: Plans[Run] = Plans()
 
@@ -70,6 +71,13 @@ def plan(
     return launch.chain(launch.build_all(builders, device))
 
 
+def _key_and_names(
+    mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]
+) -> tuple[Hashable, Tensors]:
+    named = {f"T{slot}": tensor for slot, tensor in enumerate(tensors)}
+    return (mask, *sizes, result.device, layout(named, tensors)), {**named, "MAP": result}
+
+
 def build_block_map(
     mask: Mask,
     tensors: Sequence[Tensor],
@@ -83,14 +91,19 @@ def build_block_map(
     result = torch.empty(block_map_size(mask, batch, queries, keys), dtype=torch.int32, device=device)
     if not (queries and keys and all(batch)):
         return result.zero_()
-    named = {f"T{slot}": tensor for slot, tensor in enumerate(tensors)}
-    key: Hashable = (mask, *batch, queries, keys, *params, result.device, layout(named, tensors))
-    named["MAP"] = result
+    key, named = _key_and_names(mask, tensors, result, (*batch, queries, keys, *params))
     run = _plans.get(key)
     if run is None:
         run = _plans.add(key, plan(mask, named, params, batch, queries, keys, card_of(result.device)))
     on_device(run, named, result.device)
     return result
+
+
+def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]) -> Job | None:
+    """What building `result` has launched. `sizes` are the batch, both lengths and the parameters."""
+    key, named = _key_and_names(mask, tensors, result, sizes)
+    run = _plans.get(key)
+    return job_of([run], named) if run else None
 
 
 def states_of(block_map: Tensor, queries: int, keys: int) -> Tensor:

@@ -91,7 +91,7 @@ def build_lines(call: Call) -> Run:
         for slot in unreached:
             tensors[f"DT{slot}"].zero_()
 
-    return run
+    return run if placers or unreached else launch.chain([])
 
 
 class _Pairs:
@@ -109,17 +109,15 @@ class _Pairs:
     def _programs(self, rows: int) -> int:
         return self.positions * (rows // self.tiling.outer) * ceil_div(self.call.keys, self.tiling.inner)
 
-    def _bind(self, stage: str, first: int, rows: int, splits: int, extra: dict[str, int], **tensors: Tensor) -> Run:
+    def _bind(self, stage: str, first: int, rows: int, splits: int, extra: dict[str, int]) -> Run:
         variant = variant_for(self.call, "backward_pairs", stage, self.tiling, shared=self.shared, slot=self.slot)
         scalars = {"POSITIONS": self.positions, "SHARED": self.members, "SPLITS": splits, "FIRST": first, "CHUNK": rows}
         scalars.update({**plane_size(self.call), **extra})
-        return bind(self.call, variant, self._programs(rows) * splits, scalars, **tensors)
+        return bind(self.call, variant, self._programs(rows) * splits, scalars)
 
     def direct(self) -> Run:
         name = f"DT{self.slot}"
-        gradient = self.call.tensors[name]
-        kernel = self._bind("direct", 0, self.rows, 1, strides("DT", gradient), DT=gradient)
-        return lambda tensors: kernel({**tensors, "DT": tensors[name]})
+        return self._bind("direct", 0, self.rows, 1, strides(name, self.call.tensors[name]))
 
     def _dense(self, first: int, rows: int, splits: int) -> Callable[[Tensors], Tensor]:
         kernel, real = self._bind("dense", first, rows, splits, {}), min(rows, self.call.queries - first)

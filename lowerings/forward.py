@@ -6,7 +6,8 @@ from functools import partial
 
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, scratch
+from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div
+from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
@@ -51,7 +52,7 @@ def build_screen(call: Call) -> Run:
     kernel = bind(
         call, variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1)), scalars["SCREENS"], scalars
     )
-    return launch.chain([scratch(call.device, {"NORMS": [2 * scalars["SCREENS"]]}), kernel])
+    return launch.chain([Scratch(call.device, {"NORMS": [2 * scalars["SCREENS"]]}), kernel])
 
 
 def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
@@ -68,7 +69,7 @@ def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1
     small = Tiling(16, min(tiling.inner, 32), 4, 1)
     steps = launch.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
     size = call.positions * call.queries * splits * (padded_widths(call.recipe.attention)[1] + 4)
-    return launch.chain([scratch(call.device, {"PARTS": [size]}), *steps])
+    return launch.chain([Scratch(call.device, {"PARTS": [size]}), *steps])
 
 
 def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:

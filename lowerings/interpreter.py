@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 _lock = threading.Lock()  # the interpreter patches Triton's language while it runs
+
+
+def tensor_at(address: int, dtype: torch.dtype) -> torch.Tensor:
+    """One element of host memory, which the interpreter takes for a pointer."""
+    if not address:  # of a tensor without elements
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
 @contextmanager

@@ -14,23 +14,18 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Attention
-from inductor_ext.lowerings import block_map, launch, problem, source, variant
+from inductor_ext.lowerings import block_map, kept, launch, problem, source, variant
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.evaluate import evaluate, positions
 from inductor_ext.lowerings.planner import Plan, Planner
 from inductor_ext.lowerings.plans import Plans, layout, on_device
 from inductor_ext.lowerings.problem import Tensors
 from inductor_ext.lowerings.recipe import Recipe, recipe_of
+from inductor_ext.lowerings.steps import SPARE, Job, job_of
 from inductor_ext.lowerings.tilings import Tiling
 from inductor_ext.lowerings.tuner import bucket
 
-
-def saved_shapes(
-    attention: Attention, batch: Sequence[int], queries: int, keys: int
-) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The unrounded output, each row's maximum and each row's sum."""
-    rows = (*batch, queries)
-    return [((*rows, attention.value.width), torch.float32), (rows, torch.float32), (rows, torch.float32)]
+_generation = 0
 
 
 @dataclass
@@ -54,6 +49,15 @@ def _bucket(inputs: Inputs) -> tuple[int, ...]:
     return bucket(math.prod(inputs.batch), inputs.query.shape[-2], inputs.key.shape[-2])
 
 
+def _sizes(inputs: Inputs) -> tuple[int, ...]:
+    return (*inputs.batch, inputs.query.size(-2), inputs.key.size(-2))
+
+
+def _plan_key(inputs: Inputs, tensors: Tensors) -> Hashable:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return (inputs.query.device, deterministic, _sizes(inputs), *inputs.params, layout(tensors, inputs.captured))
+
+
 class Kernels:
     """`library` lets PyTorch's fused kernels compete, `thorough` times every candidate, `exact` multiplies in
     float32 and takes no approximate tanh, and `only` keeps the candidates whose names start with it."""
@@ -72,7 +76,7 @@ class Kernels:
 
     @property
     def uses_library(self) -> bool:
-        return not self.name.startswith(("triton", "hopper"))
+        return any(not plan.name.startswith(("triton", "hopper")) for plan in list(self._latest.values()))
 
     @property
     def candidates(self) -> list[dict[str, Any]]:
@@ -94,23 +98,37 @@ class Kernels:
             on_device(plan.run, tensors, outputs.out.device)
         return tensors["MAX"]
 
-    def backward(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> None:
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients, donate: bool = False) -> None:
+        """With `donate` it may overwrite `saved`."""
         tensors = problem.backward_tensors(inputs, saved, gradients)
         plan = self._plan_for("backward", inputs, tensors)
+        if donate:
+            tensors[SPARE] = tensors["KEPT"]
         if plan is not None:
             return on_device(plan.run, tensors, gradients.out.device)
         for gradient in (gradients.query, gradients.key, gradients.value, *gradients.captured):
             if gradient is not None:
                 gradient.zero_()
 
+    def forward_job(self, inputs: Inputs, outputs: Outputs) -> Job | None:
+        """What `forward` launches, if it has a plan for such a call that needs only addresses."""
+        tensors = problem.forward_tensors(inputs, outputs)
+        plan = self._known_plan(inputs, tensors)
+        return job_of(plan.steps, tensors) if plan else None
+
+    def backward_job(self, inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients, donate: bool) -> Job | None:
+        tensors = problem.backward_tensors(inputs, saved, gradients)
+        plan = self._known_plan(inputs, tensors)
+        return job_of(plan.steps, tensors | ({SPARE: tensors["KEPT"]} if donate else {})) if plan else None
+
+    def _known_plan(self, inputs: Inputs, tensors: Tensors) -> Plan | None:
+        return _shared(*self._key).plans.get(_plan_key(inputs, tensors))
+
     def _plan_for(self, direction: str, inputs: Inputs, tensors: Tensors) -> Plan | None:
         """None if there are no scores at all."""
-        sizes = (*inputs.batch, inputs.query.size(-2), inputs.key.size(-2))
-        if 0 in sizes:
+        if 0 in _sizes(inputs):
             return None
-        shared, device = _shared(*self._key), inputs.query.device
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        key = (device, deterministic, sizes, *inputs.params, layout(tensors, inputs.captured))
+        shared, device, key = _shared(*self._key), inputs.query.device, _plan_key(inputs, tensors)
         plan = shared.plans.get(key)
         if plan is None:
             with shared.lock, torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
@@ -137,7 +155,7 @@ class Kernels:
 
     def _without_keys(self, inputs: Inputs, tensors: Tensors) -> None:
         """An empty sum is 0, and only a sink gives a row a logit."""
-        for name in tensors.keys() & {"OUT", "O32", "MAX", "SUM"}:
+        for name in tensors.keys() & {"OUT", *kept.NAMES}:
             tensors[name].zero_()
         for name in tensors.keys() & {"LSE", "TOP"}:
             tensors[name].fill_(-math.inf)
@@ -172,8 +190,15 @@ class Kernels:
         return "\n\n".join(source.finish(kernel.text(tuple(kernel.parameters))) for kernel in kernels)
 
 
+def generation() -> int:
+    """Changes with each `clear_caches`."""
+    return _generation
+
+
 def clear_caches() -> None:
     """Forget compiled kernels, plans and decisions in this process. The tuning cache on disk stays."""
+    global _generation
+    _generation += 1
     _shared.cache_clear()
     launch.clear()
     block_map.clear()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import re
 import textwrap
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,7 +17,8 @@ import torch
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import interpreter, source
-from inductor_ext.lowerings.problem import Card, Run, Tensors
+from inductor_ext.lowerings.problem import Card, ceil_div
+from inductor_ext.lowerings.steps import Chain, Launch, Run, Scratch, Tensors
 
 T = TypeVar("T")
 ELEMENTS = {
@@ -106,12 +109,44 @@ def _compile_once(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]
     return _compiled[key]
 
 
-def _interpreted(function: Any, programs: int, pointers: Sequence[str], values: Sequence[int]) -> Run:
-    def run(tensors: Tensors) -> None:
-        with interpreter.session():
-            function[(programs,)](*(tensors[name].detach() for name in pointers), *values)
+def starter(run: Any, compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function of (grid, stream, *fixed, *the kernel's arguments) that launches, and `fixed`.
 
-    return run
+    Where Triton's launcher only passes its arguments on to compiled code, that code is called directly.
+    """
+    fixed = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
+    if run.global_scratch_size or run.profile_scratch_size:
+        return run, fixed
+    spy, passed, marker = copy.copy(run), list[Any](), object()
+    spy.launch = lambda *arguments: passed.extend(arguments)
+    spy(1, 1, 1, 0, *fixed, marker)
+    return (run.launch, tuple(passed[4:-1])) if passed[-1] is marker else (run, fixed)
+
+
+class _Compiled(Launch):
+    def __init__(self, compiled: Any, programs: int, names: Sequence[str], values: Sequence[int], index: int) -> None:
+        self.names, self._programs, self._values, self._index = names, programs, values, index
+        self._launch, self._fixed = starter(compiled.run, compiled)
+
+    def start(self, addresses: Sequence[int]) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        self._launch(self._programs, 1, 1, stream, *self._fixed, *addresses, *self._values)
+
+
+class _Interpreted(Launch):
+    def __init__(self, function: Any, programs: int, types: Mapping[str, torch.dtype], values: Sequence[int]) -> None:
+        self.names, self._types, self._values = list(types), list(types.values()), values
+        self._function, self._programs = function, programs
+
+    def _run(self, tensors: Iterable[torch.Tensor]) -> None:
+        with interpreter.session():
+            self._function[(self._programs,)](*tensors, *self._values)
+
+    def start(self, addresses: Sequence[int]) -> None:
+        self._run(map(interpreter.tensor_at, addresses, self._types))
+
+    def __call__(self, tensors: Tensors) -> None:
+        self._run(tensors[name].detach() for name in self.names)
 
 
 def bind(kernel: Kernel, programs: int, tensors: Tensors, scalars: Mapping[str, int], target: Target) -> Run:
@@ -120,26 +155,28 @@ def bind(kernel: Kernel, programs: int, tensors: Tensors, scalars: Mapping[str, 
     integers = [name for name in kernel.parameters if name in scalars]
     values = [scalars[name] for name in integers]
     text = kernel.text((*pointers, *integers))
+    types = {name: tensors[name].dtype if name in tensors else torch.float32 for name in pointers}
     if target.card.capability == 0:
-        return _interpreted(getattr(source.load(text), kernel.name), programs, pointers, values)
+        return _Interpreted(getattr(source.load(text), kernel.name), programs, types, values)
 
-    kinds = {name: ("*fp32", 16) for name in pointers}
-    for name in kinds.keys() & tensors.keys():
-        kinds[name] = (f"*{ELEMENTS[tensors[name].dtype]}", 1 if tensors[name].data_ptr() % 16 else 16)
+    misaligned = {name for name in types.keys() & tensors.keys() if tensors[name].data_ptr() % 16}
+    kinds = {name: (f"*{ELEMENTS[dtype]}", 1 if name in misaligned else 16) for name, dtype in types.items()}
     rank = tensors["Q"].dim() if "Q" in tensors else 0
-    unit = rf"(T\d+|DT|TABLES)_s\d+|[A-Z]+_s{rank - 1}"
+    unit = rf"(D?T\d+|TABLES)_s\d+|[A-Z]+_s{rank - 1}"
     kinds.update({name: _integer_kind(name, scalars[name], target, unit) for name in integers})
     compiled = _compile_once(text, kernel, kinds, target)
     if target.device.type != "cuda":  # compiled ahead of time, with no card to run on
         return lambda tensors: None
-    launch, index, current_stream = compiled.run, target.device.index, torch._C._cuda_getCurrentRawStream
-    handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
+    return _Compiled(compiled, programs, pointers, values, target.device.index)
 
-    def run(tensors: Tensors) -> None:
-        addresses = [tensors[name].data_ptr() for name in pointers]
-        launch(programs, 1, 1, current_stream(index), *handles, *addresses, *values)
 
-    return run
+def zeroed(shapes: Mapping[str, Sequence[int]], target: Target) -> Run:
+    """Allocates float32 scratch, and fills all of it with zeros in one launch."""
+    counts = {f"{name}_STRIDE": math.prod(shape) for name, shape in shapes.items()}
+    body = "at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)\n"
+    body += "".join(f"tl.store({name} + at, 0.0, mask=at < {name}_STRIDE)\n" for name in shapes)
+    fill = bind(Kernel("attention_zeros", body), ceil_div(max(counts.values()), 4096), {}, counts, target)
+    return Chain([Scratch(target.device, shapes), fill])
 
 
 def in_parallel(jobs: Sequence[Callable[[], T]], device: torch.device) -> list[T | Exception]:
@@ -169,11 +206,7 @@ def build_all(builders: Sequence[Callable[[], Run]], device: torch.device) -> li
 
 
 def chain(runs: Sequence[Run]) -> Run:
-    def run(tensors: Tensors) -> None:
-        for step in runs:
-            step(tensors)
-
-    return runs[0] if len(runs) == 1 else run
+    return Chain(runs)
 
 
 def compiled_kernels() -> list[Any]:

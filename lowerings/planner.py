@@ -10,7 +10,8 @@ from typing import Any
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import backward, captured, forward, launch, library
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch, scratch
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch
+from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.tuner import Tuner, is_capturing, is_tiny, work
 
 QUICK = 2  # candidates of each family that are timed outside max-autotune
@@ -42,7 +43,7 @@ def _hopper(call: Call, function: str) -> list[Candidate]:
 
 def _statistics(call: Call, name: str) -> list[Run]:
     """The step that allocates MAX or SUM, unless they are among the saved tensors."""
-    return [] if call.recipe.attention.needs_grad else [scratch(call.device, {name: (*call.batch, call.queries)})]
+    return [] if call.recipe.attention.needs_grad else [Scratch(call.device, {name: (*call.batch, call.queries)})]
 
 
 def _repaired(call: Call, fast: Candidate) -> Candidate:
@@ -105,10 +106,12 @@ class Planner:
         return plan
 
     def backward(self, call: Call) -> Plan:
-        hopper = []
+        hopper, stock = [], []
         if self._others_pay(call) and backward.can_repair(call):
             fast = self._few(_hopper(call, "backward_candidates"))
             hopper = [captured.around_pairs(call, x.pair_slot, backward.around_fast_path(call, x)) for x in fast]
+            if self.library and (self.thorough or not hopper):
+                stock = self._few([backward.around_fast_path(call, x) for x in library.backward_candidates(call)])
         plan = Plan(steps=[backward_scratch(call.recipe, call.tensors)])
         (queries, small_queries), (keys, small_keys) = (backward.pass_candidates(call, x) for x in ("queries", "keys"))
         if self.thorough and "triton".startswith(self.only):
@@ -118,7 +121,7 @@ class Planner:
         join = partial(backward.joined, call)
         portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
         candidates, spares = self._line_up(hopper, portable, spares, work(call) < SMALL_WORK)
-        chosen = self._add(plan, call, "backward", candidates, spares)
+        chosen = self._add(plan, call, "backward", [*candidates, *stock], spares)
         plan.name = chosen.name
         for slot in call.recipe.tile_slots:
             if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:

@@ -28,7 +28,7 @@ class Plans(Generic[T]):
 
     def add(self, key: Hashable, plan: T) -> T:
         with self._lock:
-            if len(self._entries) >= LIMIT:
+            if len(self._entries) >= LIMIT and key not in self._entries:
                 del self._entries[next(iter(self._entries))]
             self._entries[key] = plan
         return plan

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Expr, param
+from inductor_ext.lowerings import kept
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.masks import Mask
 from inductor_ext.lowerings.printer import BLOCK, NARROW
 from inductor_ext.lowerings.recipe import Recipe, plain_axis
+from inductor_ext.lowerings.steps import Run, Scratch, Tensors
 
-Tensors = dict[str, Tensor]
-Run = Callable[[Tensors], None]
 STRIDED = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")
 # Planes of the backward's ROWS: see templates/backward_queries.py.jinja.
 ROW_PLANES = 5
@@ -30,8 +30,9 @@ class Candidate:
 
     name: str
     build: Callable[[], Run]
-    # Whether a backward wants DQ32, a zeroed float32 [batch positions, padded queries, width].
-    accumulator: bool = False
+    # If a backward sums dQ in float32: how many columns of that sum lie in DQ32. The others lie in DQ's own rows,
+    # and both are zeroed for it.
+    accumulator: int = 0
     # The slot of a bias whose gradient a backward adds to PAIRS32, a zeroed float32 tensor of the bias's shape.
     pair_slot: int | None = None
 
@@ -168,8 +169,7 @@ def input_tensors(inputs: Inputs) -> Tensors:
 def forward_tensors(inputs: Inputs, outputs: Outputs) -> Tensors:
     tensors = input_tensors(inputs)
     tensors["OUT"] = outputs.out
-    if outputs.saved:
-        tensors["O32"], tensors["MAX"], tensors["SUM"] = outputs.saved
+    tensors.update(zip(kept.NAMES, outputs.saved, strict=False))
     if outputs.lse is not None:
         tensors["LSE"] = outputs.lse
     if outputs.row_max is not None:
@@ -179,7 +179,7 @@ def forward_tensors(inputs: Inputs, outputs: Outputs) -> Tensors:
 
 def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> Tensors:
     tensors = input_tensors(inputs)
-    tensors["O32"], tensors["MAX"], tensors["SUM"] = saved
+    tensors.update(zip(kept.NAMES, saved, strict=False))
     tensors["DO"] = gradients.out
     for name, tensor in (("DQ", gradients.query), ("DK", gradients.key), ("DV", gradients.value)):
         if tensor is not None:
@@ -200,23 +200,18 @@ def add_statistics(tensors: Tensors) -> None:
             tensors[name] = out.new_empty(out.shape[:-1], dtype=torch.float32)
 
 
-def scratch(device: torch.device, shapes: Mapping[str, Sequence[int]]) -> Run:
-    """A step that allocates float32 tensors under these names."""
-
-    def allocate(tensors: Tensors) -> None:
-        for name, shape in shapes.items():
-            tensors[name] = torch.empty(*shape, dtype=torch.float32, device=device)
-
-    return allocate
+def sum_stride(call: Call, columns: int) -> int:
+    """The row stride of DQ32: that of KEPT, if its rows have room, so that it can take their memory."""
+    return max(columns, call.tensors["KEPT"].shape[-1] * call.tensors["KEPT"].element_size() // 4)
 
 
 def backward_scratch(recipe: Recipe, tensors: Tensors) -> Run:
-    """ROWS, and a gradient per row or per key for the captured tensors that vary with at most one of them."""
+    """ROWS, a counter, and a gradient per row or per key for captured tensors that vary with at most one of them."""
     *batch, queries = tensors["MAX"].shape
-    shapes = {"ROWS": [ROW_PLANES, math.prod(batch), ceil_div(queries, BLOCK) * BLOCK]}
+    shapes = {"ROWS": [ROW_PLANES, math.prod(batch), ceil_div(queries, BLOCK) * BLOCK], "NEXT": [1]}
     shapes.update({f"G{slot}": [*batch, queries] for slot in (*recipe.row_slots, *recipe.sink_slots)})
     shapes.update({f"G{slot}": [*batch, tensors["K"].shape[-2]] for slot in recipe.key_slots})
-    return scratch(tensors["MAX"].device, shapes)
+    return Scratch(tensors["MAX"].device, shapes)
 
 
 def make_call(

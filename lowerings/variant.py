@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 
 from inductor_ext.ir import KEY, Operand
-from inductor_ext.lowerings import launch, source
+from inductor_ext.lowerings import kept, launch, source
 from inductor_ext.lowerings.printer import type_name
 from inductor_ext.lowerings.problem import Call, Run, ceil_div
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
@@ -46,7 +46,8 @@ class Variant:
     shared: tuple[int, ...] = ()  # the batch axes that a program sums over
     targets: tuple[str, ...] = ()  # where operand gradients go
     has_dlse: bool = False
-    accumulator: bool = False
+    compact: bool = False  # the kept output is in units
+    accumulator: int = 0
     slot: int | None = None
 
 
@@ -59,7 +60,8 @@ class Width:
 class Context:
     """What a template sees as `k`."""
 
-    log2e, ln2 = LOG2E, math.log(2)
+    log2e, ln2, finfo = LOG2E, math.log(2), torch.finfo
+    compaction = kept.print_compaction("tl")
 
     def __init__(self, variant: Variant) -> None:
         self.v, self.recipe, attention = variant, variant.recipe, variant.recipe.attention
@@ -251,6 +253,7 @@ def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields:
         call.wide,
         ragged,
         has_dlse=has_dlse,
+        compact="UNIT" in call.tensors,
         **fields,  # type: ignore[arg-type]
     )
 
@@ -260,9 +263,8 @@ def _target(call: Call) -> launch.Target:
     return launch.Target(call.device, call.card, call.wide, reads_keys)
 
 
-def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int], **tensors: torch.Tensor) -> Run:
-    named = {**call.tensors, **tensors}
-    return launch.bind(kernel_of(variant), programs, named, {**call.scalars, **scalars}, _target(call))
+def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int]) -> Run:
+    return launch.bind(kernel_of(variant), programs, call.tensors, {**call.scalars, **scalars}, _target(call))
 
 
 @lru_cache(maxsize=1024)

@@ -56,7 +56,8 @@ def statuses():
 
 def assert_fused(count=1):
     """Fused, with the kernel that was chosen first."""
-    found = [(site.status, site.reason, [note for note in site.notes if "Gave up" in note]) for site in sites()]
+    retreats = ("Gave up", "The backward computes the output again")
+    found = [(site.status, site.reason, [note for note in site.notes if note.startswith(retreats)]) for site in sites()]
     assert len(found) == count and all(status == "fused" and not notes for status, _, notes in found), found
 
 

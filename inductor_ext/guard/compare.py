@@ -17,6 +17,7 @@ from inductor_ext.guard.reference import Reference
 from inductor_ext.guard.replay import Original, isolated
 from inductor_ext.guard.sample import Sample
 from inductor_ext.ir.attention import Attention
+from inductor_ext.lowerings.kept import row_sizes
 
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -97,7 +98,7 @@ def gradients(
         peaks = torch.stack([torch.linalg.vector_norm(grad, math.inf).float() for grad in grads])
         if not 0 < float(peaks.max()) < math.inf:
             return
-        results = _row_peaks(saved[0])
+        results = row_sizes(saved)
         drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], chance)
         places, kept = _places(original, drawn, len(grads)), _kept(original, drawn)
         for relief in (1.0, _RELIEF, _RELIEF**2):

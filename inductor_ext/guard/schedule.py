@@ -82,9 +82,13 @@ class Schedule:
         self.step = self._steps[layer] = self._steps.get(layer, 0) + 1
         return layer
 
-    def forward_is_due(self, layer: Hashable | None, choice: Hashable) -> bool:
+    def forward_is_wanted(self, layer: Hashable | None, choice: Hashable) -> bool:
+        """Unlike `forward_is_due`, this counts as no try."""
         scheduled = layer is not None and self._steps.get(layer, 0) >= self._due.get(layer, 0)
-        return (scheduled or ("forward", choice) not in self._seen) and self._forward_tries.allows()
+        return scheduled or ("forward", choice) not in self._seen
+
+    def forward_is_due(self, layer: Hashable | None, choice: Hashable) -> bool:
+        return self.forward_is_wanted(layer, choice) and self._forward_tries.allows()
 
     def forward_checked(self, layer: Hashable | None, choice: Hashable, told: bool) -> None:
         self._forward_tries.record(told)
@@ -94,10 +98,13 @@ class Schedule:
             self._due[layer] = self._steps.get(layer, 0) + self.interval
             self._owed = min(self._owed + 1, max(1, len(self._steps)))
 
-    def backward_is_due(self, choice: Hashable) -> bool:
+    def backward_is_wanted(self, choice: Hashable) -> bool:
         # Once one call of a backward pass is checked all are, which covers every layer.
         scheduled = self._owed > 0 or self._checked_pass == backward_pass() != -1
-        return (scheduled or ("backward", choice) not in self._seen) and self._backward_tries.allows()
+        return scheduled or ("backward", choice) not in self._seen
+
+    def backward_is_due(self, choice: Hashable) -> bool:
+        return self.backward_is_wanted(choice) and self._backward_tries.allows()
 
     def backward_checked(self, choice: Hashable, told: bool) -> None:
         self._backward_tries.record(told)

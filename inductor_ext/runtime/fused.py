@@ -6,7 +6,7 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,10 @@ from inductor_ext.guard.schedule import Schedule, backward_pass
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.program import Program
+from inductor_ext.lowerings.block_map import block_map_job
+from inductor_ext.lowerings.kept import is_compact
 from inductor_ext.runtime.launch import Call, Launcher, allocate
+from inductor_ext.runtime.shortcut import Shortcuts, Traced
 from inductor_ext.sites import Check, Site
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ class FusedSite:
         self._on_card = site.device.startswith("cuda")
         # The original operations save nothing for a kernel, which a backward after `reset` would then want.
         self._fell_back = False
+        self._captured = [use.leaf for use in binding.captured]
+        self._forwards, self._backwards, self._maps = (Shortcuts(site.device) for _ in range(3))
         self._start()
 
     def _start(self) -> None:
@@ -57,25 +62,40 @@ class FusedSite:
         self.kernels: lowerings.Kernels | None = self._next_kernels()
         self._failure = ""  # why the kernel before this one was given up
         self._stale = False  # whether pending backwards were saved for by a kernel since given up
+        self._compact = True  # whether the backward makes do with an output that was kept in 16 bits
 
     def _next_kernels(self) -> lowerings.Kernels | None:
         return lowerings.Kernels(self.attention, thorough=self.thorough, **self._rungs.pop(0)) if self._rungs else None
 
-    def _enter(self, *arguments: Any) -> Call:
+    def _enter(self) -> None:
         if self._epoch != registry.epoch():
             self._start()
             registry.add(self.site)
-        return self.launcher.call(*arguments)
+
+    def _sizes(self, leaves: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Hashable, ...]:
+        return (*sizes, *[leaves[number].shape for number in self._captured])
 
     def forward(
         self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
     ) -> list[Tensor]:
-        call = self._enter(leaves, sizes, seed, block_map)
+        self._enter()
         self.site.calls += 1
         self._stale = self._stale and backward_pass() != -1
         if self.site.status == "matched":
             self._first_call()
-        layer = self.schedule.count_call()
+        layer, kernels = self.schedule.count_call(), self.kernels
+        tensors = [tensor for tensor in (*leaves, seed, block_map) if tensor is not None]
+        kind, shortcut, addresses = self._forwards.find(tensors, kernels, self._sizes(leaves, sizes))
+        if shortcut and (self._is_captured() or not self.schedule.forward_is_wanted(layer, shortcut.choice)):
+            return shortcut(addresses)
+        call = self.launcher.call(leaves, sizes, seed, block_map)
+        results = self._guarded_forward(call, layer)
+        if kernels is not None and kernels is self.kernels:
+            trace = partial(self.launcher.trace_forward, kernels, call, results)
+            self._forwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
+        return results
+
+    def _guarded_forward(self, call: Call, layer: Hashable | None) -> list[Tensor]:
         while (kernels := self.kernels) is not None:
             try:
                 results, row_max = self.launcher.forward(kernels, call)
@@ -84,18 +104,22 @@ class FusedSite:
                 break
             # Asked after the launch, which may have brought in a new kernel.
             choice = kernels.choice(call.inputs)
-            if self._is_captured(call) or not self.schedule.forward_is_due(layer, choice):
+            if self._is_captured() or not self.schedule.forward_is_due(layer, choice):
                 return results
             comparisons = partial(compare.outputs, fused=results[: self.launcher.visible], row_max=row_max)
             if (verdict := self._check(kernels, call, comparisons)) is not False:
                 self.schedule.forward_checked(layer, choice, told=bool(verdict))
                 return results
         self._fell_back = True
-        results = allocate(call.layouts, leaves[0].device)
+        results = allocate(call.layouts, call.leaves[0].device)
         eager = replay.forward(self._original(call), self.launcher.binding.wide_output)
         for result, values in zip(results, eager, strict=False):
             result.copy_(values)
         return results
+
+    @property
+    def _saves_again(self) -> bool:
+        return self._stale or self._fell_back or not self._compact
 
     def backward(
         self,
@@ -106,27 +130,49 @@ class FusedSite:
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
     ) -> list[Tensor]:
-        call, launcher = self._enter(leaves, sizes, seed, block_map), self.launcher
+        self._enter()
+        kernels, captured = self.kernels, self._is_captured()
+        # Whether `saved` is read for the last time. A CUDA graph's backward may be replayed twice.
+        donate = not (captured or torch._C._autograd._get_current_graph_task_keep_graph())
+        tensors = [tensor for tensor in (*leaves, seed, block_map, *saved, *grads) if tensor is not None]
+        kind, shortcut, addresses = self._backwards.find(tensors, kernels, donate, self._sizes(leaves, sizes))
+        if shortcut and not self._saves_again and (captured or not self.schedule.backward_is_wanted(shortcut.choice)):
+            return shortcut(addresses)
+        call = self.launcher.call(leaves, sizes, seed, block_map)
+        results = self._guarded_backward(call, saved, grads, donate)
+        if kernels is not None and kernels is self.kernels and not self._saves_again:
+            trace = partial(self.launcher.trace_backward, kernels, call, saved, grads, donate, results)
+            self._backwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
+        return results
+
+    def _guarded_backward(
+        self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool
+    ) -> list[Tensor]:
+        launcher = self.launcher
         if launcher.binding.wide_output:
             grads = [grads[0].to(self.attention.value.dtype), *grads[1:]]
         while (kernels := self.kernels) is not None:
+            donate = donate and not self.schedule.backward_is_wanted(kernels.choice(call.inputs))
             try:
-                if self._stale or self._fell_back:
-                    saved = launcher.forward(kernels, call)[0][launcher.visible :]
-                results = launcher.backward(kernels, call, saved, grads)
+                if self._saves_again:
+                    saved = launcher.save_again(kernels, call, self._compact)
+                results = launcher.backward(kernels, call, saved, grads, donate)
             except KernelBuildError as error:
                 self._give_up(error)
                 break
             choice = kernels.choice(call.inputs)
-            if not self.schedule.backward_is_due(choice) or self._is_captured(call):
+            if self._is_captured() or not self.schedule.backward_is_due(choice):
                 return results
+            if donate:  # the launch brought in a new kernel, and a check reads `saved`
+                donate, saved = False, launcher.save_again(kernels, call, self._compact)
             again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
             comparisons = partial(
                 compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again
             )
-            if (verdict := self._check(kernels, call, comparisons)) is not False:
+            if (verdict := self._check(kernels, call, comparisons, is_compact(saved))) is not False:
                 self.schedule.backward_checked(choice, told=bool(verdict))
-                verdicts.note(self.site, _UNCHECKED_GRADIENTS, holds=self._guarded and not verdict)
+                if verdict:
+                    verdicts.note(self.site, _UNCHECKED_GRADIENTS, holds=False)
                 return results
         eager = replay.backward(self._original(call), launcher.wanted, grads)
         return [new.copy_(grad) for new, grad in zip(launcher.new_gradients(call).values(), eager, strict=True)]
@@ -141,7 +187,7 @@ class FusedSite:
         if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
             self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
 
-    def _is_captured(self, call: Call) -> bool:
+    def _is_captured(self) -> bool:
         """Nothing can be read back from the card while a CUDA graph is being recorded."""
         captured = self._on_card and torch.cuda.is_current_stream_capturing()
         if captured and self.kernels is not None:
@@ -150,9 +196,16 @@ class FusedSite:
         return bool(captured)
 
     def _check(
-        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[..., Iterable[Comparison]]
+        self,
+        kernels: lowerings.Kernels,
+        call: Call,
+        comparisons: Callable[..., Iterable[Comparison]],
+        compact: bool = False,
     ) -> bool | None:
-        """None if this call could not tell. After False, `self.kernels` is what to try next."""
+        """None if this call could not tell. After False, `self.kernels` is what to try next.
+
+        `compact` says that the results come from an output that was kept in 16 bits.
+        """
         with self._lock:
             site = self.site
             site.kernel, site.candidates = kernels.name, list(kernels.candidates)
@@ -172,10 +225,14 @@ class FusedSite:
                 self._reject(f"it could not be checked ({type(error).__name__}: {error}); please report this")
                 return False
             if not checks:
+                verdicts.note(site, _UNCHECKED_GRADIENTS)
                 return None
             verdicts.record(site, checks)
             worst = max(checks, key=Check.severity)
-            if not worst.passed and kernels is self.kernels:
+            if not worst.passed and compact and not kernels.uses_library:
+                self._compact = False
+                verdicts.note(site, f"The backward computes the output again, in float32: {verdicts.explain(worst)}.")
+            elif not worst.passed and kernels is self.kernels:
                 self._step_down(kernels, verdicts.explain(worst))
             elif worst.passed and site.status == "fused":
                 site.reason = f"within tolerance ({self.settings.guard})"
@@ -211,9 +268,18 @@ class FusedSite:
     def block_map(self, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
         """`leaves` has one tensor for each of the mask's slots."""
         assert self.mask is not None
+        kind, shortcut, addresses = self._maps.find(leaves, device, *sizes, *map(Tensor.size, leaves))
+        if shortcut:
+            return shortcut(addresses)[0]
         geometry = self.launcher.geometry(sizes)
         windows = (geometry.uses[3 + slot][1] for slot in self.mask.slots)
-        tensors = [window(leaf) if window else leaf for window, leaf in zip(windows, leaves, strict=True)]
-        return lowerings.build_block_map(
-            self.mask, tensors, geometry.params, geometry.batch, geometry.queries, geometry.keys, device
-        )
+        views = [window(leaf) if window else leaf for window, leaf in zip(windows, leaves, strict=True)]
+        mask, lengths = self.mask, (geometry.queries, geometry.keys)
+        result = lowerings.build_block_map(mask, views, geometry.params, geometry.batch, *lengths, device)
+
+        def trace() -> Traced:
+            job = block_map_job(mask, views, result, (*geometry.batch, *lengths, *geometry.params))
+            return job, [*zip(views, leaves), (result, result)]
+
+        self._maps.learn(kind, leaves, [result], trace)
+        return result

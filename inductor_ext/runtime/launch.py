@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.geometry import Geometry, dense_strides, resolve
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
+from inductor_ext.runtime.shortcut import Pair, Traced
 
 Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype]  # shape, strides, type
 
@@ -36,6 +37,13 @@ class Call:
     inputs: Inputs
 
 
+def _input_pairs(call: Call) -> list[Pair]:
+    inputs = call.inputs
+    views = (inputs.query, inputs.key, inputs.value, *inputs.captured)
+    pairs: list[Pair] = [(view, call.leaves[leaf]) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
+    return [*pairs, (inputs.seed, inputs.seed), (inputs.block_map, inputs.block_map)]
+
+
 class Launcher:
     """The forward's results are the output, the statistics if the site returns them, then what the backward needs."""
 
@@ -43,6 +51,8 @@ class Launcher:
         self.attention, self.binding = attention, binding
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
+        used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.captured)}
+        self._unused = [number for number in self.wanted if number not in used]
         self._plan: Callable[[tuple[int, ...]], Any] = functools.lru_cache(maxsize=64)(
             lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
         )
@@ -51,16 +61,16 @@ class Launcher:
         found: Geometry = self._plan(tuple(sizes))[0]
         return found
 
-    def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
+    def result_layouts(self, sizes: Sequence[Any], compact: bool = True) -> list[Layout]:
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
         dtype = torch.float32 if binding.wide_output else self.attention.value.dtype
         layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
         layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
         if self.attention.needs_grad:
-            lengths = resolve((binding.queries, binding.keys), sizes)
+            queries, keys = resolve((binding.queries, binding.keys), sizes)
+            batch, compact = resolve(binding.batch, sizes), compact and not binding.wide_output
             layouts += [
-                _contiguous(*each)
-                for each in lowerings.saved_shapes(self.attention, resolve(binding.batch, sizes), *lengths)
+                _contiguous(*each) for each in lowerings.saved_shapes(self.attention, batch, queries, keys, compact)
             ]
         return layouts
 
@@ -88,39 +98,85 @@ class Launcher:
             Inputs(geometry.batch, query, key, value, captured, geometry.params, seed, block_map),
         )
 
-    def forward(self, kernels: lowerings.Kernels, call: Call) -> tuple[list[Tensor], Tensor | None]:
-        """The results, and each row's largest score if the kernel keeps it."""
-        results = allocate(call.layouts, call.leaves[0].device)
-        out, saved, wide = call.geometry.out(results[0]), results[self.visible :], self.binding.wide_output
-        outputs = Outputs(torch.empty_like(saved[0], dtype=self.attention.value.dtype) if wide else out, saved)
+    def _outputs(self, call: Call, results: Sequence[Tensor]) -> Outputs:
+        outputs = Outputs(call.geometry.out(results[0]), results[self.visible :])
         if self.visible > 1:
             outputs.lse, outputs.row_max = (
                 each.view(*call.geometry.batch, call.geometry.queries) for each in results[1:3]
             )
+        return outputs
+
+    def forward(self, kernels: lowerings.Kernels, call: Call) -> tuple[list[Tensor], Tensor | None]:
+        """The results, and each row's largest score if the kernel keeps it."""
+        results = allocate(call.layouts, call.leaves[0].device)
+        outputs = self._outputs(call, results)
+        out, wide = outputs.out, self.binding.wide_output
+        if wide:
+            outputs.out = torch.empty_like(outputs.saved[0], dtype=self.attention.value.dtype)
         row_max = kernels.forward(call.inputs, outputs)
         if wide:
-            out.copy_(saved[0])
+            out.copy_(outputs.saved[0])
         return results, row_max
 
-    def backward(
-        self, kernels: lowerings.Kernels, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The gradient of each leaf that needs one. A leaf with several roles gets their sum."""
-        geometry, totals = call.geometry, self.new_gradients(call)
-        unwritten, views, extras = dict(totals), [], []
+    def save_again(self, kernels: lowerings.Kernels, call: Call, compact: bool) -> list[Tensor]:
+        """What the backward needs, from a new forward."""
+        layouts = self.result_layouts(call.geometry.values, compact)
+        return self.forward(kernels, replace(call, layouts=layouts))[0][self.visible :]
+
+    def _gradients(
+        self, call: Call, grads: Sequence[Tensor], totals: dict[int, Tensor]
+    ) -> tuple[Gradients, list[tuple[int, Tensor]]]:
+        """Also the tensors that take a leaf's further roles."""
+        geometry, unwritten, views, extras = call.geometry, dict(totals), [], []
         for number, window in geometry.uses:
             grad = unwritten.pop(number, None)
             if grad is None and number in totals:
                 extras.append((number, grad := torch.empty_like(totals[number])))
             views.append(window(grad) if window and grad is not None else grad)
         lse = grads[1].contiguous().view(*geometry.batch, geometry.queries) if len(grads) > 1 else None
-        gradients = Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:])
-        kernels.backward(call.inputs, saved, gradients)
+        return Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:]), extras
+
+    def backward(
+        self,
+        kernels: lowerings.Kernels,
+        call: Call,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        donate: bool = False,
+    ) -> list[Tensor]:
+        """The gradient of each leaf that needs one. A leaf with several roles gets their sum."""
+        totals = self.new_gradients(call)
+        gradients, extras = self._gradients(call, grads, totals)
+        kernels.backward(call.inputs, saved, gradients, donate)
         for number, extra in extras:
             totals[number] += extra
-        for grad in unwritten.values():
-            grad.zero_()
+        for number in self._unused:
+            totals[number].zero_()
         return list(totals.values())
+
+    def trace_forward(self, kernels: lowerings.Kernels, call: Call, results: Sequence[Tensor]) -> Traced:
+        outputs = self._outputs(call, results)
+        views = [outputs.out, *[outputs.lse, outputs.row_max][: self.visible - 1], *outputs.saved]
+        job = None if self.binding.wide_output else kernels.forward_job(call.inputs, outputs)
+        return job, [*_input_pairs(call), *zip(views, results, strict=True)]
+
+    def trace_backward(
+        self,
+        kernels: lowerings.Kernels,
+        call: Call,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        donate: bool,
+        results: Sequence[Tensor],
+    ) -> Traced:
+        totals = dict(zip(self.wanted, results, strict=True))
+        found, extras = self._gradients(call, grads, totals)
+        if extras or self._unused or self.binding.wide_output:
+            return None, ()
+        views = (found.query, found.key, found.value, *found.captured)
+        pairs = [(view, totals.get(leaf)) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
+        pairs += [*_input_pairs(call), *zip(saved, saved), *zip((found.out, found.lse), grads)]
+        return kernels.backward_job(call.inputs, saved, found, donate), pairs
 
     def gradient_names(self) -> dict[int, str]:
         binding = self.binding

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from inductor_ext.lowerings.hopper import launch
-from inductor_ext.lowerings.hopper.backward import backward_configs, build_backward
+from inductor_ext.lowerings.hopper.backward import backward_configs, build_backward, first_columns
 from inductor_ext.lowerings.hopper.eligibility import why_not_backward, why_not_forward
 from inductor_ext.lowerings.hopper.forward import build_forward, forward_configs
 from inductor_ext.lowerings.problem import Call, Candidate
@@ -22,9 +22,9 @@ def forward_candidates(call: Call) -> list[Candidate]:
 def backward_candidates(call: Call) -> list[Candidate]:
     if why_not_backward(call):
         return []
-    needs_sum = "DQ" in call.tensors
+    columns = first_columns(call) if "DQ" in call.tensors else 0
     return [
-        Candidate(config.name, partial(build_backward, call, config), needs_sum, config.pair_slot)
+        Candidate(config.name, partial(build_backward, call, config), columns, config.pair_slot)
         for config in backward_configs(call)
     ]
 

@@ -10,8 +10,8 @@ import torch
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.hopper.fetch import captured_tiles
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages, flat_position, render, scratch
-from inductor_ext.lowerings.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
-from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
+from inductor_ext.lowerings.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width, strides_of
+from inductor_ext.lowerings.problem import Call, Run, ceil_div, sum_stride
 
 KEYS = 128  # of a work item
 # Fewer work items than this for each multiprocessor leave the card unevenly loaded.
@@ -33,6 +33,11 @@ class BackwardConfig:
 def backward_width(call: Call) -> int:
     attention = call.recipe.attention
     return padded_width(max(attention.query.width, attention.value.width))
+
+
+def first_columns(call: Call) -> int:
+    """The columns of dQ's float32 sum that lie in DQ32. The others fit into the memory of dQ's own rows."""
+    return min(backward_width(call) // 2, call.recipe.attention.query.width)
 
 
 def _pair_tiles(call: Call, slot: int) -> Tiles | None:
@@ -95,7 +100,7 @@ class BackwardKernel(Kernel):
         self.schedule(ceil_div(call.keys, KEYS), call.positions // share)
 
     def _describe_operands(self) -> None:
-        call, tensors, width = self.call, self.call.tensors, backward_width(self.call)
+        tensors, width = self.call.tensors, backward_width(self.call)
         # The groups split a step's dQ by rows if it has 128, else by columns.
         dq_width = width if self.step == 128 else width // 2
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step, width)
@@ -106,10 +111,18 @@ class BackwardKernel(Kernel):
         vector = Block(torch.float32, (self.step,), self.step)
         self.tiles["ROWS"] = make_tiles("ROWS", "ROWS", vector, rows.shape, rows.stride())
         self.exchange = Block(tensors["Q"].dtype, (KEYS, self.step), 64)
-        self.staging = Block(torch.float32, (64, dq_width), dq_width)
+        self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in tensors:
-            shape = (call.positions, rows.shape[-1], tensors["Q"].shape[-1])
-            self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", self.staging, shape, (shape[1] * shape[2], shape[2], 1))
+            self._describe_sums(Block(torch.float32, (64, width // 2), width // 2))
+
+    def _describe_sums(self, half: Block) -> None:
+        call, gradient, columns = self.call, self.call.tensors["DQ"], first_columns(self.call)
+        shape, stride = (call.positions, call.queries, columns), sum_stride(call, columns)
+        self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (call.queries * stride, stride, 1))
+        if rest := gradient.shape[-1] - columns:
+            strides = [step // 2 for step in strides_of(gradient)[:-1]]
+            axes = self.tiles["Q"].axes
+            self.tiles["DQ"] = make_tiles("DQ", "DQ", half, (*gradient.shape[:-1], rest), (*strides, 1), axes)
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
@@ -132,34 +145,26 @@ class BackwardKernel(Kernel):
         return self.crosses_band(self.step, 64) + edges
 
 
-def _narrowing(call: Call, name: str, source_width: int, scale: float) -> Run:
-    """The kernel that turns the float32 sum of a gradient into the gradient."""
-    *batch, length, width = shape = call.tensors[name].shape
-    columns = padded_width(width)
-    rows = min(128, 4096 // columns)
-    sizes = {"rows": rows, "columns": columns, "width": width, "source_width": source_width}
+def _narrowing(call: Call, name: str, first: int, stride: int, length: int, scale: float) -> Run:
+    """Rounds a gradient from its float32 sum, of which `first` columns lie apart, in `length` rows for each matrix."""
+    *batch, _, width = shape = call.tensors[name].shape
+    columns = 1 << (first - 1).bit_length()
+    rows = min(128, 2048 // columns)
+    sizes = {"rows": rows, "columns": columns, "first": first, "width": width, "stride": stride}
     kernel = launch.Kernel("hopper_narrow", render("narrow", name=name, rank=len(batch), scale=scale, **sizes))
-    programs = math.prod(batch) * ceil_div(length, 128) * (128 // rows)
-    scalars = {**call.scalars, **{f"{name}_n{dim}": size for dim, size in enumerate(shape)}}
+    scalars = {**call.scalars, **{f"{name}_n{dim}": size for dim, size in enumerate(shape)}, "LENGTH": length}
+    programs = math.prod(batch) * ceil_div(shape[-2], rows)
     return launch.bind(kernel, programs, call.tensors, scalars, launch.Target(call.device, call.card, call.wide))
 
 
 def build_backward(call: Call, config: BackwardConfig) -> Run:
-    kernel, width = BackwardKernel(call, config), backward_width(call)
+    kernel, width, length = BackwardKernel(call, config), backward_width(call), ceil_div(call.keys, KEYS) * KEYS
     runs: list[Run] = [kernel.launcher()]
     if "DQ" in call.tensors:
-        runs.append(_narrowing(call, "DQ", call.tensors["Q"].shape[-1], call.recipe.score_scale))
-    summed = [name for name in ("DK", "DV") if f"{name}32" in kernel.pointers]
-    runs += [_narrowing(call, name, width, 1.0) for name in summed]
-    # One zeroed allocation holds those sums and the counter.
-    size = math.prod(call.tensors["K"].shape[:-2]) * ceil_div(call.keys, KEYS) * KEYS * width
-    parts = {f"{name}32": size for name in summed} | ({"NEXT": 1} if kernel.needs_counter else {})
-    total, sizes, run_all = sum(parts.values()), list(parts.values()), launch.chain(runs)
-
-    def run(tensors: Tensors) -> None:
-        if parts:
-            zeros = tensors["ROWS"].new_zeros(total)
-            tensors = tensors | dict(zip(parts, zeros.split_with_sizes(sizes) if len(sizes) > 1 else [zeros]))
-        run_all(tensors)
-
-    return run
+        first = first_columns(call)
+        runs.append(_narrowing(call, "DQ", first, sum_stride(call, first), call.queries, call.recipe.score_scale))
+    if summed := [name for name in ("DK", "DV") if f"{name}32" in kernel.pointers]:
+        shapes = {f"{name}32": (*call.tensors["K"].shape[:-2], length, width) for name in summed}
+        runs.insert(0, launch.zeroed(shapes, launch.Target(call.device, call.card, call.wide)))
+        runs += [_narrowing(call, name, call.tensors[name].shape[-1], width, length, 1.0) for name in summed]
+    return launch.chain(runs)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
-
 from inductor_ext.ir import PROB
+from inductor_ext.lowerings import kept, launch
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages
 from inductor_ext.lowerings.hopper.tiles import operand_tiles, padded_width
-from inductor_ext.lowerings.problem import Call, Run, Tensors, ceil_div
+from inductor_ext.lowerings.problem import Call, Run, ceil_div
+from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.variant import ROUND_PAIR
 
 
@@ -42,6 +42,7 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
 
 class ForwardKernel(Kernel):
     direction, outer = "forward", "i"
+    compaction = kept.print_compaction("gl")
 
     def __init__(self, call: Call, config: ForwardConfig) -> None:
         super().__init__(call, config.groups, config.step)
@@ -61,20 +62,23 @@ class ForwardKernel(Kernel):
             self.pointers["OUT"] = tensors["OUT"]
             strides = (f"OUT_s{dim}" for dim in range(len(call.batch) + 1))
             self.scalars.update({name: call.scalars[name] // 8 for name in strides})  # so that stores can be wide
-        self.pointers.update({name: tensors[name] for name in ("O32", "MAX", "SUM", "LSE", "TOP") if name in tensors})
+        if "OUT" in self.tiles and "UNIT" in tensors:  # it passes through the output's buffer
+            self.tiles["KEPT"] = operand_tiles("KEPT", tensors["KEPT"], 64, value_width)
+        by_row = (name for name in (*kept.NAMES, "LSE", "TOP") if name in tensors and name not in self.tiles)
+        self.pointers.update({name: tensors[name] for name in by_row})
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
         self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions)
         self.fit(("fetch", "step", "item", "step", "fetch"))
 
     @property
     def rounding(self) -> str | None:
-        """PTX that rounds probabilities before they are summed, so that the weights behind O32 add up to 1.
+        """PTX that rounds probabilities before they are summed, so that the weights behind KEPT add up to 1.
 
         Otherwise an offset that the values share spoils the backward's delta.
         """
         attention = self.recipe.attention
         is_plain = self.recipe.weight == PROB and not (attention.dropout or attention.returns_lse)
-        return ROUND_PAIR[attention.value.dtype] if is_plain and "O32" in self.pointers else None
+        return ROUND_PAIR[attention.value.dtype] if is_plain and "KEPT" in self.call.tensors else None
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
@@ -88,11 +92,9 @@ class ForwardKernel(Kernel):
 
 def build_forward(call: Call, config: ForwardConfig) -> Run:
     kernel = ForwardKernel(call, config)
-    launch = kernel.launcher()
-    if not kernel.needs_counter:
-        return launch
-
-    def run(tensors: Tensors) -> None:
-        launch({**tensors, "NEXT": tensors["MAX"].new_zeros(1, dtype=torch.int32)})
-
-    return run
+    if not kernel.balanced:
+        return kernel.launcher()
+    counter, target = {"NEXT": [1]}, launch.Target(call.device, call.card, call.wide)
+    # It is not read where each program has at most one item.
+    first = launch.zeroed(counter, target) if kernel.needs_counter else Scratch(call.device, counter)
+    return launch.chain([first, kernel.launcher()])

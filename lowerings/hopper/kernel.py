@@ -118,7 +118,7 @@ class Kernel:
 
     @property
     def needs_counter(self) -> bool:
-        """Whether a launch needs NEXT, a zeroed integer."""
+        """Whether a launch reads NEXT, which must then be zero."""
         return self.balanced and self.items > self.call.processors
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -20,8 +20,8 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 
 from inductor_ext.lowerings import source
 from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, Tiles
-from inductor_ext.lowerings.launch import ELEMENTS
-from inductor_ext.lowerings.problem import Tensors
+from inductor_ext.lowerings.launch import ELEMENTS, starter
+from inductor_ext.lowerings.steps import Launch
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +76,8 @@ def compiled(
     return triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
 
 
-class Launcher:
-    """A kernel with everything fixed but its tensors' addresses. Its parameters are tiles, pointers, then integers."""
+class Launcher(Launch):
+    """The kernel's parameters are tiles, pointers, then integers."""
 
     def __init__(
         self,
@@ -96,17 +96,14 @@ class Launcher:
         aligned = [n for n, tensor in enumerate(pointers.values(), len(tiles)) if tensor.data_ptr() % ALIGNMENT == 0]
         self.kernel = compiled(text, entry, tuple(types), tuple(aligned), tuple(options.items()), device)
         self.grid, self._device = grid, device.index
-        self._pointers, self._scalars = list(pointers), list(scalars.values())
+        self.names, self._scalars = [*(each.tensor for each in tiles.values()), *pointers], list(scalars.values())
         encodings = zip(tiles.values(), self.kernel.metadata.tensordesc_meta, strict=True)
-        self._views = [(each.tensor, _View(each, encoding, device.index)) for each, encoding in encodings]
-        if device.type == "cuda":
-            self._run = without_encoding(self.kernel.run)  # loads the kernel, or raises if it does not fit
+        self._views = [_View(each, encoding, device.index) for each, encoding in encodings]
+        if device.type == "cuda":  # `run` loads the kernel, or raises if it does not fit
+            self._launch, self._fixed = starter(without_encoding(self.kernel.run), self.kernel)
 
-    def __call__(self, tensors: Tensors) -> None:
-        kernel, stream = self.kernel, torch._C._cuda_getCurrentRawStream(self._device)
-        arguments = [self.grid, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None]
-        for name, view in self._views:
-            arguments += _encoded(view, tensors[name].data_ptr())
-        # The counter is left out where each program has at most one item.
-        arguments += [tensors[name].data_ptr() if name in tensors else 0 for name in self._pointers]
-        self._run(*arguments, *self._scalars)
+    def start(self, addresses: Sequence[int]) -> None:
+        arguments = [self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(self._device), *self._fixed]
+        for encoded in map(_encoded, self._views, addresses):
+            arguments += encoded
+        self._launch(*arguments, *addresses[len(self._views) :], *self._scalars)

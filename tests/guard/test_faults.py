@@ -135,8 +135,20 @@ def test_a_more_exact_kernel_is_tried_first():
         rand(1, 2, 64, 16, dtype=BF16),
     )
     got = evaluate(compiled(fn, kernel="template"), args)
-    assert statuses() == ["fused"] and "for a more exact kernel: grad_query" in sites()[0].notes[0]
+    assert statuses() == ["fused"] and "for a more exact kernel: grad_query" in sites()[0].notes[-1]
     assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
+
+
+def test_a_kept_output_that_is_too_coarse_is_computed_again(plant):
+    plant(r"(?m)^( *multiples = multiples.*)$", r"\1 & -256")
+    args = rand(1, 1, 128, 64, dtype=BF16, std=0.5), *(rand(1, 1, 128, 64, dtype=BF16, mean=8) for _ in range(2))
+    fn = compiled(plain, kernel="template")
+    for _ in range(4):
+        got = evaluate(fn, args)
+    assert statuses() == ["fused"] and [note[:38] for note in sites()[0].notes] == [
+        "The backward computes the output again"
+    ]
+    assert_agrees(got, evaluate(plain, args), evaluate(plain, args, wide=True))
 
 
 def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
@@ -152,7 +164,7 @@ def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
 
 
 def test_a_nan_in_what_the_forward_saves(plant):
-    plant(r"(tl.store\(O32 \+ .*? dv, )out,", r"\1tl.where(i == 3, float('nan'), out),")
+    plant(r"(tl.store\(KEPT \+ .*? dv, )out,", r"\1tl.where(i == 3, float('nan'), out),")
     assert_rejected(plain, qkv(1, 2, 16, 16), "grad_")
 
 

@@ -62,8 +62,8 @@ def test_a_new_kernel_is_checked_on_its_first_call(checks, monkeypatch):
     real, launches = lowerings.Kernels.forward, []
     monkeypatch.setattr(lowerings.Kernels, "forward", lambda *args: launches.append(0) or real(*args))
     monkeypatch.setattr(lowerings.Kernels, "choice", lambda *args: len(launches))
-    fn(*args), fn(*args)
-    assert len(checks) == 3
+    fn(*args)
+    assert len(checks) == 2
 
 
 def test_zero_gradients_are_noted_and_tried_ever_less_often(checks):

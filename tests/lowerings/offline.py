@@ -43,7 +43,7 @@ def compile_site(site, capability, repairs=False):
         call = problem.backward_call(recipe, inputs, outputs.saved, site.gradients(), capability)
         names.append(planner.backward(call).name)
         if repairs:
-            backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulator=True)).build()
+            backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulator=32)).build()
     return names
 
 

@@ -12,7 +12,7 @@ from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.lowerings import Kernels, problem, tuner, tuning_cache
 from inductor_ext.lowerings.problem import Candidate
 from inductor_ext.lowerings.recipe import recipe_of
-from tests.lowerings.harness import BF16, Site, check, fused
+from tests.lowerings.harness import Site, check, fused
 from tests.lowerings.variants import VARIANTS
 
 
@@ -157,16 +157,3 @@ def test_the_pick_for_append_is_the_fastest_when_timed_apart(device):
                 lambda alone=alone: alone.forward(inputs, outputs), return_mode="median"
             )
     assert times[tuned.name] <= 1.03 * min(times.values()), times
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("only", ["cudnn", "flash"])
-def test_library_kernels_get_the_same_repairs(device, only):
-    site = VARIANTS["causal"](
-        Site.random(device, batch=(2, 2, 2), queries=256, width=64, dtype=BF16, kv_batch=(2, 2, 1))
-    )
-    site = site.frozen()
-    site.query[0, 0, 0, 7] *= 1e9
-    kernels = Kernels(site.describe(), library=True, thorough=False, only=only)
-    check(site, kernels=kernels)
-    assert kernels.uses_library

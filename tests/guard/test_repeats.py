@@ -1,0 +1,101 @@
+"""Repeated calls take a shortcut to the kernels, and must give what the long way gives."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext.runtime.launch import Launcher
+from inductor_ext.runtime.shortcut import Shortcut
+from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, plain, qkv, rand
+
+BF16 = torch.bfloat16
+# On a card: large enough for the Hopper kernels, whose backward sums dQ in the memory of what was saved.
+HEADS, LENGTH, WIDTH = (16, 1024, 128) if DEVICE == "cuda" else (2, 12, 16)
+LAST_BIT = {"rtol": 2**-7, "atol": 1e-4}  # sums by atomics have no fixed order
+
+
+@pytest.fixture
+def ways(monkeypatch):
+    """How each call of an op went."""
+    taken, short, long = [], Shortcut.__call__, Launcher.call
+    monkeypatch.setattr(Shortcut, "__call__", lambda *args: taken.append("short") or short(*args))
+    monkeypatch.setattr(Launcher, "call", lambda *args: taken.append("long") or long(*args))
+    return taken
+
+
+def agree(run, fn, args):
+    assert_agrees(evaluate(run, args), evaluate(fn, args), evaluate(fn, args, wide=True))
+
+
+def packed(x, keep):
+    q, k, v = (part.transpose(1, 2) for part in x.unbind(2))
+    return (q @ k.mT / 4).masked_fill(~keep[3:], -math.inf).softmax(-1) @ v
+
+
+def test_views_and_a_block_map_follow_new_tensors(ways):
+    run = compiled(packed)
+    for _ in range(4):
+        ways.clear()
+        keep = (torch.rand(LENGTH + 3, LENGTH, device=DEVICE) > 0.5).index_fill_(1, torch.tensor(0, device=DEVICE), 1)
+        agree(run, packed, (rand(2, LENGTH, 3, HEADS, WIDTH, dtype=BF16), keep))
+    assert_fused()
+    assert ways == ["short"] * 3
+
+
+def test_a_misaligned_operand_goes_the_long_way(ways):
+    run, args = compiled(plain), qkv(1, HEADS, LENGTH, WIDTH, dtype=BF16, grad=False)
+    for _ in range(3):
+        run(*args)
+    odd = rand(args[0].numel() + 1, dtype=BF16, grad=False)[1:].view_as(args[0])
+    agree(run, plain, (odd, *args[1:]))
+    assert_fused()
+    assert ways == ["long", "long", "short", "long"]
+
+
+def test_a_gradient_with_other_strides(ways):
+    run, args = compiled(plain), qkv(1, 2, 12, 16)
+    for _ in range(3):
+        evaluate(run, args)
+    assert ways[-2:] == ["short"] * 2
+    grad = rand(1, 2, 16, 12, grad=False).mT
+    torch.testing.assert_close(*(torch.autograd.grad(fn(*args), args, grad) for fn in (run, plain)))
+    assert_fused()
+
+
+@torch._functorch.config.patch(donated_buffer=False)  # or torch would refuse to retain
+def test_a_retained_graph_gives_its_gradients_again(ways):
+    run, args = compiled(plain), qkv(2, HEADS, LENGTH, WIDTH, dtype=BF16)
+    for _ in range(3):
+        want = evaluate(run, args)[1:]
+    out = run(*args)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    for retain in (True, True, True, False):
+        torch.testing.assert_close(list(torch.autograd.grad(out, args, grad, retain_graph=retain)), want, **LAST_BIT)
+    assert_fused()
+    assert ways[-2:] == ["short"] * 2
+
+
+def test_dropout_is_fresh_and_the_same_in_the_backward(ways):
+    run = compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v)
+    q, k, _ = qkv(1, 1, 16, 16, std=0.3)
+    eye, outputs = torch.eye(16, device=DEVICE)[None, None].requires_grad_(), []
+    for _ in range(4):
+        outputs.append(run(q, k, eye))
+        torch.testing.assert_close(torch.autograd.grad(outputs[-1], eye, eye)[0], outputs[-1].mT)
+    assert_fused()
+    assert ways[-4:] == ["short"] * 4 and not torch.equal(*outputs[-2:])
+
+
+@pytest.mark.gpu
+def test_a_step_needs_little_more_memory_than_its_results():
+    run, args = compiled(plain, kernel="template"), qkv(4, 16, 2048, 128, dtype=BF16)
+    grad = torch.randn_like(args[0])
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(run(*args), args, grad)
+    assert_fused()
+    # The output, its kept copy, three gradients, and a few numbers for each row.
+    assert torch.cuda.max_memory_allocated() - before < 5.2 * grad.nbytes
