@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import timing
-from benchmarks.bench import Job, Row, Unsupported, compiled, noting_sites
+from benchmarks.bench import Job, Row, Unsupported, compiled, noting_sites, op_host_us
 from benchmarks.card import Card
 from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS
@@ -98,6 +98,8 @@ class AttentionBench:
                 row["errors"] = self._errors(side)
             for name, step in steps.items():
                 row[f"{name}_host_us"] = timing.host_ms(step, calls=1 if self.job.tiny else 5) * 1e3
+                if side == "inductor_ext":
+                    row[f"{name}_ops_us"] = op_host_us(step, calls=1 if self.job.tiny else 25)
                 before, peak = timing.peak_mib(step)
                 row[f"{name}_mib"] = peak - before
                 row[f"{name}_ms"] = timing.replayed_ms(step, self.job.window_ms)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 
 import inductor_ext
+from benchmarks import timing
+from inductor_ext.runtime.fused import FusedSite
 
 Row = dict[str, Any]
 
@@ -43,6 +49,25 @@ def compiled(fn: Callable[..., Any], side: str) -> Callable[..., Any]:
     if side in ("inductor_ext", "sdpa_ext"):
         return torch.compile(fn, backend="inductor_ext", dynamic=False)
     return torch.compile(fn, dynamic=False, mode="max-autotune-no-cudagraphs" if side == "flex_tuned" else None)
+
+
+def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
+    """The median host time of each of our ops that the step calls. Autograd stays on this thread meanwhile."""
+    times: dict[str, list[float]] = defaultdict(list)
+
+    def timed(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = op(*arguments)
+            times[name].append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    ops = {name: timed(name, getattr(FusedSite, name)) for name in ("block_map", "forward", "backward")}
+    with mock.patch.multiple(FusedSite, **ops), torch.autograd.set_multithreading_enabled(False):  # type: ignore[call-overload]
+        timing.host_ms(step, calls)
+    return {name: statistics.median(each) * 1e6 for name, each in times.items()}
 
 
 @contextmanager

@@ -103,15 +103,19 @@ def _cost(title: str, case: Case) -> list[str]:
     best = case.get(best_rewrite(case, f"{name}_ms") or "", {})
     kernels = ", ".join(sorted({site["kernel"] for site in ours.get("sites", []) if site["kernel"]}))
     memory = [_cell(row, f"{name}_mib", ".0f") for row in (eager, best, ours)]
-    host = _cell(ours, "fwd_host_us", ".0f")
-    return [title, *memory, *map(_errors, (eager, best, ours)), host, _statuses(ours) or "–", kernels or "–"]
+    ops = ours.get("train_ops_us", {}) | ours.get("fwd_ops_us", {})
+    host = [
+        " / ".join(_cell(ops, op, ".0f") for op in ("block_map", "forward", "backward")),
+        _cell(ours, "fwd_host_us", ".0f"),
+    ]
+    return [title, *memory, *map(_errors, (eager, best, ours)), *host, _statuses(ours) or "–", kernels or "–"]
 
 
 def _costs(cases: dict[str, Case]) -> str:
     header = [f"{what}: {side}" for what in ("MiB", "Error") for side in ("eager", "rewrite", "ours")]
     return _table(
-        "Peak memory, error against float64 (output / worst gradient), and host time of a compiled forward call",
-        ["Workload", *header, "Host µs", "Sites", "Kernel"],
+        "Peak memory, error against float64 (output / worst gradient), and host time (block map / forward / backward)",
+        ["Workload", *header, "Host µs: ops", "Host µs: whole forward", "Sites", "Kernel"],
         [_cost(title, case) for title, case in cases.items()],
     )
 

@@ -114,14 +114,14 @@ def can_repair(call: Call) -> bool:
     return attention.key.spans == attention.value.spans and call.tensors["Q"].shape[:-2] == call.batch
 
 
-def build_repair(call: Call) -> Run:
+def build_repair(call: Call, keys_only: bool = False) -> Run:
     """Adds the hard rows' share to the gradients that a fast path has stored."""
     shared, tiles = shared_axes(call), {}
     members = math.prod(call.batch[axis] for axis in shared)
     for name, length, positions, wanted in (
         ("queries", call.queries, call.positions, ("DQ",)),
         ("keys", call.keys, call.positions // members, ("DK", "DV")),
-    ):
+    )[keys_only:]:
         tiling, targets = repair_tiling(call, name, length), tuple(x for x in wanted if x in call.tensors)
         variant = variant_for(call, f"backward_{name}", "repair", tiling, shared=shared, targets=targets)
         tiles[variant] = positions * ceil_div(length, tiling.outer)
@@ -130,6 +130,9 @@ def build_repair(call: Call) -> Run:
 
 def around_fast_path(call: Call, fast: Candidate) -> Candidate:
     """A backward that has only the fast path, between this template's preparation and its repair."""
+    if fast.keys_only:
+        passes = [pass_candidates(call, "queries")[0][0].build, fast.build, partial(build_repair, call, True)]
+        return Candidate(fast.name, lambda: launch.chain(launch.build_all(passes, call.device)), keys_only=True)
     stride, kept = sum_stride(call, fast.accumulator), call.tensors["KEPT"]
     fits = 4 * stride == kept.shape[-1] * kept.element_size()
     sums = Scratch(call.device, {"DQ32": (call.positions, call.queries, stride)}, spare="DQ32" if fits else None)

@@ -2,11 +2,12 @@
 
 A map has one record for each batch position along which the mask varies:
 row lists, then column lists, then states. A list is `[partial count, live count, partial blocks, full blocks, spare]`.
+After the records of a packed mask come its bits, as `[records, row blocks, key blocks, 128 rows, 4 words]`. Those of
+empty blocks may be unwritten.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 
@@ -18,7 +19,17 @@ from inductor_ext.lowerings import launch, source
 from inductor_ext.lowerings.masks import Mask
 from inductor_ext.lowerings.plans import Plans, layout, on_device
 from inductor_ext.lowerings.printer import BLOCK, Dialect
-from inductor_ext.lowerings.problem import Card, Run, Tensors, card_of, ceil_div, common_scalars, is_wide, record_size
+from inductor_ext.lowerings.problem import (
+    Card,
+    Run,
+    Tensors,
+    card_of,
+    ceil_div,
+    common_scalars,
+    is_wide,
+    record_size,
+    records,
+)
 from inductor_ext.lowerings.ranges import MapCode, is_dense, loads_of
 from inductor_ext.lowerings.recipe import recipe_of
 from inductor_ext.lowerings.steps import Job, job_of
@@ -32,7 +43,11 @@ def mask_of(attention: Attention) -> Mask | None:
 
 
 def block_map_size(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> int:
-    return math.prod(batch[axis] for axis in mask.axes) * record_size(queries, keys)
+    return records(mask, batch) * (record_size(queries, keys) + mask.packed * _bit_words(queries, keys))
+
+
+def _bit_words(queries: int, keys: int) -> int:
+    return ceil_div(queries, BLOCK) * ceil_div(keys, BLOCK) * (BLOCK * BLOCK // 32)
 
 
 def _group(mask: Mask) -> int:
@@ -61,13 +76,13 @@ def plan(
     device = tensors["MAP"].device
     scalars = common_scalars(loads_of(mask), tensors, params, batch, queries, keys)
     target = launch.Target(device, card, is_wide(tensors, params, queries, keys, *batch), vector_keys=True)
-    records, rows, cols = math.prod(batch[axis] for axis in mask.axes), ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
+    count, rows, cols = records(mask, batch), ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
     groups = rows * ceil_div(cols, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if programs are few.
-    warps = 1 if not is_dense(mask) and records * groups >= 32 * card.processors else 4
-    states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide), warps)
+    warps = 1 if not is_dense(mask) and count * groups >= 32 * card.processors else 4
+    states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide, streaming=True), warps)
     kernels = ((states, groups), (_lists_kernel(), rows + cols))
-    builders = [partial(launch.bind, kernel, records * each, tensors, scalars, target) for kernel, each in kernels]
+    builders = [partial(launch.bind, kernel, count * each, tensors, scalars, target) for kernel, each in kernels]
     return launch.chain(launch.build_all(builders, device))
 
 
@@ -106,10 +121,12 @@ def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: 
     return job_of([run], named) if run else None
 
 
-def states_of(block_map: Tensor, queries: int, keys: int) -> Tensor:
+def states_of(block_map: Tensor, queries: int, keys: int, packed: bool = False) -> Tensor:
     """`[records, row blocks, key blocks]`: 0 for empty, 1 for partial, 2 for full."""
     rows, cols = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
-    return block_map.view(-1, record_size(queries, keys))[:, -rows * cols :].view(-1, rows, cols)
+    size = record_size(queries, keys)
+    count = len(block_map) // (size + packed * _bit_words(queries, keys))
+    return block_map[: count * size].view(count, size)[:, -rows * cols :].view(-1, rows, cols)
 
 
 def band_states(low: int, high: int, queries: int, keys: int) -> Tensor:

@@ -170,7 +170,7 @@ class Kernels:
         if not (queries and keys and all(inputs.batch)):
             return {}, []
         if self.recipe.mask is not None and inputs.block_map is not None:
-            return block_map.describe(block_map.states_of(inputs.block_map, queries, keys))
+            return block_map.describe(block_map.states_of(inputs.block_map, queries, keys, self.recipe.mask.packed))
         low, high = problem.band_limits(self.recipe, inputs.params, queries, keys)
         return block_map.describe(block_map.band_states(low, high, queries, keys))
 

@@ -31,6 +31,7 @@ class Mask:
     dtypes: tuple[torch.dtype, ...]  # of the tensors that these read, in their own numbering
     batch_rank: int
     slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.captured`
+    packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
 
     @cached_property
     def per_head(self) -> bool:

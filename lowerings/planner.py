@@ -120,7 +120,10 @@ class Planner:
             del plan.steps[1:]
         join = partial(backward.joined, call)
         portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
-        candidates, spares = self._line_up(hopper, portable, spares, work(call) < SMALL_WORK)
+        # The kernel for wide heads has few registers to spare for a bias or for dropout.
+        has_extras = bool(call.recipe.slots("full") or call.recipe.attention.dropout)
+        is_cramped = has_extras and any(x.keys_only for x in hopper)
+        candidates, spares = self._line_up(hopper, portable, spares, is_cramped or work(call) < SMALL_WORK)
         chosen = self._add(plan, call, "backward", [*candidates, *stock], spares)
         plan.name = chosen.name
         for slot in call.recipe.tile_slots:

@@ -44,6 +44,7 @@ class Dialect:
     interpreted: bool = False
     wide: bool = False
     fast_tanh: bool = False
+    streaming: bool = False  # tiles that are loaded should not push the operands out of the L2 cache
 
     def assembly(self, text: str, constraints: str, args: Sequence[str]) -> str:
         """PTX with a float32 result."""
@@ -297,4 +298,5 @@ class Printer:
     def _load(self, node: Expr) -> str:
         pointer, real = self.address(node, f"T{node.value}")
         mask = f", mask={real}, other=0" if real else ""
+        mask += ', eviction_policy="evict_first"' if self.dialect.streaming and _is_tile(node) else ""
         return self.held(f"{self.dialect.ns}.load({pointer}{mask})", self.dtypes[node.value])

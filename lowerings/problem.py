@@ -35,6 +35,7 @@ class Candidate:
     accumulator: int = 0
     # The slot of a bias whose gradient a backward adds to PAIRS32, a zeroed float32 tensor of the bias's shape.
     pair_slot: int | None = None
+    keys_only: bool = False  # a backward that leaves dQ to the portable template
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,10 @@ def record_size(queries: int, keys: int) -> int:
     """Entries of a block map for one position of its mask: row lists, column lists and states."""
     rows, cols = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
     return 3 * (rows * cols + rows + cols)
+
+
+def records(mask: Mask, batch: Sequence[int]) -> int:
+    return math.prod(batch[axis] for axis in mask.axes)
 
 
 def strides(name: str, tensor: Tensor) -> dict[str, int]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr
+from inductor_ext.ir.expr import BOOL, INT, index
 from inductor_ext.lowerings import algebra, masks
 
 LOG2E = math.log2(math.e)
@@ -24,6 +25,7 @@ class Recipe:
     attention: Attention
     exact: bool
     # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
+    # With a packed mask there is also "packed": the fast form, which reads the variable `bit` in place of the mask.
     logits: dict[str, Expr]
     # At most one of these is set.
     mask: masks.Mask | None = None
@@ -146,4 +148,18 @@ def _recipe(attention: Attention, exact: bool) -> Recipe:
         return Recipe(attention, exact, logits)
     band = masks.band_of(split)
     limit = masks.SOFT_SCORE / abs(algebra.scaled_score(fast)[1]) if soft else None
-    return Recipe(attention, exact, logits, None if band else masks.mask_from(attention, split), band, limit)
+    mask = None if band else masks.mask_from(attention, split)
+    if mask and (packed := _with_bits(fast, split, mask)):
+        logits["packed"], mask = packed, replace(mask, packed=True)
+    return Recipe(attention, exact, logits, mask, band, limit)
+
+
+def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:
+    """The score in terms of `bit`, if its mask is one condition on a stored tensor that is no smaller than the bits."""
+    needed = {"i", "j", *(f"b{axis}" for axis in mask.axes)}
+    stored = {node for node in split.clear.walk() if node.op == "load" and needed <= set(direct_axes(node) or ())}
+    if not stored or mask.per_head:
+        return None
+    is_clear = Expr("ne", BOOL, (Expr("score", INT, value="bit"), index(0)))
+    packed = algebra.substitute(score, {split.clear: is_clear, algebra.negate(split.clear): algebra.negate(is_clear)})
+    return packed if stored.isdisjoint(packed.walk()) else None

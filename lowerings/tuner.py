@@ -49,7 +49,7 @@ def can_time(call: Call) -> bool:
 def density(call: Call) -> tuple[int, int]:
     """The shares of live and of partial blocks, in quarters. Waits for the device."""
     if call.recipe.mask:
-        states = block_map.states_of(call.tensors["MAP"], call.queries, call.keys).cpu()
+        states = block_map.states_of(call.tensors["MAP"], call.queries, call.keys, call.recipe.mask.packed).cpu()
     else:
         states = block_map.band_states(call.scalars["LOW"], call.scalars["HIGH"], call.queries, call.keys)
     live, partial = int((states > 0).sum()), int((states == 1).sum())

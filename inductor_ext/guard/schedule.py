@@ -4,26 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable
-from types import FrameType
 
 import sympy
 import torch
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+from inductor_ext.guard.callers import Callers
+
 _MAX_LAYERS = 4096
 # Checks in a row that may tell nothing, as while a loss scale settles, before they are spaced out.
 _FREE_TRIES = 16
-
-
-def _calling_modules() -> Hashable:
-    """Layers that share one compiled graph differ in these."""
-    modules = []
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            modules.append(id(frame.f_locals["self"]))
-        frame = frame.f_back
-    return tuple(modules)
 
 
 def backward_pass() -> int:
@@ -53,6 +42,7 @@ class Schedule:
         # Layers that are no modules look like successive steps. A prime interval reaches each of them in turn.
         self.interval = int(sympy.prevprime(every + 1)) if every > 100 else every or sys.maxsize
         self.step = 0
+        self._callers = Callers()
         self._steps: dict[Hashable, int] = {}
         self._due: dict[Hashable, int] = {}
         self._seen: set[Hashable] = set()
@@ -78,7 +68,7 @@ class Schedule:
         if len(self._steps) > _MAX_LAYERS:  # modules that are made anew for each call
             self._steps.clear()
             self._due.clear()
-        layer = _calling_modules()
+        layer = self._callers()
         self.step = self._steps[layer] = self._steps.get(layer, 0) + 1
         return layer
 

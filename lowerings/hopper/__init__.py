@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from inductor_ext.lowerings.hopper import launch
-from inductor_ext.lowerings.hopper.backward import backward_configs, build_backward, first_columns
+from inductor_ext.lowerings.hopper.backward import backward_configs, backward_width, build_backward, first_columns
 from inductor_ext.lowerings.hopper.eligibility import why_not_backward, why_not_forward
 from inductor_ext.lowerings.hopper.forward import build_forward, forward_configs
+from inductor_ext.lowerings.hopper.keys import build_keys
 from inductor_ext.lowerings.problem import Call, Candidate
 
 __all__ = ["backward_candidates", "clear_caches", "forward_candidates", "why_not_backward", "why_not_forward"]
@@ -22,6 +23,8 @@ def forward_candidates(call: Call) -> list[Candidate]:
 def backward_candidates(call: Call) -> list[Candidate]:
     if why_not_backward(call):
         return []
+    if backward_width(call) > 128:
+        return [Candidate("hopper 64x64 keys", partial(build_keys, call), keys_only=True)]
     columns = first_columns(call) if "DQ" in call.tensors else 0
     return [
         Candidate(config.name, partial(build_backward, call, config), columns, config.pair_slot)

@@ -51,8 +51,8 @@ def why_not_backward(call: Call) -> str | None:
     attention = call.recipe.attention
     if call.deterministic:
         return "its sums have no fixed order, and deterministic algorithms are on"
-    if max(attention.query.width, attention.value.width) > 128:
-        return "a head size is above 128"
+    if max(attention.query.width, attention.value.width) > 128 and not {"DK", "DV"} & call.tensors.keys():
+        return "a head size is above 128, and neither the key nor the value needs a gradient"
     if attention.key.spans != attention.value.spans or tuple(call.tensors["Q"].shape[:-2]) != call.batch:
         return "the query is shared along a batch axis, or the key and the value are shared along different ones"
     if call.recipe.row_slots:

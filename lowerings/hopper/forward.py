@@ -8,9 +8,11 @@ from inductor_ext.ir import PROB
 from inductor_ext.lowerings import kept, launch
 from inductor_ext.lowerings.hopper.kernel import Kernel, Stages
 from inductor_ext.lowerings.hopper.tiles import operand_tiles, padded_width
-from inductor_ext.lowerings.problem import Call, Run, ceil_div
+from inductor_ext.lowerings.problem import Call, Run, ceil_div, record_size, records
 from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.variant import ROUND_PAIR
+
+SHORT = 1024  # queries
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
             configs, count = [ForwardConfig(3, 128), *configs], 2
     if 64 < width <= 128 and not call.recipe.slots("full") and ForwardKernel(call, configs[0]).lacks_room:
         count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
+    if 64 < width <= 128 and call.recipe.band is not None and call.queries <= SHORT:
+        count = 2  # a shorter step wastes less along the diagonal
     configs.sort(key=lambda config: ForwardKernel(call, config).lacks_room)
     return configs if call.thorough else configs[:count]
 
@@ -45,7 +49,11 @@ class ForwardKernel(Kernel):
     compaction = kept.print_compaction("gl")
 
     def __init__(self, call: Call, config: ForwardConfig) -> None:
+        mask = call.recipe.mask
+        self.edge = "packed" if mask and mask.packed else "partial"
         super().__init__(call, config.groups, config.step)
+        if mask and mask.packed:
+            self.scalars["BITS"] = records(mask, call.batch) * record_size(call.queries, call.keys)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.groups]
         self.ragged = call.keys % (128 if self.listed else self.step) != 0
         tensors = call.tensors
@@ -56,14 +64,11 @@ class ForwardKernel(Kernel):
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
-        if value_width <= 128:
-            self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
-        else:  # no room to stage it
-            self.pointers["OUT"] = tensors["OUT"]
-            strides = (f"OUT_s{dim}" for dim in range(len(call.batch) + 1))
-            self.scalars.update({name: call.scalars[name] // 8 for name in strides})  # so that stores can be wide
-        if "OUT" in self.tiles and "UNIT" in tensors:  # it passes through the output's buffer
-            self.tiles["KEPT"] = operand_tiles("KEPT", tensors["KEPT"], 64, value_width)
+        for name in ("OUT", "KEPT") if "UNIT" in tensors else ("OUT",):
+            if value_width <= 128:  # both pass through one buffer
+                self.tiles[name] = operand_tiles(name, tensors[name], 64, value_width)
+            else:
+                self.store_directly(name)
         by_row = (name for name in (*kept.NAMES, "LSE", "TOP") if name in tensors and name not in self.tiles)
         self.pointers.update({name: tensors[name] for name in by_row})
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from inductor_ext.lowerings.hopper.fetch import Fetch, fetch_of
 from inductor_ext.lowerings.hopper.launch import Launcher
-from inductor_ext.lowerings.hopper.tiles import Tiles
+from inductor_ext.lowerings.hopper.tiles import Tiles, strides_of
 from inductor_ext.lowerings.problem import Call
 from inductor_ext.lowerings.recipe import LOG2E
 from inductor_ext.lowerings.tile_code import Tile, TileCode
@@ -60,9 +60,10 @@ class Kernel:
     outer: str
     registers: tuple[int, int]  # per thread, of a consumer and of the loader
     log2e = LOG2E
+    edge = "partial"  # the kind of logits in partial steps
     shares = False  # whether an item runs over several positions of the fastest batch axis
 
-    def __init__(self, call: Call, groups: int, step: int) -> None:
+    def __init__(self, call: Call, groups: int, step: int, readers: int | None = None) -> None:
         self.call, self.recipe, self.groups, self.step = call, call.recipe, groups, step
         self.inner = "j" if self.outer == "i" else "i"
         self.listed = self.recipe.mask is not None
@@ -71,7 +72,8 @@ class Kernel:
         self.scalars = {name: call.scalars[name] for name in ("NQ", "NK", "LOW", "HIGH")}
         self.scalars.update({f"B{axis}": size for axis, size in enumerate(call.batch)})
         self.ticket = ["tile", "first", "count", *(f"b{axis}" for axis in range(len(call.batch)))]
-        found = (fetch_of(call, slot, self.inner, step, groups) for slot in self.recipe.slots("partial"))
+        self.readers = readers or groups  # the groups that read captured tensors
+        found = (fetch_of(call, slot, self.inner, step, self.readers) for slot in self.recipe.slots(self.edge))
         self._fetches = [fetch for fetch in found if fetch]
         self.stages = Stages()
 
@@ -83,6 +85,11 @@ class Kernel:
                 self.pointers[name] = self.call.tensors[name]
             else:
                 self.scalars[name] = self.call.scalars[name]
+
+    def store_directly(self, name: str) -> None:
+        """Pass what the templates' `store_rows` needs."""
+        self.pointers[name] = tensor = self.call.tensors[name]
+        self.scalars.update({f"{name}_s{dim}": step // 8 for dim, step in enumerate(strides_of(tensor)[:-1])})
 
     def schedule(self, tiles: int, positions: int) -> None:
         """Items that differ in length are handed out by a counter, in sections long enough to even out."""
@@ -151,7 +158,7 @@ class Kernel:
 
     def fetches(self, kind: str) -> list[Fetch]:
         """Without a block map the loader does not know a step's kind, so it brings everything."""
-        slots = self.recipe.slots(kind if self.listed else "partial")
+        slots = self.recipe.slots("full" if self.listed and kind == "full" else self.edge)
         return [fetch for fetch in self._fetches if fetch.slot in slots]
 
     def fetch_bytes(self, kind: str) -> int:
@@ -164,7 +171,8 @@ class Kernel:
 
     def tile(self, kind: str, fetched: bool = True) -> Tile:
         """A fresh scope for one place in the source. Only partial steps cross an edge."""
-        tile = self.code.tile(kind, self._inner_ok if kind == "partial" else None)
+        tile = self.code.tile(self.edge, self._inner_ok) if kind == "partial" else self.code.tile(kind)
+        tile.printer.sizes["bit"] = 2**25
         for fetch in self.fetches(kind) if fetched else ():
             held = tile.printer.held(f"raw{fetch.slot}", fetch.tiles.dtype)
             tile.printer.names[self.recipe.loads[fetch.slot]] = held

@@ -111,6 +111,20 @@ def to_half(values, dtype: gl.constexpr):
         return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [values], gl.float16, True, 2)
 
 
+@gluon.constexpr_function
+def _in_fours(width):
+    """An accumulator's layout, but with four neighbouring columns in each thread where that has two."""
+    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    registers, lanes = [*columns[:2], [8, 0], *columns[4:]], [columns[3], columns[2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.jit
+def with_whole_vectors(values):
+    """The same 16-bit tile, after shuffles that let stores fill whole sectors. Longer runs would take shared memory."""
+    return gl.convert_layout(values, _in_fours(values.shape[1]))
+
+
 @gluon.jit
 def pinned(values):
     """The same floats. LLVM cannot move what is computed from them above this point."""

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import inductor_ext
 from inductor_ext import lowerings
 from inductor_ext.guard import compare
+from inductor_ext.guard.callers import Callers
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
 
 
@@ -54,6 +55,21 @@ def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     count = 2 if recompute == "reentrant" else 1
     assert_fused(count)
     assert counts == [[4 * count, 4], [0, 0], [0, 0], [4 * count, 4], [0, 0]]
+
+
+def test_callers_are_told_apart_wherever_they_lie_on_the_stack():
+    class Calls(torch.nn.Module):
+        def forward(self, then):
+            return then()
+
+    def deep(count, then):
+        return deep(count - 1, then) if count else then()
+
+    callers, a, b = Callers(), Calls(), Calls()
+    ask = lambda: callers()  # noqa: E731
+    for _ in range(2):
+        assert [a(ask), b(ask), ask(), deep(3, ask)] == [(id(a),), (id(b),), (), ()]
+        assert [a(lambda: b(ask)), deep(9, lambda: b(ask)), b(ask)] == [(id(b), id(a)), (id(b),), (id(b),)]
 
 
 def test_a_new_kernel_is_checked_on_its_first_call(checks, monkeypatch):

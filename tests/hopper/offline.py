@@ -8,13 +8,14 @@ import re
 
 from triton import knobs
 
-from inductor_ext.lowerings.hopper.backward import BackwardKernel, backward_configs
+from inductor_ext.lowerings.hopper.backward import BackwardKernel, backward_configs, backward_width
 from inductor_ext.lowerings.hopper.forward import ForwardKernel, forward_configs
+from inductor_ext.lowerings.hopper.keys import KeysKernel
 from tests.hopper.sites import calls, make_site
 from tests.lowerings.harness import FP16
 
 SITES = {
-    "causal": lambda: make_site("causal", queries=256, keys=256, width=128),
+    "causal": lambda: make_site("causal_buffer", queries=256, keys=256, width=128),
     "dense": lambda: make_site("dense", width=64, dtype=FP16),
     "padding_dropout": lambda: make_site("padding_dropout"),
     "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
@@ -42,7 +43,8 @@ if __name__ == "__main__":
     for name, make in SITES.items():
         forward, backward = calls(make())
         found[f"{name} forward"] = inspect(ForwardKernel(forward, forward_configs(forward)[0]))
-        if forward.recipe.attention.query.width <= 128:
-            found[f"{name} backward"] = inspect(BackwardKernel(backward, backward_configs(backward)[0]))
+        is_wide = backward_width(backward) > 128
+        kernel = KeysKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])
+        found[f"{name} backward"] = inspect(kernel)
     print(json.dumps(found), flush=True)
     os._exit(0)  # newer Tritons list their bindings' leaks at exit

@@ -24,7 +24,7 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout.splitlines()[-1])
 
-    assert len(kernels) == 11
+    assert len(kernels) == 12
     for name, kernel in kernels.items():
         assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name
         assert kernel["products"] > 0, name

@@ -16,8 +16,8 @@ from inductor_ext.lowerings import hopper, problem
 from inductor_ext.lowerings.hopper.backward import BackwardConfig
 from inductor_ext.lowerings.hopper.forward import ForwardConfig
 from tests.hopper.sites import check_on_hopper, make_site
-from tests.lowerings.harness import BF16, FP16, error, fused, plain
-from tests.lowerings.variants import VARIANTS
+from tests.lowerings.harness import B0, BF16, COL, FP16, ROW, error, fused, plain
+from tests.lowerings.variants import VARIANTS, keep_only
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]
@@ -75,11 +75,12 @@ def test_a_shared_bias_gets_its_gradient_in_the_same_pass(name, width):
     assert passes.keys() == {"forward", "backward"} and passes["backward"].endswith("with bias")
 
 
-def test_grouped_heads_whole_and_split(use_processors):
+@pytest.mark.parametrize("width", [128, 256])
+def test_grouped_heads_whole_and_split(use_processors, width):
     for processors in (1, 5, 132):
         use_processors(processors)
         lowerings.clear_caches()
-        check_on_hopper(make_site("additive_causal", "cuda", batch=(2, 4), kv_batch=(2, 1), width=128))
+        check_on_hopper(make_site("additive_causal", "cuda", batch=(2, 4), kv_batch=(2, 1), width=width))
 
 
 def test_lengths_around_the_tiles_edges():
@@ -87,9 +88,30 @@ def test_lengths_around_the_tiles_edges():
         check_on_hopper(make_site("causal", "cuda", queries=queries, keys=keys, width=24, value_width=48))
 
 
-@pytest.mark.parametrize(("width", "value_width"), [(256, 256), (192, 128)])
-def test_large_heads(width, value_width):
-    check_on_hopper(make_site("left_padding", "cuda", width=width, value_width=value_width).frozen())
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("left_padding", {}),
+        ("dense", {"queries": 64, "keys": 128, "dtype": FP16}),
+        ("offset_window", {"width": 192, "value_width": 128}),
+        ("top_k", {"width": 24, "value_width": 200}),
+        ("softcap", {"queries": 512, "keys": 512, "kv_batch": (2, 1)}),
+        ("padding_dropout", {"width": 160}),
+        ("learned_bias", {}),
+        ("causal_buffer", {"queries": 401, "keys": 523}),
+    ],
+)
+def test_large_heads(name, sizes):
+    check_on_hopper(make_site(name, "cuda", **{"width": 256, **sizes}))
+
+
+@pytest.mark.parametrize(("width", "queries", "keys"), [(128, 512, 512), (64, 333, 401)])
+def test_a_stored_mask_is_read_as_bits(width, queries, keys):
+    site = make_site("dense", "cuda", queries=queries, keys=keys, width=width)
+    keep = torch.rand(2, queries, keys, device="cuda") > 0.5
+    keep[0, :128], keep[1, :, 128:256], keep[1, 200] = True, False, False
+    keep_only(site, site.read(keep, B0, ROW, COL), fill=-1e9)
+    assert check_on_hopper(site).recipe.mask.packed
 
 
 def test_operands_cut_from_one_projection():
@@ -162,6 +184,8 @@ from tests.lowerings.harness import fused
 site = make_site("bias_under_padding", "cuda", batch=(4, 2), queries=150, keys=200, width=40, kv_batch=(4, 1))
 assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
 site = make_site("top_k", "cuda", queries=150, keys=203, width=104)
+assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
+site = make_site("causal_buffer", "cuda", queries=150, keys=203, width=136)
 assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
 """
 

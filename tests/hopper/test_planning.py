@@ -47,7 +47,6 @@ def test_calls_left_to_the_portable_kernels(make, reason):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: make_site("dense", width=256), "above 128"),
         (lambda: make_site("head_mask"), "needs a gradient"),
         (lambda: with_query(lambda q: q[:1]), "query is shared"),
     ],

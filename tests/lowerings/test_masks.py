@@ -107,7 +107,7 @@ def test_maps_are_exact_and_their_lists_agree(terms):
         keep = (op.and_ if keep.op == "load" else join)(keep, atom(site, n))
     keep_only(site, keep)
     found = site.inputs().block_map
-    states = block_map.states_of(found, 256, 300)
+    states = block_map.states_of(found, 256, 300, lowerings.mask_of(site.describe()).packed)
     assert torch.equal(states.long(), true_states(site).long())
     rows = states[0].clone()
     rows[:, -1].clamp_(max=1)  # a ragged block is never listed as full
@@ -115,6 +115,18 @@ def test_maps_are_exact_and_their_lists_agree(terms):
     for line, listed in zip([*rows, *states[0].t()], lists, strict=True):
         partial, full = ((line == state).nonzero()[:, 0].tolist() for state in (1, 2))
         assert listed[: 2 + len(partial + full)].tolist() == [len(partial), len(partial + full), *partial, *full]
+
+
+def test_a_stored_condition_is_packed_into_bits(device):
+    site = Site.random(device, batch=(2, 1), queries=130, keys=200)
+    keep = torch.rand(2, 130, 200, device=device) > 0.5
+    keep[0, :128, :128] = True
+    keep_only(site, op.ne(site.read(keep.float(), B0, ROW, COL), 0.0))
+    found = site.inputs().block_map
+    words = found[-2 * 4 * 512 :].view(2, 2, 2, 128, 4, 1)
+    bits = (words >> torch.arange(32, device=device) & 1).transpose(2, 3).reshape(2, 256, 256)
+    assert torch.equal(bits[:, :130, :200].bool(), keep)
+    assert block_map.states_of(found, 130, 200, packed=True).flatten().tolist() == [2] + [1] * 7
 
 
 def test_pictures_of_long_sequences_are_scaled_down():
