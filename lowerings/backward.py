@@ -131,7 +131,11 @@ def build_repair(call: Call, keys_only: bool = False) -> Run:
 def around_fast_path(call: Call, fast: Candidate) -> Candidate:
     """A backward that has only the fast path, between this template's preparation and its repair."""
     if fast.keys_only:
-        passes = [pass_candidates(call, "queries")[0][0].build, fast.build, partial(build_repair, call, True)]
+        passes: list[Callable[[], Run]] = [
+            pass_candidates(call, "queries")[0][0].build,
+            fast.build,
+            partial(build_repair, call, True),
+        ]
         return Candidate(fast.name, lambda: launch.chain(launch.build_all(passes, call.device)), keys_only=True)
     stride, kept = sum_stride(call, fast.accumulator), call.tensors["KEPT"]
     fits = 4 * stride == kept.shape[-1] * kept.element_size()

@@ -43,7 +43,7 @@ class OverKeys(Kernel):
         self.scalars["SHARE"] = share
         self.accumulates = share < math.prod(size for size, spanned in zip(call.batch, spans) if not spanned)
         self.schedule(ceil_div(call.keys, self.keys), call.positions // share)
-        wanted = [name for name in ("DK", "DV") if name in call.tensors]
+        wanted: list[str] = [name for name in ("DK", "DV") if name in call.tensors]
         self.pointers.update({f"{name}32": scratch(torch.float32) for name in wanted if self.accumulates})
         return [] if self.accumulates else wanted
 
