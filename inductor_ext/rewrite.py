@@ -137,10 +137,7 @@ def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list
     tensors, sizes = splicer.arguments(described)
     binding, device, seed, blocks = described.binding, value(described.result).device, None, None
     if described.dropout is not None:
-        # Drawn in the graph, so that it follows the generator under checkpointing and CUDA graphs.
-        seed = splicer.once(
-            (described.dropout, "seed"), lambda: splicer.call(torch.randint, 2**62, (1,), device=device)
-        )
+        seed = splicer.once((described.dropout, "seed"), lambda: _draw_seed(splicer, device))
     if fused.mask is not None:
         uses = [binding.captured[slot] for slot in fused.mask.slots]
         read = [tensors[use.leaf] for use in uses]
@@ -150,6 +147,13 @@ def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list
         )
     results = splicer.call(ops.attention, fused.site.id, tensors, sizes, seed, blocks)
     return [splicer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
+
+
+def _draw_seed(splicer: Splicer, device: torch.device) -> fx.Node:
+    """In the graph, so that it follows the generator under checkpointing and CUDA graphs."""
+    seed = splicer.call(torch.randint, 2**62, (1,), device=device)
+    # Ranks that were seeded alike must not drop the same weights of different heads.
+    return seed if splicer.spread is None else splicer.call(operator.add, seed, splicer.spread.position)
 
 
 def _operands(described: Described) -> dict[str, str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from inductor_ext.patterns import layout, paths
+from inductor_ext.patterns import layout, paths, sharded
 from inductor_ext.patterns.anchors import Anchor, find_anchors
 from inductor_ext.patterns.decline import Decline, failure
 from inductor_ext.patterns.describe import Described, describe
@@ -101,6 +101,7 @@ def _any_batched(products: list[fx.Node]) -> bool:
 
 def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken: _Taken) -> list[Finding]:
     try:
+        _require_one_rank(shadow, anchors, product)
         terms = [(anchor, path) for anchor in anchors for path in paths.weight_paths(anchor.probs, product)]
         everyone = frozenset().union(*(path for _, path in terms))
         described = [_match_one(shadow, anchor, product, path, everyone, taken) for anchor, path in terms]
@@ -109,6 +110,13 @@ def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken:
     except Exception as error:
         return [_finding(each, declined=failure(error)) for each in anchors if _looks_like_attention(each, product)]
     return [_finding(anchor, each) for (anchor, _), each in zip(terms, described, strict=True)]
+
+
+def _require_one_rank(shadow: Shadow, anchors: list[Anchor], product: fx.Node) -> None:
+    for anchor in anchors if shadow.exchanging else ():
+        for node in in_order(paths.between(paths.score_products(anchor)[0], product)):
+            if origin(node) in shadow.exchanging:
+                raise sharded.exchanges(call_name(origin(node)), node)
 
 
 def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:

@@ -13,10 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.utils._pytree import tree_leaves, tree_map
 
 from inductor_ext.ir import program
+from inductor_ext.patterns import sharded
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.recorder import Recorder
 from inductor_ext.patterns.shadow import value
+from inductor_ext.patterns.source import call_name
 from inductor_ext.patterns.symbolic import surely
 
 aten = torch.ops.aten
@@ -104,7 +108,7 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     options = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
-    example = recorder.origin.meta["example_value"]
+    example = sharded.local(recorder.origin.meta["example_value"])
     if not isinstance(example, Tensor):
         with recorder.paused():
             example = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
@@ -245,6 +249,19 @@ def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, 
 
     x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
     return residual(x, second_norm, lambda x: F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down))
+
+
+def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    """One of the functions above, for a call on DTensors."""
+    example = recorder.origin.meta["example_value"]
+    if function is sdpa:
+        args, kwargs = tree_map(lambda each: sharded.shard_for_attention(each, example), (args, kwargs))
+    elif not sharded.is_dtensor(example) or "dropout" not in call_name(recorder.origin):
+        raise Decline("it is given DTensors", advice="call scaled_dot_product_attention, or pass local tensors")
+    elif any(sharded.placements(each) not in ((), example.placements) for each in tree_leaves((args, kwargs))):
+        raise sharded.exchanges("dropout")
+    args, kwargs = tree_map(sharded.local, (args, kwargs))
+    return sharded.placed_like(example, function(recorder, *args, **kwargs))
 
 
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {

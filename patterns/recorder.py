@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.patterns import sharded
 from inductor_ext.patterns.shadow import Shadow, Value, Write, is_tensor, opaque, python_number, time, value
 from inductor_ext.patterns.symbolic import surely
 
@@ -127,6 +128,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(map(sharded.is_dtensor_type, types)):
+            return NotImplemented  # DTensor comes back with the operations on this rank's shards
         if self._paused or op.namespace == "prim":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
@@ -140,11 +143,16 @@ class Recorder(TorchDispatchMode):
                     return respelled
         nodes, keywords = tree_map_only(Tensor, self.operand, (args, kwargs))
         result = op(*args, **kwargs)
-        if op._schema.is_mutable:
+        if op.namespace in sharded.COLLECTIVES:
+            self.shadow.exchanging.add(self.origin)
+            for part in tree_leaves(result):
+                if isinstance(part, Tensor):
+                    self.bind(part, opaque, tree_leaves((nodes, keywords)))
+        elif op._schema.is_mutable:
             self._record_write(op, args, kwargs, nodes, keywords, result)
         elif isinstance(result, Tensor):
             self._record(op, nodes, keywords, result)
-        elif op.overloadpacket in (aten.split, aten.split_with_sizes, aten.unbind):
+        elif op.overloadpacket in (aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
             self._record_parts(op, nodes, keywords, result)
         elif isinstance(result, (tuple, list)):
             whole = self.shadow.add(op, nodes, keywords, self.origin, None)

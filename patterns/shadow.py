@@ -61,11 +61,13 @@ class Shadow:
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
     transformed: set[fx.Node] = field(default_factory=set)  # calls under vmap, grad or jvp
+    exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
     count: int = 0
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, origin: fx.Node, tensor: Value | None) -> fx.Node:
         self.count += 1
-        node = self.module.graph.create_node("call_function", target, tuple(args), kwargs, name=f"v{self.count}")
+        node = self.module.graph.create_node("call_function", target, name=f"v{self.count}")
+        node.args, node.kwargs = tuple(args), kwargs  # apart, since `create_node` warns of symbolic sizes
         node.meta.update(origin=origin, time=self.count, value=tensor)
         return node
 

@@ -13,6 +13,7 @@ from torch import fx
 
 from inductor_ext.ir import program
 from inductor_ext.ir.index import FOLDS
+from inductor_ext.patterns import sharded
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.describe import Described
 from inductor_ext.patterns.shadow import Shadow, is_tensor, opaque, origin, python_number, value
@@ -28,12 +29,33 @@ def _hidden(node: fx.Node) -> Decline:
 
 def require_arguments(site: Described) -> None:
     """Declines a site whose tensors the Dynamo graph cannot give."""
-    queue = [node for node, _ in site.leaves]
+    queue, spread = [node for node, _ in site.leaves], sharded.spread_of(origin(site.result))
+    if spread is not None:
+        _require_shards(site, spread)
     for node in queue:
         if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
             if node.target in (opaque, program.dropout):
                 raise _hidden(node)
             queue.extend(node.all_input_nodes)
+        elif spread is not None and (visible := value(node).visible) is not None:
+            if sharded.spread_of(visible) is not None:
+                spread.require(visible.meta["example_value"])
+            elif value(node).requires_grad:
+                raise Decline("a plain tensor that needs a gradient is mixed with DTensors", node, "make it a DTensor")
+
+
+def _require_shards(site: Described, spread: sharded.Spread) -> None:
+    spread.require(origin(site.result).meta["example_value"])
+    if site.dropout is not None and spread.has_replicas:
+        reason = "it has dropout, and replicas of its DTensors might draw different masks"
+        raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
+    if site.division is not None:
+        raise Decline("its DTensors are normalised after the product with the values", site.result, "use softmax")
+
+
+def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
+    sizes = enumerate(example.shape if isinstance(example, torch.Tensor) else ())
+    return next((dim for dim, size in sizes if isinstance(size, torch.SymInt) and expression_of(size) == symbol), None)
 
 
 class Splicer:
@@ -47,6 +69,7 @@ class Splicer:
         self._writers = {write.origin for writes in shadow.writes.values() for write in writes}
         self._added: list[fx.Node] = []
         self._before: Any = None  # where calls go
+        self.spread: sharded.Spread | None = None  # of the site at hand, if it has DTensors
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
@@ -79,6 +102,7 @@ class Splicer:
     def arguments(self, site: Described) -> tuple[list[fx.Node], list[fx.Node]]:
         """The op's tensors and integers. Calls made from now on go where the site's result was."""
         self._before = origin(site.result)
+        self.spread = sharded.spread_of(self._before)
         device = value(site.result).device
         return [self._leaf(node, dtype, device) for node, dtype in site.leaves], [self._size(s) for s in site.sizes]
 
@@ -97,7 +121,9 @@ class Splicer:
         held = self.shadow.held
         holders = [holder for call in calls for holder in ([call] if call in held else call.users)]
         new = {
-            each: after(held[each]) for each in holders if each in held and (held[each].users or held[each] in given)
+            each: self._placed_like(each, after(held[each]))
+            for each in holders
+            if each in held and (held[each].users or held[each] in given)
         }
         for division in filter(None, (site.division for site in sites)):
             self._divide_by_one(division)
@@ -107,6 +133,13 @@ class Splicer:
         self._needless.update(holders)
         for site in sites:
             self._discard(site)
+
+    def _placed_like(self, holder: fx.Node, shard: fx.Node) -> fx.Node:
+        if (spread := sharded.spread_of(holder)) is None:
+            return shard
+        whole = holder.meta["example_value"]
+        shape, stride = ([self._size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
+        return self.call(spread.wrapper(), shard, shape, stride)
 
     def _divide_by_one(self, division: fx.Node) -> None:
         """The divisor keeps its type, which the result may take."""
@@ -142,15 +175,17 @@ class Splicer:
                 return self.call(aten._to_copy.default, tensor, dtype=dtype, device=device)
             return tensor
 
-        return self.once((node, dtype), make)
+        return self.once((node, dtype, self.spread), make)
 
     def _tensor(self, node: fx.Node) -> fx.Node:
-        return self.once(node, lambda: self._make(node))
+        return self.once((node, self.spread), lambda: self._make(node))
 
     def _make(self, node: fx.Node) -> fx.Node:
         known = value(node) if is_tensor(node) else None
         if known is not None and known.visible is not None:
-            return self._as_it_was(node, self._renamed.get(known.visible, known.visible))
+            tensor = self._as_it_was(node, self._renamed.get(known.visible, known.visible))
+            placed = sharded.spread_of(known.visible)
+            return tensor if placed is None else self.call((self.spread or placed).unwrapper(), tensor)
         if known is not None and known.constant is not None:
             return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
         if known is not None and node.target is python_number:
@@ -203,7 +238,8 @@ class Splicer:
             example = node.meta.get("example_value")
             if isinstance(example, torch.SymInt) and expression_of(example) == symbol:
                 return node  # type: ignore[no-any-return]
-            for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
-                if isinstance(size, torch.SymInt) and expression_of(size) == symbol:
-                    return self.call(aten.sym_size.int, node, dim)
+            if (dim := _dimension(example, symbol)) is not None:
+                return self.call(aten.sym_size.int, node, dim)
+            if (spread := sharded.spread_of(node)) and (dim := _dimension(sharded.local(example), symbol)) is not None:
+                return self.call(aten.sym_size.int, self.call(spread.unwrapper(), node), dim)
         raise Decline(f"the dynamic size {symbol} is not available in this graph", advice="compile with dynamic=False")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,11 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.patterns import layout, sharded
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.library import SPELLED_OUT
+from inductor_ext.patterns.library import SPELLED_OUT, on_shards
 from inductor_ext.patterns.recorder import Recorder, storage_id
-from inductor_ext.patterns.shadow import Shadow, opaque, value
+from inductor_ext.patterns.shadow import Shadow, is_tensor, opaque, origin, value
 from inductor_ext.patterns.source import call_name, names_attention
 from inductor_ext.patterns.symbolic import expression_of, is_data_dependent
 
@@ -51,9 +53,17 @@ def is_plain(tensor: Any) -> bool:
     return dense and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def _is_readable(tensor: Any) -> bool:
+    return is_plain(sharded.local(tensor)) and not sharded.has_state(tensor)
+
+
+def _converts(node: fx.Node) -> bool:
+    return call_name(node).endswith(sharded.CONVERSIONS)
+
+
 def _is_transparent(node: fx.Node) -> bool:
     """Whether running the call shows all that it does. Others' functions may hide a custom backward."""
-    if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS:
+    if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS or _converts(node):
         return False
     if node.op == "call_method" or node.target in SPELLED_OUT:
         return True
@@ -77,7 +87,7 @@ class Tracer:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
             result = self.env[node] = self._evaluate(node)
             if isinstance(result, Tensor):
-                self._hold(node, result)
+                self._hold(node, sharded.local(result))
             elif isinstance(result, torch.SymFloat):
                 self.recorder.numbers.setdefault(expression_of(result), node)
         # Writes to the graph's inputs are outputs too.
@@ -89,8 +99,10 @@ class Tracer:
         held = self.shadow.held[node] = self.recorder.read(tensor)
         known, example = value(held), node.meta.get("example_value")
         known.visible = known.visible or node
-        if isinstance(example, Tensor) and is_plain(example):
-            self.aliases.setdefault(storage_id(example), known.storage)
+        if node in self.shadow.exchanging:
+            held.meta["kept_whole"] = True  # what lies behind it is on other ranks too
+        if isinstance(example, Tensor) and _is_readable(example):
+            self.aliases.setdefault(storage_id(sharded.local(example)), known.storage)
             # Dynamo's own answer, unless a later write changed it. A gradient that we overlooked would be lost.
             unwritten = not example.is_inference() and example._version == 0
             known.requires_grad |= unwritten and example.grad_fn is not None
@@ -127,15 +139,21 @@ class Tracer:
         elif foreign is not None:
             reason = f"its tensors are of a kind that is not supported: {foreign.kind}"
             self._give_up(node, reason, "pass plain tensors")
+        elif call_name(node).endswith("from_local") and self._is_whole_shard(args, example):
+            with self.recorder:
+                return sharded.placed_like(example, torch.ops.aten.alias.default(args[0]))
         elif (
             _is_transparent(node)
-            and all(map(is_plain, results))
+            and all(map(_is_readable, results))
             and (results or (example is None and _tensors(inputs)))
         ):
             if is_data_dependent(results) and not is_data_dependent(_tensors(inputs)):
                 return self._stand_in(node, example, inputs, writes=False)
             try:
-                return self._call(node, args, kwargs)
+                call = self._call_on_shards if any(map(sharded.is_dtensor, inputs)) else self._call
+                return call(node, args, kwargs)
+            except Decline as problem:
+                self._give_up(node, problem.reason, problem.advice)
             except Exception as error:  # the call stays in the graph, where Inductor deals with it
                 self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
         elif name != "flex_attention":
@@ -153,13 +171,34 @@ class Tracer:
                 return SPELLED_OUT[node.target](self.recorder, *args, **kwargs)
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
+    def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target in SPELLED_OUT:
+            with self.recorder:
+                result = on_shards(SPELLED_OUT[node.target], self.recorder, *args, **kwargs)
+        else:
+            result = self._call(node, args, kwargs)
+        ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
+        if any(sharded.placements(a) != sharded.placements(b) for a, b in zip(ours, theirs, strict=False)):
+            raise Decline("DTensor places its result in more than one way", advice=sharded.ADVICE)
+        for made in itertools.takewhile(lambda each: origin(each) is node, reversed(self.shadow.module.graph.nodes)):
+            if is_tensor(made) and value(made).requires_grad and not layout.keeps_all(made):
+                # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
+                made.meta["kept_whole"] = True
+        return result
+
+    def _is_whole_shard(self, args: Any, example: Any) -> bool:
+        """Whether `from_local` only labels a tensor without a gradient, so that a mask behind it can be inlined."""
+        if not (args and is_plain(args[0]) and sharded.is_dtensor(example) and _is_readable(example)):
+            return False
+        return not example.requires_grad and example.device_mesh.get_coordinate() is not None
+
     def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
         if names_attention(node):
             self.shadow.unreadable[node] = Decline(reason, advice=advice)
 
     def _stand_in(self, node: fx.Node, example: Any, inputs: list[Any], writes: bool) -> Any:
         """New tensors like the node's results, of which nothing else is known."""
-        tensors = _tensors(inputs)
+        tensors = list(map(sharded.local, _tensors(inputs)))
         use = self._use([self.recorder.read(tensor) for tensor in tensors])
         if call_name(node) in _AUTOGRAD_CALLS:
             for each in use.all_input_nodes:
@@ -168,12 +207,13 @@ class Tracer:
             self.recorder.note_write(tensor, use)
 
         def fresh(like: Tensor) -> Any:
-            if not is_plain(like):
+            if not _is_readable(like):
                 return _Foreign(like)
-            tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-            known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(like))))
+            own = sharded.local(like)
+            tensor = torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=own.device)
+            known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(own))))
             known.requires_grad, known.is_parameter = like.requires_grad, isinstance(like, torch.nn.Parameter)
-            return tensor
+            return sharded.placed_like(like, tensor)
 
         return tree_map_only(Tensor, fresh, example)
 
@@ -186,13 +226,13 @@ def _may_write(node: fx.Node) -> bool:
     schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
     if schema is not None:
         return bool(schema.is_mutable)
-    return node.op != "output" and call_name(node) not in _READ_ONLY
+    return node.op != "output" and call_name(node) not in _READ_ONLY and not _converts(node)
 
 
 def trace(graph: fx.GraphModule) -> list[Shadow]:
     """The shadows of a graph and of the bodies that it calls, such as checkpointed regions."""
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    shape_env = next((t.fake_mode.shape_env for t in examples if isinstance(t, FakeTensor)), None)
+    shape_env = next((t.fake_mode.shape_env for t in map(sharded.local, examples) if isinstance(t, FakeTensor)), None)
     shadows: dict[fx.GraphModule, Shadow] = {}
 
     def visit(body: fx.GraphModule, in_loop: bool) -> Shadow:

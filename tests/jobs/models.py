@@ -16,6 +16,8 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD)).transpose(1, 2) for layer in (self.query, self.key, self.value))
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        if hasattr(q, "device_mesh"):
+            future = type(q).from_local(future, q.device_mesh)
         weights = (q @ k.mT / HEAD**0.5).masked_fill(future, -torch.inf).softmax(-1)
         return x + self.out((F.dropout(weights, self.dropout, self.training) @ v).transpose(1, 2).flatten(2))
 

@@ -54,6 +54,15 @@ def tensor_parallel(rank, batches):
     assert inductor_ext.report().sites[0].operands["query"] == "float32[2, 12, 16]"  # one of the two heads
 
 
+def dtensors(rank, batches):
+    from tests.jobs.dtensors import CASES
+
+    mesh = init_device_mesh("cpu", (2,))
+    for case in CASES:
+        torch.manual_seed(0)
+        case(mesh)
+
+
 if __name__ == "__main__":
     case, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     register()
