@@ -17,7 +17,8 @@ from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 from inductor_ext import registry, wrappers
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.rewrite import Rewrite
-from inductor_ext.runtime.inductor import RemoveBarriers
+from inductor_ext.runtime import inductor  # noqa: F401  (registers the lowerings)
+from inductor_ext.shield import shielded
 from inductor_ext.sites import Site
 
 
@@ -49,9 +50,8 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, p
     rewrite = Rewrite(settings, any_device=not _fusing, thorough=thorough)
     rewrite.run(rewritten)
     after = rewritten.print_readable(print_output=False) if observers else ""
-    if rewrite.unfused:
-        theirs = patches.get("joint_custom_post_pass", config.joint_custom_post_pass)
-        patches = {**patches, "joint_custom_post_pass": RemoveBarriers(theirs)}
+    if any(site.status == "declined" for site in rewrite.sites):
+        patches = shielded(patches)
 
     def publish() -> None:
         for site in rewrite.sites:

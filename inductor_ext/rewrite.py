@@ -19,8 +19,7 @@ from inductor_ext.ir.formula import formulas, type_name
 from inductor_ext.patterns import Decline, Described, Finding, Splicer, find_sites, trace
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.shadow import Shadow, origin, value
-from inductor_ext.patterns.source import bodies, call_kind, is_softmax, locate, may_hold_attention, names_attention
-from inductor_ext.patterns.tracer import is_plain
+from inductor_ext.patterns.source import bodies, call_kind, locate, may_hold_attention, names_attention
 from inductor_ext.runtime import ops
 from inductor_ext.runtime.fused import FusedSite
 from inductor_ext.sites import Site
@@ -35,7 +34,6 @@ class Rewrite:
     any_device: bool = False  # for a graph that is only to be shown
     thorough: bool = False
     sites: list[Site] = field(default_factory=list)
-    unfused: list[fx.Node] = field(default_factory=list)  # softmaxes to keep from Inductor's own rewrite
     _counts: Counter[str] = field(default_factory=Counter)
 
     def run(self, graph: fx.GraphModule) -> None:
@@ -50,10 +48,6 @@ class Rewrite:
         for shadow, groups in found:
             if groups:
                 self._rewrite(shadow, groups)
-        for softmax in self.unfused:
-            _shield(softmax)
-        for body in {softmax.graph.owning_module for softmax in self.unfused}:
-            body.recompile()
 
     def _rewrite(self, shadow: Shadow, groups: list[list[Finding]]) -> None:
         splicer = Splicer(shadow)
@@ -68,8 +62,7 @@ class Rewrite:
                     self.sites += self._splice(group, splicer) if self.fuse else list(map(self._record, group))
             except Exception as error:
                 for finding in group:
-                    # The barrier has no rules for vmap or jvp.
-                    self._decline(finding, failure(error), shield=finding.call not in shadow.transformed)
+                    self._decline(finding, failure(error))
         if self.fuse:
             splicer.finish()
 
@@ -96,14 +89,12 @@ class Rewrite:
         site.id = f"{name}-{self._counts[name]}"
         return site
 
-    def _decline(self, finding: Finding, problem: Decline, shield: bool = True) -> None:
+    def _decline(self, finding: Finding, problem: Decline) -> None:
         site = self._record(finding, problem.reason)
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
         self.sites.append(site)
-        if self.fuse and shield and is_softmax(finding.call) and is_plain(finding.call.meta.get("example_value")):
-            self.unfused.append(finding.call)
 
     def _splice(self, group: list[Finding], splicer: Splicer) -> list[Site]:
         total: list[fx.Node] = []
@@ -163,10 +154,3 @@ def _operands(described: Described) -> dict[str, str]:
         node, dtype = described.leaves[use.leaf]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found
-
-
-def _shield(softmax: fx.Node) -> None:
-    """Inductor's own attention rewrite checks nothing, and takes some look-alikes for attention."""
-    with softmax.graph.inserting_after(softmax):
-        barrier = softmax.graph.call_function(ops.keep_unfused, (softmax,))
-    softmax.replace_all_uses_with(barrier, lambda user: user is not barrier)

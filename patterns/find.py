@@ -113,10 +113,13 @@ def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken:
 
 
 def _require_one_rank(shadow: Shadow, anchors: list[Anchor], product: fx.Node) -> None:
-    for anchor in anchors if shadow.exchanging else ():
+    for anchor in anchors if shadow.exchanging or sharded.spread_of(origin(product)) else ():
         for node in in_order(paths.between(paths.score_products(anchor)[0], product)):
             if origin(node) in shadow.exchanging:
                 raise sharded.exchanges(call_name(origin(node)), node)
+            if node.meta.get("own_part"):
+                reason = f"its scores are a replicated DTensor, which `{call_name(origin(node))}` then shards"
+                raise Decline(reason, node, "shard the queries over the heads or the batch too")
 
 
 def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:

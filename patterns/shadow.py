@@ -60,7 +60,6 @@ class Shadow:
     held: dict[fx.Node, fx.Node] = field(default_factory=dict)  # Dynamo node -> the value it had when it was made
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
-    transformed: set[fx.Node] = field(default_factory=set)  # calls under vmap, grad or jvp
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
     count: int = 0
 

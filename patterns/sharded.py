@@ -143,3 +143,11 @@ def spread_of(call: fx.Node) -> Spread | None:
     """None if the call's result is no DTensor."""
     example = call.meta.get("example_value")
     return Spread(example.device_mesh, placements(example)) if is_dtensor(example) else None  # type: ignore[union-attr]
+
+
+def is_cut_further(operand: fx.Node, call: fx.Node) -> bool:
+    """Whether ranks that hold the same operand compute different parts of the call's result."""
+    before, after = spread_of(operand), spread_of(call)
+    if before is None or after is None:
+        return False
+    return any(now and not then for then, now in zip(before.cut, after.cut, strict=False))

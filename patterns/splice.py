@@ -46,7 +46,8 @@ def require_arguments(site: Described) -> None:
 
 def _require_shards(site: Described, spread: sharded.Spread) -> None:
     spread.require(origin(site.result).meta["example_value"])
-    if site.dropout is not None and spread.has_replicas:
+    # The weights can be replicas though the result is not, as when only the values are sharded.
+    if site.dropout is not None and (sharded.spread_of(origin(site.dropout)) or spread).has_replicas:
         reason = "it has dropout, and replicas of its DTensors might draw different masks"
         raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
     if site.division is not None:

@@ -134,7 +134,6 @@ class Tracer:
         self.transforms += name.endswith(_ENTERS) - name.endswith(_LEAVES)
         writes = _may_write(node)
         if self.transforms:
-            self.shadow.transformed.add(node)
             self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
         elif foreign is not None:
             reason = f"its tensors are of a kind that is not supported: {foreign.kind}"
@@ -180,10 +179,11 @@ class Tracer:
         ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
         if any(sharded.placements(a) != sharded.placements(b) for a, b in zip(ours, theirs, strict=False)):
             raise Decline("DTensor places its result in more than one way", advice=sharded.ADVICE)
+        shards_a_replica = any(sharded.is_cut_further(source, node) for source in node.all_input_nodes)
         for made in itertools.takewhile(lambda each: origin(each) is node, reversed(self.shadow.module.graph.nodes)):
-            if is_tensor(made) and value(made).requires_grad and not layout.keeps_all(made):
+            if is_tensor(made) and not layout.keeps_all(made):
                 # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
-                made.meta["kept_whole"] = True
+                made.meta.update(own_part=shards_a_replica, kept_whole=value(made).requires_grad)
         return result
 
     def _is_whole_shard(self, args: Any, example: Any) -> bool:

@@ -1,6 +1,6 @@
 """Attention on DTensors, held against the same function on whole tensors. Each rank of ranks.py runs these.
 
-Where heads are sharded the batch is 1, since DTensor in torch 2.11 cannot multiply larger ones.
+Where heads are sharded the batch is mostly 1, since DTensor in torch 2.11 cannot multiply larger ones.
 """
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
+from inductor_ext.versions import release
 from tests.attention import DEVICE, assert_fused, biased, compiled, plain, qkv, rand, sites, without_codegen
 from tests.jobs.models import decoder, gradients
 
@@ -80,9 +81,10 @@ def sdpa(q, k, v, mask=None, **options):
 
 @case
 def heads_with_a_bias_for_each(mesh):
+    batch = 1 if release(torch.__version__) == (2, 11) else 3
     for fn, bias in [(biased, R), (biased, BATCH), (sdpa, R)]:
-        fuses(fn, mesh, [*qkv(1, 4, 12, 16), rand(4, 12, 12)], [HEADS] * 3 + [bias])
-        assert sites()[0].operands["query"] == "float32[2, 12, 16]"
+        fuses(fn, mesh, [*qkv(batch, 4, 12, 16), rand(4, 12, 12)], [HEADS] * 3 + [bias])
+        assert sites()[0].operands["query"].endswith("2, 12, 16]")
 
 
 @case
@@ -90,6 +92,15 @@ def a_shared_bias_has_a_partial_gradient(mesh):
     for fn, shape, placed in [(biased, (1, 4, 12, 16), HEADS), (sdpa, (4, 2, 12, 16), BATCH)]:
         grads = fuses(fn, mesh, [*qkv(*shape), rand(12, 12)], [placed] * 3 + [R])
         assert [grad.placements for grad in grads] == [(placed,)] * 3 + [(Partial(),)]
+
+
+@case
+def one_rank_rejects(mesh):
+    flags = {"guard": "parity", "atol": 1e-30, "rtol": 0.0, "on_reject": "ignore"} if mesh.get_rank() else {}
+    fresh()
+    with without_codegen():
+        agree(compiled(biased, **flags), biased, mesh, [*qkv(1, 4, 12, 16), rand(12, 12)], [HEADS] * 3 + [R])
+    assert [site.status for site in sites()] == ["rejected" if flags else "fused"]
 
 
 @case
@@ -177,9 +188,10 @@ def dropout_differs_between_shards(mesh):
         torch.testing.assert_close(grad.full_tensor()[0] * 8, kept.mT)
         assert set(kept.unique().tolist()) == {0, 1} and 0.4 < kept.mean() < 0.6
         assert 0.4 < (kept[:2] == kept[2:]).float().mean() < 0.6
-        fresh()
-        compiled(fn)(*(place(each, mesh, R) for each in (zeros, zeros, identity)))
-    assert [(site.status, "replicas" in site.reason) for site in sites()] == [("declined", True)]
+        for values in (R, Shard(3)):
+            fresh()
+            compiled(fn)(place(zeros, mesh, R), place(zeros, mesh, R), place(identity, mesh, values))
+            assert [(site.status, "replicas" in site.reason) for site in sites()] == [("declined", True)]
 
 
 @case
@@ -187,6 +199,7 @@ def other_placements_are_declined(mesh):
     for fn in (plain, sdpa):
         for placed in ([Shard(2)] * 3, [Shard(3), Shard(3), R], [Partial(), R, R]):
             declines(fn, mesh, qkv(1, 2, 12, 16), placed, "DTensor")
+    declines(plain, mesh, qkv(1, 4, 12, 16), [R, R, HEADS], "replicated DTensor")
 
 
 @case

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 from inductor_ext.versions import release
-from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, qkv, rand
+from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, qkv, rand, statuses
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,3 +59,15 @@ def test_dtensors_through_inductor(attention, second_of_two_ranks, device):
     got = evaluate(compiled(sharded), args)
     assert_fused()
     assert_agrees(got, evaluate(attention, args), evaluate(attention, args, wide=True))
+
+
+def test_inductors_own_rewrite_is_kept_off_declined_dtensors(second_of_two_ranks):
+    from torch.distributed.tensor import DTensor, Shard
+
+    def over_queries(q, k, v):
+        return (q @ k.transpose(-2, -1)).div(4.0).softmax(-2) @ v
+
+    shards = qkv(2, 2, 16, 16, grad=False)
+    got = compiled(over_queries)(*(DTensor.from_local(shard, second_of_two_ranks, [Shard(0)]) for shard in shards))
+    assert statuses() == ["declined"]
+    torch.testing.assert_close(got.to_local(), over_queries(*shards))

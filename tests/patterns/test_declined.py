@@ -123,13 +123,6 @@ def test_talking_heads(before):
     check_declined(fn, *qkv(B, H, T, D), reason="talking heads")
 
 
-def test_tensor_subclass():
-    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
-    with without_codegen():
-        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
-    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
-
-
 def test_under_vmap():
     check_declined(lambda *args: torch.vmap(plain)(*args), *qkv(B, H, T, D), reason="torch.func")
 
@@ -169,6 +162,21 @@ def test_inductors_own_rewrite_is_kept_off_a_declined_site():
         counters.clear()
         with inductor_ext.config.patch(exclude=["attention.py"]):
             check_declined(plain, *args, reason="excluded", codegen=True)
+    assert counters["inductor"]["fuse_attention"] == 0
+
+
+def test_a_tensor_subclass_is_shielded_between_the_users_own_passes():
+    seen = []
+
+    def note(graph):
+        seen.append({str(node.target) for node in graph.nodes})
+
+    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
+    counters.clear()
+    with torch._inductor.config.patch(joint_custom_pre_pass=note, joint_custom_post_pass=note):
+        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
+    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
+    assert len(seen) == 2 and all("aten.exp.default" in ops and "barrier" not in str(ops) for ops in seen)
     assert counters["inductor"]["fuse_attention"] == 0
 
 

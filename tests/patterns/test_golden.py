@@ -88,7 +88,7 @@ return (getitem_3,)""",
     )
 
 
-def test_layers_share_a_block_map_and_a_declined_site_is_shielded(monkeypatch):
+def test_layers_share_a_block_map_and_a_declined_site_stays(monkeypatch):
     def fn(x, mask):
         for dim in (-1, -1, -2):
             x = (x @ x.mT + mask).softmax(dim) @ x
@@ -106,8 +106,7 @@ getattr_3 = getitem_1.mT
 matmul_4 = getitem_1 @ getattr_3
 add_2 = matmul_4 + l_mask_
 softmax_2 = add_2.softmax(-2)
-keep_unfused_default = keep_unfused(softmax_2)
-x_2 = keep_unfused_default @ getitem_1
+x_2 = softmax_2 @ getitem_1
 return (x_2,)""",
     )
 
