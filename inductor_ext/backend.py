@@ -39,7 +39,9 @@ def _state() -> Hashable:
     return resolve(None)[0], registry.epoch(), _fusing
 
 
-def _compile(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any]) -> Any:
+def _compile(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
+) -> Any:
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
@@ -59,8 +61,10 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, p
         for observer in observers if rewrite.sites else ():
             observer(CompiledGraph(before, after, rewrite.sites))
 
+    # Only a torch whose torch.compile takes a name has this argument.
+    named: dict[str, Any] = {"compile_region_name": name} if name else {}
     try:
-        compiled = compile_fx(graph, inputs, config_patches=patches) if _fusing else graph.forward
+        compiled = compile_fx(graph, inputs, config_patches=patches, **named) if _fusing else graph.forward
     except Exception as error:
         # On these Dynamo abandons the graph and traces again.
         if not isinstance(error, (RestartAnalysis, *exceptions_allowed_to_be_fallback)):
@@ -76,10 +80,11 @@ def compile_graph(
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    name: str | None = None,
 ) -> Any:
     settings, rest = resolve(options)
     wrappers.remember(sys._getframe(1).f_locals.get("self"), _state)
-    return _compile(graph, example_inputs, settings, wrappers.inductor_patches(mode, rest))
+    return _compile(graph, example_inputs, settings, wrappers.inductor_patches(mode, rest), name)
 
 
 # torch.compiler.reset() calls this, as it does for the stock backend.

@@ -3,6 +3,9 @@
 Dynamo reuses compiled code when two of them are equal. Ours are equal only if they also saw the same flags,
 so that a new torch.compile after a change compiles again. Dynamo does not say which of a wrapper's graphs it
 means, so one that has compiled under several settings equals no other.
+
+A wrapper that only reuses another's graph, as under per-layer compile, is compared with it on every call. It keeps
+the flags under which it first did, as the one that compiled the graph does.
 """
 
 from __future__ import annotations
@@ -16,12 +19,11 @@ from torch import fx
 
 from inductor_ext.flags import Settings, resolve
 
-Compile = Callable[[fx.GraphModule, Sequence[Any], Settings, dict[str, Any]], Any]
+Compile = Callable[[fx.GraphModule, Sequence[Any], Settings, dict[str, Any], str | None], Any]
 State = Callable[[], Hashable]
 
 _Stock: Any = torch._TorchCompileInductorWrapper
 _Named: Any = torch._TorchCompileWrapper
-_IDENTITY = ("config", "dynamic", "name")
 _stock_call = _Stock.__call__
 _plugin: tuple[Compile, State] | None = None
 
@@ -36,18 +38,31 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
+def _same_flags(first: Any, second: Any, state_of: Callable[[Any], Hashable]) -> bool:
+    maker, other = (first, second) if getattr(first, "compiled_in", None) else (second, first)
+    states = getattr(maker, "compiled_in", None) or frozenset([state_of(maker)])
+    if len(states) != 1:
+        return False
+    if getattr(other, "compiled_in", None):
+        return bool(states == other.compiled_in)
+    if getattr(other, "reuses", None) != states:
+        if state_of(other) not in states:
+            return False
+        other.reuses = getattr(maker, "compiled_in", None)
+    return True
+
+
 class _Remembering(_Named):
     """`backend="inductor_ext"`, once it has compiled."""
 
     def __eq__(self, other: object) -> bool:
-        theirs = other.compiled_in if isinstance(other, _Remembering) else {self.state()}
-        return bool(super().__eq__(other)) and len(self.compiled_in | theirs) == 1
+        return bool(super().__eq__(other)) and _same_flags(self, other, lambda _: self.state())
 
 
 def remember(wrapper: Any, state: State) -> None:
     if type(wrapper) in (_Named, _Remembering):
         wrapper.__class__, wrapper.state = _Remembering, state
-        wrapper.compiled_in = {*getattr(wrapper, "compiled_in", ()), state()}
+        wrapper.compiled_in = frozenset([*getattr(wrapper, "compiled_in", ()), state()])
 
 
 class _Enabled(_Stock):
@@ -65,21 +80,25 @@ class _Enabled(_Stock):
     def state(self) -> Hashable:
         return _plugin and (_plugin[1](), repr(self.ours))
 
-    def states(self) -> frozenset[Hashable]:
-        return self.compiled_in or frozenset([self.state()])
-
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Stock) or any(
-            getattr(self, key, None) != getattr(other, key, None) for key in _IDENTITY
-        ):
-            return False
-        return len(self.states() | (other.states() if isinstance(other, _Enabled) else {None})) == 1
+        return _stock_equals(self, other) and _same_flags(self, other, _state_of)
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], **extra: Any) -> Any:
         self.compiled_in |= {self.state()}
         if _plugin is None:
             return _stock_call(self, graph, inputs, **extra)
-        return _plugin[0](graph, inputs, resolve(self.ours)[0], {**self.config, **(extra.get("config_patches") or {})})
+        patches = {**self.config, **(extra.get("config_patches") or {})}
+        return _plugin[0](graph, inputs, resolve(self.ours)[0], patches, getattr(self, "name", None))
+
+
+def _stock_equals(first: Any, second: object) -> bool:
+    """Not `_Stock.__eq__`, which looks its class up by the name that `enable()` has taken over."""
+    same = (getattr(first, key, None) == getattr(second, key, None) for key in ("config", "dynamic", "name"))
+    return isinstance(second, _Stock) and all(same)
+
+
+def _state_of(wrapper: Any) -> Hashable:
+    return wrapper.state() if isinstance(wrapper, _Enabled) else None
 
 
 def _adopt(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

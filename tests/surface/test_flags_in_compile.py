@@ -1,7 +1,11 @@
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 
 import inductor_ext
+from inductor_ext import backend
 
 pytestmark = pytest.mark.core
 
@@ -55,6 +59,35 @@ def test_enable_and_disable_switch_a_plain_compile(run):
     finally:
         inductor_ext.disable()
     assert run() == []
+
+
+@pytest.fixture(params=["inductor_ext", "inductor"])
+def either_backend(request):
+    inductor_ext.enable()
+    yield request.param
+    inductor_ext.disable()
+
+
+def test_layers_that_share_a_graph_read_the_flags_once(either_backend, device):
+    layers = [torch.compile(attention, backend=either_backend, dynamic=False) for _ in range(3)]
+
+    def step(length):
+        for layer in layers:
+            layer(*torch.randn(3, 1, 1, length, 16, device=device).unbind())
+        return [(site.calls, *policies([site])) for site in inductor_ext.report().sites]
+
+    step(16)
+    with inductor_ext.config.patch(guard="parity"):
+        with mock.patch.object(backend, "resolve", side_effect=AssertionError):
+            assert step(16) == [(6, "accuracy")]
+        # A new graph has the new flags. The first layer cannot share it, since it has a graph under the old ones.
+        assert step(8) == [(6, "accuracy"), (3, "parity")]
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(attention)) == 3
+
+
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="torch.compile takes no name")
+def test_a_named_region(run, either_backend):
+    assert [site.status for site in run(backend=either_backend, name="attention")] == ["fused"]
 
 
 def test_sites_come_back_after_reset(run):
