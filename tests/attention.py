@@ -30,6 +30,18 @@ def biased(q, k, v, bias):
     return (q @ k.transpose(-2, -1) / 4.0 + bias).softmax(-1) @ v
 
 
+class Triple(torch.autograd.Function):
+    """The identity, with three times its gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
 def grid(queries, keys=None):
     return torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys or queries, device=DEVICE)
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import inductor_ext
 from tests.attention import (
     DEVICE,
+    Triple,
     assert_fused,
     biased,
     check,
@@ -109,16 +110,6 @@ def test_a_graph_break_in_mid_attention_is_reported(quick):
     args = qkv(2, 2, 12, 16)
     close(compiled(fn, fullgraph=False)(*args), fn(*args))
     assert [(site.status, "graph break" in site.advice) for site in sites()] == [("declined", True)]
-
-
-class Triple(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * grad
 
 
 @pytest.mark.core

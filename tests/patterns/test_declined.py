@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_ext
-from tests.attention import DEVICE, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, Triple, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
 
 pytestmark = pytest.mark.core
 
@@ -58,16 +58,6 @@ def clamped_below_the_maximum(q, k, v):
     return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 CASES = {
     "returned": (returned, "are returned"),
     "used_twice": (used_twice, "used twice: also by `square`"),
@@ -90,7 +80,7 @@ CASES = {
     "divided_by_column_sums": (divided_by_column_sums, "row sum"),
     "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
     "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
-    "custom_backward": (lambda q, k, v: Reverse.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
+    "custom_backward": (lambda q, k, v: Triple.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
     "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
 }
 

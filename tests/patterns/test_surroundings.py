@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.attention import (
     DEVICE,
+    Triple,
     assert_agrees,
     assert_fused,
     biased,
@@ -118,18 +119,8 @@ def hooks_before_and_after(q, k, v):
     return out
 
 
-class Halve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / 2
-
-
 def custom_gradients_on_every_side(q, k, v):
-    return Halve.apply(biased(Halve.apply(q), k, v, Halve.apply(v * 2)))
+    return Triple.apply(biased(Triple.apply(q), k, v, Triple.apply(v * 2)))
 
 
 @pytest.mark.core
