@@ -117,7 +117,7 @@ def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
 
     # Collected when the graph runs, since Dynamo may find it in its cache.
     def run(*args: Any) -> Any:
-        _explaining.sites.update(dict.fromkeys([graph], rewrite.sites))
+        _explaining.sites[graph] = rewrite.sites
         return graph(*args)
 
     return run

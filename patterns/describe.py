@@ -63,6 +63,7 @@ class _Describer:
         sources = (found.query, found.key, found.value, found.result)
         shares = [source.share for source in sources if source.share]
         self.stand_ins = {share.whole: share.spread[-1] for share in shares}
+        self.only_compared = self.walk.only_compared() - {source.node for source in sources}
         self.on_path = {
             *(node for share in shares for node in share.spread),
             *self.chain.score_path,
@@ -90,6 +91,9 @@ class _Describer:
         self.leaves.setdefault(node, dtype)
         return Use(list(self.leaves).index(node), view and self.view(view))
 
+    def needs_grad(self, node: fx.Node) -> bool:
+        return value(node).requires_grad and node not in self.only_compared
+
     def operand(self, source: Source) -> Operand:
         spans = tuple(bool(steps) for steps in source.view.steps[:-2])
         return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
@@ -103,7 +107,7 @@ class _Describer:
             if typical(known.stride[inner]) != 1:
                 self.orders[load.node] = (*(dim for dim in order if dim != inner), inner)
         dims = len(load.view.sizes) if load.view else rank(load.node)
-        return Captured(dtype, dims, known.requires_grad), self.use(load.node, dtype, load.view)
+        return Captured(dtype, dims, self.needs_grad(load.node)), self.use(load.node, dtype, load.view)
 
     def with_params(self, position: sympy.Expr) -> sympy.Expr:
         if position.is_Integer or position in self.walk.space.sizes:
@@ -227,9 +231,7 @@ class _Describer:
         )
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
         binding = Binding(
-            tuple(
-                Leaf(value(n).requires_grad, self.orders.get(n, memory_order(n)), n in self.orders) for n in self.leaves
-            ),
+            tuple(Leaf(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.leaves),
             self.shape(tuple(space.sizes[axis] for axis in space.outer)),
             self.size(space.sizes[QUERY]),
             self.size(space.keys),

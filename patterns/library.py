@@ -21,7 +21,7 @@ from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.recorder import Recorder
 from inductor_ext.patterns.shadow import value
 from inductor_ext.patterns.source import call_name
-from inductor_ext.patterns.symbolic import surely
+from inductor_ext.patterns.symbolic import fixed, surely
 
 aten = torch.ops.aten
 
@@ -62,13 +62,17 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _default_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(fixed(query.shape[-1], "head size"))
+
+
 def _per_head(tensor: Tensor, heads: int) -> Tensor:
     """Grouped keys or values, repeated for each query head."""
     *batch, groups, length, width = tensor.shape
     if surely(groups == heads):
         return tensor
     # A symbolic ratio would hide that it divides the head count.
-    repeats = int(heads) // int(groups)
+    repeats = fixed(heads, "number of heads") // fixed(groups, "number of heads")
     return tensor.unsqueeze(-3).expand(*batch, groups, repeats, length, width).reshape(*batch, heads, length, width)
 
 
@@ -117,7 +121,7 @@ def sdpa(
         if enable_gqa:
             key, value = _per_head(key, query.shape[-3]), _per_head(value, query.shape[-3])
         scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1))
-        scores = scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+        scores = scores * (_default_scale(query) if scale is None else scale)
         if is_causal:
             rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
             scores = scores.masked_fill(columns > rows[:, None], -math.inf)
@@ -221,7 +225,7 @@ def _self_attention(x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tens
     """What the inference kernels of `nn.MultiheadAttention` do. To them a mask is boolean, whatever its type."""
     packed = F.linear(x.contiguous(), weights[0], weights[1])
     query, key, value = packed.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-    scores = _batched_product(query * (1 / math.sqrt(int(query.shape[-1]))), key.mT)
+    scores = _batched_product(query * _default_scale(query), key.mT)
     if mask is not None:
         scores = scores.masked_fill((mask[:, None, None] if kind == _PADDING_MASK else mask).bool(), -math.inf)
     probs = scores.softmax(-1)

@@ -15,7 +15,7 @@ from inductor_ext.patterns.operands import Source, find_result, find_source
 from inductor_ext.patterns.paths import factors
 from inductor_ext.patterns.shadow import packet, shape, value
 from inductor_ext.patterns.space import MAX_BATCH_AXES, ONE, WIDTH, ZERO, Index, Space, Split, ratio, symbols
-from inductor_ext.patterns.symbolic import size_of
+from inductor_ext.patterns.symbolic import fixed, size_of
 from inductor_ext.patterns.walk import Chain, Walk, as_operand
 
 aten = torch.ops.aten
@@ -50,8 +50,8 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
     if packet(chain.mixed) not in (aten.bmm, aten.mm):
         raise Decline("the product with the values also adds a tensor", chain.mixed, "add it after the product")
     # Kernels are built per head size, so it cannot stay dynamic.
-    int(value(factors(chain.scores)[0]).shape[-1])
-    int(value(chain.mixed).shape[-1 if chain.weights_first else -2])
+    fixed(value(factors(chain.scores)[0]).shape[-1], "head size")
+    fixed(value(chain.mixed).shape[-1 if chain.weights_first else -2], "head size")
     *batch, rows, keys = shape(chain.weights)
     rows, keys = (rows, keys) if chain.weights_first else (keys, rows)
     space = Space(
@@ -131,6 +131,9 @@ def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sym
     row, column = (row, column) if keys_last else (column, row)
     if column != key or KEY in symbols((batch, row)) or shape(chain.scores)[-1 if keys_last else -2] != space.keys:
         raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
+    if space.sizes[QUERY] != 1 and QUERY not in symbols((batch, row)):
+        reason = "the scores of one query are broadcast over several rows"
+        raise Decline(reason, chain.anchor.logits, "expand the query before its product with the keys")
     if QUERY in batch.free_symbols:
         # The keys change along the rows of the second product, so part of those rows is a batch axis.
         cuts = (each.args[1] for each in batch.atoms(FloorDiv) if each.args[0] == QUERY)

@@ -82,7 +82,8 @@ def find_source(
     while True:
         view = layout.strided(position, axes, indexer)
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
-        if view is not None and exact:
+        # Kernels broadcast over batch axes only. Behind an `expand` of the length or the width, elements are missing.
+        if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
             source = Source(node, dtype, view, scale, tuple(passed))
             if layout.covers(view, shape(node)):
                 found.append(source)

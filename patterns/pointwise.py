@@ -5,6 +5,7 @@ The same rules serve the scores, the weights, and the masks and biases beside th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -245,15 +246,34 @@ def _operand_type(node: fx.Node) -> torch.dtype | None:
     return floats.pop() if len(floats) == 1 else None
 
 
+def _small_integer_type(node: fx.Node) -> torch.dtype | None:
+    """The integer type below int64 in which eager computes, and so wraps a scalar operand: -1 is 255 in uint8."""
+    dtype = value(node).dtype
+    if packet(node) in _COMPARES:
+        types = [value(arg).dtype for arg in node.all_input_nodes if value(arg).shape]
+        types = types or [value(arg).dtype for arg in node.all_input_nodes]
+        dtype = functools.reduce(torch.promote_types, types)
+        if any(value(arg).dtype.is_floating_point for arg in node.all_input_nodes) or any(
+            isinstance(arg, (float, torch.SymFloat)) for arg in node.args
+        ):
+            return None
+    return dtype if dtype in (torch.uint8, torch.int8, torch.int16, torch.int32) else None
+
+
 def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
     """The node's value before it is rounded to its type."""
-    narrow, own = _operand_type(node), value(node).dtype
+    narrow, small, own = _operand_type(node), _small_integer_type(node), value(node).dtype
     is_side = own in NARROW and not any(operand(source).varies for source in node.all_input_nodes)
 
     def prepared(arg: Any) -> Any:
         expr = operand(arg) if isinstance(arg, fx.Node) else expression(arg)
         if is_side and isinstance(arg, fx.Node) and value(arg).shape and expr.dtype == INT:
             return store(expr, own)  # in a 16-bit bias, eager rounds the positions before it uses them
+        if small and isinstance(expr, Expr) and expr.dtype == INT:
+            # Sizes and positions fit int32, and must stay plain indices for the block map.
+            is_wider = not isinstance(arg, fx.Node) or value(arg).dtype.itemsize > small.itemsize
+            is_position = small == torch.int32 and expr.op == "index" and number(expr) is None
+            return store(expr, small) if is_wider and not is_position and packet(node) is not aten._to_copy else expr
         if narrow not in NARROW or not isinstance(expr, Expr) or expr.varies or expr.dtype == BOOL:
             return expr
         return expr if isinstance(arg, fx.Node) and value(arg).dtype == narrow else store(expr, narrow)

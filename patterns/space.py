@@ -75,8 +75,8 @@ class Space:
         query = self.query if self.query is None or self.query < at else self.query + 1
         return replace(self, rows=(*self.rows[:at], *parts, *self.rows[at + 1 :]), query=query)
 
-    def indexer(self, width: sympy.Expr = ONE, rows: bool = False, batch: bool = True) -> Indexer:
-        splittable = (self.outer if batch else ()) + ((QUERY,) if rows else ())
+    def indexer(self, width: sympy.Expr = ONE, rows: bool = False) -> Indexer:
+        splittable = self.outer + ((QUERY,) if rows else ())
         room = len(self.outer) < MAX_BATCH_AXES
         return Indexer((*self.sizes.items(), (WIDTH, width)), frozenset(splittable if room else ()))
 

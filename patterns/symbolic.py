@@ -56,3 +56,26 @@ def typical(size: int | torch.SymInt) -> int:
 def surely(condition: bool | torch.SymBool) -> bool:
     """True only if it holds for every size. Sets no guard."""
     return bool(symbolic_shapes.statically_known_true(condition))
+
+
+def fixed(size: int | torch.SymInt, what: str) -> int:
+    """Specialises the graph on a size. Each of its symbols is, since `s // 4 == 16` would leave `s // 4` in shapes."""
+    if isinstance(size, torch.SymInt) and (symbols := expression_of(size).free_symbols):
+        if is_data_dependent(size) or symbols & _marked_dynamic(size.node.shape_env):
+            raise Decline(
+                f"its {what} must stay dynamic, and kernels are built for one", advice="do not mark it dynamic"
+            )
+        for symbol in sorted(symbols, key=str):
+            size.node.shape_env.evaluate_expr(symbol)
+    return int(size)
+
+
+def _marked_dynamic(shape_env: Any) -> set[sympy.Symbol]:
+    """The symbols of `mark_dynamic`. Dynamo fails the compile if one is specialised."""
+    found: set[sympy.Symbol] = set()
+    for tracked in shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only:
+                found |= expression_of(size).free_symbols
+    return found

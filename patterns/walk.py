@@ -24,6 +24,8 @@ from inductor_ext.patterns.space import ZERO, Index, Space, broadcast, product, 
 
 aten = torch.ops.aten
 
+_MAX_DEPTH = 150  # each operation takes about five of Python's 1000 frames
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -62,6 +64,7 @@ class Walk:
         self.scores_at: Index | None = None
         self._key_at: sympy.Expr = ZERO  # the key's position along the softmax's dimension
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
+        self._depth = 0
         self._indexers = {True: space.indexer(rows=True), False: space.indexer()}
         self.weight = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
         if not is_linear(self.weight):
@@ -78,13 +81,28 @@ class Walk:
     def used_loads(self) -> list[Load]:
         return [self.sides.loads[slot] for slot in self.used_slots()]
 
+    def only_compared(self) -> set[fx.Node]:
+        """The tensors that reach the result through booleans and integers alone. Eager gives them no gradient."""
+        queue = [self.score, self.weight, self.sink or SCORE]
+        seen = set(queue)
+        for node in queue:
+            queue.extend(fresh := {arg for arg in node.args if arg.dtype == FLOAT} - seen)
+            seen |= fresh
+        moving = {self.sides.loads[node.value].node for node in seen if node.op == "load"}
+        return {load.node for load in self.used_loads()} - moving
+
     def _at(self, node: fx.Node, position: Index) -> Expr:
         if node not in self.chain.score_path and node not in self.chain.weight_path:
             return const(0.0) if node in self.chain.others else self.sides.at(node, position)
         if (node, position) not in self._known:
             if value(node).dtype == torch.float64:
                 raise Decline("it runs in float64", node, "use float32 or a 16-bit type")
+            if self._depth == _MAX_DEPTH:
+                reason = f"the operations in a row between its two products are past the limit of {_MAX_DEPTH}"
+                raise Decline(reason, node)
+            self._depth += 1
             self._known[node, position] = self._on_path(node, position)
+            self._depth -= 1
         return self._known[node, position]
 
     def _on_path(self, node: fx.Node, position: Index) -> Expr:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_ext
@@ -58,6 +59,23 @@ def clamped_below_the_maximum(q, k, v):
     return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
 
 
+def with_biases(count):
+    def fn(q, k, v):
+        return sum((v.cumsum(-1)[..., None, :, n % D] for n in range(count)), scores(q, k)).softmax(-1) @ v
+
+    return fn
+
+
+def with_steps(count):
+    def fn(q, k, v):
+        s = scores(q, k)
+        for _ in range(count):
+            s = s.sin()
+        return s.softmax(-1) @ v
+
+    return fn
+
+
 CASES = {
     "returned": (returned, "are returned"),
     "used_twice": (used_twice, "used twice: also by `square`"),
@@ -81,6 +99,13 @@ CASES = {
     "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
     "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
     "custom_backward": (lambda q, k, v: Triple.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
+    "one_query_for_all_rows": (
+        lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,
+        "one query are broadcast",
+    ),
+    "many_tensors": (with_biases(17), "17 captured tensors, past the limit of 16"),
+    "long_score": (with_steps(110), "in a row, past the limit of 100"),
+    "longer_score": (with_steps(200), "in a row between its two products are past the limit of 150"),
     "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
 }
 
@@ -94,6 +119,16 @@ def test_declined(name):
 
 def test_scores_from_before_a_graph_break():
     check_declined(lambda s, v: (s / 4).softmax(-1) @ v, rand(B, H, T, T), rand(B, H, T, D), reason="outside")
+
+
+@pytest.mark.parametrize("fn", [plain, lambda *args: F.scaled_dot_product_attention(*args)], ids=["plain", "sdpa"])
+def test_a_head_size_that_is_marked_dynamic(fn):
+    args = qkv(B, H, T, D, grad=False)
+    for each in args:
+        torch._dynamo.mark_dynamic(each, 3)
+    with without_codegen(), sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(compiled(fn, dynamic=None)(*args), fn(*args))
+    assert [(site.status, "head size must stay dynamic" in site.reason) for site in sites()] == [("declined", True)]
 
 
 def test_float64():

@@ -123,6 +123,23 @@ def test_multi_query(fn):
     check(fn, rand(B, H, T, D), rand(B, T, D), rand(B, T, D))
 
 
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("shape", [(B, H, 1, D), (B, H, T, 1)])
+def test_an_operand_expanded_over_its_length_or_width(which, shape):
+    def fn(q, k, v, bias):
+        return biased(*(each.expand(B, H, T, D) for each in (q, k, v)), bias)
+
+    check(fn, *(rand(*shape) if n == which else rand(B, H, T, D) for n in range(3)), rand(T, T), guard="off")
+
+
+@pytest.mark.core
+def test_a_head_size_that_is_computed_from_dynamic_sizes():
+    def fn(x):
+        return plain(*x.unflatten(-1, (3, H, -1)).permute(2, 0, 3, 1, 4))
+
+    check(fn, rand(B, T, 3 * H * D), dynamic=True)
+
+
 def test_sequence_first():
     def fn(q, k, v, bias):
         q, k, v = (t.view(T, B * H, D).transpose(0, 1) for t in (q, k, v))
@@ -239,6 +256,22 @@ def test_scores_scaled_down_around_the_row_maximum(dtype):
         return ((s - s.amax(-1, keepdim=True)) * 32).softmax(-1) @ v
 
     check(fn, *qkv(B, H, T, D, dtype=dtype), grid(T)[0] < grid(T)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_small_integers_wrap_their_scalar_operands(dtype):
+    def fn(q, k, v, ids):
+        return biased(q, k, v, (ids == -1) * 2.0 + (ids < 300) - (ids < 300.5).float() + ids % -3 / 99)
+
+    check(fn, *qkv(B, H, T, D, grad=False), torch.arange(-72, 72, device=DEVICE).view(T, T).to(dtype), guard="off")
+
+
+def test_a_tensor_that_is_only_compared_gets_no_gradient():
+    def fn(q, k, v, rank, bias):
+        return (scores(q, k) + bias).masked_fill((rank[:, None] < rank) | (bias > 9), -INF).softmax(-1) @ v
+
+    site = check(fn, *qkv(B, H, T, D), rand(T), rand(T))
+    assert all(operand.count(str(T)) == 1 for operand in site.operands.values())  # the mask is still inlined
 
 
 def test_a_16_bit_bias_rounds_its_positions_as_eager_does():
