@@ -50,8 +50,9 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
     if packet(chain.mixed) not in (aten.bmm, aten.mm):
         raise Decline("the product with the values also adds a tensor", chain.mixed, "add it after the product")
     # Kernels are built per head size, so it cannot stay dynamic.
-    fixed(value(factors(chain.scores)[0]).shape[-1], "head size")
-    fixed(value(chain.mixed).shape[-1 if chain.weights_first else -2], "head size")
+    left, right = factors(chain.scores)
+    for node, dim in ((left, -1), (right, -2), (chain.mixed, -1 if chain.weights_first else -2)):
+        fixed(value(node).shape[dim], "head size")
     *batch, rows, keys = shape(chain.weights)
     rows, keys = (rows, keys) if chain.weights_first else (keys, rows)
     space = Space(

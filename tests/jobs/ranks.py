@@ -25,14 +25,17 @@ def expect(model, fn, batches, own, statuses):
 
 
 def ddp(rank, batches):
-    """Tiny buckets make DDP cut the graph. Rank 1 rejects its sites, and the ranks stay in step all the same."""
+    """Tiny buckets make DDP cut the graph. Rank 1 goes through `enable()` and rejects its sites, yet stays in step."""
     if rank == 1:
+        inductor_ext.enable()
         inductor_ext.config.guard, inductor_ext.config.atol, inductor_ext.config.rtol = "parity", 1e-30, 0.0
     graphs = []
     inductor_ext.backend.observers.append(graphs.append)
     model = decoder()
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
-    fn = torch.compile(DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor_ext")
+    fn = torch.compile(
+        DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor" if rank else "inductor_ext"
+    )
     expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
     assert len(graphs) == 2
 

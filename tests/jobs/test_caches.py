@@ -2,11 +2,19 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import inductor_ext
+from inductor_ext import digest, rewrite
+from tests.attention import check, plain, qkv
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -49,3 +57,26 @@ def test_a_second_process(tmp_path):
 
     assert run("off") == [result(0, "accuracy"), result(1, "accuracy"), result(0)]
     assert run("parity") == [result(1, "accuracy"), result(1, "accuracy"), result(0, "parity")]
+
+
+@pytest.mark.parametrize("changed", ["backend.py", "patterns/walk.py", "lowerings/templates/forward.py.jinja"])
+def test_every_source_is_in_the_packages_digest(changed, tmp_path, monkeypatch):
+    for folder in ("inductor_ext", "patterns", "lowerings"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(digest, "__file__", str(tmp_path / "inductor_ext/digest.py"))
+    before = digest.package_digest.__wrapped__()
+    with (tmp_path / "inductor_ext" / changed).open("a") as file:
+        file.write("\n")
+    assert digest.package_digest.__wrapped__() != before
+
+
+def test_a_changed_source_gets_no_stale_graph(monkeypatch):
+    run = uuid.uuid4()  # cold, whatever the caches hold
+
+    def hits(version):
+        monkeypatch.setattr(rewrite, "package_digest", lambda: f"{run}-{version}")
+        torch._dynamo.reset(), inductor_ext.reset(), counters.clear()
+        check(plain, *qkv(2, 2, 8, 16, grad=False), codegen=True)
+        return counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"] > 0
+
+    assert [hits(version) for version in (1, 1, 2)] == [False, True, False]

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.attention import DEVICE, assert_fused, biased, compiled, qkv, sites, without_codegen
+import inductor_ext
+from tests.attention import DEVICE, assert_fused, biased, compiled, qkv, rand, sites, without_codegen
+from tests.jobs.models import decoder
 
 
 def close(got, want):
@@ -43,6 +45,24 @@ def test_generate_gives_eagers_tokens(cache, attention):
         assert torch.equal(model.generate(ids, attention_mask=mask, **options), want)
     assert_fused(len(sites()))
     assert len(sites()) <= 3 and sum(site.calls for site in sites()) == 8
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_the_original_operations(strict):
+    model, x = decoder(1, DEVICE), rand(2, 12, 32, grad=False)
+    inductor_ext.enable()
+    try:
+        exported = torch.export.export(model, (x,), strict=strict)
+    finally:
+        inductor_ext.disable()
+    assert not sites() and "inductor_ext" not in str(exported.graph)
+    close(exported.module()(x), model(x))
+
+
+def test_a_site_from_another_process_is_a_clear_error():
+    with pytest.raises(inductor_ext.InductorExtError, match="not with export or AOTInductor"):
+        torch.ops.inductor_ext.attention("unknown-1", qkv(2, 12, 16), [], None, None)
 
 
 def test_a_mask_changed_in_place_between_calls():

@@ -10,6 +10,7 @@ import inductor_ext
 from tests.attention import (
     DEVICE,
     Triple,
+    assert_agrees,
     assert_fused,
     biased,
     check,
@@ -78,18 +79,25 @@ def test_gradient_accumulation_with_layers_compiled_apart(quick):
 
 
 def test_autocast_with_a_grad_scaler(quick):
-    model, x = decoder(1, DEVICE), rand(2, 12, 32, grad=False)
-    fn, optimizer = compiled(model), torch.optim.SGD(model.parameters(), lr=0.1)
-    scaler, losses = torch.amp.GradScaler(DEVICE, init_scale=2.0**28, backoff_factor=0.125), []
-    for _ in range(8):
-        optimizer.zero_grad()
-        with torch.autocast(DEVICE, torch.float16):
-            losses.append(fn(x).float().square().mean())
-        scaler.scale(losses[-1]).backward()
-        scaler.step(optimizer)
-        scaler.update()
+    x = rand(2, 12, 32, grad=False)
+
+    def train(wrap):
+        model, losses = decoder(1, DEVICE), []
+        fn, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**28, backoff_factor=0.125)
+        for _ in range(8):
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE, torch.float16):
+                losses.append(fn(x).float().square().mean())
+            scaler.scale(losses[-1]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale(), [loss.item() for loss in losses]
+
+    (scale, losses), (eager_scale, eager_losses) = train(compiled), train(lambda model: model)
     assert_fused()
-    assert scaler.get_scale() < 2.0**28 and losses[-1] < losses[0] and sites()[0].latest["grad_key"].passed
+    assert scale == eager_scale < 2.0**28 and losses == pytest.approx(eager_losses, rel=1e-3)
+    assert losses[-1] < losses[0] and sites()[0].latest["grad_key"].passed
 
 
 def test_graph_breaks_between_sites(quick):
@@ -142,6 +150,7 @@ def test_double_backward_is_an_error():
     args = qkv(2, 2, 12, 16)
     with pytest.raises(RuntimeError, match="double backward"), torch._functorch.config.patch(donated_buffer=False):
         torch.autograd.grad(compiled(plain)(*args).square().sum(), args, create_graph=True)[0].sum().backward()
+    assert_fused()
 
 
 def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
@@ -149,7 +158,11 @@ def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
     length = 1024 if DEVICE == "cuda" else 40
     biases = rand(1, 4, length, length, dtype=torch.bfloat16), rand(4, 1, 1, length, dtype=torch.bfloat16)
     args = *qkv(4, 4, length, 64, dtype=torch.bfloat16), *biases
-    fn = compiled(lambda q, k, v, pair, per_key: biased(q, k, v, pair + per_key))
+
+    def attention(q, k, v, pair, per_key):
+        return biased(q, k, v, pair + per_key)
+
+    fn = compiled(attention)
     torch.use_deterministic_algorithms(True)
     try:
         first, *others = (evaluate(fn, args) for _ in range(3))
@@ -157,6 +170,7 @@ def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
         torch.use_deterministic_algorithms(False)
     assert_fused()
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))
+    assert_agrees(first, evaluate(attention, args), evaluate(attention, args, wide=True))
 
 
 def test_transformers_trainer(tmp_path, quick):

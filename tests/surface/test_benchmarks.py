@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import pool, publish, tables
+from benchmarks import pool, publish, tables, warm_start
 from benchmarks.attention import AttentionBench
 from benchmarks.bench import Job
 from benchmarks.card import Card
@@ -80,3 +80,21 @@ def test_a_model_step(tmp_path):
     row = bench.prepare("eager") | bench.measure("eager")
     assert row["loss"] == pytest.approx(torch.tensor(8192.0).log().item(), rel=0.05)
     assert f"| gpt2 | {row['train_ms']:.1f} /" in tables.render({"suite": "models", "rows": {"gpt2": {"eager": row}}})
+
+
+def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, monkeypatch):
+    def row(seconds, miss=0):
+        return {
+            "start_s": seconds,
+            "process_s": seconds + 6,
+            "hit": 1,
+            "miss": miss,
+            "bypass": 0,
+            "sites": {"fused": 4},
+        }
+
+    rows = iter([row(60, 1), row(70, 1), row(5), row(5), row(9, 1), row(4), row(6), row(4)])
+    monkeypatch.setattr(warm_start, "_run", lambda side, caches: next(rows))
+    figures = warm_start.measure(tmp_path, 2)
+    assert figures["start_s"]["times_stock"] == {"backend": 1.25, "enable": 1.0}
+    assert figures["faults"] == ["enable missed the cache"]
