@@ -13,11 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.utils._pytree import tree_leaves, tree_map
 
 from inductor_ext.ir import program
+from inductor_ext.patterns import sharded
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.recorder import Recorder
 from inductor_ext.patterns.shadow import value
-from inductor_ext.patterns.symbolic import surely
+from inductor_ext.patterns.source import call_name
+from inductor_ext.patterns.symbolic import fixed, surely
 
 aten = torch.ops.aten
 
@@ -58,13 +62,17 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _default_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(fixed(query.shape[-1], "head size"))
+
+
 def _per_head(tensor: Tensor, heads: int) -> Tensor:
     """Grouped keys or values, repeated for each query head."""
     *batch, groups, length, width = tensor.shape
     if surely(groups == heads):
         return tensor
     # A symbolic ratio would hide that it divides the head count.
-    repeats = int(heads) // int(groups)
+    repeats = fixed(heads, "number of heads") // fixed(groups, "number of heads")
     return tensor.unsqueeze(-3).expand(*batch, groups, repeats, length, width).reshape(*batch, heads, length, width)
 
 
@@ -104,7 +112,7 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     options = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
-    example = recorder.origin.meta["example_value"]
+    example = sharded.local(recorder.origin.meta["example_value"])
     if not isinstance(example, Tensor):
         with recorder.paused():
             example = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
@@ -113,7 +121,7 @@ def sdpa(
         if enable_gqa:
             key, value = _per_head(key, query.shape[-3]), _per_head(value, query.shape[-3])
         scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1))
-        scores = scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+        scores = scores * (_default_scale(query) if scale is None else scale)
         if is_causal:
             rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
             scores = scores.masked_fill(columns > rows[:, None], -math.inf)
@@ -217,7 +225,7 @@ def _self_attention(x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tens
     """What the inference kernels of `nn.MultiheadAttention` do. To them a mask is boolean, whatever its type."""
     packed = F.linear(x.contiguous(), weights[0], weights[1])
     query, key, value = packed.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-    scores = _batched_product(query * (1 / math.sqrt(int(query.shape[-1]))), key.mT)
+    scores = _batched_product(query * _default_scale(query), key.mT)
     if mask is not None:
         scores = scores.masked_fill((mask[:, None, None] if kind == _PADDING_MASK else mask).bool(), -math.inf)
     probs = scores.softmax(-1)
@@ -245,6 +253,19 @@ def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, 
 
     x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
     return residual(x, second_norm, lambda x: F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down))
+
+
+def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
+    """One of the functions above, for a call on DTensors."""
+    example = recorder.origin.meta["example_value"]
+    if function is sdpa:
+        args, kwargs = tree_map(lambda each: sharded.shard_for_attention(each, example), (args, kwargs))
+    elif not sharded.is_dtensor(example) or "dropout" not in call_name(recorder.origin):
+        raise Decline("it is given DTensors", advice="call scaled_dot_product_attention, or pass local tensors")
+    elif any(sharded.placements(each) not in ((), example.placements) for each in tree_leaves((args, kwargs))):
+        raise sharded.exchanges("dropout")
+    args, kwargs = tree_map(sharded.local, (args, kwargs))
+    return sharded.placed_like(example, function(recorder, *args, **kwargs))
 
 
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {

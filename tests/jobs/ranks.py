@@ -25,14 +25,17 @@ def expect(model, fn, batches, own, statuses):
 
 
 def ddp(rank, batches):
-    """Tiny buckets make DDP cut the graph. Rank 1 rejects its sites, and the ranks stay in step all the same."""
+    """Tiny buckets make DDP cut the graph. Rank 1 goes through `enable()` and rejects its sites, yet stays in step."""
     if rank == 1:
+        inductor_ext.enable()
         inductor_ext.config.guard, inductor_ext.config.atol, inductor_ext.config.rtol = "parity", 1e-30, 0.0
     graphs = []
     inductor_ext.backend.observers.append(graphs.append)
     model = decoder()
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
-    fn = torch.compile(DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor_ext")
+    fn = torch.compile(
+        DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor" if rank else "inductor_ext"
+    )
     expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
     assert len(graphs) == 2
 
@@ -52,6 +55,15 @@ def tensor_parallel(rank, batches):
         parallelize_module(block, mesh, {**plan, "out": RowwiseParallel()})
     expect(model, torch.compile(model, backend="inductor_ext"), batches[:1], batches[0], ["fused"] * 2)
     assert inductor_ext.report().sites[0].operands["query"] == "float32[2, 12, 16]"  # one of the two heads
+
+
+def dtensors(rank, batches):
+    from tests.jobs.dtensors import CASES
+
+    mesh = init_device_mesh("cpu", (2,))
+    for case in CASES:
+        torch.manual_seed(0)
+        case(mesh)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_ext
-from tests.attention import DEVICE, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, Triple, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
 
 pytestmark = pytest.mark.core
 
@@ -58,14 +59,21 @@ def clamped_below_the_maximum(q, k, v):
     return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
+def with_biases(count):
+    def fn(q, k, v):
+        return sum((v.cumsum(-1)[..., None, :, n % D] for n in range(count)), scores(q, k)).softmax(-1) @ v
 
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
+    return fn
+
+
+def with_steps(count):
+    def fn(q, k, v):
+        s = scores(q, k)
+        for _ in range(count):
+            s = s.sin()
+        return s.softmax(-1) @ v
+
+    return fn
 
 
 CASES = {
@@ -90,7 +98,14 @@ CASES = {
     "divided_by_column_sums": (divided_by_column_sums, "row sum"),
     "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
     "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
-    "custom_backward": (lambda q, k, v: Reverse.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
+    "custom_backward": (lambda q, k, v: Triple.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
+    "one_query_for_all_rows": (
+        lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,
+        "one query are broadcast",
+    ),
+    "many_tensors": (with_biases(17), "17 captured tensors, past the limit of 16"),
+    "long_score": (with_steps(110), "in a row, past the limit of 100"),
+    "longer_score": (with_steps(200), "in a row between its two products are past the limit of 150"),
     "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
 }
 
@@ -104,6 +119,16 @@ def test_declined(name):
 
 def test_scores_from_before_a_graph_break():
     check_declined(lambda s, v: (s / 4).softmax(-1) @ v, rand(B, H, T, T), rand(B, H, T, D), reason="outside")
+
+
+@pytest.mark.parametrize("fn", [plain, lambda *args: F.scaled_dot_product_attention(*args)], ids=["plain", "sdpa"])
+def test_a_head_size_that_is_marked_dynamic(fn):
+    args = qkv(B, H, T, D, grad=False)
+    for each in args:
+        torch._dynamo.mark_dynamic(each, 3)
+    with without_codegen(), sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(compiled(fn, dynamic=None)(*args), fn(*args))
+    assert [(site.status, "head size must stay dynamic" in site.reason) for site in sites()] == [("declined", True)]
 
 
 def test_float64():
@@ -121,13 +146,6 @@ def test_talking_heads(before):
         return (talk(scores(q, k)).softmax(-1) if before else talk(scores(q, k).softmax(-1))) @ v
 
     check_declined(fn, *qkv(B, H, T, D), reason="talking heads")
-
-
-def test_tensor_subclass():
-    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
-    with without_codegen():
-        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
-    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
 
 
 def test_under_vmap():
@@ -169,6 +187,21 @@ def test_inductors_own_rewrite_is_kept_off_a_declined_site():
         counters.clear()
         with inductor_ext.config.patch(exclude=["attention.py"]):
             check_declined(plain, *args, reason="excluded", codegen=True)
+    assert counters["inductor"]["fuse_attention"] == 0
+
+
+def test_a_tensor_subclass_is_shielded_between_the_users_own_passes():
+    seen = []
+
+    def note(graph):
+        seen.append({str(node.target) for node in graph.nodes})
+
+    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
+    counters.clear()
+    with torch._inductor.config.patch(joint_custom_pre_pass=note, joint_custom_post_pass=note):
+        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
+    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
+    assert len(seen) == 2 and all("aten.exp.default" in ops and "barrier" not in str(ops) for ops in seen)
     assert counters["inductor"]["fuse_attention"] == 0
 
 
