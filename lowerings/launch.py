@@ -17,6 +17,7 @@ import torch
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import interpreter, source
+from inductor_ext.lowerings.audit import audit
 from inductor_ext.lowerings.problem import Card, ceil_div
 from inductor_ext.lowerings.steps import Chain, Launch, Run, Scratch, Tensors
 
@@ -83,13 +84,19 @@ def _compile(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]], ta
     compiled = triton.compile(
         ASTSource(getattr(source.load(text), kernel.name), signature, constants, hints),
         target=GPUTarget("cuda", target.card.capability, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "maxnreg": kernel.registers},
+        options={
+            "num_warps": kernel.warps,
+            "num_stages": kernel.stages,
+            "maxnreg": kernel.registers,
+            "enable_fp_fusion": True,
+        },
     )
     if compiled.metadata.shared > target.card.shared_memory:
         needs, has = compiled.metadata.shared, target.card.shared_memory
         raise KernelBuildError(f"{kernel.name} needs {needs} bytes of shared memory; the card has {has}")
     if (getattr(compiled.metadata, "tmem_size", None) or 0) > 512:
         raise KernelBuildError(f"{kernel.name} needs more tensor memory than the card has")
+    audit(compiled)
     if target.device.type == "cuda":
         with torch.cuda.device(target.device):
             compiled[1, 1, 1]  # loads the binary

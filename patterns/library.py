@@ -7,6 +7,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -252,7 +253,9 @@ def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, 
         return x + block(normalise(x)) if norm_first else normalise(x + block(x))
 
     x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
-    return residual(x, second_norm, lambda x: F.linear((F.gelu if gelu else F.relu)(F.linear(x, *up)), *down))
+    # On a card, eager leaves the activation to cuBLAS, whose GELU is the approximate one.
+    activate = partial(F.gelu, approximate="tanh" if x.is_cuda else "none") if gelu else F.relu
+    return residual(x, second_norm, lambda x: F.linear(activate(F.linear(x, *up)), *down))
 
 
 def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kwargs: Any) -> Any:

@@ -72,7 +72,9 @@ class ForwardKernel(Kernel):
         by_row = (name for name in (*kept.NAMES, "LSE", "TOP") if name in tensors and name not in self.tiles)
         self.pointers.update({name: tensors[name] for name in by_row})
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
-        self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions)
+        # Longer sections even out better, but wide heads then overflow L2, which short items feel most.
+        waves = 2 if self.narrow else 0.5 if width > 128 and call.queries <= SHORT else 1
+        self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions, waves)
         self.fit(("fetch", "step", "item", "step", "fetch"))
 
     @property

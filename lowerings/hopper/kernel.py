@@ -91,10 +91,10 @@ class Kernel:
         self.pointers[name] = tensor = self.call.tensors[name]
         self.scalars.update({f"{name}_s{dim}": step // 8 for dim, step in enumerate(strides_of(tensor)[:-1])})
 
-    def schedule(self, tiles: int, positions: int) -> None:
-        """Items that differ in length are handed out by a counter, in sections long enough to even out."""
+    def schedule(self, tiles: int, positions: int, waves: float = 2) -> None:
+        """Items that differ in length are handed out by a counter, in sections of `waves` for each program."""
         self.balanced = self.listed or self.recipe.band is not None
-        section = min(positions, math.ceil(2 * self.call.processors / tiles)) if self.balanced else 1
+        section = min(positions, math.ceil(waves * self.call.processors / tiles)) if self.balanced else 1
         self.items = tiles * positions
         self.scalars.update(ITEMS=self.items, TILES=tiles, POSITIONS=positions, SECTION=section)
         if self.balanced:

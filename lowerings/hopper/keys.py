@@ -19,7 +19,7 @@ class KeysKernel(OverKeys):
         self.describe(*(padded_width(call.tensors[name].shape[-1]) for name in "KV"))
         self.products, self.slopes = Block(torch.float32, (64, 64), 64), Block(call.tensors["Q"].dtype, (64, 64), 64)
         self.fit(("fetch", "step"))
-        for name in self.divide_work():
+        for name in self.divide_work(waves=1):
             self.store_directly(name)
 
     def shared_bytes(self, stages: Stages) -> int:

@@ -19,6 +19,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from inductor_ext.lowerings import source
+from inductor_ext.lowerings.audit import audit
 from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, Tiles
 from inductor_ext.lowerings.launch import ELEMENTS, starter
 from inductor_ext.lowerings.steps import Launch
@@ -73,7 +74,9 @@ def compiled(
     attributes = {(number,): [["tt.divisibility", 16]] for number in aligned}
     settings = {"enable_fp_fusion": True, **dict(options)}
     signature = dict(zip(function.arg_names, types, strict=True))
-    return triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
+    kernel = triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
+    audit(kernel)
+    return kernel
 
 
 class Launcher(Launch):

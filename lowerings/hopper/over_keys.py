@@ -34,7 +34,7 @@ class OverKeys(Kernel):
         self.pointers.update({f"G{slot}": tensors[f"G{slot}"] for slot in self.recipe.key_slots})
         self.read_arguments("j < NK" if self.ragged_keys else None, "i < NQ" if self.ragged_queries else None)
 
-    def divide_work(self) -> list[str]:
+    def divide_work(self, waves: float = 2) -> list[str]:
         """Returns the gradients that one item completes. The others are summed in float32 scratch."""
         call, spans = self.call, self.recipe.attention.key.spans
         self.key_position = flat_position([axis for axis, spanned in enumerate(spans) if spanned])
@@ -42,7 +42,7 @@ class OverKeys(Kernel):
         self.shares = share > 1
         self.scalars["SHARE"] = share
         self.accumulates = share < math.prod(size for size, spanned in zip(call.batch, spans) if not spanned)
-        self.schedule(ceil_div(call.keys, self.keys), call.positions // share)
+        self.schedule(ceil_div(call.keys, self.keys), call.positions // share, waves)
         wanted: list[str] = [name for name in ("DK", "DV") if name in call.tensors]
         self.pointers.update({f"{name}32": scratch(torch.float32) for name in wanted if self.accumulates})
         return [] if self.accumulates else wanted

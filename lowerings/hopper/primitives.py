@@ -88,8 +88,12 @@ def put(word, value):
 
 @gluon.jit
 def get(word):
-    value = gl.max(word.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
-    # The shuffle tells ptxas that all lanes agree, so loop counters and addresses stay in uniform registers.
+    return uniform(gl.max(word.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0))
+
+
+@gluon.jit
+def uniform(value):
+    """The same integer. ptxas takes it for a new one on which all lanes agree, and keeps it in a uniform register."""
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, True, 1)
 
 

@@ -20,7 +20,7 @@ SITES = {
     "padding_dropout": lambda: make_site("padding_dropout"),
     "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
     "pair_bias": lambda: make_site("pair_bias", batch=(4, 2), keys=384, width=32),
-    "documents": lambda: make_site("documents", width=256),
+    "documents": lambda: make_site("documents", width=192, value_width=128),
 }
 
 
