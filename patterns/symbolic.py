@@ -12,6 +12,7 @@ from torch.utils._sympy import functions
 
 from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.space import ratio
 
 _FUNCTIONS: dict[type, Any] = {
     functions.FloorDiv: FloorDiv,
@@ -30,7 +31,11 @@ def _plain(expr: sympy.Expr) -> sympy.Expr:
         return expr
     if expr.func not in _FUNCTIONS:
         raise Decline(f"a size is computed in a way that is not supported: {expr}", advice="compile with dynamic=False")
-    return sympy.expand(_FUNCTIONS[expr.func](*map(_plain, expr.args)))
+    function, args = _FUNCTIONS[expr.func], list(map(_plain, expr.args))
+    # Torch leaves `s**2 // s` as it is, which a view makes where the batch and the heads have one symbol.
+    if function is FloorDiv and (quotient := ratio(*args)) is not None:
+        return quotient
+    return sympy.expand(function(*args))
 
 
 def size_of(size: int | torch.SymInt) -> sympy.Expr:

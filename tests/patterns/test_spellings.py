@@ -140,6 +140,11 @@ def test_a_head_size_that_is_computed_from_dynamic_sizes():
     check(fn, rand(B, T, 3 * H * D), dynamic=True)
 
 
+@pytest.mark.core
+def test_as_many_heads_as_sequences_with_dynamic_sizes():
+    check(biased, *qkv(3, 3, T, D), rand(3, 1, 1, T), dynamic=True)
+
+
 def test_sequence_first():
     def fn(q, k, v, bias):
         q, k, v = (t.view(T, B * H, D).transpose(0, 1) for t in (q, k, v))
