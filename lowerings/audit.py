@@ -115,7 +115,9 @@ def audit(compiled: Any) -> None:
     if "wgmma" in compiled.asm["ptx"]:
         cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
         try:
-            listing = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+            listing = subprocess.check_output(
+                [knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True, stderr=subprocess.PIPE
+            )
         except (RuntimeError, OSError, subprocess.CalledProcessError):  # a Triton without the tool
             return
         if found := suspects(listing):

@@ -43,7 +43,7 @@ def mask_of(attention: Attention) -> Mask | None:
 
 
 def block_map_size(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> int:
-    return records(mask, batch) * (record_size(queries, keys) + mask.packed * _bit_words(queries, keys))
+    return records(mask, batch) * (record_size(queries, keys) + int(mask.packed) * _bit_words(queries, keys))
 
 
 def _bit_words(queries: int, keys: int) -> int:
