@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -50,6 +51,7 @@ def peak_mib(step: Step) -> tuple[float, float]:
     """Memory in use before the step, and its peak during the step."""
     if not torch.cuda.is_available():
         return 0.0, 0.0
+    gc.collect()  # or garbage freed during the step would hide some of its memory
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
