@@ -14,6 +14,7 @@ from inductor_ext.lowerings.problem import interpreting
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 256, 512
 MAX_CAPTURED = 16
 MAX_NODES, MAX_DEPTH = 400, 100
+MAX_SINES = 16  # each has branches, and compile time grows faster than their number
 OPERAND_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -58,4 +59,6 @@ def unsupported(attention: Attention, device: torch.device | None) -> str | None
         return f"the score's expression size is {len(depths)} operations, past the limit of {MAX_NODES}"
     if (depth := max(depths.values())) > MAX_DEPTH:
         return f"the score's expression size is {depth} operations in a row, past the limit of {MAX_DEPTH}"
+    if (sines := sum(node.op in ("sin", "cos") for node in depths)) > MAX_SINES:
+        return f"the score has {sines} sines and cosines, past the limit of {MAX_SINES}"
     return None if device is None else _of_device(device)

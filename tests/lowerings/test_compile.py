@@ -111,12 +111,15 @@ def test_source_is_python_with_the_score_inlined():
 
 def test_limits_are_named():
     attention, chain = Site.random("cpu").describe(), SCORE
-    for _ in range(500):
+    for n in range(500):
         chain = op.sin(chain)
+        if n < 16:
+            sines = chain
     for changes, reason in [
         ({"query": replace(attention.query, width=257)}, "head size is 257, outside the limit of 1 to 256"),
         ({"value": replace(attention.value, dtype=torch.float64)}, "the value is torch.float64"),
         ({"captured": (Captured(torch.float32, 0),) * 17}, "17 captured tensors, past the limit of 16"),
+        ({"score": op.add(op.cos(SCORE), sines)}, "17 sines and cosines, past the limit of 16"),
         ({"score": chain}, "expression size is 502"),
     ]:
         assert reason in lowerings.unsupported(replace(attention, **changes), None)

@@ -123,7 +123,8 @@ def test_a_soft_mask_loses_to_a_large_enough_score(device):
 def test_the_longest_chain_that_is_allowed(device):
     site = Site.random(device, batch=(1,), queries=5)
     for n in range(98):
-        site.score = op.sin(site.score) if n % 2 else op.maximum(site.score, site.score)
+        step = op.sin if n < 8 else op.abs
+        site.score = step(site.score) if n % 2 else op.maximum(site.score, site.score)
     assert lowerings.unsupported(site.describe(), None) is None
     check(site)
 
