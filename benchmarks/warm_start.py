@@ -4,7 +4,8 @@ python -m benchmarks.warm_start [--tiny] [--model NAME] [--rounds N] [--caches F
 
 `start_s` runs from the import of the backend to the end of that step. `process_s` adds all that comes before:
 starting Python, importing torch and transformers, and building the model. The exit status is 1 if a warm process
-missed Inductor's cache, or did not fuse and check every site.
+missed Inductor's cache, or did not fuse and check every site. On a CPU our sides also pay for Triton's interpreter,
+which each process's `next_step_s` shows.
 """
 
 from __future__ import annotations
@@ -37,6 +38,10 @@ def first_step(side: str, args: argparse.Namespace) -> Row:
 
     bench = ModelBench(Job("models", args.model, (side,), args.tiny, 0), Card(args.caches))
     bench._build("eager")
+    if not torch.cuda.is_available():
+        from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+        pick_vec_isa()  # Inductor's probe of the CPU takes longer than the rest, and would hide any difference
     profile = cProfile.Profile()
     if args.profile:
         torch.autograd.set_multithreading_enabled(False)  # cProfile sees one thread
@@ -52,6 +57,9 @@ def first_step(side: str, args: argparse.Namespace) -> Row:
     row: Row = {"start_s": time.perf_counter() - start, "finished": time.time(), "loss": loss}
     if args.profile:
         profile.dump_stats(args.profile / f"{side}.prof")
+    start = time.perf_counter()
+    bench._step().item()
+    row["next_step_s"] = time.perf_counter() - start
     row |= {name: counters["aot_autograd"][f"autograd_cache_{name}"] for name in ("hit", "miss", "bypass")}
     if side != "stock":
         sites = inductor_ext.report().sites
