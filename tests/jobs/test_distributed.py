@@ -17,7 +17,7 @@ from tests.attention import assert_agrees, assert_fused, biased, compiled, evalu
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", pytest.param("dtensors", marks=pytest.mark.core)])
+@pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "dtensors"])
 def test_two_ranks(case, tmp_path, device):
     if device == "cuda":
         pytest.skip("the ranks run in Triton's interpreter")
@@ -45,6 +45,7 @@ def second_of_two_ranks(device):
     dist.destroy_process_group()
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("attention", [biased, pytest.param(F.scaled_dot_product_attention, marks=pytest.mark.gpu)])
 def test_dtensors_through_inductor(attention, second_of_two_ranks, device):
     from torch.distributed.tensor import DTensor, Shard
