@@ -11,12 +11,13 @@ import contextlib
 import heapq
 import re
 import subprocess
+import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from inductor_ext.errors import KernelBuildError
+from inductor_ext.errors import InductorExtWarning, KernelBuildError
 
 _LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) *([^;]*);", re.MULTILINE)
 _WRITE = re.compile(r"(?:U?P\w+, )?UR(\d+),(.*)")
@@ -25,6 +26,7 @@ _HIGH_WORD = re.compile(r"0x(?:[48c]0000|[37b]ffff)[0-9a-f]{3}\b")
 # Origins that are no address: an ordinary register, and anything that is not a high word.
 _PARKED, _OTHER = -1, -2
 _JUMPS = ("BRA", "BRX", "EXIT", "RET")
+_UNCHECKED = "inductor_ext: Triton's cuobjdump does not run, so kernels are not searched for a known fault of ptxas."
 _PASSED = "inductor_ext.audited"
 
 # By uniform register that is written on all paths: the addresses of the instructions that it may come from.
@@ -118,7 +120,8 @@ def audit(compiled: Any) -> None:
             listing = subprocess.check_output(
                 [knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True, stderr=subprocess.PIPE
             )
-        except (RuntimeError, OSError, subprocess.CalledProcessError):  # a Triton without the tool
+        except (RuntimeError, OSError, subprocess.CalledProcessError):
+            warnings.warn(_UNCHECKED, InductorExtWarning, stacklevel=1)
             return
         if found := suspects(listing):
             raise KernelBuildError(f"ptxas lost a tensor-core descriptor of {compiled.name}, at {found[0]:#x}")

@@ -2,7 +2,7 @@
 
 The backward's delta sums the output times its gradient, and a rounded output spoils it. So the forward keeps the
 output apart, in KEPT: as float32, or beside a bfloat16 output as 16-bit multiples of one power of two for each row,
-its UNIT. That takes no more room than the output, and has seven bits more.
+its UNIT. That takes no more room than the output, and has seven bits more in the row's largest element.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod
 from inductor_ext.patterns import layout, pointwise
 from inductor_ext.patterns.arithmetic import call, convert, store, where
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.shadow import arg, first, is_kept_whole, name, opaque, packet, rank, shape, value
+from inductor_ext.patterns.shadow import arg, first, is_kept_whole, name, opaque, origin, packet, rank, shape, value
 from inductor_ext.patterns.space import Index, Space, broadcast, symbols
 from inductor_ext.patterns.symbolic import expression_of, size_of
 
@@ -104,6 +104,9 @@ class Sides:
         known = value(node)
         if known.dtype not in _TYPES | {torch.float64}:
             raise Decline(f"a mask or bias is {known.dtype}", node, "cast it to float32")
+        if origin(node).op == "placeholder" and not known.requires_grad:  # Dynamo guards an input's strides
+            steps = zip(position, known.stride, strict=True)
+            position = tuple(sympy.S.Zero if size_of(step) == 0 else at for at, step in steps)
         if (node, position) not in self._loaded:
             axes = tuple(axis for axis in (*self.space.outer, QUERY, KEY) if axis in symbols(position))
             view = layout.strided(position, axes, self.indexer)

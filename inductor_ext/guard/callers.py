@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 import torch
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_WALK_EVERY = 13  # calls, since a stack of the same depth may have more modules
 
 
 class Callers:
@@ -16,13 +17,15 @@ class Callers:
 
     def __init__(self) -> None:
         self._shape: tuple[list[int], int, CodeType | None] = [], 1, None
+        self._calls = 0
 
     def __call__(self) -> Hashable:
         depths, last, root = self._shape
+        self._calls += 1
         try:
             outermost = sys._getframe(last)
             frames = list(map(sys._getframe, depths))
-            is_alike = outermost.f_code is root and outermost.f_back is None
+            is_alike = outermost.f_code is root and outermost.f_back is None and self._calls % _WALK_EVERY != 0
         except ValueError:  # the stack is shorter now
             is_alike = False
         if not (is_alike and all([frame.f_code is _MODULE_CALL for frame in frames])):

@@ -19,6 +19,7 @@ from inductor_ext.ir.index import QUERY, evaluator
 from inductor_ext.ir.program import Program, Ref, Step
 
 aten = torch.ops.aten
+_AUTOGRAD = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
 
 # Inductor may lay the operands out otherwise than eager did, so that a view needs a copy.
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -49,11 +50,11 @@ class Original:
 def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
     """Away from the caller's autocast, and from a checkpoint that would count the tensors saved here."""
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with (
-        torch.autocast(device.type, enabled=False),
-        torch.set_grad_enabled(grad),
-        hooks if grad else contextlib.nullcontext(),
-    ):
+    with torch.autocast(device.type, enabled=False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
+        if grad:
+            stack.enter_context(hooks)
+            for key in _AUTOGRAD:  # they are off inside a higher-order operator or a dispatch mode
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 

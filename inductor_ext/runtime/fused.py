@@ -40,7 +40,9 @@ class FusedSite:
         self, site: Site, attention: Attention, binding: Binding, program: Program, settings: Settings, thorough: bool
     ) -> None:
         self.attention, self.program, self.settings, self.thorough = attention, program, settings, thorough
-        self.launcher, self.mask = Launcher(attention, binding), lowerings.mask_of(attention)
+        # Only the guard can tell where an output that is kept in 16 bits will not do.
+        self.launcher = Launcher(attention, binding, compact=settings.guard != "off")
+        self.mask = lowerings.mask_of(attention)
         self._blank, self._lock = site, threading.RLock()
         self._on_card = site.device.startswith("cuda")
         # The original operations save nothing for a kernel, which a backward after `reset` would then want.

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import fx
 from torch._inductor import ir
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from inductor_ext import registry
-from inductor_ext.digest import package_digest
 from inductor_ext.ir.binding import Leaf
 from inductor_ext.runtime import ops
 
@@ -61,22 +58,3 @@ def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding = fused.launcher.binding
     leaves = [binding.leaves[binding.captured[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
     return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
-
-
-class RemoveBarriers(CustomGraphPass):
-    """Runs once Inductor's own attention rewrite has had its turn, and then runs the user's pass."""
-
-    def __init__(self, then: Any) -> None:
-        self.passes = list(then) if isinstance(then, (list, tuple)) else [then] * (then is not None)
-
-    def __call__(self, graph: fx.Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=ops.barrier):
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
-        for each in self.passes:
-            each(graph)
-
-    def uuid(self) -> Any:
-        """None, which turns the caches off, if a user's pass cannot be identified."""
-        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.passes]
-        return None if None in theirs else (package_digest(), *theirs)

@@ -47,8 +47,8 @@ def _input_pairs(call: Call) -> list[Pair]:
 class Launcher:
     """The forward's results are the output, the statistics if the site returns them, then what the backward needs."""
 
-    def __init__(self, attention: Attention, binding: Binding) -> None:
-        self.attention, self.binding = attention, binding
+    def __init__(self, attention: Attention, binding: Binding, compact: bool = False) -> None:
+        self.attention, self.binding, self.compact = attention, binding, compact and not binding.wide_output
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
         used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.captured)}
@@ -68,7 +68,7 @@ class Launcher:
         layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
         if self.attention.needs_grad:
             queries, keys = resolve((binding.queries, binding.keys), sizes)
-            batch, compact = resolve(binding.batch, sizes), compact and not binding.wide_output
+            batch, compact = resolve(binding.batch, sizes), compact and self.compact
             layouts += [
                 _contiguous(*each) for each in lowerings.saved_shapes(self.attention, batch, queries, keys, compact)
             ]

@@ -104,16 +104,5 @@ def _attention(
     return list(_Attention.apply(site, sizes, seed, blocks, *tensors))
 
 
-class _KeepUnfused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Any:
-        return barrier(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
-# What goes into the Dynamo graph. Both are traced away into the operators above.
+# What goes into the Dynamo graph. It is traced away into the operators above.
 attention = _define_composite(f"attention({_ARGUMENTS}) -> Tensor[]", _attention)
-keep_unfused = _define_composite("keep_unfused(Tensor tensor) -> Tensor", _KeepUnfused.apply)

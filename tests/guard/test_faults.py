@@ -151,6 +151,19 @@ def test_a_kept_output_that_is_too_coarse_is_computed_again(plant):
     assert_agrees(got, evaluate(plain, args), evaluate(plain, args, wide=True))
 
 
+@pytest.mark.parametrize("guard", ["accuracy", "off"])
+def test_one_value_channel_far_above_the_others(guard):
+    scale = torch.tensor([4096.0] + [1.0] * 15, device=DEVICE, dtype=BF16)
+
+    def fn(q, k, v):
+        return plain(q, k, v * scale) / scale
+
+    args = qkv(1, 2, 64, 16, dtype=BF16)
+    got = evaluate(compiled(fn, kernel="template", guard=guard), args)
+    assert statuses() == ["fused"]
+    assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
+
+
 def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
     def broken(self, *args):
         raise inductor_ext.KernelBuildError("out of shared memory")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from inductor_ext.runtime.fused import FusedSite
 from inductor_ext.runtime.launch import Launcher
 from inductor_ext.runtime.shortcut import Shortcut
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, plain, qkv, rand
@@ -65,7 +66,15 @@ def test_a_gradient_with_other_strides(ways):
 
 
 @torch._functorch.config.patch(donated_buffer=False)  # or torch would refuse to retain
-def test_a_retained_graph_gives_its_gradients_again(ways):
+def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
+    def spoil_what_is_given_up(self, call, saved, grads, donate):
+        results = long_way(self, call, saved, grads, donate)
+        saved[0].data.mul_(not donate)
+        given_up.append(donate)
+        return results
+
+    long_way, given_up = FusedSite._guarded_backward, []
+    monkeypatch.setattr(FusedSite, "_guarded_backward", spoil_what_is_given_up)  # as only the Hopper kernels do
     run, args = compiled(plain), qkv(2, HEADS, LENGTH, WIDTH, dtype=BF16)
     for _ in range(3):
         want = evaluate(run, args)[1:]
@@ -74,7 +83,7 @@ def test_a_retained_graph_gives_its_gradients_again(ways):
     for retain in (True, True, True, False):
         torch.testing.assert_close(list(torch.autograd.grad(out, args, grad, retain_graph=retain)), want, **LAST_BIT)
     assert_fused()
-    assert ways[-2:] == ["short"] * 2
+    assert ways[-2:] == ["short"] * 2 and given_up == [True, True, False, False]
 
 
 def test_dropout_is_fresh_and_the_same_in_the_backward(ways):
@@ -83,7 +92,7 @@ def test_dropout_is_fresh_and_the_same_in_the_backward(ways):
     eye, outputs = torch.eye(16, device=DEVICE)[None, None].requires_grad_(), []
     for _ in range(4):
         outputs.append(run(q, k, eye))
-        torch.testing.assert_close(torch.autograd.grad(outputs[-1], eye, eye)[0], outputs[-1].mT)
+        torch.testing.assert_close(torch.autograd.grad(outputs[-1], eye, eye.clone())[0], outputs[-1].mT)
     assert_fused()
     assert ways[-4:] == ["short"] * 4 and not torch.equal(*outputs[-2:])
 

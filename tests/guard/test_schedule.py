@@ -72,6 +72,13 @@ def test_callers_are_told_apart_wherever_they_lie_on_the_stack():
         assert [a(lambda: b(ask)), deep(9, lambda: b(ask)), b(ask)] == [(id(b), id(a)), (id(b),), (id(b),)]
 
 
+def test_gradients_are_checked_inside_a_higher_order_operator():
+    region, args = torch.compiler.nested_compile_region(plain), qkv(1, 8, 16)
+    torch.testing.assert_close(evaluate(compiled(lambda *args: region(*args)), args), evaluate(plain, args))
+    assert_fused()
+    assert sites()[0].latest["grad_query"].passed
+
+
 def test_a_new_kernel_is_checked_on_its_first_call(checks, monkeypatch):
     fn, args = compiled(plain), qkv(1, 8, 16, grad=False)
     fn(*args)

@@ -109,6 +109,13 @@ def test_source_is_python_with_the_score_inlined():
     assert text.count("@triton.jit") == 3 and "tanh" in text
 
 
+def test_a_card_before_sm_80_is_declined(monkeypatch):
+    attention = Site.random("cpu").describe()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    assert "the card is sm_75" in lowerings.unsupported(attention, torch.device("cuda", 0))
+
+
 def test_limits_are_named():
     attention, chain = Site.random("cpu").describe(), SCORE
     for n in range(500):

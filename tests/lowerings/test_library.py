@@ -59,6 +59,14 @@ def test_a_backward_gets_the_same_repairs(device, with_library, dtype, factor):
     assert kernels.uses_library
 
 
+def test_a_backward_follows_the_layout_of_each_incoming_gradient(device, with_library):
+    site = Site.random(device, (2, 2), queries=128, width=32, dtype=BF16)
+    kernels, (grad, _) = with_library(site), site.cotangents()
+    check(site, kernels=kernels)
+    site.cotangents = lambda: (grad.transpose(1, 2).contiguous().transpose(1, 2), None)
+    check(site, kernels=kernels)
+
+
 def test_a_backward_gets_the_delta_of_the_unrounded_output(device, with_library):
     site = Site.random(device, (1, 1), queries=128, keys=512, width=64, dtype=BF16)
     site.query.detach().mul_(0.5), site.key.detach().add_(8), site.value.detach().add_(8)

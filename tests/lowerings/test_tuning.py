@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -113,6 +116,45 @@ def test_readers_see_whole_files_while_others_write():
     with ThreadPoolExecutor(8) as pool:
         assert all(len(values) == 1 for values in pool.map(write_and_read, range(100)))
     assert len(list(tuning_cache.folder().iterdir())) == 1
+
+
+KILLED = """
+import json, os, signal
+from inductor_ext.lowerings import tuning_cache
+
+json.dump = lambda record, file, **_: (file.write("{"), file.flush(), os.kill(os.getpid(), signal.SIGKILL))
+tuning_cache.write("key", {"new": 2.0})
+"""
+
+
+RANK = """
+import sys, warnings
+from inductor_ext.lowerings import tuning_cache
+
+warnings.simplefilter("error")
+print(flush=True), input()
+for _ in range(300):
+    tuning_cache.write("key", {f"kernel {n}": float(sys.argv[1]) for n in range(200)})
+    assert len(set(tuning_cache.read("key").values())) == 1
+"""
+
+
+def test_processes_share_the_folder():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, n], **pipes) for n in "12"]
+    assert [rank.stdout.readline() for rank in ranks] == [b"\n"] * 2
+    for rank in ranks:
+        rank.stdin.write(b"\n"), rank.stdin.close()
+    assert [rank.wait(120) for rank in ranks] == [0, 0]
+    assert len(list(tuning_cache.folder().iterdir())) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_writer_killed_in_mid_write_leaves_the_old_record():
+    tuning_cache.write("key", {"old": 1.0})
+    assert subprocess.run([sys.executable, "-c", KILLED], timeout=120).returncode == -signal.SIGKILL
+    assert [path.read_text() for path in tuning_cache.folder().glob("*.tmp")] == ["{"]
+    assert tuning_cache.read("key") == {"old": 1.0}
 
 
 def test_long_tuning_shows_progress(pick, monkeypatch, capsys):

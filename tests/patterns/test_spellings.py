@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.attention import DEVICE, biased, check, grid, plain, qkv, rand
+from inductor_ext import registry
+from tests.attention import DEVICE, assert_fused, biased, check, compiled, evaluate, grid, plain, qkv, rand, sites
 
 B, H, T, D = 2, 4, 12, 16
 INF = math.inf
@@ -396,3 +397,15 @@ def test_part_of_it_without_gradients():
         return weights @ v
 
     check(fn, *qkv(B, H, T, D))
+
+
+def test_an_input_that_is_expanded_is_read_once():
+    def fn(q, k, v, keep):
+        return (q @ k.mT).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+
+    keep = torch.arange(9, device=DEVICE) < torch.tensor([4, 9], device=DEVICE).view(2, 1, 1, 1)
+    args, run = qkv(2, 2, 9, 16), compiled(fn)
+    for mask in (keep.expand(2, 1, 9, 9), keep.expand(2, 1, 9, 9).tril()):
+        torch.testing.assert_close(evaluate(run, (*args, mask)), evaluate(fn, (*args, mask)), atol=1e-4, rtol=1e-4)
+    assert_fused(2)
+    assert [registry.fused(site.id).mask.packed for site in sites()] == [False, True]
