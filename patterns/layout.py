@@ -12,7 +12,7 @@ from torch import fx
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.shadow import arg, first, is_tensor, packet, rank, shape, value
 from inductor_ext.patterns.space import ONE, ZERO, Index, Indexer, broadcast, product
-from inductor_ext.patterns.symbolic import size_of
+from inductor_ext.patterns.symbolic import same_size, size_of
 
 aten = torch.ops.aten
 
@@ -153,6 +153,6 @@ def covers(view: View, sizes: Index) -> bool:
         reached = ONE
         while reached in digits:
             reached = sympy.expand(reached * digits.pop(reached))
-        if digits or reached != size:
+        if digits or not same_size(reached, size):
             return False
     return True

@@ -15,7 +15,7 @@ from inductor_ext.patterns.operands import Source, find_result, find_source
 from inductor_ext.patterns.paths import factors
 from inductor_ext.patterns.shadow import packet, shape, value
 from inductor_ext.patterns.space import MAX_BATCH_AXES, ONE, WIDTH, ZERO, Index, Space, Split, ratio, symbols
-from inductor_ext.patterns.symbolic import fixed, size_of
+from inductor_ext.patterns.symbolic import fixed, same_size, size_of
 from inductor_ext.patterns.walk import Chain, Walk, as_operand
 
 aten = torch.ops.aten
@@ -130,7 +130,8 @@ def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sym
     key = space.position[2]
     keys_last = column == key and (key != ZERO or shape(chain.scores)[-1] == ONE)
     row, column = (row, column) if keys_last else (column, row)
-    if column != key or KEY in symbols((batch, row)) or shape(chain.scores)[-1 if keys_last else -2] != space.keys:
+    has_all_keys = same_size(shape(chain.scores)[-1 if keys_last else -2], space.keys)
+    if column != key or KEY in symbols((batch, row)) or not has_all_keys:
         raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
     if space.sizes[QUERY] != 1 and QUERY not in symbols((batch, row)):
         reason = "the scores of one query are broadcast over several rows"

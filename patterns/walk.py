@@ -21,6 +21,7 @@ from inductor_ext.patterns.paths import describe_call, factors, is_bypassed
 from inductor_ext.patterns.shadow import Shadow, arg, first, packet, rank, shape, value
 from inductor_ext.patterns.side import Load, Sides
 from inductor_ext.patterns.space import ZERO, Index, Space, broadcast, product, symbols
+from inductor_ext.patterns.symbolic import same_size
 
 aten = torch.ops.aten
 
@@ -156,7 +157,8 @@ class Walk:
         if self.logits_at is not None:
             raise Decline("the weights are combined with a rearranged copy of themselves", anchor.probs)
         along, across = position[anchor.dim], position[: anchor.dim] + position[anchor.dim + 1 :]
-        offset, spare = along - self.space.position[2], sympy.expand(shape(anchor.logits)[anchor.dim] - self.space.keys)
+        offset, columns = along - self.space.position[2], shape(anchor.logits)[anchor.dim]
+        spare = 0 if same_size(columns, self.space.keys) else sympy.expand(columns - self.space.keys)
         if KEY in symbols(across) or offset not in (0, 1):
             advice = "attention normalises along the axis that the product with the values sums over"
             raise Decline("the softmax runs over another axis than the keys", anchor.probs, advice)

@@ -9,6 +9,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import inductor_ext  # noqa: E402
+from inductor_ext.entry import register  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -26,10 +27,5 @@ def device():
 def fresh_state():
     torch._dynamo.reset()
     torch.manual_seed(0)
-    try:
-        from inductor_ext.entry import register
-
-        register()
-        inductor_ext.reset()
-    except ImportError:
-        pass
+    register()
+    inductor_ext.reset()

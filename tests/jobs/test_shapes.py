@@ -89,6 +89,44 @@ def test_dynamic_sdpa():
     assert_fused()
 
 
+# Each has a function, and its arguments' shapes for a given n. Torch gives their equal lengths different expressions.
+EQUAL_BY_A_GUARD = {
+    "joined": (
+        lambda q, a, b, c, d: plain(q, torch.cat([a, b], 1), torch.cat([c, d], 1)),
+        lambda n: [(2, length, 16) for length in (5, n, n + 4, n + 5, n - 1)],
+    ),
+    "strided": (
+        lambda q, k, v: plain(q, k[:, ::2], v),
+        lambda n: [(2, length, 16) for length in (5, 2 * n - 1, n)],
+    ),
+    "factor_first": (
+        lambda q, k, m: (m[::2, ::3] * (q @ k.mT).softmax(-1)) @ k,
+        lambda n: [(2, 5, 16), (2, n, 16), (10, 3 * n - 1)],
+    ),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", EQUAL_BY_A_GUARD)
+def test_lengths_that_only_a_guard_makes_equal(name):
+    fn, shapes = EQUAL_BY_A_GUARD[name]
+    step = compiled(fn, dynamic=True, guard="off")
+    for n in (7, 23):
+        args = [rand(*shape) for shape in shapes(n)]
+        assert_agrees(evaluate(step, args), evaluate(fn, args), evaluate(fn, args, wide=True))
+    assert_fused()
+
+
+def test_a_cut_that_no_guard_undoes_is_declined():
+    def fn(q, k, v):
+        return (q @ k.mT)[..., : v.shape[1]].softmax(-1) @ v
+
+    step = compiled(fn, dynamic=True, guard="off")
+    args = rand(2, 5, 16), rand(2, 9, 16), rand(2, 7, 16)
+    assert_agrees(evaluate(step, args), evaluate(fn, args), evaluate(fn, args, wide=True))
+    assert [site.status for site in sites()] == ["declined"]
+
+
 @pytest.mark.parametrize("shapes", [((0, 2, 4), (0, 2, 4)), ((2, 2, 0), (2, 2, 4)), ((2, 2, 4), (2, 2, 0))])
 def test_empty_tensors(shapes):
     args = rand(*shapes[0], 16), rand(*shapes[1], 16), rand(*shapes[1], 16)
