@@ -14,6 +14,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from inductor_ext.errors import KernelBuildError
 from inductor_ext.ir import Attention
 from inductor_ext.lowerings import launch, source
 from inductor_ext.lowerings.masks import Mask
@@ -35,6 +36,8 @@ from inductor_ext.lowerings.recipe import recipe_of
 from inductor_ext.lowerings.steps import Job, job_of
 
 _plans: Plans[Run] = Plans()
+# Why a mask's kernels did not build. Its maps are blank, so no site that has it may launch.
+_failures: dict[Mask, str] = {}
 
 
 def mask_of(attention: Attention) -> Mask | None:
@@ -80,10 +83,11 @@ def plan(
     groups = rows * ceil_div(cols, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if programs are few.
     warps = 1 if not is_dense(mask) and count * groups >= 32 * card.processors else 4
-    states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide, streaming=True), warps)
-    kernels = ((states, groups), (_lists_kernel(), rows + cols))
-    builders = [partial(launch.bind, kernel, count * each, tensors, scalars, target) for kernel, each in kernels]
-    return launch.chain(launch.build_all(builders, device))
+    with launch.building():
+        states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide, streaming=True), warps)
+        kernels = ((states, groups), (_lists_kernel(), rows + cols))
+        builders = [partial(launch.bind, kernel, count * each, tensors, scalars, target) for kernel, each in kernels]
+        return launch.chain(launch.build_all(builders, device))
 
 
 def _key_and_names(
@@ -109,9 +113,19 @@ def build_block_map(
     key, named = _key_and_names(mask, tensors, result, (*batch, queries, keys, *params))
     run = _plans.get(key)
     if run is None:
-        run = _plans.add(key, plan(mask, named, params, batch, queries, keys, card_of(result.device)))
+        try:
+            run = _plans.add(key, plan(mask, named, params, batch, queries, keys, card_of(result.device)))
+        except KernelBuildError as error:
+            _failures[mask] = str(error)
+            return result.zero_()
     on_device(run, named, result.device)
     return result
+
+
+def require_built(mask: Mask | None) -> None:
+    """Layers share a map, so its failure is raised by each of them and not where it is built."""
+    if _failures and mask in _failures:
+        raise KernelBuildError(f"its block map did not build: {_failures[mask]}")
 
 
 def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]) -> Job | None:
@@ -150,3 +164,4 @@ def describe(states: Tensor, side: int = 64) -> tuple[dict[str, int], list[str]]
 
 def clear() -> None:
     _plans.clear()
+    _failures.clear()

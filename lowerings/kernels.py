@@ -128,6 +128,7 @@ class Kernels:
         """None if there are no scores at all."""
         if 0 in _sizes(inputs):
             return None
+        block_map.require_built(self.recipe.mask)
         shared, device, key = _shared(*self._key), inputs.query.device, _plan_key(inputs, tensors)
         plan = shared.plans.get(key)
         if plan is None:
@@ -145,7 +146,8 @@ class Kernels:
         else:
             problem.backward_scratch(self.recipe, tensors)(tensors)
         call = problem.make_call(self.recipe, inputs, tensors, thorough=planner.thorough)
-        plan = planner.forward(call) if is_forward else planner.backward(call)
+        with launch.building():
+            plan = planner.forward(call) if is_forward else planner.backward(call)
         sizes = _bucket(inputs)
         seen = shared.seen.setdefault((sizes, direction), {plan.name})
         if plan.name not in seen:
@@ -202,5 +204,5 @@ def clear_caches() -> None:
     _shared.cache_clear()
     launch.clear()
     block_map.clear()
-    hopper = sys.modules.get("inductor_ext.lowerings.hopper")
-    getattr(hopper, "clear_caches", lambda: None)()
+    if hopper := sys.modules.get("inductor_ext.lowerings.hopper"):
+        hopper.clear_caches()

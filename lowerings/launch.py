@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import re
 import textwrap
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -184,6 +185,17 @@ def zeroed(shapes: Mapping[str, Sequence[int]], target: Target) -> Run:
     body += "".join(f"tl.store({name} + at, 0.0, mask=at < {name}_STRIDE)\n" for name in shapes)
     fill = bind(Kernel("attention_zeros", body), ceil_div(max(counts.values()), 4096), {}, counts, target)
     return Chain([Scratch(target.device, shapes), fill])
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Whatever goes wrong while kernels are made costs the site its fusion, and not the user their run."""
+    try:
+        yield
+    except (KernelBuildError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise KernelBuildError(f"{type(error).__name__}: {error}") from error
 
 
 def in_parallel(jobs: Sequence[Callable[[], T]], device: torch.device) -> list[T | Exception]:

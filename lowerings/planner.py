@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
-from inductor_ext.errors import KernelBuildError
+from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.lowerings import backward, captured, forward, launch, library
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch
 from inductor_ext.lowerings.steps import Scratch
@@ -31,14 +33,19 @@ class Plan:
             step(tensors)
 
 
-def _hopper(call: Call, function: str) -> list[Candidate]:
-    if call.capability != 90 or call.recipe.exact:
-        return []
+@cache
+def _hopper_family() -> ModuleType | None:
     try:
-        family = importlib.import_module("inductor_ext.lowerings.hopper")
-    except ImportError:  # a Triton without Gluon
-        return []
-    return getattr(family, function, lambda call: [])(call)
+        return importlib.import_module("inductor_ext.lowerings.hopper")
+    except Exception as error:  # Gluon is experimental, and its names change between releases
+        message = f"inductor_ext: the Hopper kernels do not load with this Triton ({error!r}). Slower ones will run."
+        warnings.warn(message, InductorExtWarning, stacklevel=1)
+        return None
+
+
+def _hopper(call: Call, function: str) -> list[Candidate]:
+    family = _hopper_family() if call.capability == 90 and not call.recipe.exact else None
+    return getattr(family, function)(call) if family else []
 
 
 def _statistics(call: Call, name: str) -> list[Run]:

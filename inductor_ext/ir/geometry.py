@@ -57,7 +57,6 @@ class Geometry:
         self.params = resolve(binding.params, values)
         self.out = Window(binding.out, values)
         self.out_shape = resolve(binding.out_shape, values)
-        self.out_strides = dense_strides(self.out_shape, binding.out_order)
         self.lse_shape = resolve(binding.lse_shape, values)
         # The query, the key, the value, then the captured tensors.
         self.uses = [

@@ -176,6 +176,24 @@ def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
     assert all(map(torch.equal, got, evaluate(plain, args)))
 
 
+def two_layers_with_one_mask(q, k, v, keep):
+    for _ in range(2):
+        q = (q @ k.mT / 4 + (1 - keep) * -1e9).softmax(-1) @ v
+    return q
+
+
+@pytest.mark.parametrize("kernel", ["block_map_states", "block_map_lists", "operand_norms", "backward_keys"])
+def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel):
+    plant(r"import triton\n", "import no_such_compiler\n", only=kernel)
+    keep = (torch.arange(20, device=DEVICE) < 15).float()
+    fn, args = compiled(two_layers_with_one_mask), (*qkv(1, 2, 20, 16), keep)
+    with pytest.warns(inductor_ext.InductorExtWarning, match="no_such_compiler"):
+        results = [evaluate(fn, args) for _ in range(3)]
+    assert statuses() == ["declined"] * 2
+    for got in results:
+        assert_agrees(got, *(evaluate(two_layers_with_one_mask, args, wide) for wide in (False, True)))
+
+
 def test_a_nan_in_what_the_forward_saves(plant):
     plant(r"(tl.store\(KEPT \+ .*? dv, )out,", r"\1tl.where(i == 3, float('nan'), out),")
     assert_rejected(plain, qkv(1, 2, 16, 16), "grad_")

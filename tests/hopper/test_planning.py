@@ -1,11 +1,13 @@
 """Which calls the Hopper kernels take, and how they lay them out. Nothing is compiled."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from inductor_ext.lowerings import hopper
+from inductor_ext import InductorExtWarning
+from inductor_ext.lowerings import hopper, planner
 from inductor_ext.lowerings.hopper.backward import BackwardConfig, BackwardKernel
 from inductor_ext.lowerings.hopper.forward import ForwardConfig, ForwardKernel
 from tests.hopper.sites import calls, make_site
@@ -110,3 +112,15 @@ def test_both_steps_are_timed_where_the_best_is_in_doubt():
     site.captured = [site.captured[0].detach().float()]
     assert len(hopper.forward_candidates(calls(site)[0])) == 2
     assert [len(hopper.backward_candidates(calls(make_site(name))[1])) for name in ("causal", "alibi")] == [1, 2]
+
+
+def test_a_triton_whose_gluon_has_changed_costs_a_warning(monkeypatch):
+    def changed(name):
+        raise AttributeError("module 'gl' has no attribute 'barrier'")
+
+    forward, _ = calls(make_site("causal"))
+    assert planner._hopper(forward, "forward_candidates")
+    monkeypatch.setattr(planner, "importlib", SimpleNamespace(import_module=changed))
+    monkeypatch.setattr(planner, "_hopper_family", planner._hopper_family.__wrapped__)
+    with pytest.warns(InductorExtWarning, match="Hopper kernels do not load.*barrier"):
+        assert planner._hopper(forward, "forward_candidates") == []
