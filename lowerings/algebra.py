@@ -63,6 +63,8 @@ def sub(a: Expr, b: Expr) -> Expr:
     """Subtracting a mask that is spelled with constants becomes adding one."""
     if b.op == "mul" and (factor := number(b.args[1])) is not None:
         return add(a, mul(b.args[0], const(-factor)))
+    if b.op == "round_to" and (product := b.args[0]).op == "mul" and (factor := number(product.args[1])) is not None:
+        return add(a, Expr(b.op, FLOAT, (mul(product.args[0], const(-factor)),), b.value))
     if b.op == "where" and None not in (values := [number(arg) for arg in b.args[1:]]):
         return add(a, where(b.args[0], *(const(0.0 - (value or 0.0)) for value in values)))
     return a if b == ZERO else apply("sub", a, b)

@@ -77,13 +77,17 @@ def _kept_where(keep: Expr, inner: Split, fill: Expr) -> Split:
     return Split(masked, both(*others, inner.clear), algebra.where(both(*riders), plain, fill))
 
 
+def _overwhelming(attention: Attention) -> float:
+    """Half-precision scores end at -HALF_MIN, so there that value is as strong as a mask can be."""
+    return HALF_MIN if attention.query.dtype == torch.float16 else OVERWHELMING
+
+
 class _Finder:
     """Walks from the logit towards the score, tracking how low a term must be to rule its key out."""
 
     def __init__(self, attention: Attention, biases_may_mask: bool) -> None:
         self.attention, self.biases_may_mask = attention, biases_may_mask
-        # Half-precision scores end at -HALF_MIN, so there that value is as strong as a mask can be.
-        self.overwhelming = HALF_MIN if attention.query.dtype == torch.float16 else OVERWHELMING
+        self.overwhelming = _overwhelming(attention)
         self.done: dict[tuple[Expr, float], Split] = {}
 
     def split(self, node: Expr, limit: float) -> Split:
@@ -93,7 +97,7 @@ class _Finder:
 
     def _split(self, node: Expr, limit: float) -> Split | None:
         if (value := number(node)) is not None:
-            return Split(const(value <= limit), TRUE, node)
+            return Split(const(value <= limit), TRUE, node if value else ZERO)  # `0 * -1e9` is -0
         if node.op == "where" and not node.args[0].varies:
             return self._select(node, limit)
         if node.op == "add":
@@ -151,6 +155,11 @@ def split_score(attention: Attention, score: Expr, limit: float = NEGLIGIBLE) ->
         if found.masked != FALSE:
             return found
     return Split(FALSE, TRUE, score)
+
+
+def has_soft_constant(attention: Attention, score: Expr) -> bool:
+    sizes = (abs(number(node) or 0.0) for node in score.walk())
+    return any(-SOFT <= size < -_overwhelming(attention) for size in sizes)
 
 
 def split_soft(attention: Attention, score: Expr) -> Split | None:

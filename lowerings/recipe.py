@@ -141,7 +141,8 @@ def _recipe(attention: Attention, exact: bool) -> Recipe:
     score = algebra.fold(attention.score)
     fast = algebra.without_absorb(score)
     split = masks.split_score(attention, fast)
-    soft = masks.split_soft(attention, fast) if split.masked == algebra.FALSE else None
+    may_be_soft = split.masked == algebra.FALSE or masks.has_soft_constant(attention, fast)
+    soft = masks.split_soft(attention, fast) if may_be_soft else None
     split = soft or split
     logits = {"careful": score, "partial": fast, "full": split.plain}
     if split.masked == algebra.FALSE:

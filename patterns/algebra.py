@@ -33,6 +33,15 @@ def is_biased(score: Expr) -> bool:
     return any(map(brings_mask, score.walk()))
 
 
+def has_one_term(score: Expr) -> bool:
+    """Whether `score` is the scaled product plus or minus one term."""
+    while score.op == "absorb":
+        score = score.args[0]
+    moving = [arg for arg in score.args if arg.varies]
+    is_sum = score.op in ("add", "sub") and len(moving) == 1
+    return is_sum and all(node.op in ("score", "const", "mul", "div") for node in moving[0].walk())
+
+
 def _before_division(expr: Expr, factor: Expr) -> Expr | None:
     """`x`, if `expr` is `x / factor`. Scaling any other masked score up again could overflow."""
     expr = expr.args[0] if expr.op == "absorb" else expr

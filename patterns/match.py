@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.index import KEY, QUERY, FloorDiv
+from inductor_ext.patterns.algebra import has_one_term
 from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.operands import Source, find_result, find_source
@@ -70,7 +71,9 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
         except _Retry as retry:
             space = retry.space
         else:
-            if not (conflicts := _conflicts(found) - stops):
+            # Beside other terms a soft mask rules out no tile, so it is better read than computed.
+            unhelpful = set() if has_one_term(found.walk.score) else found.walk.sides.soft_masks
+            if not (conflicts := (_conflicts(found) | unhelpful) - stops):
                 return found
             stops |= conflicts
 

@@ -24,6 +24,7 @@ _TYPES = {FLOAT, torch.float16, torch.bfloat16, BOOL, INT, torch.int32, torch.in
 # Too slow to redo for each head, when a tensor can hold the result.
 _COSTLY = {"log", "log2", "log1p", "exp", "exp2", "expm1", "pow", "sin", "cos", "erf", "tanh", "sigmoid"}
 _MAX_DEPTH, _MAX_NODES, _MAX_LOADS = 64, 64, 8
+_FEW_NODES = 12  # for what varies with the query or the key but not both, and so is small as a tensor
 _LONGEST = 2**26  # no dynamic length of attention is larger
 
 
@@ -43,6 +44,7 @@ class Sides:
         self.space, self.stops, self.indexer = space, stops, space.indexer()
         self.loads: list[Load] = []
         self.inlined: set[fx.Node] = set()
+        self.soft_masks: set[fx.Node] = set()  # those that are inlined only to show their constant
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
         self._loaded: dict[tuple[fx.Node, Index], Expr] = {}
         self._data: dict[sympy.Symbol, Expr] = {}  # positions that are read from tensors
@@ -89,11 +91,14 @@ class Sides:
         if any(value(each.node).requires_grad for each in gathers):
             return False
         if not self._is_square(position):
-            return (
-                not gathers
-                if expr.op == "load"
-                else len(nodes) <= (4 if loads else 12) and len(loads) <= 1 and not _costs(nodes)
-            )
+            if expr.op == "load":
+                return not gathers
+            is_cheap = len(nodes) <= _FEW_NODES and len(loads) <= 1 and not _costs(nodes)
+            if is_cheap and loads and len(nodes) > 4:
+                # Once stored, such a mask could not be told from a bias, and none of its tiles would be skipped.
+                is_cheap = KEY in expr.symbols and not gathers and any(map(_is_soft_fill, nodes))
+                self.soft_masks.update([node] * is_cheap)
+            return is_cheap
         squares = [each for each in loads if {QUERY, KEY} <= each.axes]
         if len(squares) > 1 and any(each.axes == self._axes(position) for each in squares if each.view):
             return False
@@ -252,6 +257,12 @@ class Sides:
             return None
         dim = arg(node, 1) % rank(node)
         return self._lookup(first(node), dim, self.at(arg(node, 2), position), position[:dim] + position[dim + 1 :])
+
+
+def _is_soft_fill(node: Expr) -> bool:
+    """A constant such as -1e4 or -1e9: far above any bias, and short of the values that mask whatever the score is."""
+    size = abs(node.value) if node.op == "const" else 0
+    return 8192 <= size < 1e30 and size != torch.finfo(torch.float16).max
 
 
 def _costs(nodes: list[Expr]) -> bool:
