@@ -13,6 +13,7 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, Expr
 from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, COMPARISONS, FLOAT, INT, apply, index
+from inductor_ext.ir.formula import type_name
 from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.primitives import spelled_out
@@ -31,10 +32,6 @@ STARTS = {
     QUERY: sympy.Symbol("i0", integer=True, nonnegative=True),
     KEY: sympy.Symbol("j0", integer=True, nonnegative=True),
 }
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)

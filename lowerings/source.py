@@ -6,6 +6,7 @@ import hashlib
 import linecache
 import sys
 import threading
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +19,9 @@ _lock = threading.Lock()
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(folder: Path) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -28,7 +29,11 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, **context: Any) -> str:
-    text = _environment().get_template(f"{template}.py.jinja").render(context)
+    return render_file(TEMPLATES / f"{template}.py.jinja", context)
+
+
+def render_file(path: Path, context: Mapping[str, Any]) -> str:
+    text = _environment(path.parent).get_template(path.name).render(context)
     return "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
 
 

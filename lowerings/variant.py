@@ -10,8 +10,8 @@ from functools import lru_cache
 import torch
 
 from inductor_ext.ir import KEY, Operand
+from inductor_ext.ir.formula import type_name
 from inductor_ext.lowerings import kept, launch, source
-from inductor_ext.lowerings.printer import type_name
 from inductor_ext.lowerings.problem import Call, Run, ceil_div
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
 from inductor_ext.lowerings.tile_code import Tile, TileCode

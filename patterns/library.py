@@ -7,7 +7,6 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -254,7 +253,7 @@ def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, 
 
     x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
     # On a card, eager leaves the activation to cuBLAS, whose GELU is the approximate one.
-    activate = partial(F.gelu, approximate="tanh" if x.is_cuda else "none") if gelu else F.relu
+    activate = functools.partial(F.gelu, approximate="tanh" if x.is_cuda else "none") if gelu else F.relu
     return residual(x, second_norm, lambda x: F.linear(activate(F.linear(x, *up)), *down))
 
 

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import fx
 
+from inductor_ext.ir.formula import type_name
 from inductor_ext.ir.index import KEY, QUERY, FloorDiv
 from inductor_ext.patterns.algebra import has_one_term
 from inductor_ext.patterns.arithmetic import NARROW
@@ -43,11 +44,7 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
     """`stops` are nodes that must be read as they are."""
     for product in (chain.scores, chain.mixed):
         if value(product).dtype not in (*NARROW, torch.float32):
-            raise Decline(
-                f"it runs in {str(value(product).dtype).removeprefix('torch.')}",
-                product,
-                "use float32 or a 16-bit type",
-            )
+            raise Decline(f"it runs in {type_name(value(product).dtype)}", product, "use float32 or a 16-bit type")
     if packet(chain.mixed) not in (aten.bmm, aten.mm):
         raise Decline("the product with the values also adds a tensor", chain.mixed, "add it after the product")
     # Kernels are built per head size, so it cannot stay dynamic.

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
-import jinja2
 import torch
 from torch import Tensor
 
@@ -17,6 +15,7 @@ from inductor_ext.lowerings.hopper.launch import Launcher
 from inductor_ext.lowerings.hopper.tiles import Tiles, strides_of
 from inductor_ext.lowerings.problem import Call
 from inductor_ext.lowerings.recipe import LOG2E
+from inductor_ext.lowerings.source import render_file
 from inductor_ext.lowerings.tile_code import Tile, TileCode
 
 # Shared memory for barriers, tickets and the compiler's own scratch.
@@ -33,15 +32,8 @@ class Stages:
     fetch: int = 1  # captured tensors
 
 
-@cache
-def _templates() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
-    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-
-
 def render(template: str, **context: object) -> str:
-    text = _templates().get_template(f"{template}.jinja").render(context)
-    return "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
+    return render_file(Path(__file__).parent / "templates" / f"{template}.jinja", context)
 
 
 def scratch(dtype: torch.dtype) -> Tensor:

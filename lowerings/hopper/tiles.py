@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inductor_ext.lowerings.printer import type_name
+from inductor_ext.ir.formula import type_name
 
 ALIGNMENT = 16  # bytes, of addresses and of every stride but the last
 
