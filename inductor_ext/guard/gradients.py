@@ -71,7 +71,8 @@ class Gradients:
             exact = Reference(original, kept, True, frozenset(wanted))
             _, truth = _differentiate(exact, places, cotangents)
             self.noise = _noise(exact, truth[-1])
-        self.spoiled = not bool(out.isfinite().all())  # eager's own forward has NaNs
+        # The model's own operations give NaNs, even in float64 where nothing overflows.
+        self.spoiled = not all(bool(each.isfinite().all()) for each in (out, *truth[: len(exact.reads)]))
         self.logit = exact.largest_logit()
         self.reads = [(read.leaf, read.position) for read in exact.reads]
         self.eager, self.truth = eager[: len(self.reads)], truth[: len(self.reads)]
