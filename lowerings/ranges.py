@@ -16,6 +16,7 @@ from inductor_ext.lowerings.recipe import plain_axis
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
 Span = tuple[Expr, Expr]
 MIRRORED = {"gt": "lt", "ge": "le"}
+HUGE = 2**62  # sums of smaller numbers do not wrap around, as those of a sentinel such as `iinfo.min` do
 
 
 def _loads(mask: Mask) -> Iterator[Expr]:
@@ -40,11 +41,13 @@ class MapCode:
         self.mask, self.root = mask, Printer(dialect, mask.dtypes)
         self.printer = self.root.fork()
         self.spans: dict[Expr, Span | None] = {}
+        self.no_wrap: list[Expr] = []  # conditions without which the spans say nothing
 
     def ranges(self) -> str:
         """Defines `all_masked` and `all_clear`, which hold only if that is certain."""
         for name, expr in (("all_masked", self.mask.masked), ("all_clear", self.mask.clear)):
-            self.printer.define(name, self._truth(expr)[0])
+            holds = self._truth(expr)[0]
+            self.printer.define(name, both(holds, *self.no_wrap))
         return self.printer.take()
 
     def _exact(self, scope: Printer) -> str:
@@ -109,7 +112,12 @@ class MapCode:
             return None
         if node.dtype == BOOL and node.op == "not":
             return negate(known[0][1]), negate(known[0][0])
-        return _of_integers(node.op, *known) if all(arg.dtype == INT for arg in node.args) else None
+        if not all(arg.dtype == INT for arg in node.args):
+            return None
+        for arg, (low, high) in zip(node.args, known, strict=True) if node.op in ("add", "sub", "abs") else ():
+            if any(part.op == "load" and self.mask.dtypes[part.value].itemsize == 8 for part in arg.walk()):
+                self.no_wrap += [apply("gt", low, index(-HUGE)), apply("lt", high, index(HUGE))]
+        return _of_integers(node.op, *known)
 
 
 def _of_integers(op: str, x: Span, y: Span | None = None) -> Span | None:

@@ -117,6 +117,15 @@ def test_maps_are_exact_and_their_lists_agree(terms):
         assert listed[: 2 + len(partial + full)].tolist() == [len(partial), len(partial + full), *partial, *full]
 
 
+def test_differences_of_int64_positions_wrap_around_as_in_eager(device):
+    site = Site.random(device, batch=(1,), queries=256)
+    ids = torch.arange(256, device=device)[None]
+    ids[0, 5] = torch.iinfo(torch.int64).min
+    keep_only(site, op.lt(op.sub(*(site.read(ids, B0, axis) for axis in (ROW, COL))), 50))
+    states = block_map.states_of(site.inputs().block_map, 256, 256, lowerings.mask_of(site.describe()).packed)
+    assert torch.equal(states.long(), true_states(site).long())
+
+
 def test_a_stored_condition_is_packed_into_bits(device):
     site = Site.random(device, batch=(2, 1), queries=130, keys=200)
     keep = torch.rand(2, 130, 200, device=device) > 0.5
