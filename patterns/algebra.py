@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import fx
 
 from inductor_ext.ir.expr import FLOAT, Expr
-from inductor_ext.ir.index import KEY
+from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.patterns.arithmetic import number
 from inductor_ext.patterns.decline import Decline
 
@@ -17,7 +19,7 @@ def is_row_max(expr: Expr) -> bool:
     return (expr.op, expr.value) == (ROW_MAX.op, ROW_MAX.value)
 
 
-def _has_row_max(expr: Expr) -> bool:
+def has_row_max(expr: Expr) -> bool:
     return any(map(is_row_max, expr.walk()))
 
 
@@ -49,11 +51,11 @@ def _before_division(expr: Expr, factor: Expr) -> Expr | None:
 
 
 def _strip(expr: Expr) -> Expr | None:
-    if not _has_row_max(expr):
+    if not has_row_max(expr):
         return expr
     if expr.op == "sub" and is_row_max(expr.args[1]) and expr.args[1].args[0] == expr.args[0]:
         return _strip(expr.args[0])
-    shifted = [arg for arg in expr.args if _has_row_max(arg)]
+    shifted = [arg for arg in expr.args if has_row_max(arg)]
     if len(shifted) != 1 or (inner := _strip(shifted[0])) is None:
         return None
     if expr.op == "absorb":
@@ -61,17 +63,16 @@ def _strip(expr: Expr) -> Expr | None:
     others = [arg for arg in expr.args if arg is not shifted[0]]
     if expr.op == "mul" and (original := _before_division(inner, others[0])) is not None:
         return original
+    by_key = any(other.varies or KEY in other.symbols for other in others)
     scales = expr.op == "mul" or (expr.op == "div" and expr.args[0] is shifted[0])
-    keeps_shift = (
-        expr.op in ("add", "sub", "neg")
-        or (scales and not others[0].varies and KEY not in others[0].symbols and not is_biased(inner))
-        or (expr.op == "where" and expr.args[0] is not shifted[0] and (number(others[1]) or 0) < -1e30)
-    )
-    return (
-        Expr(expr.op, expr.dtype, tuple(inner if arg is shifted[0] else arg for arg in expr.args))
-        if keeps_shift
-        else None
-    )
+    fills = expr.op == "where" and expr.args[0] is not shifted[0] and (number(others[1]) or 0) < -1e30
+    if not (expr.op in ("add", "sub", "neg") or (scales and not by_key) or fills):
+        return None
+    # The shift brings a wholly masked row back to zero, where what comes next is no longer rounded away.
+    if is_biased(inner) and (scales or (by_key and not (fills and number(others[1]) == -math.inf))):
+        reason = "the row maximum is subtracted after a mask or bias, and before another or a scale"
+        raise Decline(reason, advice="subtract it right before the softmax, or leave it out")
+    return Expr(expr.op, expr.dtype, tuple(inner if arg is shifted[0] else arg for arg in expr.args))
 
 
 def without_row_max(score: Expr, node: fx.Node) -> Expr:
@@ -81,6 +82,26 @@ def without_row_max(score: Expr, node: fx.Node) -> Expr:
         advice = "subtract the maximum of the scores themselves, right before the softmax"
         raise Decline("the row maximum is used for more than shifting the softmax", node, advice)
     return stripped
+
+
+def without_inner_mask(score: Expr) -> Expr:
+    """`where(c, f(where(c, x, 0)), fill)` as `where(c, f(x), fill)`, if the slope of `f` is finite wherever `x` is."""
+    if score.op != "where" or number(score.args[2]) != -math.inf:
+        return score
+    condition, inner, fill = score.args
+
+    def unmasked(node: Expr) -> Expr:
+        hides = node.op == "where" and node.args[0] == condition and number(node.args[2]) == 0
+        return node.args[1] if hides else node
+
+    def is_tame(node: Expr) -> bool:
+        if node.op in ("mul", "tanh") or (node.op == "div" and not node.args[1].varies):
+            return not node.symbols & {QUERY, KEY}
+        return node.op in ("score", "add", "sub", "neg", "where", "absorb", "clamp_min", "clamp_max")
+
+    bare = inner.rewrite(unmasked)
+    is_needless = all(is_tame(node) for node in bare.walk() if node.varies)
+    return Expr("where", FLOAT, (condition, bare, fill)) if is_needless else score
 
 
 def is_linear(weight: Expr) -> bool:

@@ -84,6 +84,10 @@ def _near_miss(anchor: Anchor, scores: list[fx.Node], mixed: list[fx.Node]) -> D
     """Why a softmax without both products is still attention, or None if it is not."""
     if anchor.problem is not None:
         return None
+    if anchor.kind == "flex" and not scores and (mixed or anchor.statistics):
+        return Decline("its `score_mod` does not depend on the score", anchor.probs)
+    if anchor.statistics and not mixed:
+        return Decline("only its statistics are used, and not its output", anchor.probs)
     if (problem := _talking_heads(anchor)) is not None:
         return problem
     advice = "keep both products in one graph: look for a graph break"
@@ -91,7 +95,9 @@ def _near_miss(anchor: Anchor, scores: list[fx.Node], mixed: list[fx.Node]) -> D
         reason = "the attention weights leave the compiled graph before any product with values"
         return Decline(reason, anchor.probs, advice)
     if _any_batched(mixed) and paths.enters_graph(anchor):
-        return Decline("the scores are computed outside the compiled graph", anchor.probs, advice)
+        return Decline(
+            "the scores are computed outside the compiled graph or checkpointed region", anchor.probs, advice
+        )
     return None
 
 

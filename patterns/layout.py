@@ -11,8 +11,8 @@ from torch import fx
 
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.shadow import arg, first, is_tensor, packet, rank, shape, value
-from inductor_ext.patterns.space import ONE, ZERO, Index, Indexer, broadcast, product
-from inductor_ext.patterns.symbolic import same_size, size_of
+from inductor_ext.patterns.space import ONE, ZERO, Index, Indexer, broadcast, product, same_size
+from inductor_ext.patterns.symbolic import size_of
 
 aten = torch.ops.aten
 
@@ -140,7 +140,7 @@ def strided(index: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer) -> V
     return View(sizes, tuple(map(tuple, steps.values())), tuple(start))
 
 
-def covers(view: View, sizes: Index) -> bool:
+def covers(view: View, sizes: Index, zeros: frozenset[sympy.Expr] = frozenset()) -> bool:
     """Whether the view has each element of a tensor exactly once, so that it can be written through."""
     if any(offset != ZERO for _, offset in view.start) or any(len(steps) > 1 for steps in view.steps):
         return False
@@ -153,6 +153,6 @@ def covers(view: View, sizes: Index) -> bool:
         reached = ONE
         while reached in digits:
             reached = sympy.expand(reached * digits.pop(reached))
-        if digits or not same_size(reached, size):
+        if digits or not same_size(reached, size, zeros):
             return False
     return True

@@ -165,6 +165,21 @@ def _over_positions(function: Callable[..., Tensor], leading: tuple[int, ...], c
     return function
 
 
+class _Lookups(TransformGetItemToIndex):
+    """Takes integer indices first, since `vmap` fails on one that follows a tensor, as in `table[i, 0]`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, indices = args
+            tensors = tuple(each for each in indices if isinstance(each, Tensor))
+            numbers = [(dim, each) for dim, each in enumerate(indices) if isinstance(each, (int, torch.SymInt))]
+            if tensors and len(tensors) + len(numbers) == len(indices):
+                for dim, number in reversed(numbers):
+                    table = table.select(dim, number)
+                args = table, tensors
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def flex(
     recorder: Recorder,
     query: Tensor,
@@ -182,8 +197,7 @@ def flex(
         key, value = _per_head(key, query.shape[1]), _per_head(value, query.shape[1])
         scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1)) * scale
         positions = [torch.arange(size, device=query.device) for size in scores.shape]
-        with TransformGetItemToIndex():
-            changed = _over_positions(score_mod, (0,), len(score_captures))(scores, *positions, *score_captures)
+        with _Lookups():
             visible = _over_positions(block_mask[-1], (), len(mask_captures))(*positions, *mask_captures)
         # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
         if not surely(block_mask[-2] >= 2**30):
@@ -195,6 +209,10 @@ def flex(
             rows, columns = positions[2] // block_mask[-3], positions[3] // block_mask[-2]
             state = states[batch[:, None, None, None], head[:, None, None], rows[:, None], columns]
             visible = (state == FULL) | ((state == PARTIAL) & visible)
+        if torch.is_grad_enabled():  # flex masks the gradient after the mod's derivative, which may not be finite
+            scores = torch.where(visible, scores, 0.0)
+        with _Lookups():
+            changed = _over_positions(score_mod, (0,), len(score_captures))(scores, *positions, *score_captures)
         scores = torch.where(visible, changed.to(scores.dtype), -math.inf)
         weights = _softmax(recorder, scores, "flex", query.dtype)
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
@@ -204,8 +222,8 @@ def flex(
             recorder.bind(lse, aten.logsumexp.default, (recorder.operand(scores), [-1])),
             recorder.bind(largest, aten.amax.default, (recorder.operand(scores), [-1])),
         )
-        for statistic in (lse, largest):
-            recorder.read(statistic).meta["keep"] = True
+        for each in (weights, lse, largest):
+            recorder.read(each).meta["keep"] = True
         # The operator's statistics are in base 2.
         return out, lse / math.log(2), largest.detach() / math.log(2)
 

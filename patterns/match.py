@@ -17,7 +17,7 @@ from inductor_ext.patterns.operands import Source, find_result, find_source
 from inductor_ext.patterns.paths import factors
 from inductor_ext.patterns.shadow import packet, shape, value
 from inductor_ext.patterns.space import MAX_BATCH_AXES, ONE, WIDTH, ZERO, Index, Space, Split, ratio, symbols
-from inductor_ext.patterns.symbolic import fixed, same_size, size_of
+from inductor_ext.patterns.symbolic import fixed, guarded_zeros, size_of
 from inductor_ext.patterns.walk import Chain, Walk, as_operand
 
 aten = torch.ops.aten
@@ -53,9 +53,8 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
         fixed(value(node).shape[dim], "head size")
     *batch, rows, keys = shape(chain.weights)
     rows, keys = (rows, keys) if chain.weights_first else (keys, rows)
-    space = Space(
-        tuple(size for size in batch if size != 1), () if rows == 1 else (rows,), None if rows == 1 else 0, keys
-    )
+    row_sizes, query = ((), None) if rows == 1 else ((rows,), 0)
+    space = Space(tuple(size for size in batch if size != 1), row_sizes, query, keys, guarded_zeros())
     if 0 in (*batch, rows, keys):
         raise Decline("it has no elements", chain.mixed)
     stops = set(stops)
@@ -86,7 +85,7 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
     walk = Walk(chain, space, stops)
     if walk.scores_at is None or not walk.score.varies:
         raise Decline("the softmax does not depend on the product of queries and keys", chain.anchor.probs)
-    batch, row, keys_last = _roles(chain, space, walk.scores_at)
+    batch, row, column, keys_last = _roles(chain, space, walk.scores_at)
     narrow = chain.anchor.operand_dtype or value(chain.mixed).dtype
     left, right = factors(chain.scores)
     width = shape(left)[-1]
@@ -95,9 +94,9 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
         "query": (left, as_operand(left, batch, row, inner))
         if keys_last
         else (right, as_operand(right, batch, inner, row)),
-        "key": (right, as_operand(right, batch, inner, space.position[2]))
+        "key": (right, as_operand(right, batch, inner, column))
         if keys_last
-        else (left, as_operand(left, batch, space.position[2], inner)),
+        else (left, as_operand(left, batch, column, inner)),
     }
 
     def pair(dtype: torch.dtype) -> list[Source | None]:
@@ -124,14 +123,15 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
     return Match(walk, query, key, source, result)
 
 
-def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sympy.Expr, bool]:
-    """The batch and query positions in the product of queries and keys, and whether its columns are the keys."""
+def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr, bool]:
+    """The batch, query and key positions in the product of queries and keys, and whether its columns are the keys.
+
+    The last two may hold batch axes too: `einsum` folds in those that only one factor has.
+    """
     batch, row, column = (ZERO, *position)[-3:]
-    key = space.position[2]
-    keys_last = column == key and (key != ZERO or shape(chain.scores)[-1] == ONE)
+    keys_last = KEY in column.free_symbols if space.keys != 1 else shape(chain.scores)[-1] == ONE
     row, column = (row, column) if keys_last else (column, row)
-    has_all_keys = same_size(shape(chain.scores)[-1 if keys_last else -2], space.keys)
-    if column != key or KEY in symbols((batch, row)) or not has_all_keys:
+    if QUERY in column.free_symbols or KEY in symbols((batch, row)):
         raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
     if space.sizes[QUERY] != 1 and QUERY not in symbols((batch, row)):
         reason = "the scores of one query are broadcast over several rows"
@@ -145,7 +145,7 @@ def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sym
         if inner is not None:
             raise _Retry(space.split(QUERY, inner))
         raise _Retry(_likeliest_query(space, frozenset(batch.free_symbols)))
-    return batch, row, keys_last
+    return batch, row, column, keys_last
 
 
 def _conflicts(found: Match) -> set[fx.Node]:

@@ -85,7 +85,7 @@ def find_source(
         # Kernels broadcast over batch axes only. Behind an `expand` of the length or the width, elements are missing.
         if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
             source = Source(node, dtype, view, scale, tuple(passed))
-            if layout.covers(view, shape(node)):
+            if layout.covers(view, shape(node), indexer.zeros):
                 found.append(source)
             else:
                 partly_read.append((source, position))
@@ -118,7 +118,7 @@ def find_result(
         view = layout.strided(position, axes, indexer)
         # A view made inside a later call is of no use: that call has work of its own to do.
         replaceable = origin(node) is call or value(node).visible is origin(node)
-        if view is not None and replaceable and value(node).dtype == dtype and layout.covers(view, shape(node)):
+        if view and replaceable and value(node).dtype == dtype and layout.covers(view, shape(node), indexer.zeros):
             found.append(Source(node, dtype, view, passed=tuple(passed)))
         user = next(iter(node.users), None)
         if len(node.users) != 1 or user is None or not is_tensor(user):

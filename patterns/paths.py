@@ -25,7 +25,7 @@ from inductor_ext.patterns.shadow import (
     time,
     value,
 )
-from inductor_ext.patterns.source import call_name
+from inductor_ext.patterns.source import call_kind, call_name
 
 aten = torch.ops.aten
 
@@ -35,7 +35,6 @@ _PASSABLE = {
     *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
     *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
-    aten.log_sigmoid_forward,
     *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select),
     *(aten.stack, operator.getitem, program.dropout),
 }
@@ -218,4 +217,4 @@ def describe_call(node: fx.Node) -> str:
     """The name by which the user knows an operation."""
     while node.target is opaque and is_tensor(node) and (writes := node.all_input_nodes[1:]):
         node = writes[-1]
-    return call_name(origin(node)) or name(node)
+    return name(node) if call_kind(origin(node)) == "flex" else call_name(origin(node)) or name(node)

@@ -165,6 +165,84 @@ def _softplus(x: Expr, beta: Expr = _ONE, threshold: Expr | None = None) -> Expr
     return where(call("gt", scaled, limit), x, call("div", smooth, beta))
 
 
+@rule(aten.elu)
+def _elu(x: Expr, alpha: Expr = _ONE, scale: Expr = _ONE, input_scale: Expr = _ONE) -> Expr:
+    below = call("expm1", call("mul", where(call("gt", x, _ZERO), _ZERO, x), input_scale))
+    return call("mul", where(call("gt", x, _ZERO), x, call("mul", below, alpha)), scale)
+
+
+def _of_floats(*kinds: Any) -> Callable[[Callable[[Expr], Expr]], Rule]:
+    return lambda function: rule(*kinds)(lambda x: function(convert(x, FLOAT)))
+
+
+def _half(op: str, a: Expr, b: Expr) -> Expr:
+    return call("mul", call(op, a, b), const(0.5))
+
+
+def _odd(x: Expr, function: Callable[[Expr], Expr]) -> Expr:
+    """An odd function, from its values at and above zero. `abs` and `sign` would pass no gradient at zero."""
+    negative = call("lt", x, _ZERO)
+    size = function(where(negative, call("neg", x), x))
+    return where(negative, call("neg", size), size)
+
+
+def _one_plus_hypotenuse(x: Expr) -> Expr:
+    return call("add", call("sqrt", call("add", call("mul", x, x), _ONE)), _ONE)
+
+
+@_of_floats(aten.log10)
+def _log10(x: Expr) -> Expr:
+    return call("mul", call("log2", x), const(math.log10(2)))
+
+
+@_of_floats(aten.tan)
+def _tan(x: Expr) -> Expr:
+    return call("div", call("sin", x), call("cos", x))
+
+
+@_of_floats(aten.sinh)
+def _sinh(x: Expr) -> Expr:
+    return _half("sub", call("expm1", x), call("expm1", call("neg", x)))
+
+
+@_of_floats(aten.cosh)
+def _cosh(x: Expr) -> Expr:
+    return _half("add", call("exp", x), call("exp", call("neg", x)))
+
+
+@_of_floats(aten.atanh)
+def _atanh(x: Expr) -> Expr:
+    return _half("sub", call("log1p", x), call("log1p", call("neg", x)))
+
+
+@_of_floats(aten.asinh)
+def _asinh(x: Expr) -> Expr:
+    def positive(x: Expr) -> Expr:
+        # Each branch gets a harmless value where the other is taken, since its square or its slope may overflow.
+        huge = call("gt", x, const(1e9))
+        small, large = where(huge, _ZERO, x), where(huge, x, _ONE)
+        near = call("log1p", call("add", small, call("div", call("mul", small, small), _one_plus_hypotenuse(small))))
+        return where(huge, call("add", call("log", large), const(math.log(2))), near)
+
+    return _odd(x, positive)
+
+
+@_of_floats(aten.atan)
+def _atan(x: Expr) -> Expr:
+    def positive(x: Expr) -> Expr:
+        steep = call("gt", x, _ONE)
+        x = where(steep, call("div", _ONE, where(steep, x, _ONE)), x)
+        for _ in range(2):  # halves the angle, so that five terms of the series are exact in float32
+            x = call("div", x, _one_plus_hypotenuse(x))
+        square, series = call("mul", x, x), const(4 / 9)
+        for coefficient in (-4 / 7, 4 / 5, -4 / 3, 4.0):
+            series = call("add", call("mul", series, square), const(coefficient))
+        angle = call("mul", series, x)
+        return where(steep, call("sub", const(math.pi / 2), angle), angle)
+
+    return _odd(x, positive)
+
+
 @rule(aten.addcmul)
 def _addcmul(x: Expr, y: Expr, z: Expr, value: Expr | None = None) -> Expr:
     return call("add", x, call("mul", _times(y, value), z))

@@ -241,6 +241,7 @@ def _as_join(source: Tensor, pad: list[Any], value: Any = 0) -> Any:
 _RESPELLED: dict[Any, Callable[..., Any]] = {
     aten.index_put_.default: _as_masked_fill,
     aten.constant_pad_nd.default: _as_join,
+    aten.log_sigmoid_forward.default: lambda x: (aten.neg(aten.softplus(aten.neg(x))), aten.new_empty(x, [0])),
 }
 
 

@@ -115,7 +115,7 @@ class Sides:
         if (node, position) not in self._loaded:
             axes = tuple(axis for axis in (*self.space.outer, QUERY, KEY) if axis in symbols(position))
             view = layout.strided(position, axes, self.indexer)
-            if view is not None and known.requires_grad and not layout.covers(view, shape(node)):
+            if view is not None and known.requires_grad and not layout.covers(view, shape(node), self.space.zeros):
                 view = None
             indices = map(index, axes) if view else map(self._expression, position)
             self._loaded[node, position] = load(len(self.loads), known.dtype, *indices)

@@ -38,6 +38,7 @@ class Space:
     rows: tuple[sympy.Expr, ...]
     query: int | None  # which of `rows`; None if there is one query per batch position
     keys: sympy.Expr
+    zeros: frozenset[sympy.Expr] = frozenset()  # see `same_size`
 
     @cached_property
     def batch_axes(self) -> tuple[sympy.Symbol, ...]:
@@ -78,7 +79,7 @@ class Space:
     def indexer(self, width: sympy.Expr = ONE, rows: bool = False) -> Indexer:
         splittable = self.outer + ((QUERY,) if rows else ())
         room = len(self.outer) < MAX_BATCH_AXES
-        return Indexer((*self.sizes.items(), (WIDTH, width)), frozenset(splittable if room else ()))
+        return Indexer((*self.sizes.items(), (WIDTH, width)), frozenset(splittable if room else ()), self.zeros)
 
 
 def flatten(positions: Index, sizes: Index) -> sympy.Expr:
@@ -112,10 +113,28 @@ def product(sizes: Index) -> sympy.Expr:
     return sympy.expand(math.prod(sizes, start=ONE))
 
 
+@functools.lru_cache(maxsize=4096)
+def _terms_of_zero(expr: sympy.Expr) -> dict[sympy.Expr, sympy.Expr]:
+    """Coefficients by term, without the common factors that cannot be zero."""
+    factors = sympy.Mul.make_args(sympy.factor_terms(sympy.expand(expr)))
+    return dict(product(tuple(each for each in factors if not each.is_positive)).as_coefficients_dict())
+
+
+@functools.lru_cache(maxsize=4096)
+def same_size(a: sympy.Expr, b: sympy.Expr, zeros: frozenset[sympy.Expr]) -> bool:
+    """Also if their difference is a sum of multiples of `zeros`, which are zero in every call of the graph."""
+    if a == b or not zeros or (a - b).is_number:
+        return bool(a == b)
+    rows = list(map(_terms_of_zero, (*zeros, a - b)))
+    matrix = sympy.Matrix([[row.get(term, 0) for row in rows] for term in set().union(*rows)])
+    return bool(matrix[:, :-1].rank() == matrix.rank())
+
+
 @dataclass(frozen=True)
 class Indexer:
     sizes: Sizes
     splittable: frozenset[sympy.Symbol]
+    zeros: frozenset[sympy.Expr] = frozenset()
 
     @cached_property
     def size(self) -> dict[sympy.Symbol, sympy.Expr]:
@@ -169,7 +188,7 @@ class Indexer:
     def reshape(self, index: Index, old: Index, new: Index) -> Index:
         """The position in shape `new` of the element that is at `index` in shape `old`."""
         result = [ZERO] * len(new)
-        for sources, targets in _groups(old, new):
+        for sources, targets in _groups(old, new, self.zeros):
             flat = flatten(tuple(index[d] for d in sources), tuple(old[d] for d in sources))
             for dim in reversed(targets[1:]):
                 flat, result[dim] = self.divmod(flat, new[dim])
@@ -178,16 +197,16 @@ class Indexer:
         return tuple(result)
 
 
-def _groups(old: Index, new: Index) -> list[tuple[list[int], list[int]]]:
+def _groups(old: Index, new: Index, zeros: frozenset[sympy.Expr]) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of dimensions that hold the same elements in both shapes."""
     left, right = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (old, new))
     groups = []
     while left or right:
         cuts = ((a, b) for a in range(1, len(left) + 1) for b in range(1, len(right) + 1))
         same = (
-            c
-            for c in cuts
-            if product(tuple(old[d] for d in left[: c[0]])) == product(tuple(new[d] for d in right[: c[1]]))
+            (a, b)
+            for a, b in cuts
+            if same_size(product(tuple(old[d] for d in left[:a])), product(tuple(new[d] for d in right[:b])), zeros)
         )
         a, b = next(same, (len(left), len(right)))
         groups.append((left[:a], right[:b]))

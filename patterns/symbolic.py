@@ -43,23 +43,15 @@ def size_of(size: int | torch.SymInt) -> sympy.Expr:
     return _plain(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def same_size(a: sympy.Expr, b: sympy.Expr) -> bool:
-    """Also where only a guard makes them equal, as `(s0 + 1) // 2` and `s1`: torch keeps both spellings."""
-    if a == b or (a - b).is_number:
-        return bool(a == b)
-    mode = torch._guards.detect_fake_mode()
-    differences = []
+def guarded_zeros() -> frozenset[sympy.Expr]:
+    """What the graph's guards hold at zero. Torch keeps both spellings of such a size, as `4 * (s0 // 4)` and `s0`."""
+    mode, found = torch._guards.detect_fake_mode(), set()
     for guard in mode.shape_env.guards if mode and mode.shape_env else ():
         if isinstance(guard.expr, sympy.Eq):
             with contextlib.suppress(Decline):
-                differences.append(_plain(guard.expr.lhs) - _plain(guard.expr.rhs))
-    # Whether `a - b` is a sum of multiples of what the guards hold at zero.
-    *zeros, wanted = (sympy.expand(each).as_coefficients_dict() for each in (*differences, a - b))
-    terms = list({term for each in (*zeros, wanted) for term in each})
-    known, both = (
-        sympy.Matrix([[each.get(term, 0) for term in terms] for each in rows]) for rows in (zeros, [*zeros, wanted])
-    )
-    return bool(known.rank() == both.rank())
+                zero = _plain(guard.expr.lhs) - _plain(guard.expr.rhs)
+                found.add(zero.replace(Mod, lambda whole, part: whole - part * FloorDiv(whole, part)))
+    return frozenset(found)
 
 
 def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:

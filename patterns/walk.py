@@ -13,15 +13,22 @@ from inductor_ext.ir import program
 from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, value_type
 from inductor_ext.ir.index import KEY
 from inductor_ext.patterns import layout, pointwise
-from inductor_ext.patterns.algebra import ROW_MAX, is_biased, is_linear, is_row_max, without_row_max
+from inductor_ext.patterns.algebra import (
+    ROW_MAX,
+    has_row_max,
+    is_biased,
+    is_linear,
+    is_row_max,
+    without_inner_mask,
+    without_row_max,
+)
 from inductor_ext.patterns.anchors import Anchor
 from inductor_ext.patterns.arithmetic import NARROW, absorb, call, convert, number
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.paths import describe_call, factors, is_bypassed
-from inductor_ext.patterns.shadow import Shadow, arg, first, packet, rank, shape, value
+from inductor_ext.patterns.shadow import Shadow, arg, first, opaque, packet, rank, shape, value
 from inductor_ext.patterns.side import Load, Sides
-from inductor_ext.patterns.space import ZERO, Index, Space, broadcast, product, symbols
-from inductor_ext.patterns.symbolic import same_size
+from inductor_ext.patterns.space import ZERO, Index, Space, broadcast, product, same_size, symbols
 
 aten = torch.ops.aten
 
@@ -134,6 +141,9 @@ class Walk:
             if result is not None:
                 return self._rounded(node, result)
         place = "before" if node in self.chain.score_path else "after"
+        if node.target is opaque and len(node.all_input_nodes) > 1:
+            reason = f"`{describe_call(node)}` {place} the softmax writes through `.data`, a slice or a transpose"
+            raise Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
         advice = "only pointwise operations and reshapes can stand between the two products"
         raise Decline(f"`{describe_call(node)}` {place} the softmax has no rule", node, advice)
 
@@ -158,14 +168,16 @@ class Walk:
             raise Decline("the weights are combined with a rearranged copy of themselves", anchor.probs)
         along, across = position[anchor.dim], position[: anchor.dim] + position[anchor.dim + 1 :]
         offset, columns = along - self.space.position[2], shape(anchor.logits)[anchor.dim]
-        spare = 0 if same_size(columns, self.space.keys) else sympy.expand(columns - self.space.keys)
+        spare = 0 if same_size(columns, self.space.keys, self.space.zeros) else sympy.expand(columns - self.space.keys)
         if KEY in symbols(across) or offset not in (0, 1):
             advice = "attention normalises along the axis that the product with the values sums over"
-            raise Decline("the softmax runs over another axis than the keys", anchor.probs, advice)
+            raise Decline(
+                "the softmax runs over another axis than the keys, or its weights are rearranged", anchor.probs, advice
+            )
         if spare not in (0, 1) or offset > spare:
             raise Decline("the softmax has more columns than the keys and one sink", anchor.probs)
         self.logits_at, self._key_at = position, along
-        self.score = without_row_max(self._at(anchor.logits, position), anchor.logits)
+        self.score = without_inner_mask(without_row_max(self._at(anchor.logits, position), anchor.logits))
         if spare == 1:
             self._known.clear()  # the row maximum is walked again, at the sink
             self._key_at = ZERO if offset == 1 else self.space.keys
@@ -207,7 +219,11 @@ class Walk:
             if rank(piece) == rank(node):
                 at, size = sympy.expand(position[dim] - start), shape(piece)[dim]
                 if self._indexers[False].within(at, size):
-                    return self._at(piece, (*position[:dim], at, *position[dim + 1 :]))
+                    found = self._at(piece, (*position[:dim], at, *position[dim + 1 :]))
+                    if has_row_max(found):
+                        reason = "the row maximum is subtracted from only a part of the softmax's columns"
+                        raise Decline(reason, node, "subtract it after they are joined")
+                    return found
                 start += size
         advice = "join the keys and the values before the products"
         raise Decline("the scores or weights are joined from several pieces", node, advice)
@@ -218,7 +234,7 @@ class Walk:
         while packet(source) is aten.detach:
             source = first(source)  # a shift of the whole row has no gradient anyway
         if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.anchor.logits)[self.chain.anchor.dim]:
-            raise Decline("a maximum of the scores is taken over other axes than the keys", node)
+            raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node)
         dim = dims[0] % rank(source)
         after = position[dim + 1 :] if arg(node, 2, "keepdim", False) else position[dim:]
         return Expr(ROW_MAX.op, FLOAT, (self._at(source, (*position[:dim], self._key_at, *after)),), ROW_MAX.value)

@@ -59,6 +59,28 @@ def clamped_below_the_maximum(q, k, v):
     return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
 
 
+def shifted_between_masks(q, k, v):
+    s = scores(q, k).masked_fill(q[..., :1] > 0, -1e9)
+    return (s - s.amax(-1, keepdim=True) + v[..., :T]).softmax(-1) @ v
+
+
+def sink_beside_shifted_scores(q, k, v):
+    s = scores(q, k)
+    return F.pad(s - s.amax(-1, keepdim=True), (0, 1)).softmax(-1)[..., :-1] @ v
+
+
+def sink_left_unshifted(q, k, v):
+    s = scores(q, k)
+    largest = F.pad(s, (0, 1)).amax(-1, keepdim=True)
+    return F.pad(s - largest, (0, 1)).softmax(-1)[..., :-1] @ v
+
+
+def written_through_data(q, k, v):
+    s = scores(q, k)
+    s.data.masked_fill_(v[..., :T] > 1, -1e9)
+    return s.softmax(-1) @ v
+
+
 def with_biases(count):
     def fn(q, k, v):
         return sum((v.cumsum(-1)[..., None, :, n % D] for n in range(count)), scores(q, k)).softmax(-1) @ v
@@ -98,6 +120,10 @@ CASES = {
     "divided_by_column_sums": (divided_by_column_sums, "row sum"),
     "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
     "clamped_below_the_maximum": (clamped_below_the_maximum, "row maximum"),
+    "shifted_between_masks": (shifted_between_masks, "after a mask or bias, and before another"),
+    "sink_beside_shifted_scores": (sink_beside_shifted_scores, "other entries than the softmax's row"),
+    "sink_left_unshifted": (sink_left_unshifted, "only a part of the softmax's columns"),
+    "written_through_data": (written_through_data, "writes through `.data`"),
     "custom_backward": (lambda q, k, v: Triple.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
     "one_query_for_all_rows": (
         lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,

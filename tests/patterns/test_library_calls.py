@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
+import inductor_ext
 from tests.attention import DEVICE, assert_fused, check, compiled, grid, qkv, rand, sites, without_codegen
 
 pytestmark = pytest.mark.core
@@ -149,6 +150,43 @@ def test_flex_index_arithmetic_means_what_it_does_in_eager():
         return torch.stack([torch.stack(row) for row in heads]).softmax(-1) @ v
 
     check(fn, *qkv(B, H, T, D), rand(H, T), reference=reference)
+
+
+def test_flex_lookups_with_a_constant_index():
+    def fn(q, k, v, table):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s * table[h, 0] + table[j, -1])
+
+    def reference(q, k, v, table):
+        return (q @ k.mT / 4 * table[:H, :1, None] + table[:, -1]).softmax(-1) @ v
+
+    check(fn, *qkv(B, H, T, D), rand(T, 3), reference=reference)
+
+
+@pytest.mark.parametrize("change", [lambda s, gap: s / (gap + 1), lambda s, gap: s * torch.exp(-9.0 * gap)])
+def test_flex_mods_whose_slope_is_not_finite_under_the_mask(change):
+    blocks = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, T, T, DEVICE)
+
+    def fn(q, k, v):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: change(s, i - j), blocks)
+
+    def reference(q, k, v):
+        i, j = grid(T)
+        return change(q @ k.mT / 4, (i - j).clamp(min=0)).masked_fill(i < j, -math.inf).softmax(-1) @ v
+
+    check(fn, *qkv(B, H, T, D), reference=reference, guard="off")
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda *args: flex.flex_attention(*args, lambda s, b, h, i, j: (i - j) / 2), "does not depend on the score"),
+        (lambda *args: flex.flex_attention(*args, return_aux=flex.AuxRequest(lse=True))[1].lse, "only its statistics"),
+        (lambda *args: flex.flex_attention(*args, lambda s, *position: s.erfc()), "`erfc` before the softmax"),
+    ],
+)
+def test_flex_calls_that_are_declined(fn, reason):
+    (site,) = inductor_ext.explain(fn, *qkv(B, H, T, D, grad=False)).sites
+    assert site.status == "declined" and reason in site.reason
 
 
 def test_flex_statistics():

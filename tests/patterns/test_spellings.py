@@ -8,7 +8,21 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from inductor_ext import registry
-from tests.attention import DEVICE, assert_fused, biased, check, compiled, evaluate, grid, plain, qkv, rand, sites
+from tests.attention import (
+    DEVICE,
+    assert_agrees,
+    assert_fused,
+    biased,
+    check,
+    compiled,
+    evaluate,
+    grid,
+    plain,
+    qkv,
+    rand,
+    sites,
+    without_codegen,
+)
 
 B, H, T, D = 2, 4, 12, 16
 INF = math.inf
@@ -124,6 +138,31 @@ def test_multi_query(fn):
     check(fn, rand(B, H, T, D), rand(B, T, D), rand(B, T, D))
 
 
+@pytest.mark.parametrize(
+    ("product", "shape"),
+    [("id,bhjd", (T, D)), ("hid,bhjd", (H, T, D)), ("bid,bhjd", (B, T, D)), ("bhid,bhjd", (1, H, T, D))],
+)
+def test_a_query_that_einsum_shares_over_batch_or_heads(product, shape):
+    def fn(q, k, v):
+        return (torch.einsum(f"{product}->bhij", q, k) / 4).softmax(-1) @ v
+
+    check(fn, rand(*shape), rand(B, H, 9, D), rand(B, H, 9, D), guard="off")
+
+
+@pytest.mark.parametrize("images", [lambda count: count // 3, lambda count: -1], ids=["divided", "inferred"])
+def test_a_mask_for_each_window_with_a_dynamic_batch(images):
+    def fn(q, k, v, mask):
+        s = scores(q, k).view(images(q.shape[0]), 3, H, T, T) + mask[None, :, None]
+        return s.view(-1, H, T, T).softmax(-1) @ v
+
+    with without_codegen():
+        run = compiled(fn, dynamic=None)
+        for count in (6, 9, 15):
+            args = (*qkv(count, H, T, D), rand(3, T, T))
+            assert_agrees(evaluate(run, args), evaluate(fn, args), evaluate(fn, args, wide=True))
+    assert_fused(2)
+
+
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("shape", [(B, H, 1, D), (B, H, T, 1)])
 def test_an_operand_expanded_over_its_length_or_width(which, shape):
@@ -174,6 +213,9 @@ def by_reciprocal(s):
     lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1),
     lambda s: ((s / 8 - (s / 8).amax(-1, keepdim=True).detach()) * 8).softmax(-1),
     lambda s: (F.relu(s) ** 2 + F.silu(s) - F.softplus(s) + F.gelu(s)).softmax(-1),
+    lambda s: (F.elu(s, 0.5) + F.selu(s) + F.logsigmoid(s) + (s * s + 1).log10()).softmax(-1),
+    lambda s: ((s / 4).tan() + (s / 2).sinh() - (s / 2).cosh() + (s / 8).atanh()).softmax(-1),
+    lambda s: (s.tril().atan() + (s * 50).atan() + s.tril().asinh() + (s * 1e12).asinh() / 9).softmax(-1),
     lambda s: torch.where(s > 0, s, 2 * s).softmax(-1),
     lambda s: torch.add(s, grid(T)[1], alpha=0.1).softmax(-1),
     lambda s: torch.where(grid(T)[0] >= grid(T)[1], s, torch.full_like(s, -INF)).softmax(-1),
@@ -310,6 +352,18 @@ def test_dead_rows_filled_with_zeros_after_the_softmax():
         return scores(q, k).masked_fill(hidden, -INF).softmax(-1).masked_fill(hidden, 0.0) @ v
 
     check(fn, *qkv(B, H, T, D, grad=False), grid(T)[0] <= grid(T)[1])
+
+
+def test_nan_gradients_of_the_models_own_are_no_cause_for_rejection():
+    def fn(q, k, v, gain):
+        return ((scores(q, k) + torch.full((T, T), -INF, device=DEVICE).triu(1)) * gain).softmax(-1) @ v
+
+    args = (*qkv(B, H, T, D), rand(H, 1, 1, mean=1, std=0.1))
+    with without_codegen():
+        got, want = evaluate(compiled(fn), args), evaluate(fn, args)
+    assert_fused()
+    assert want[-1].isnan().all()
+    torch.testing.assert_close(got[:-1], want[:-1], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.core
