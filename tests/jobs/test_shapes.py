@@ -151,6 +151,7 @@ def test_memory_stays_flat_over_10000_calls(monkeypatch):
     fn, args = compiled(plain, check_every=500), qkv(1, 4, 16, grad=False)
     if DEVICE == "cpu":  # the interpreter would take minutes
         monkeypatch.setattr(lowerings.Kernels, "forward", by_hand)
+        lowerings.clear_caches()  # a plan that another test left would be launched without `forward`
 
     def used(count):
         for _ in range(count):
