@@ -1,6 +1,7 @@
 """Attention modules in the styles of well-known code bases, and pretrained models on real text."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -126,18 +127,34 @@ def test_single_head_block_through_inductor():
 
 
 TEXTS = ["The tide went out at noon and left the boats lying on the mud.", "Nobody came."]
+downloads = pytest.mark.skipif(DEVICE == "cuda", reason="downloads a model; the GPU has the zoo")
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="downloads a model; the GPU has the zoo")
+def pretrained(name, kind):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = getattr(transformers, kind).from_pretrained(name, attn_implementation="eager").eval()
+    return model, tokenizer(TEXTS, padding=True, return_tensors="pt")
+
+
+@downloads
+def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
+    model, batch = pretrained("openai-community/gpt2", "AutoModelForCausalLM")
+    with without_codegen(), torch.no_grad():
+        torch.testing.assert_close(
+            compiled(model, fullgraph=False)(**batch).logits, model(**batch).logits, atol=1e-3, rtol=1e-4
+        )
+    assert_fused(12)
+
+
+@downloads
+@pytest.mark.skipif(os.environ.get("ZOO") != "all", reason="minutes in the interpreter; ZOO=all runs it")
 @pytest.mark.parametrize(
     "name, kind",
     [("openai-community/gpt2", "AutoModelForCausalLM"), ("google-bert/bert-base-uncased", "AutoModelForMaskedLM")],
 )
-def test_pretrained(name, kind):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
-    model = getattr(transformers, kind).from_pretrained(name, attn_implementation="eager").eval()
+def test_pretrained_gradients_pass_the_guard(name, kind):
+    model, batch = pretrained(name, kind)
     with without_codegen():
         logits = compiled(model, fullgraph=False)(**batch).logits
         F.cross_entropy(logits.flatten(0, 1), batch.input_ids.roll(-1, 1).flatten()).backward()
