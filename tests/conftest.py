@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,9 @@ if not HAS_GPU:
 
 import inductor_ext  # noqa: E402
 from inductor_ext.entry import register  # noqa: E402
+
+# Tracing and the interpreter make many short-lived objects, and each full collection walks all of torch.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
