@@ -1,0 +1,22 @@
+"""What the tests of products, scores and weights share."""
+
+import math
+
+import pytest
+
+B, H, T, D = 2, 4, 12, 16
+INF = math.inf
+
+
+def scores(q, k):
+    return q @ k.mT / 4
+
+
+def spelled(*cases):
+    return pytest.mark.parametrize("fn", cases, ids=[f"line{case.__code__.co_firstlineno}" for case in cases])
+
+
+def divided_after_the_product(q, k, v):
+    s = scores(q, k)
+    e = (s - s.amax(-1, keepdim=True)).exp()
+    return (e @ v) / e.sum(-1, keepdim=True)

@@ -1,0 +1,65 @@
+"""What is done to the weights after the softmax. Each is fused and agrees with float64."""
+
+import pytest
+import torch
+
+from tests.attention import (
+    DEVICE,
+    check,
+    grid,
+    qkv,
+    rand,
+)
+from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, scores, spelled
+
+
+def test_head_mask_after_the_softmax():
+    check(lambda q, k, v, gate: (scores(q, k).softmax(-1) * gate) @ v, *qkv(B, H, T, D), rand(H, 1, 1))
+
+
+def test_dead_rows_filled_with_zeros_after_the_softmax():
+    def fn(q, k, v, hidden):
+        return scores(q, k).masked_fill(hidden, -INF).softmax(-1).masked_fill(hidden, 0.0) @ v
+
+    check(fn, *qkv(B, H, T, D, grad=False), grid(T)[0] <= grid(T)[1])
+
+
+@pytest.mark.core
+def test_differential_attention():
+    def fn(q, k, v, strength):
+        first, second = (scores(a, b).softmax(-1) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1)))
+        return (first - strength * second) @ v
+
+    check(fn, *qkv(B, H, T, D), rand(mean=0.5, std=0), count=2)
+
+
+@spelled(
+    lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
+    lambda p: p.view(B, 2, 2, T, T).unbind(2),
+    lambda p: p.chunk(2, 1),
+)
+def test_differential_attention_from_one_softmax(fn):
+    def differential(q, k, v, strength):
+        s = torch.nan_to_num((q * 0.25) @ k.repeat_interleave(2, 1).mT)
+        s += torch.zeros(T, T, device=DEVICE).fill_(-INF).triu(1)
+        first, second = fn(s.softmax(-1))
+        return (first - strength * second) @ v
+
+    check(differential, rand(B, H, T, D), rand(B, 2, T, D), rand(B, 2, T, D), rand(mean=0.5, std=0), count=2)
+
+
+def test_rearranged_sites_with_dynamic_sizes():
+    def fn(q, k, v):
+        first, second = scores(q, k).softmax(-1).unflatten(1, (2, 2)).unbind(2)
+        return (first - second / 2) @ v[:, :2], divided_after_the_product(q, k, v)
+
+    check(fn, *qkv(3, H, T, D), count=3, dynamic=True)
+
+
+def test_division_after_the_product_under_autocast():
+    def fn(q, k, v):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=q.dtype != torch.float64):
+            e = scores(q, k).to(q.dtype).exp()
+            return (e @ v) / e.sum(-1, keepdim=True)
+
+    check(fn, *qkv(B, H, T, D))
