@@ -1,6 +1,7 @@
 """Compiles a function with the plugin and holds it against float64."""
 
 import contextlib
+import os
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import inductor_ext
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FULL_ZOO = os.environ.get("ZOO") == "all"
 # The largest error, as a share of the largest element. Past it, a result must be within 3 times eager's error.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
@@ -20,6 +22,10 @@ def rand(*shape, dtype=torch.float32, std=1.0, mean=0.0, grad=True):
 
 def qkv(*shape, **options):
     return tuple(rand(*shape, **options) for _ in range(3))
+
+
+def scores(q, k):
+    return q @ k.mT / 4
 
 
 def plain(q, k, v):

@@ -4,12 +4,10 @@ import math
 
 import pytest
 
+from tests.attention import scores
+
 B, H, T, D = 2, 4, 12, 16
 INF = math.inf
-
-
-def scores(q, k):
-    return q @ k.mT / 4
 
 
 def spelled(*cases):

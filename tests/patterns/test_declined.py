@@ -8,15 +8,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_ext
-from tests.attention import DEVICE, Triple, check, check_declined, compiled, plain, qkv, rand, sites, without_codegen
+from tests.attention import (
+    DEVICE,
+    Triple,
+    check,
+    check_declined,
+    compiled,
+    plain,
+    qkv,
+    rand,
+    scores,
+    sites,
+    without_codegen,
+)
 
 pytestmark = pytest.mark.core
 
 B, H, T, D = 2, 4, 8, 16
-
-
-def scores(q, k):
-    return q @ k.mT / 4
 
 
 def returned(q, k, v):

@@ -1,7 +1,6 @@
 """Attention modules in the styles of well-known code bases, and pretrained models on real text."""
 
 import math
-import os
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from tests.attention import DEVICE, assert_fused, compiled, rand, sites, without_codegen
+from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, rand, sites, without_codegen
 
 
 class SingleHeadBlock(nn.Module):
@@ -148,7 +147,7 @@ def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
 
 
 @downloads
-@pytest.mark.skipif(os.environ.get("ZOO") != "all", reason="minutes in the interpreter; ZOO=all runs it")
+@pytest.mark.skipif(not FULL_ZOO, reason="minutes in the interpreter; ZOO=all runs it")
 @pytest.mark.parametrize(
     "name, kind",
     [("openai-community/gpt2", "AutoModelForCausalLM"), ("google-bert/bert-base-uncased", "AutoModelForMaskedLM")],

@@ -19,9 +19,10 @@ from tests.attention import (
     plain,
     qkv,
     rand,
+    scores,
     without_codegen,
 )
-from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, scores, spelled
+from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, spelled
 
 
 def flat(t):

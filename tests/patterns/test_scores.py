@@ -16,10 +16,11 @@ from tests.attention import (
     plain,
     qkv,
     rand,
+    scores,
     sites,
     without_codegen,
 )
-from tests.patterns.spellings import INF, B, D, H, T, scores, spelled
+from tests.patterns.spellings import INF, B, D, H, T, spelled
 
 
 def written_out(s):

@@ -24,16 +24,13 @@ from tests.attention import (
     plain,
     qkv,
     rand,
+    scores,
     sites,
     statuses,
     without_codegen,
 )
 
 B, H, T, D = 1, 2, 8, 8
-
-
-def scores(q, k):
-    return q @ k.mT / 4
 
 
 def cases(*functions):

@@ -9,8 +9,9 @@ from tests.attention import (
     grid,
     qkv,
     rand,
+    scores,
 )
-from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, scores, spelled
+from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, spelled
 
 
 def test_head_mask_after_the_softmax():

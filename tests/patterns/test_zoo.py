@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from tests.attention import DEVICE, assert_fused, compiled, sites, without_codegen
+from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, sites, without_codegen
 from tests.patterns import zoo
 
 # (attention, training, bfloat16 autocast)
@@ -26,7 +26,7 @@ def cases():
     for number, name in enumerate(zoo.NAMES):
         modes = MODES[:4] if name in NO_SDPA else MODES
         turn = number % 2 if number % 5 < 3 else 2 + number % (len(modes) - 2)
-        chosen = modes if os.environ.get("ZOO") == "all" else [modes[turn]]
+        chosen = modes if FULL_ZOO else [modes[turn]]
         for attention, train, narrow in chosen:
             label = f"{name}-{attention}-{'train' if train else 'infer'}-{'bf16' if narrow else 'fp32'}"
             yield pytest.param(name, attention, train, narrow, id=label)
