@@ -4,6 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
@@ -50,6 +51,12 @@ class Triple(torch.autograd.Function):
 
 def grid(queries, keys=None):
     return torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys or queries, device=DEVICE)
+
+
+def cases(*functions):
+    """Runs a test on each function as `fn`. A lambda goes by its line."""
+    ids = [f"line{fn.__code__.co_firstlineno}" if fn.__name__ == "<lambda>" else fn.__name__ for fn in functions]
+    return pytest.mark.parametrize("fn", functions, ids=ids)
 
 
 @contextlib.contextmanager

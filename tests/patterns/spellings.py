@@ -2,16 +2,10 @@
 
 import math
 
-import pytest
-
 from tests.attention import scores
 
 B, H, T, D = 2, 4, 12, 16
 INF = math.inf
-
-
-def spelled(*cases):
-    return pytest.mark.parametrize("fn", cases, ids=[f"line{case.__code__.co_firstlineno}" for case in cases])
 
 
 def divided_after_the_product(q, k, v):

@@ -12,6 +12,7 @@ from tests.attention import (
     assert_agrees,
     assert_fused,
     biased,
+    cases,
     check,
     compiled,
     evaluate,
@@ -22,7 +23,7 @@ from tests.attention import (
     scores,
     without_codegen,
 )
-from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, spelled
+from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product
 
 
 def flat(t):
@@ -68,7 +69,7 @@ def output_changed_in_place(q, k, v):
 
 
 @pytest.mark.core
-@spelled(
+@cases(
     plain,
     lambda q, k, v: torch.matmul(F.softmax(torch.matmul(q, k.permute(0, 1, 3, 2)).mul(0.25), dim=3), v),
     lambda q, k, v: torch.bmm(torch.bmm(flat(q), flat(k).mT).softmax(2), flat(v)).view(B, H, T, D),
@@ -111,7 +112,7 @@ def test_grouped_heads_are_read_without_a_copy(spread):
     assert site.operands["key"] in ("float32[2, 2, 1, 12, 16]", "float32[2, 1, 2, 12, 16]")
 
 
-@spelled(
+@cases(
     lambda q, k, v: plain(q, k[:, None], v[:, None]),
     lambda q, k, v: torch.einsum("bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k).softmax(-1), v),
     lambda q, k, v: (q.view(B, H * T, D) @ k.mT).view(B, H, T, T).tril().softmax(-1).view(B, H * T, T) @ v,

@@ -9,6 +9,7 @@ from tests.attention import (
     DEVICE,
     assert_fused,
     biased,
+    cases,
     check,
     compiled,
     evaluate,
@@ -20,7 +21,7 @@ from tests.attention import (
     sites,
     without_codegen,
 )
-from tests.patterns.spellings import INF, B, D, H, T, spelled
+from tests.patterns.spellings import INF, B, D, H, T
 
 
 def written_out(s):
@@ -33,7 +34,7 @@ def by_reciprocal(s):
     return e * (1 / e.sum(-1).unsqueeze(-1))
 
 
-@spelled(
+@cases(
     lambda s: (50 * torch.tanh(s / 50)).softmax(-1),
     lambda s: s.clamp(-1, 1).softmax(-1),
     lambda s: (F.hardtanh(s) + F.hardtanh(s, -2.0) + F.relu6(s * 5)).softmax(-1),

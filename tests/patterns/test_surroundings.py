@@ -16,6 +16,7 @@ from tests.attention import (
     assert_agrees,
     assert_fused,
     biased,
+    cases,
     check,
     check_declined,
     compiled,
@@ -31,10 +32,6 @@ from tests.attention import (
 )
 
 B, H, T, D = 1, 2, 8, 8
-
-
-def cases(*functions):
-    return pytest.mark.parametrize("fn", functions, ids=lambda fn: fn.__name__)
 
 
 def agrees(fn, *args, **options):

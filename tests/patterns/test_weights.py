@@ -5,13 +5,14 @@ import torch
 
 from tests.attention import (
     DEVICE,
+    cases,
     check,
     grid,
     qkv,
     rand,
     scores,
 )
-from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product, spelled
+from tests.patterns.spellings import INF, B, D, H, T, divided_after_the_product
 
 
 def test_head_mask_after_the_softmax():
@@ -34,7 +35,7 @@ def test_differential_attention():
     check(fn, *qkv(B, H, T, D), rand(mean=0.5, std=0), count=2)
 
 
-@spelled(
+@cases(
     lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
     lambda p: p.view(B, 2, 2, T, T).unbind(2),
     lambda p: p.chunk(2, 1),
