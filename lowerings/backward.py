@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
-
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.forward import schedule
 from inductor_ext.lowerings.printer import BLOCK
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides, sum_stride
+from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, strides, sum_stride
 from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.sums import layout, summed
 from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
@@ -25,6 +24,7 @@ class _Targets:
     """Where a pass puts operand gradients: in place, or in float32 shares that are summed afterwards."""
 
     def __init__(self, call: Call, names: Sequence[str], batch: Sequence[int], splits: int = 1) -> None:
+        self.call = call
         self.names: list[str] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.scalars: dict[str, int] = {}
@@ -33,22 +33,15 @@ class _Targets:
             if math.prod(shape) != call.tensors[name].numel():
                 name = f"P{name[1]}"
                 self.shapes[name] = shape
-                self.scalars.update(strides(name, torch.empty(shape[1:], device="meta")))
+                self.scalars.update(strides(name, layout(*shape[1:])))
                 self.scalars[f"{name}_STRIDE"] = math.prod(shape[1:])
             self.names.append(name)
 
     def around(self, kernel: Run) -> Run:
-        shapes = self.shapes
-
-        def run(tensors: Tensors) -> None:
-            for name, shape in shapes.items():
-                tensors[name] = tensors["MAX"].new_empty(shape)
-            kernel(tensors)
-            for name in shapes:
-                gradient = tensors[f"D{name[1]}"]
-                gradient.copy_(tensors.pop(name).sum_to_size(gradient.shape))
-
-        return run if shapes else kernel
+        call, sums = self.call, []
+        for name, shape in self.shapes.items():
+            sums.append(summed(call, name, layout(*shape), f"D{name[1]}", call.tensors[f"D{name[1]}"]))
+        return launch.chain([Scratch(call.device, self.shapes), kernel, *sums]) if sums else kernel
 
 
 def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: int = 0) -> Run:

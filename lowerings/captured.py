@@ -14,6 +14,8 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.backward import plane_size
 from inductor_ext.lowerings.evaluate import evaluate, positions
 from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, ceil_div, strides
+from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.sums import layout, summed
 from inductor_ext.lowerings.tilings import Tiling, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, variant_for
 
@@ -56,42 +58,41 @@ def _scatterer(call: Call, slot: int) -> Callable[[Tensors, Tensor, Tensor, int]
     return scatter
 
 
-def _placer(call: Call, slot: int) -> Callable[[Tensors, Tensor], None]:
-    """Writes the gradient, given values that reduce to the load's positions."""
-    shape, axes, names = _read_shape(call, slot), _covering_axes(call, slot), list(_extents(call))
-    if axes is None:
-        scatter = _scatterer(call, slot)
+def _placed(call: Call, slot: int, name: str, values: Tensor) -> Run:
+    """Sums the scratch called `name` into the gradient of a tensor that the load covers."""
+    axes, gradient = _covering_axes(call, slot), call.tensors[f"DT{slot}"]
+    assert axes is not None
+    stride = dict(zip(axes, gradient.stride(), strict=True))
+    view = torch.empty_strided(_read_shape(call, slot), [stride.get(axis, 0) for axis in _extents(call)], device="meta")
+    return summed(call, name, values, f"DT{slot}", view)
 
-        def gathered(tensors: Tensors, values: Tensor) -> None:
-            total = values.new_zeros(tensors[f"DT{slot}"].shape)
-            scatter(tensors, total, values.sum_to_size(shape), 0)
-            tensors[f"DT{slot}"].copy_(total)
 
-        return gathered
-    order = [names.index(axis) for axis in axes if axis]
-    order += [dim for dim in range(len(names)) if dim not in order]
+def _line(call: Call, slot: int) -> Run:
+    """Finishes a gradient that a pass has left for each row or for each key."""
+    name, along_keys = f"G{slot}", slot in call.recipe.key_slots
+    values = layout(*call.batch, *((1, call.keys) if along_keys else (call.queries, 1)))
+    if _covering_axes(call, slot) is not None:
+        return _placed(call, slot, name, values)
+    scatter, shape = _scatterer(call, slot), _read_shape(call, slot)
 
-    def direct(tensors: Tensors, values: Tensor) -> None:
-        gradient = tensors[f"DT{slot}"]
-        gradient.copy_(values.sum_to_size(shape).permute(order).reshape(gradient.shape))
+    def gathered(tensors: Tensors) -> None:
+        total = tensors[name].new_zeros(tensors[f"DT{slot}"].shape)
+        scatter(tensors, total, tensors[name].view(values.shape).sum_to_size(shape), 0)
+        tensors[f"DT{slot}"].copy_(total)
 
-    return direct
+    return gathered
+
+
+def _zero(name: str, tensors: Tensors) -> None:
+    tensors[name].zero_()
 
 
 def build_lines(call: Call) -> Run:
-    """Finishes the gradients that the two passes left per row or per key, and zeroes those that nothing reaches."""
-    recipe = call.recipe
-    wanted = [slot for slot in range(len(recipe.attention.captured)) if f"DT{slot}" in call.tensors]
-    placers = {slot: _placer(call, slot) for slot in wanted if f"G{slot}" in call.tensors}
-    unreached = [slot for slot in wanted if slot not in placers and slot not in recipe.tile_slots]
-
-    def run(tensors: Tensors) -> None:
-        for slot, place in placers.items():
-            place(tensors, tensors[f"G{slot}"].unsqueeze(-2 if slot in recipe.key_slots else -1))
-        for slot in unreached:
-            tensors[f"DT{slot}"].zero_()
-
-    return run if placers or unreached else launch.chain([])
+    """All the gradients that do not vary with both the query and the key. Those that nothing reaches are zero."""
+    slots = [slot for slot in range(len(call.recipe.attention.captured)) if f"DT{slot}" in call.tensors]
+    lines = [_line(call, slot) for slot in slots if f"G{slot}" in call.tensors]
+    unreached = [slot for slot in slots if f"G{slot}" not in call.tensors and slot not in call.recipe.tile_slots]
+    return launch.chain([*lines, *(partial(_zero, f"DT{slot}") for slot in unreached)])
 
 
 class _Pairs:
@@ -119,20 +120,18 @@ class _Pairs:
         name = f"DT{self.slot}"
         return self._bind("direct", 0, self.rows, 1, strides(name, self.call.tensors[name]))
 
-    def _dense(self, first: int, rows: int, splits: int) -> Callable[[Tensors], Tensor]:
-        kernel, real = self._bind("dense", first, rows, splits, {}), min(rows, self.call.queries - first)
-        shape = (splits, *_read_shape(self.call, self.slot)[:-2], rows, self.call.keys)
-
-        def values(tensors: Tensors) -> Tensor:
-            pairs = tensors["MAX"].new_empty(shape)
-            kernel({**tensors, "PAIRS": pairs})
-            return pairs[..., :real, :]
-
-        return values
+    def _dense(self, first: int, rows: int, splits: int) -> tuple[Run, Tensor]:
+        """The steps that fill PAIRS, and its layout without the rows past the last query."""
+        pairs = layout(splits, *_read_shape(self.call, self.slot)[:-2], rows, self.call.keys)
+        scratch, kernel = (
+            Scratch(self.call.device, {"PAIRS": pairs.shape}),
+            self._bind("dense", first, rows, splits, {}),
+        )
+        return launch.chain([scratch, kernel]), pairs[..., : self.call.queries - first, :]
 
     def in_shares(self) -> Run:
-        values, place = self._dense(0, self.rows, self.splits), _placer(self.call, self.slot)
-        return lambda tensors: place(tensors, values(tensors))
+        fill, values = self._dense(0, self.rows, self.splits)
+        return launch.chain([fill, _placed(self.call, self.slot, "PAIRS", values)])
 
     def in_chunks(self) -> Run:
         """Reproducible, in memory linear in the length: torch sorts the indices of each chunk of rows."""
@@ -142,37 +141,31 @@ class _Pairs:
 
         def run(tensors: Tensors) -> None:
             total = tensors["MAX"].new_zeros(tensors[name].shape)
-            for first, values in chunks.items():
-                scatter(tensors, total, values(tensors)[0], first)
+            for first, (fill, values) in chunks.items():
+                fill(tensors)
+                scatter(tensors, total, tensors.pop("PAIRS")[0, ..., : values.shape[-2], :], first)
             tensors[name].copy_(total)
 
         return run
 
-    def repair(self) -> Run:
-        """Adds the hard rows' share to PAIRS32 and rounds that into the gradient."""
+    def zero_tables(self, copies: int) -> Run:
+        call = self.call
+        shape = (copies, *call.tensors[f"DT{self.slot}"].shape)
+        return launch.zeroed({"TABLES": shape}, launch.Target(call.device, call.card, call.wide))
+
+    def through_tables(self, stage: str, splits: int, copies: int) -> Run:
+        """Adds to TABLES, and sums them into the gradient."""
         name = f"DT{self.slot}"
-        table = torch.empty(self.call.tensors[name].shape, device="meta")
-        kernel = self._bind("repair", 0, self.rows, 1, {**strides("TABLES", table), "COPIES": 1, "COPY_STRIDE": 0})
-
-        def run(tensors: Tensors) -> None:
-            kernel({**tensors, "TABLES": tensors["PAIRS32"]})
-            tensors[name].copy_(tensors.pop("PAIRS32"))
-
-        return run
+        gradient = self.call.tensors[name]
+        tables = layout(copies, *gradient.shape)
+        extra = {**strides("TABLES", tables[0]), "COPIES": copies, "COPY_STRIDE": gradient.numel()}
+        kernel = self._bind(stage, 0, self.rows, splits, extra)
+        return launch.chain([kernel, summed(self.call, "TABLES", tables, name, gradient)])
 
     def by_atomics(self) -> Run:
-        name = f"DT{self.slot}"
-        table = torch.empty(self.call.tensors[name].shape, device="meta")
-        copies = max(1, min(COPY_ELEMENTS // max(table.numel(), 1), self._programs(self.rows), 509))
-        extra = {**strides("TABLES", table), "COPIES": copies, "COPY_STRIDE": table.numel()}
-        kernel = self._bind("scatter", 0, self.rows, self.splits, extra)
-
-        def run(tensors: Tensors) -> None:
-            tables = tensors["MAX"].new_zeros((copies, *table.shape))
-            kernel({**tensors, "TABLES": tables})
-            tensors[name].copy_(tables.sum(0) if copies > 1 else tables[0])
-
-        return run
+        size = self.call.tensors[f"DT{self.slot}"].numel()
+        copies = max(1, min(COPY_ELEMENTS // max(size, 1), self._programs(self.rows), 509))
+        return launch.chain([self.zero_tables(copies), self.through_tables("scatter", self.splits, copies)])
 
 
 def build_pairs(call: Call, slot: int, tiling: Tiling) -> Run:
@@ -186,16 +179,10 @@ def around_pairs(call: Call, slot: int | None, fast: Candidate) -> Candidate:
     """Completes a backward whose fast path also sums the gradient of the bias in `slot`, if there is one."""
     if slot is None:
         return fast
-    shape = call.tensors[f"T{slot}"].shape
-
-    def allocate(tensors: Tensors) -> None:
-        tensors["PAIRS32"] = tensors["MAX"].new_zeros(shape)
-
-    def build() -> Run:
-        repair = _Pairs(call, slot, repair_tiling(call, "queries", call.queries)).repair
-        return launch.chain([allocate, *launch.build_all([fast.build, repair], call.device)])
-
-    return Candidate(fast.name, build, pair_slot=slot)
+    pairs = _Pairs(call, slot, repair_tiling(call, "queries", call.queries))
+    repair = partial(pairs.through_tables, "repair", 1, 1)
+    builders: list[Callable[[], Run]] = [partial(pairs.zero_tables, 1), fast.build, repair]
+    return Candidate(fast.name, lambda: launch.chain(launch.build_all(builders, call.device)), pair_slot=slot)
 
 
 def pair_candidates(call: Call, slot: int) -> tuple[list[Candidate], list[Candidate]]:

@@ -33,7 +33,7 @@ class Candidate:
     # If a backward sums dQ in float32: how many columns of that sum lie in DQ32. The others lie in DQ's own rows,
     # and both are zeroed for it.
     accumulator: int = 0
-    # The slot of a bias whose gradient a backward adds to PAIRS32, a zeroed float32 tensor of the bias's shape.
+    # The slot of a bias whose gradient a backward adds to TABLES, a zeroed float32 tensor of the bias's shape.
     pair_slot: int | None = None
     keys_only: bool = False  # a backward that leaves dQ to the portable template
 

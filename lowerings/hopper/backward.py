@@ -42,7 +42,7 @@ def _pair_tiles(call: Call, slot: int) -> Tiles | None:
     """The float32 sum of a bias's gradient."""
     total = torch.empty(call.tensors[f"T{slot}"].shape, dtype=torch.float32, device="meta")
     tiles = captured_tiles(call, slot, total, "i", 64)
-    return tiles and replace(tiles, name="PAIRS32", tensor="PAIRS32")
+    return tiles and replace(tiles, name="PAIRS32", tensor="TABLES")
 
 
 def _with_bias(call: Call) -> BackwardConfig | None:

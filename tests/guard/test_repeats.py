@@ -45,6 +45,22 @@ def test_views_and_a_block_map_follow_new_tensors(ways):
     assert ways == ["short"] * 3
 
 
+@pytest.mark.parametrize(
+    "shape", [(HEADS, 1, 1), (4, 1, 1, LENGTH), (HEADS, LENGTH, LENGTH)], ids=["by head", "by key", "by pair"]
+)
+def test_learned_tensors_and_shared_keys(ways, shape):
+    def gained(q, k, v, gain):
+        return (q @ k.mT / 16 * gain).softmax(-1) @ v
+
+    run = compiled(gained)
+    for _ in range(3):
+        ways.clear()
+        q, k, v = (rand(4, heads, LENGTH, WIDTH // 2, dtype=BF16) for heads in (HEADS, 1, 1))
+        agree(run, gained, (q, k, v, rand(*shape, dtype=BF16)))
+    assert_fused()
+    assert ways == ["short"] * 2
+
+
 def test_a_misaligned_operand_goes_the_long_way(ways):
     run, args = compiled(plain), qkv(1, HEADS, LENGTH, WIDTH, dtype=BF16, grad=False)
     for _ in range(3):

@@ -8,6 +8,7 @@ from tests.lowerings.variants import VARIANTS
 SITES = [
     ("bias_under_padding", {"queries": 131, "keys": 203, "width": 24}),
     ("relative_table", {"queries": 67, "keys": 45, "kv_batch": (2, 1)}),
+    ("sinks", {"queries": 2999, "keys": 17}),
     ("documents", {"queries": 259, "keys": 259}),
     ("padding_dropout", {"queries": 3, "keys": 777, "kv_batch": (2, 1)}),
 ]
