@@ -97,7 +97,7 @@ class AttentionBench:
             if not self.work.random:
                 row["errors"] = self._errors(side)
             for name, step in steps.items():
-                row[f"{name}_host_us"] = timing.host_ms(step, calls=1 if self.job.tiny else 5) * 1e3
+                row[f"{name}_host_us"] = timing.host_ms(step, calls=1 if self.job.tiny else 11) * 1e3
                 if side == "inductor_ext":
                     row[f"{name}_ops_us"] = op_host_us(step, calls=1 if self.job.tiny else 25)
                 before, peak = timing.peak_mib(step)
