@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,7 @@ from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
+from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import source
 from inductor_ext.lowerings.audit import audit
 from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, Tiles
@@ -60,6 +62,16 @@ def _descriptor_type(tiles: Tiles) -> str:
     return f"tensordesc<{ELEMENTS[tiles.dtype]}{block},{layout!r}>"
 
 
+def idle_barriers(ir: str) -> list[str]:
+    """The barriers in a kernel's TTGIR that no partition is given.
+
+    Triton hands their memory to other buffers without invalidating them. The card may still write a barrier's state
+    back there, as it does when it switches between processes.
+    """
+    passed = re.findall(r"%[\w.]+", " ".join(re.findall(r"ttg\.warp_specialize\((.*?)\)", ir)))
+    return [name for name in re.findall(r"(%[\w.]+) = ttg\.local_alloc .*x1xi64", ir) if name not in passed]
+
+
 @lru_cache(maxsize=512)
 def compiled(
     text: str,
@@ -75,6 +87,8 @@ def compiled(
     settings = {"enable_fp_fusion": True, **dict(options)}
     signature = dict(zip(function.arg_names, types, strict=True))
     kernel = triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
+    if idle_barriers(kernel.asm["ttgir"]):
+        raise KernelBuildError(f"{entry} sets up a barrier that it does not use")
     audit(kernel)
     return kernel
 

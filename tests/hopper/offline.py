@@ -5,14 +5,23 @@ import io
 import json
 import os
 import re
+from unittest import mock
 
 from triton import knobs
 
+from inductor_ext.errors import KernelBuildError
+from inductor_ext.lowerings import source
 from inductor_ext.lowerings.hopper.backward import BackwardKernel, backward_configs, backward_width
 from inductor_ext.lowerings.hopper.forward import ForwardKernel, forward_configs
 from inductor_ext.lowerings.hopper.keys import KeysKernel
 from tests.hopper.sites import calls, make_site
 from tests.lowerings.harness import FP16
+
+
+def with_frozen_query(site):
+    site.query = site.query.detach()
+    return site
+
 
 SITES = {
     "causal": lambda: make_site("causal_buffer", queries=256, keys=256, width=128),
@@ -20,6 +29,7 @@ SITES = {
     "padding_dropout": lambda: make_site("padding_dropout"),
     "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
     "pair_bias": lambda: make_site("pair_bias", batch=(4, 2), keys=384, width=32),
+    "frozen query": lambda: with_frozen_query(make_site("causal", queries=256, keys=256, width=32)),
     "documents": lambda: make_site("documents", width=192, value_width=128),
 }
 
@@ -37,6 +47,17 @@ def inspect(kernel):
     }
 
 
+def build_with_an_idle_barrier():
+    kernel = KeysKernel(calls(make_site("dense", width=256))[1])
+    with mock.patch.object(
+        source, "finish", lambda text: text.replace("fetch_ring = 0", "fetch_ring = new_ring(2, 1)")
+    ):
+        try:
+            return inspect(kernel)
+        except KernelBuildError as error:
+            return str(error)
+
+
 if __name__ == "__main__":
     knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
     found = {}
@@ -46,5 +67,5 @@ if __name__ == "__main__":
         is_wide = backward_width(backward) > 128
         kernel = KeysKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])
         found[f"{name} backward"] = inspect(kernel)
-    print(json.dumps(found), flush=True)
+    print(json.dumps([found, build_with_an_idle_barrier()]), flush=True)
     os._exit(0)  # newer Tritons list their bindings' leaks at exit

@@ -22,9 +22,10 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     command, root = [sys.executable, "-m", "tests.hopper.offline"], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = json.loads(done.stdout.splitlines()[-1])
+    kernels, refusal = json.loads(done.stdout.splitlines()[-1])
 
-    assert len(kernels) == 12
+    assert refusal == "hopper_keys sets up a barrier that it does not use"
+    assert len(kernels) == 14
     for name, kernel in kernels.items():
         assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name
         assert kernel["products"] > 0, name

@@ -177,6 +177,33 @@ def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):
     assert all(torch.equal(fused(site, only="hopper")["out"], few) for _ in range(10))
 
 
+NEIGHBOUR = """
+import torch
+
+x = torch.ones(8192, 8192, device="cuda")
+print(flush=True)
+while True:
+    (x @ x).sum().item()
+"""
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_another_process_on_the_card_changes_no_bit(use_processors, width):
+    """The card switches between processes in the middle of a kernel."""
+    use_processors(132)
+    site = make_site("dense", "cuda", batch=(2, 2048 // width), queries=8192, keys=8192, width=width)
+    first = fused(site, only="hopper")
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as neighbour:
+        try:
+            assert neighbour.stdout.readline()
+            for _ in range(30):
+                again = fused(site, only="hopper")
+                assert [name for name in ("out", "key", "value") if not torch.equal(again[name], first[name])] == []
+                assert error(again["query"], first["query"].double()) < 1e-2  # summed in no fixed order
+        finally:
+            neighbour.kill()
+
+
 MEMCHECK = """
 from tests.hopper.sites import make_site
 from tests.lowerings.harness import fused
