@@ -231,7 +231,8 @@ class FusedSite:
                 return None
             verdicts.record(site, checks)
             worst = max(checks, key=Check.severity)
-            if not worst.passed and compact and not kernels.uses_library:
+            # A coarse copy of the output can explain an error, but not a NaN.
+            if not worst.passed and compact and not kernels.uses_library and worst.measure != "non-finite":
                 self._compact = False
                 verdicts.note(site, f"The backward computes the output again, in float32: {verdicts.explain(worst)}.")
             elif not worst.passed and kernels is self.kernels:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import inductor_ext
 from inductor_ext import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.ir.expr import apply
+from inductor_ext.runtime.launch import Launcher
 from tests.attention import DEVICE, assert_agrees, biased, compiled, evaluate, grid, plain, qkv, rand, sites, statuses
 
 BF16 = torch.bfloat16
@@ -71,6 +72,21 @@ def test_delta_from_a_rounded_output(plant):
 def test_infinity_in_a_bias_gradient(plant):
     plant(r"(tl.store\(per_key, )(sum\d+)", r"\1tl.where(j == 3, float('inf'), \2)")
     assert_rejected(biased, (*qkv(2, 2, 40, 16), rand(2, 2, 1, 40)), "grad_t0 has NaN or infinity")
+
+
+def test_a_nan_that_comes_and_goes_costs_the_kernel_its_place(monkeypatch):
+    def spoiled_at_first(*args):
+        results = backward(*args)
+        results[1][0, 0, 0, 0] += next(faults, 0)
+        return results
+
+    backward, faults = Launcher.backward, iter([0, math.nan])  # the second launch is the check's own
+    monkeypatch.setattr(Launcher, "backward", spoiled_at_first)
+    args = qkv(1, 2, 40, 16, dtype=BF16)
+    assert_agrees(evaluate(compiled(plain), args), evaluate(plain, args), evaluate(plain, args, wide=True))
+    (site,) = sites()
+    assert site.status == "fused" and len(site.notes) == 1
+    assert site.notes[0].startswith("Gave up") and "grad_key has NaN" in site.notes[0]
 
 
 def test_another_dropout_mask_in_the_backward(plant):
