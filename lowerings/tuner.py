@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,6 +19,8 @@ from inductor_ext.lowerings.tuning_cache import Timings
 # Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
 TINY_WORK, TINY_BYTES = 2**30, 2**25
 PROGRESS_AFTER = 5.0  # seconds
+# The card idles this long before each timing, so that the host gets ahead and its launches are not in it.
+LEAD_CYCLES = 300_000
 
 
 def bucket(positions: int, queries: int, keys: int) -> tuple[int, ...]:
@@ -57,22 +58,29 @@ def density(call: Call) -> tuple[int, int]:
 
 
 def measure(runs: Mapping[str, Run], tensors: Tensors, budget_ms: float = 20.0) -> dict[str, float]:
-    """Median milliseconds, from a cold L2 cache. Candidates take turns, so that clock drift is shared."""
-    flush = torch.empty(2**24, dtype=torch.float32, device=tensors["Q"].device)
+    """Milliseconds from a cold L2 cache. Candidates take turns, so that clock drift is shared.
+
+    It is the lower quartile, since a busy host or another process on the card only ever adds time.
+    """
+    flush, lead = torch.empty(2**24, dtype=torch.float32, device=tensors["Q"].device), LEAD_CYCLES
+
+    def timed(run: Run) -> tuple[Any, Any]:
+        nonlocal lead
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(lead)
+        flush.zero_()
+        start.record()
+        run(dict(tensors))
+        end.record()
+        if start.query():  # the card may have waited for a launch
+            lead = min(2 * lead, 16 * LEAD_CYCLES)
+        return start, end
 
     def rounds(count: int) -> dict[str, float]:
-        events: dict[str, list[Any]] = {name: [] for name in runs}
-        for _ in range(count):
-            for name, run in runs.items():
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                torch.cuda._sleep(300_000)  # the host gets ahead, so that its launches are not in the timing
-                flush.zero_()
-                start.record()
-                run(dict(tensors))
-                end.record()
-                events[name].append((start, end))
-        end.synchronize()
-        return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
+        events = [{name: timed(run) for name, run in runs.items()} for _ in range(count)]
+        torch.cuda.current_stream().synchronize()
+        times = {name: sorted(start.elapsed_time(end) for start, end in (x[name] for x in events)) for name in runs}
+        return {name: each[count // 4] for name, each in times.items()}
 
     first = rounds(1)
     quickest = max(min(first.values()), 1e-3)

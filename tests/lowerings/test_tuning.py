@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -199,3 +200,12 @@ def test_the_pick_for_append_is_the_fastest_when_timed_apart(device):
                 lambda alone=alone: alone.forward(inputs, outputs), return_mode="median"
             )
     assert times[tuned.name] <= 1.03 * min(times.values()), times
+
+
+@pytest.mark.gpu
+def test_a_slow_host_is_not_in_the_timing(device):
+    def launched_late(tensors):
+        time.sleep(0.001)
+        tensors["Q"].zero_()
+
+    assert tuner.measure({"late": launched_late}, {"Q": torch.ones(8, device=device)})["late"] < 0.1
