@@ -97,12 +97,14 @@ class AttentionBench:
             if not self.work.random:
                 row["errors"] = self._errors(side)
             for name, step in steps.items():
-                row[f"{name}_host_us"] = timing.host_ms(step, calls=1 if self.job.tiny else 11) * 1e3
-                if side == "inductor_ext":
-                    row[f"{name}_ops_us"] = op_host_us(step, calls=1 if self.job.tiny else 25)
+                timing.host_ms(step, calls=1 if self.job.tiny else 2)  # from the third call on, ours take their usual way
                 before, peak = timing.peak_mib(step)
                 row[f"{name}_mib"] = peak - before
-                row[f"{name}_ms"] = timing.replayed_ms(step, self.job.window_ms)
+                row[f"{name}_ms"] = ms = timing.replayed_ms(step, self.job.window_ms)
+                calls = 1 if self.job.tiny else max(3, min(25, round(self.job.window_ms / ms)))
+                row[f"{name}_host_us"] = timing.host_ms(step, calls) * 1e3
+                if side == "inductor_ext":
+                    row[f"{name}_ops_us"] = op_host_us(step, calls)
         return row
 
     def _compared(self, tensor: Tensor) -> Tensor:

@@ -49,6 +49,9 @@ def _answer(bench: Bench, phase: str, side: str) -> Row:
             time.sleep(2)
             row = _attempt(bench, phase, side)
             row.pop("first_s", None)  # no longer a first call
+    if phase == "prepare":  # or each collection before a measurement would walk all of torch while the others wait
+        gc.collect()
+        gc.freeze()
     return row
 
 
