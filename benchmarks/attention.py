@@ -97,7 +97,7 @@ class AttentionBench:
             if not self.work.random:
                 row["errors"] = self._errors(side)
             for name, step in steps.items():
-                timing.host_ms(step, calls=1 if self.job.tiny else 2)  # from the third call on, ours take their usual way
+                timing.host_ms(step, calls=1 if self.job.tiny else 2)  # repeated calls take a shorter way
                 before, peak = timing.peak_mib(step)
                 row[f"{name}_mib"] = peak - before
                 row[f"{name}_ms"] = ms = timing.replayed_ms(step, self.job.window_ms)

@@ -77,6 +77,6 @@ def noting_sites(row: Row, known: set[str]) -> Iterator[None]:
     yield
     sites = inductor_ext.report().to_dict()["sites"]
     known.update(site["id"] for site in sites if site["calls"] != before.get(site["id"]))
-    shown = ("status", "reason", "kernel", "tiles", "candidates", "worst")
+    shown = ("status", "reason", "notes", "kernel", "tiles", "candidates", "worst")
     if known:
         row["sites"] = [{key: site[key] for key in shown} for site in sites if site["id"] in known]

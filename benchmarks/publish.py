@@ -58,7 +58,7 @@ def main() -> None:
     page = args.page.read_text(encoding="utf-8")
     for path in args.results:
         results = json.loads(path.read_text())
-        text = tables.render(results)
+        text = (tables.by_size if results["suite"] == "sweep" else tables.render)(results)
         if results["suite"] == "workloads":
             draw(results, args.page.with_suffix(".png"))
             text = f"![Speed of each workload]({args.page.stem}.png)\n\n{text}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import Any
@@ -130,9 +131,26 @@ def _model(title: str, case: Case, sides: Sequence[str]) -> list[str]:
     return [title, *cells, *ratios, _statuses(ours) or "–"]
 
 
+def _machine(results: dict[str, Any]) -> str:
+    return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.\n"
+
+
+def by_size(results: dict[str, Any]) -> str:
+    """A sweep in one table, with a column for each length."""
+    cells: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for title, case in results["rows"].items():
+        mask, length, head_size = re.split("[-x]", title)
+        speeds = (speedup(case, "inductor_ext", f"{name}_ms") for name in PASSES)
+        cells[mask, int(head_size)][int(length)] = " / ".join(map(_ratio, speeds))
+    lengths = sorted({length for row in cells.values() for length in row})
+    rows = [[mask, str(size), *(row.get(n, "–") for n in lengths)] for (mask, size), row in cells.items()]
+    header = ["Mask", "Head size", *(f"{length:,} tokens" for length in lengths)]
+    title = "Speed relative to the fastest rewrite: forward / forward and backward"
+    return "\n".join([_machine(results), _table(title, header, rows)])
+
+
 def render(results: dict[str, Any]) -> str:
-    cases = results["rows"]
-    machine = f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.\n"
+    cases, machine = results["rows"], _machine(results)
     if results["suite"] != "models":
         return "\n".join([machine, *(_times(cases, name) for name in PASSES), _costs(cases)])
     sides = _sides(cases)

@@ -30,6 +30,13 @@ def test_speed_is_relative_to_the_fastest_rewrite_of_each_row():
     assert "| 2.00× (2 of 3) |" in text
 
 
+def test_a_sweep_has_a_column_for_each_length():
+    case = {"flex": {"fwd_ms": 3, "train_ms": 4}, "inductor_ext": {"fwd_ms": 2, "train_ms": 8}}
+    text = tables.by_size({"rows": {"dense-2048x64": case, "window-512x256": case}})
+    assert "| Mask | Head size | 512 tokens | 2,048 tokens |" in text
+    assert "| dense | 64 | – | 1.50× / 0.50× |" in text and "| window | 256 | 1.50× / 0.50× | – |" in text
+
+
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if "dropout" not in name])
 def test_eager_is_near_the_float64_reference(name, tmp_path):
     bench = AttentionBench(Job("workloads", name, ("eager",), True, 1), Card(tmp_path))
