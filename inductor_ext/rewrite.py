@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from inductor_ext.flags import Settings
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.formula import formulas, type_name
-from inductor_ext.patterns import Decline, Described, Finding, Splicer, find_sites, trace
+from inductor_ext.patterns import Decline, Described, Finding, Splicer, changing_leaves, find_sites, trace
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.shadow import Shadow, origin, value
 from inductor_ext.patterns.source import bodies, call_kind, locate, may_hold_attention, names_attention
@@ -126,6 +127,9 @@ def _unrounded(term: Described) -> tuple[Attention, Binding]:
 
 def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:
     tensors, sizes = splicer.arguments(described)
+    for number in sorted(changing_leaves(splicer.shadow, described)):
+        tensor = tensors[number]
+        tensors[number] = splicer.once((tensor, "snapshot"), partial(splicer.call, ops.snapshot, tensor))
     binding, device, seed, blocks = described.binding, value(described.result).device, None, None
     if described.dropout is not None:
         seed = splicer.once((described.dropout, "seed"), lambda: _draw_seed(splicer, device))

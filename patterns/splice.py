@@ -195,7 +195,7 @@ class Splicer:
         return self._repeat(node, self._tensor)
 
     def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
-        """A copy, if the tensor is written over later. Inductor removes it where it can."""
+        """A copy, if the tensor is written over later. It only names the old value, and Inductor removes it."""
         write = self.shadow.overwriter(node)
         if write is None:
             return held

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor import ir
-from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.lowering import clone, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from inductor_ext import registry
@@ -58,3 +58,8 @@ def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding = fused.launcher.binding
     leaves = [binding.leaves[binding.captured[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
     return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
+
+
+@register_lowering(ops.kept_copy, type_promotion_kind=None)
+def _lower_kept_copy(tensor: Any) -> Any:
+    return clone(tensor)

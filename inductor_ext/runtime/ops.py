@@ -70,6 +70,21 @@ block_map = _define(
     _fake_block_map,
 )
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
+# A copy that is neither dropped as needless nor made again in the backward, as `clone` is.
+kept_copy = _define("kept_copy(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
+
+
+class _Snapshot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Any:
+        return kept_copy(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad
+
+
+snapshot = _define_composite("snapshot(Tensor tensor) -> Tensor", _Snapshot.apply)
 
 
 class _Attention(torch.autograd.Function):

@@ -80,9 +80,10 @@ def test_rewritten_graph(monkeypatch):
     assert_expected_inline(
         rewritten(grouped, *grouped_arguments(), monkeypatch=monkeypatch),
         """\
+snapshot_default = snapshot(l_keep_)
 randint = torch.randint(4611686018427387904, (1,), device = DEVICE)
-block_map_default = block_map(SITE, [l_keep_], [], DEVICE)
-attention_default = attention(SITE, [l_q_, l_k_, l_v_, l_keep_], [], randint, block_map_default)
+block_map_default = block_map(SITE, [snapshot_default], [], DEVICE)
+attention_default = attention(SITE, [l_q_, l_k_, l_v_, snapshot_default], [], randint, block_map_default)
 getitem_3 = attention_default[0]
 return (getitem_3,)""",
     )
