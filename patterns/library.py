@@ -137,8 +137,9 @@ def sdpa(
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """Which blocks of each row a `BlockMask` lists. Unused entries go to a spare column."""
     used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    found = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool, device=indices.device)
-    return found.scatter(-1, torch.where(used, indices.long(), columns).clamp(0, columns), True)[..., :-1]
+    # Not booleans: Inductor's rewrite of a scatter with one index for each row turns them into integers.
+    found = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.int32, device=indices.device)
+    return found.scatter(-1, torch.where(used, indices.long(), columns).clamp(0, columns), 1)[..., :-1] > 0
 
 
 def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:

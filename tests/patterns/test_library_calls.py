@@ -200,3 +200,15 @@ def test_flex_statistics():
         return (s.softmax(-1) @ v, s.logsumexp(-1), s.amax(-1).detach())[: 2 + q.is_cuda]
 
     check(fn, *qkv(B, H, T, D), reference=reference)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(T, T), (130, 77)])
+def test_a_block_mask_of_one_column_through_inductor(queries, keys):
+    blocks = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, queries, keys, DEVICE)
+
+    def reference(q, k, v):
+        i, j = grid(queries, keys)
+        return (q @ k.mT / 4).masked_fill(i < j, -math.inf).softmax(-1) @ v
+
+    args = (rand(1, 2, length, D) for length in (queries, keys, keys))
+    check(lambda *args: flex.flex_attention(*args, block_mask=blocks), *args, reference=reference, codegen=True)
