@@ -52,8 +52,7 @@ def _compile(
     rewrite = Rewrite(settings, any_device=not _fusing, thorough=thorough)
     rewrite.run(rewritten)
     after = rewritten.print_readable(print_output=False) if observers else ""
-    if any(site.status == "declined" for site in rewrite.sites):
-        patches = shielded(patches)
+    patches = shielded(patches)  # also without a declined site: the matcher does not see into every call
 
     def publish() -> None:
         for site in rewrite.sites:

@@ -1,4 +1,4 @@
-"""Keeps Inductor's own attention rewrite off declined sites. It checks nothing, and miscompiles some look-alikes.
+"""Keeps Inductor's own attention rewrite off what we leave. It checks nothing, and miscompiles some look-alikes.
 
 Each of its patterns holds a decomposed softmax, so an identity after every exponential stops them all. The identities
 go into the joint graph, where tensor subclasses and `torch.func` transforms have become plain operations.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 
@@ -36,6 +37,8 @@ _PASSABLE = {
     *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
     *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select),
+    *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training, aten.cudnn_batch_norm, aten.avg_pool2d),
+    *(aten.fake_quantize_per_tensor_affine_cachemask, aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams),
     *(aten.stack, operator.getitem, program.dropout),
 }
 _REACH, _WEIGHT_REACH = 400, 32
@@ -67,10 +70,14 @@ def _is_weight(factor: fx.Node) -> bool:
             roots.append(node)
         else:
             return False
-    return any(rank(node) == 2 for node in roots)
+    # A matrix that is cut into heads is a learned memory of keys or values.
+    whole = math.prod(shape(factor)[-2:])
+    return any(rank(node) == 2 and (rank(factor) == 2 or math.prod(shape(node)) == whole) for node in roots)
 
 
 def is_linear_layer(node: fx.Node) -> bool:
+    if call_name(origin(node)) in ("scaled_dot_product_attention", "flex_attention"):
+        return False
     # On the left of a batched product, a parameter is more likely a set of learned queries.
     candidates = factors(node) if packet(node) in (aten.mm, aten.addmm) else factors(node)[1:]
     return call_name(origin(node)) == "linear" or any(map(_is_weight, candidates))
@@ -217,4 +224,6 @@ def describe_call(node: fx.Node) -> str:
     """The name by which the user knows an operation."""
     while node.target is opaque and is_tensor(node) and (writes := node.all_input_nodes[1:]):
         node = writes[-1]
+    if origin(node).target is getattr:
+        return str(origin(node).args[1])
     return name(node) if call_kind(origin(node)) == "flex" else call_name(origin(node)) or name(node)

@@ -154,6 +154,9 @@ class Walk:
             if result.dtype != value_type(dtype) or dtype != torch.bool:
                 raise Decline("the scores or weights are cast to integers", node)
             return result
+        if dtype.itemsize == 1:
+            advice = "round the queries, keys and values instead"
+            raise Decline("the scores or weights are rounded to 8 bits", node, advice)
         result = convert(result, FLOAT)
         adds = kind in (aten.add, aten.sub, aten.rsub, aten.addcmul, aten.baddbmm, aten.addmm)
         overflows = kind in (aten.mul, aten.div) and dtype == torch.float16

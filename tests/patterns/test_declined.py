@@ -137,6 +137,17 @@ CASES = {
         lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,
         "one query are broadcast",
     ),
+    "float8_weights": (lambda q, k, v: scores(q, k).softmax(-1).to(torch.float8_e4m3fn).float() @ v, "to 8 bits"),
+    "float8_scores": (lambda q, k, v: scores(q, k).to(torch.float8_e5m2).float().softmax(-1) @ v, "to 8 bits"),
+    "quantised_scores": (
+        lambda q, k, v: torch.fake_quantize_per_tensor_affine(scores(q, k), 0.1, 0, -128, 127).softmax(-1) @ v,
+        "`fake_quantize_per_tensor_affine` before",
+    ),
+    "pooled_scores": (lambda q, k, v: F.avg_pool2d(scores(q, k), 3, 1, 1).softmax(-1) @ v, "`avg_pool2d` before"),
+    "batch_norm": (
+        lambda q, k, v: F.batch_norm(scores(q, k), q.new_zeros(H), q.new_ones(H)).softmax(-1) @ v,
+        "`batch_norm` before",
+    ),
     "many_tensors": (with_biases(17), "17 captured tensors, past the limit of 16"),
     "long_score": (with_steps(110), "in a row, past the limit of 100"),
     "longer_score": (with_steps(200), "in a row between its two products are past the limit of 150"),
@@ -222,6 +233,14 @@ def test_inductors_own_rewrite_is_kept_off_a_declined_site():
         with inductor_ext.config.patch(exclude=["attention.py"]):
             check_declined(plain, *args, reason="excluded", codegen=True)
     assert counters["inductor"]["fuse_attention"] == 0
+
+
+def test_inductors_own_rewrite_is_kept_off_what_the_matcher_cannot_see():
+    @torch.compiler.allow_in_graph
+    def over_queries(q, k, v):
+        return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-2).matmul(v)
+
+    check(lambda *args: over_queries(*args), *qkv(B, H, T, D, grad=False), count=0, codegen=True)
 
 
 def test_a_tensor_subclass_is_shielded_between_the_users_own_passes():

@@ -214,3 +214,14 @@ def test_part_of_it_without_gradients():
         return weights @ v
 
     check(fn, *qkv(B, H, T, D))
+
+
+@pytest.mark.parametrize(("attend", "heads"), [(plain, H), (F.scaled_dot_product_attention, 1)], ids=["plain", "sdpa"])
+def test_keys_and_values_that_are_a_matrix_of_parameters(attend, heads):
+    memory = torch.nn.Parameter(rand(T, heads * D, grad=False))
+
+    def fn(q):
+        keys = memory.to(q.dtype).view(T, heads, D).transpose(0, 1).expand(B, -1, -1, -1)
+        return attend(q, keys, keys)
+
+    check(fn, rand(B, heads, T, D))
