@@ -62,7 +62,8 @@ def cases(*functions):
 @contextlib.contextmanager
 def without_codegen():
     """Everything but Inductor's code for the operations around a site, which takes most of a test's time."""
-    with mock.patch("torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs)):
+    patch = mock.patch("torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs))
+    with contextlib.nullcontext() if os.environ.get("CODEGEN") else patch:
         yield
 
 

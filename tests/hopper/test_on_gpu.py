@@ -220,6 +220,7 @@ assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean_on_ragged_sizes(monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor ends where its allocation does
-    command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=hopper", sys.executable, "-c", MEMCHECK]
+    ours = "regex=hopper_|attention_"
+    command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", ours, sys.executable, "-c", MEMCHECK]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[-3000:]

@@ -2,6 +2,7 @@
 
 import torch
 
+from inductor_ext.lowerings import Kernels
 from tests.lowerings.harness import BF16, Site, fused
 from tests.lowerings.variants import VARIANTS
 
@@ -11,9 +12,24 @@ SITES = [
     ("sinks", {"queries": 2999, "keys": 17}),
     ("documents", {"queries": 259, "keys": 259}),
     ("padding_dropout", {"queries": 3, "keys": 777, "kv_batch": (2, 1)}),
+    ("soft_padding", {"queries": 67, "keys": 145}),
+    ("learned_bias", {"batch": (17, 1), "queries": 45, "keys": 67}),
 ]
+
+
+def run(name, options):
+    fused(VARIANTS[name](Site.random("cuda", **{"batch": (2, 3), "dtype": BF16, **options})))
+
+
+def run_around_a_library():
+    site = VARIANTS["causal"](Site.random("cuda", batch=(2, 3), queries=131, width=40, dtype=BF16))
+    kernels = Kernels(site.describe(), library=True, thorough=False, only="flash")
+    kernels.forward = Kernels(site.describe(), library=False, thorough=False).forward
+    fused(site, kernels)
+
 
 if __name__ == "__main__":
     for name, options in SITES:
-        fused(VARIANTS[name](Site.random("cuda", batch=(2, 3), dtype=BF16, **options)))
+        run(name, options)
+    run_around_a_library()
     torch.cuda.synchronize()

@@ -14,9 +14,11 @@ import triton
 
 from inductor_ext import lowerings
 from inductor_ext.ir import SCORE, Captured
+from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.recipe import recipe_of
 from inductor_ext.lowerings.tile_code import TileCode
 from tests.lowerings.harness import BF16, Site, op
+from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +40,15 @@ def test_kernels_compile_and_fit(capability):
     kernels = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
     assert "attention_forward" in dict(kernels)
     assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
+
+
+def test_many_shapes_need_few_builds_in_training(monkeypatch):
+    builds = set()
+    monkeypatch.setattr(launch, "_compile_once", lambda text, kernel, kinds, _: builds.add((text, *kinds.values())))
+    for n in range(200):
+        sizes = {"batch": (2 + n % 5, 2), "kv_batch": (2 + n % 5, 1), "queries": 70 + n}
+        compile_site(VARIANTS["sinks"](Site.random("cpu", width=32, dtype=BF16, **sizes)), 90)
+    assert 5 <= len(builds) <= 24
 
 
 def test_unequal_narrow_heads_get_whole_descriptors():

@@ -1,8 +1,6 @@
 """Unedited transformers architectures: every site is fused, with outputs and parameter gradients in tolerance."""
 
-import contextlib
 import copy
-import os
 
 import pytest
 import torch
@@ -65,7 +63,7 @@ def test_zoo(name, attention, train, narrow, monkeypatch):
     model, inputs, count = zoo.build(name, attention, **OVERRIDES.get(name, {}))
     model = without_dropout(model).to(DEVICE).train(train)
     inputs = {key: each.to(DEVICE) if isinstance(each, torch.Tensor) else each for key, each in inputs.items()}
-    with contextlib.nullcontext() if os.environ.get("ZOO_CODEGEN") else without_codegen():
+    with without_codegen():
         out, grads = run(model, compiled(model, fullgraph=False), inputs, train, narrow)
     # Layers that are compiled apart, after a graph break, share their sites.
     assert sum(site.calls for site in sites()) == count
