@@ -12,7 +12,8 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternM
 
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.division import divide_before_products
-from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, packet, rank, shape, time
+from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, opaque, origin, packet, rank, shape, time
+from inductor_ext.patterns.source import hides_softmax
 
 aten = torch.ops.aten
 
@@ -138,8 +139,18 @@ def exponential(node: fx.Node) -> Anchor | None:
     return None
 
 
+def _hidden(node: fx.Node) -> Anchor | None:
+    """The result of a call that has the softmax inside, so that the site is declined and not overlooked."""
+    if not (is_tensor(node) and node.all_input_nodes and hides_softmax(origin(first(node)))):
+        return None
+    logits = [each for each in first(node).all_input_nodes if is_tensor(each) and shape(each) == shape(node)]
+    reason = "its softmax is inside an `autograd.Function` or a checkpoint, and its products are outside"
+    problem = Decline(reason, node, "use torch's own softmax, and checkpoint the whole attention")
+    return Anchor(node, logits[0], rank(node) - 1, problem=problem) if logits and rank(node) > 2 else None
+
+
 def find_anchors(shadow: Shadow) -> list[Anchor]:
     divide_before_products(shadow)
     SOFTMAXES.apply(shadow.module)
-    found = (node.meta.get("anchor") for node in shadow.module.graph.nodes)
+    found = (_hidden(node) if node.target is opaque else node.meta.get("anchor") for node in shadow.module.graph.nodes)
     return sorted(filter(None, found), key=lambda anchor: time(anchor.probs))

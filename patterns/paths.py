@@ -223,6 +223,8 @@ def enters_graph(anchor: Anchor) -> bool:
 def describe_call(node: fx.Node) -> str:
     """The name by which the user knows an operation."""
     while node.target is opaque and is_tensor(node) and (writes := node.all_input_nodes[1:]):
+        if is_tensor(writes[-1]) and value(writes[-1]).storage != value(node).storage:
+            break  # an operand: this is the write itself
         node = writes[-1]
     if origin(node).target is getattr:
         return str(origin(node).args[1])

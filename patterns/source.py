@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import operator
 import os
 import re
 import sys
@@ -81,6 +82,14 @@ def names_attention(node: fx.Node) -> bool:
         if any(call_name(each) in _PRODUCTS for each in near):
             return True
     return False
+
+
+def hides_softmax(node: fx.Node) -> bool:
+    """Whether it calls a body, such as an `autograd.Function`'s forward, that has a softmax and no product."""
+    owner = node.graph.owning_module
+    called = (operator.attrgetter(str(each.target))(owner) for each in node.all_input_nodes if each.op == "get_attr")
+    inside = [each for body in called if isinstance(body, fx.GraphModule) for each in body.graph.nodes]
+    return any(map(is_softmax, inside)) and not any(call_name(each) in _PRODUCTS for each in inside)
 
 
 def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:

@@ -142,7 +142,8 @@ class Walk:
                 return self._rounded(node, result)
         place = "before" if node in self.chain.score_path else "after"
         if node.target is opaque and len(node.all_input_nodes) > 1:
-            reason = f"`{describe_call(node)}` {place} the softmax writes through `.data`, a slice or a transpose"
+            how = "through `.data`, a slice or a transpose, or under `no_grad`"
+            reason = f"`{describe_call(node)}` {place} the softmax writes {how}"
             raise Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
         advice = "only pointwise operations and reshapes can stand between the two products"
         raise Decline(f"`{describe_call(node)}` {place} the softmax has no rule", node, advice)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from tests.attention import (
@@ -89,6 +90,25 @@ def written_through_data(q, k, v):
     return s.softmax(-1) @ v
 
 
+class OwnSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, s):
+        ctx.save_for_backward(p := s.softmax(-1))
+        return p
+
+    @staticmethod
+    def backward(ctx, grad):
+        (p,) = ctx.saved_tensors
+        return p * (grad - (grad * p).sum(-1, keepdim=True))
+
+
+def written_without_gradients(q, k, v):
+    s = scores(q, k)
+    with torch.no_grad():
+        s.masked_fill_(~(v[..., :T] < 1), -1e9)
+    return s.softmax(-1) @ v
+
+
 def with_biases(count):
     def fn(q, k, v):
         return sum((v.cumsum(-1)[..., None, :, n % D] for n in range(count)), scores(q, k)).softmax(-1) @ v
@@ -132,6 +152,12 @@ CASES = {
     "sink_beside_shifted_scores": (sink_beside_shifted_scores, "other entries than the softmax's row"),
     "sink_left_unshifted": (sink_left_unshifted, "only a part of the softmax's columns"),
     "written_through_data": (written_through_data, "writes through `.data`"),
+    "written_without_gradients": (written_without_gradients, "`masked_fill_` before the softmax writes"),
+    "own_softmax": (lambda q, k, v: OwnSoftmax.apply(scores(q, k)) @ v, "its products are outside"),
+    "checkpointed_softmax": (
+        lambda q, k, v: checkpoint(lambda s: s.softmax(-1), scores(q, k), use_reentrant=False) @ v,
+        "its products are outside",
+    ),
     "custom_backward": (lambda q, k, v: Triple.apply(scores(q, k)).softmax(-1) @ v, "before the softmax has no rule"),
     "one_query_for_all_rows": (
         lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,
