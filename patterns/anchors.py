@@ -141,12 +141,15 @@ def exponential(node: fx.Node) -> Anchor | None:
 
 def _hidden(node: fx.Node) -> Anchor | None:
     """The result of a call that has the softmax inside, so that the site is declined and not overlooked."""
-    if not (is_tensor(node) and node.all_input_nodes and hides_softmax(origin(first(node)))):
+    if not (is_tensor(node) and rank(node) > 2 and node.all_input_nodes):
         return None
-    logits = [each for each in first(node).all_input_nodes if is_tensor(each) and shape(each) == shape(node)]
+    call = node.all_input_nodes[0]
+    logits = [each for each in call.all_input_nodes if is_tensor(each) and shape(each) == shape(node)]
+    if not (logits and hides_softmax(origin(call))):
+        return None
     reason = "its softmax is inside an `autograd.Function` or a checkpoint, and its products are outside"
     problem = Decline(reason, node, "use torch's own softmax, and checkpoint the whole attention")
-    return Anchor(node, logits[0], rank(node) - 1, problem=problem) if logits and rank(node) > 2 else None
+    return Anchor(node, logits[0], rank(node) - 1, problem=problem)
 
 
 def find_anchors(shadow: Shadow) -> list[Anchor]:
