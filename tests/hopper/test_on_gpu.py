@@ -177,6 +177,19 @@ def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):
     assert all(torch.equal(fused(site, only="hopper")["out"], few) for _ in range(10))
 
 
+@pytest.mark.parametrize(("width", "value_width"), [(24, 200), (64, 64)])
+def test_slow_loads_of_a_mask_change_no_bit(use_processors, width, value_width):
+    """The reads of a fetched bias queue behind them, while the loader waits to fill that buffer again."""
+    use_processors(132)
+    site = make_site("top_k", "cuda", batch=(2, 8), queries=2048, keys=2048, width=width, value_width=value_width)
+    keep = site.captured[0]
+    site.captured[0] = keep.new_zeros(*keep.shape, 16384)[..., 0].copy_(keep)
+    first = fused(site, only="hopper")
+    for _ in range(50):
+        again = fused(site, only="hopper")
+        assert [name for name in ("out", "key", "value") if not torch.equal(again[name], first[name])] == []
+
+
 NEIGHBOUR = """
 import torch
 
