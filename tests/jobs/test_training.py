@@ -173,7 +173,9 @@ def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
     assert_agrees(first, evaluate(attention, args), evaluate(attention, args, wide=True))
 
 
-def test_transformers_trainer(tmp_path, quick):
+def test_transformers_trainer(tmp_path, quick, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)  # accelerate turns it on for the whole process
+
     def train(**options):
         torch.manual_seed(0)
         sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)

@@ -12,9 +12,11 @@ import inductor_ext
 from tests.attention import (
     DEVICE,
     Triple,
+    assert_agrees,
     check,
     check_declined,
     compiled,
+    evaluate,
     plain,
     qkv,
     rand,
@@ -249,7 +251,7 @@ def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
 
 
 def test_inductors_own_rewrite_is_kept_off_a_declined_site():
-    args = qkv(B, H, T, D)
+    args = qkv(B, H, T, D, dtype=torch.float16 if DEVICE == "cuda" else torch.float32)  # it spares a card's float32
     with torch._inductor.config.patch(force_disable_caches=True):
         counters.clear()
         torch.compile(plain)(*args)
@@ -257,8 +259,10 @@ def test_inductors_own_rewrite_is_kept_off_a_declined_site():
         torch._dynamo.reset()
         counters.clear()
         with inductor_ext.config.patch(exclude=["attention.py"]):
-            check_declined(plain, *args, reason="excluded", codegen=True)
+            got = evaluate(compiled(plain), args)
+    assert [(site.status, "excluded" in site.reason) for site in sites()] == [("declined", True)]
     assert counters["inductor"]["fuse_attention"] == 0
+    assert_agrees(got, evaluate(plain, args), evaluate(plain, args, wide=True))
 
 
 def test_inductors_own_rewrite_is_kept_off_what_the_matcher_cannot_see():

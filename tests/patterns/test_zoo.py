@@ -66,7 +66,7 @@ def test_zoo(name, attention, train, narrow, monkeypatch):
     with without_codegen():
         out, grads = run(model, compiled(model, fullgraph=False), inputs, train, narrow)
     # Layers that are compiled apart, after a graph break, share their sites.
-    assert sum(site.calls for site in sites()) == count
+    assert sum(site.calls for site in sites()) == count, sites()
     assert_fused(len(sites()))
     # Under autocast float32 is the truth, and the limit is eager's own distance from it.
     twin = copy.deepcopy(model)
