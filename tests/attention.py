@@ -119,6 +119,10 @@ def distance(got, want):
     return float((got - want).abs().max() / (size if size > 1e-12 else 1.0))
 
 
+def close(got, want):
+    torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
+
+
 def assert_agrees(got, eager, truth, precision=None):
     assert len(got) == len(eager)
     precision = precision or max((each.dtype for each in eager if each is not None), key=TOLERANCE.get)

@@ -11,6 +11,7 @@ if not HAS_GPU:
 
 import inductor_ext  # noqa: E402
 from inductor_ext.entry import register  # noqa: E402
+from tests.attention import without_codegen  # noqa: E402
 
 # Tracing and the interpreter make many short-lived objects, and each full collection walks all of torch.
 gc.set_threshold(50_000)
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def quick():
+    with without_codegen():
+        yield
 
 
 @pytest.fixture(autouse=True)

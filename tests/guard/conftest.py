@@ -3,13 +3,11 @@ import re
 import pytest
 
 from inductor_ext import lowerings
-from tests.attention import without_codegen
 
 
 @pytest.fixture(autouse=True)
-def quick():
-    with without_codegen():
-        yield
+def always_quick(quick):
+    pass
 
 
 @pytest.fixture

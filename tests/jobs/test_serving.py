@@ -8,12 +8,8 @@ import torch.nn.functional as F
 import transformers
 
 import inductor_ext
-from tests.attention import DEVICE, assert_fused, biased, compiled, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, assert_fused, biased, close, compiled, qkv, rand, sites, without_codegen
 from tests.jobs.models import decoder
-
-
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
 
 
 def padding(length, visible):

@@ -23,15 +23,10 @@ from tests.attention import (
     qkv,
     rand,
     sites,
-    without_codegen,
 )
 from tests.jobs.models import decoder
 
-
-@pytest.fixture(autouse=True)
-def quick():
-    with without_codegen():
-        yield
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def test_200_shapes_recompile_no_more_than_stock(monkeypatch):
@@ -131,7 +126,7 @@ def test_a_cut_that_no_guard_undoes_is_declined():
 def test_empty_tensors(shapes):
     args = rand(*shapes[0], 16), rand(*shapes[1], 16), rand(*shapes[1], 16)
     torch.testing.assert_close(evaluate(compiled(plain), args), evaluate(plain, args))
-    assert all("no elements" in site.reason for site in sites())
+    assert [(site.status, "no elements" in site.reason) for site in sites()] == [("declined", True)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -14,19 +14,15 @@ from tests.attention import (
     assert_fused,
     biased,
     check,
+    close,
     compiled,
     evaluate,
     plain,
     qkv,
     rand,
     sites,
-    without_codegen,
 )
 from tests.jobs.models import decoder, gradients
-
-
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
 
 
 def dropped(q, k, v):
@@ -61,12 +57,6 @@ def test_dropout_follows_the_seed_and_is_fresh_each_call():
     torch.manual_seed(1)
     assert torch.equal(fn(*args), first) and not torch.equal(first == 0, second == 0)
     assert_fused()
-
-
-@pytest.fixture
-def quick():
-    with without_codegen():
-        yield
 
 
 def test_gradient_accumulation_with_layers_compiled_apart(quick):
@@ -173,9 +163,7 @@ def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
     assert_agrees(first, evaluate(attention, args), evaluate(attention, args, wide=True))
 
 
-def test_transformers_trainer(tmp_path, quick, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)  # accelerate turns it on for the whole process
-
+def test_transformers_trainer(tmp_path, quick):
     def train(**options):
         torch.manual_seed(0)
         sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
@@ -194,4 +182,5 @@ def test_transformers_trainer(tmp_path, quick, monkeypatch):
         assert train(torch_compile=True) == pytest.approx(want, rel=1e-4)
     finally:
         inductor_ext.disable()
+        torch.backends.cuda.matmul.allow_tf32 = False  # on a card, accelerate turns it on for the whole process
     assert_fused(2)

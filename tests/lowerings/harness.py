@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.ir import PROB, SCORE, Attention, Captured, Expr, Operand, batch_axis
-
-from inductor_ext.ir import KEY, QUERY  # isort: skip
+from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, Captured, Expr, Operand, batch_axis
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
 from inductor_ext.lowerings.evaluate import evaluate, positions

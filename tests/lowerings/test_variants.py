@@ -2,6 +2,7 @@
 
 import pytest
 
+from inductor_ext.lowerings import Kernels
 from tests.lowerings.harness import BF16, FP16, FP32, Site, check, use_tiles
 from tests.lowerings.variants import VARIANTS
 
@@ -28,8 +29,6 @@ def test_tiles_smaller_than_blocks(device, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["dense", "padding_dropout", "alibi", "sinks", "left_padding", "dead_rows_as_zeros"])
 def test_short_queries_split_the_keys_and_pack_the_heads(device, name):
-    from inductor_ext.lowerings import Kernels
-
     site = VARIANTS[name](Site.random(device, batch=(1, 3), queries=2, keys=700, kv_batch=(1, 1)))
     if name in ("left_padding", "dead_rows_as_zeros"):
         site.captured[0][:, 0] = site.captured[0][0, 0, 0].item()

@@ -105,7 +105,7 @@ FIRST, COUNT = map(int, os.environ.get("CHAINS", "0,40").split(","))
 def test_random_chain(seed):
     chain = Chain(seed)
     with without_codegen():
-        got = evaluate(compiled(lambda *args: chain(*args), guard=os.environ.get("CHAINS_GUARD", "off")), chain.args)
+        got = evaluate(compiled(lambda *args: chain(*args), guard="off"), chain.args)
     found = [(site.status, site.reason) for site in sites()]
     # Over one key, einsum multiplies and sums without any product.
     if chain.attention and chain.shape[3] > 1:

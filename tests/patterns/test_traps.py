@@ -33,7 +33,7 @@ def test_trap(name, train, monkeypatch):
         eager = run(name, train)
     torch._dynamo.reset()
     with contextlib.nullcontext() if DEVICE == "cuda" or (train and name in THROUGH_INDUCTOR) else without_codegen():
-        # With the guard off, so that a wrong kernel cannot hide behind a rejection.
+        # Inference sees the kernels alone. In training the guard must not raise a false alarm either.
         got = run(name, train, lambda fn: compiled(fn, dynamic=None, guard="accuracy" if train else "off"))
     if name in DECLINED:
         assert [site.status for site in sites()] == ["declined"]

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from tests.attention import biased, plain
+
 CASES = {}
 INF = float("inf")
 
@@ -30,14 +32,6 @@ class Rand:
 
     def qkv(self, *shape, **kw):
         return tuple(self(*shape, **kw) for _ in range(3))
-
-
-def plain(q, k, v):
-    return (q @ k.transpose(-2, -1) / 4.0).softmax(-1) @ v
-
-
-def biased(q, k, v, bias):
-    return (q @ k.transpose(-2, -1) / 4.0 + bias).softmax(-1) @ v
 
 
 def calls(fn, first, *later):
