@@ -177,6 +177,10 @@ def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):
     assert all(torch.equal(fused(site, only="hopper")["out"], few) for _ in range(10))
 
 
+def assert_same_bits(again, first):
+    assert [name for name in ("out", "key", "value") if not torch.equal(again[name], first[name])] == []
+
+
 @pytest.mark.parametrize(("width", "value_width"), [(24, 200), (64, 64)])
 def test_slow_loads_of_a_mask_change_no_bit(use_processors, width, value_width):
     """The reads of a fetched bias queue behind them, while the loader waits to fill that buffer again."""
@@ -186,8 +190,7 @@ def test_slow_loads_of_a_mask_change_no_bit(use_processors, width, value_width):
     site.captured[0] = keep.new_zeros(*keep.shape, 16384)[..., 0].copy_(keep)
     first = fused(site, only="hopper")
     for _ in range(50):
-        again = fused(site, only="hopper")
-        assert [name for name in ("out", "key", "value") if not torch.equal(again[name], first[name])] == []
+        assert_same_bits(fused(site, only="hopper"), first)
 
 
 NEIGHBOUR = """
@@ -211,7 +214,7 @@ def test_another_process_on_the_card_changes_no_bit(use_processors, width):
             assert neighbour.stdout.readline()
             for _ in range(30):
                 again = fused(site, only="hopper")
-                assert [name for name in ("out", "key", "value") if not torch.equal(again[name], first[name])] == []
+                assert_same_bits(again, first)
                 assert error(again["query"], first["query"].double()) < 1e-2  # summed in no fixed order
         finally:
             neighbour.kill()

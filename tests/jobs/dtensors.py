@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext.versions import release
-from tests.attention import DEVICE, assert_fused, biased, compiled, plain, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, assert_fused, biased, close, compiled, plain, qkv, rand, sites, without_codegen
 from tests.jobs.models import decoder, gradients
 
 R, BATCH, HEADS = Replicate(), Shard(0), Shard(1)
@@ -219,5 +219,5 @@ def a_model(mesh):
     fresh()
     with without_codegen():
         got = [grad.full_tensor() for grad in gradients(model, compiled(model), x)]
-    torch.testing.assert_close(got, gradients(reference, reference, x), atol=1e-5, rtol=1e-4)
+    close(got, gradients(reference, reference, x))
     assert_fused()

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import inductor_ext
 from inductor_ext.entry import register
+from tests.attention import close
 from tests.jobs.models import decoder, gradients
 
 
@@ -19,7 +20,7 @@ def expect(model, fn, batches, own, statuses):
     want = [grad / len(batches) for grad in gradients(reference, reference, *batches)]
     for _ in range(2):
         got = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients(model, fn, own)]
-        torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
+        close(got, want)
     found = [(site.status, site.reason) for site in inductor_ext.report().sites]
     assert [status for status, _ in found] == statuses, found
 

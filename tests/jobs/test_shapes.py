@@ -16,6 +16,7 @@ from tests.attention import (
     assert_fused,
     biased,
     check,
+    close,
     compiled,
     evaluate,
     grid,
@@ -41,7 +42,7 @@ def test_200_shapes_recompile_no_more_than_stock(monkeypatch):
         with torch.no_grad():
             for shape in shapes:
                 x = rand(*shape, grad=False)
-                torch.testing.assert_close(fn(x), model(x), atol=1e-5, rtol=1e-4)
+                close(fn(x), model(x))
         counts.append(counter.frame_count)
     assert counts[1] <= counts[0]
     assert_fused(len(sites()))

@@ -251,7 +251,8 @@ def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
 
 
 def test_inductors_own_rewrite_is_kept_off_a_declined_site():
-    args = qkv(B, H, T, D, dtype=torch.float16 if DEVICE == "cuda" else torch.float32)  # it spares a card's float32
+    # On a card, Inductor rewrites float32 attention only if TF32 is allowed.
+    args = qkv(B, H, T, D, dtype=torch.float16 if DEVICE == "cuda" else torch.float32)
     with torch._inductor.config.patch(force_disable_caches=True):
         counters.clear()
         torch.compile(plain)(*args)
