@@ -70,7 +70,8 @@ def test_a_mask_changed_in_place_between_calls():
 
 @pytest.mark.gpu  # Triton's interpreter keeps its state in globals
 def test_calls_from_several_threads_and_streams():
-    fn = compiled(biased, dynamic=True, check_every=7)
+    # In torch 2.11, overlapping fullgraph calls leave a process-wide switch set, which spoils later graph breaks.
+    fn = compiled(biased, dynamic=True, fullgraph=False, check_every=7)
     work = [(*qkv(2, 4, 200 + 8 * n, 64, grad=False), padding(200 + 8 * n, 150)) for n in range(8)]
     fn(*work[0])
     torch.cuda.synchronize()
