@@ -14,6 +14,8 @@ from typing import Any
 
 import jinja2
 
+from inductor_ext.lowerings.template_cache import TemplateCache
+
 TEMPLATES = Path(__file__).parent / "templates"
 _lock = threading.Lock()
 
@@ -25,6 +27,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        bytecode_cache=TemplateCache(),
     )
 
 
