@@ -95,7 +95,9 @@ def _faults(side: str, row: Row) -> list[str]:
 def measure(caches: Path, rounds: int) -> Row:
     """Each side's best round. `enable` has no cold run: it must find what `backend` left."""
     cold = {side: _run(side, caches) for side in SIDES[:2]}
-    warm = [{side: _run(side, caches) for side in SIDES} for _ in range(rounds)]
+    # The sides take turns to go first, so that none always follows the same one.
+    orders = [SIDES[n % len(SIDES) :] + SIDES[: n % len(SIDES)] for n in range(rounds)]
+    warm = [{side: _run(side, caches) for side in order} for order in orders]
     figures: Row = {"faults": [fault for rows in warm for side, row in rows.items() for fault in _faults(side, row)]}
     for clock in ("start_s", "process_s"):
         best = {side: min(rows[side][clock] for rows in warm) for side in SIDES}
@@ -113,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.warm_start", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy size that also runs on a CPU")
     parser.add_argument("--model", choices=list(MODELS), default="gpt2")
-    parser.add_argument("--rounds", type=int, default=2, help="warm processes for each side (default: 2)")
+    parser.add_argument("--rounds", type=int, default=3, help="warm processes for each side (default: 3)")
     parser.add_argument("--caches", type=Path, help="keep the caches here (default: a temporary folder)")
     parser.add_argument("--profile", type=Path, help="write each side's cProfile here; the times are then too long")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)

@@ -100,8 +100,10 @@ def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, 
             "sites": {"fused": 4},
         }
 
-    rows = iter([row(60, 1), row(70, 1), row(5), row(5), row(9, 1), row(4), row(6), row(4)])
-    monkeypatch.setattr(warm_start, "_run", lambda side, caches: next(rows))
+    rows = {"stock": [row(60, 1), row(5), row(4)], "backend": [row(70, 1), row(5), row(6)]}
+    rows["enable"], order = [row(9, 1), row(4)], []
+    monkeypatch.setattr(warm_start, "_run", lambda side, caches: order.append(side) or rows[side].pop(0))
     figures = warm_start.measure(tmp_path, 2)
     assert figures["start_s"]["times_stock"] == {"backend": 1.25, "enable": 1.0}
     assert figures["faults"] == ["enable missed the cache"]
+    assert order[2:] == ["stock", "backend", "enable", "backend", "enable", "stock"]
