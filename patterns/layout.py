@@ -82,7 +82,8 @@ def _slice(node: fx.Node, index: Index, indexer: Indexer) -> Index | None:
     whole, step = shape(first(node))[dim], size_of(arg(node, 4, "step", 1))
     if shape(node)[dim] == whole:
         return index
-    start = from_start(arg(node, 2, "start") or 0, whole)
+    given = arg(node, 2, "start")
+    start = from_start(0 if given is None else given, whole)  # `or` would guard on a symbolic start
     if start is None:
         return None
     at = sympy.expand(sympy.Max(start, 0) + index[dim] * step)
