@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-
-import torch
 
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import FLOAT, apply, const
+from inductor_ext.ir.ties import share_at_tie
 from inductor_ext.lowerings.algebra import ONE, ZERO, add, both, div, mul, number, sub, where
 
 # (upstream gradient, result, *operands) -> one gradient per operand; None where nothing flows.
@@ -38,21 +35,9 @@ def _extreme(loses: str) -> Rule:
     return rule
 
 
-@cache
-def _share_at_tie(op: str, constant_bound: bool) -> float:
-    """What a clamp passes to an input that equals its bound. That differs between torch's releases, so ask."""
-
-    def ask() -> float:
-        x = torch.ones((), device="cpu", requires_grad=True)
-        return torch.autograd.grad(getattr(torch, op)(x, 1.0 if constant_bound else x.detach()), x)[0].item()
-
-    with ThreadPoolExecutor(1) as pool:  # autograd is switched off in the thread that runs an operator
-        return pool.submit(ask).result()
-
-
 def _clamp(op: str, passes: str) -> Rule:
     def rule(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
-        share, tie = _share_at_tie(op, b.op == "const"), apply("eq", a, b)
+        share, tie = share_at_tie(op, b.op == "const"), apply("eq", a, b)
         first, second = (where(tie, mul(g, const(part)), ZERO) if part else ZERO for part in (share, 1 - share))
         return where(apply(passes, a, b), g, first), where(apply(passes, b, a), g, second)
 

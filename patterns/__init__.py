@@ -1,5 +1,6 @@
 """FX graph -> site descriptions, or reasons why not. Knows nothing of Triton."""
 
+from inductor_ext.patterns import functions  # noqa: F401  (registers its rules)
 from inductor_ext.patterns.changing import changing_leaves
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.describe import Described

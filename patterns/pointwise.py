@@ -1,6 +1,7 @@
 """One small rule per pointwise operator: from its operands' expressions to its own.
 
-The same rules serve the scores, the weights, and the masks and biases beside them.
+The same rules serve the scores, the weights, and the masks and biases beside them. Those for activations and other
+composed functions are in `functions`.
 """
 
 from __future__ import annotations
@@ -8,12 +9,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, const, index, value_type
+from inductor_ext.ir.ties import share_at_tie
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
 from inductor_ext.patterns.shadow import is_tensor, packet, value
 from inductor_ext.patterns.symbolic import size_of
@@ -21,20 +23,22 @@ from inductor_ext.patterns.symbolic import size_of
 aten = torch.ops.aten
 
 Rule = Callable[..., "Expr | None"]
+R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 # These compare or choose, so eager first brings their operands to one type.
 SELECTS = {aten.where, aten.masked_fill, aten.maximum, aten.minimum, aten.clamp, aten.clamp_min, aten.clamp_max}
+SELECTS |= {aten.fmax, aten.fmin}
 _COMPARES = {aten.eq: "eq", aten.ne: "ne", aten.lt: "lt", aten.le: "le", aten.gt: "gt", aten.ge: "ge"}
-_ONE, _ZERO = const(1.0), const(0.0)
+_ONE = const(1.0)
 
 
-def rule(*kinds: Any) -> Callable[[Rule], Rule]:
+def rule(*kinds: Any) -> Callable[[R], R]:
     """The rule gets the operator's arguments, with tensors and numbers as expressions. None declines.
 
     Arguments that equal the schema's defaults are left out, so the rule needs the same defaults.
     """
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         RULES.update(dict.fromkeys(kinds, function))
         return function
 
@@ -56,6 +60,7 @@ for _name in ("and", "or", "xor", "not"):
     RULES[getattr(aten, f"logical_{_name}")] = _plain(_name, BOOL)
 for _name in ("floor", "ceil", "trunc"):
     RULES[getattr(aten, _name)] = lambda x, op=_name: call(op, x) if x.dtype == FLOAT else x
+RULES[aten.sgn] = RULES[aten.sign]
 RULES.update({kind: _plain(op) for kind, op in _COMPARES.items()})
 RULES.update({aten.__and__: _plain("and"), aten.__or__: _plain("or"), aten.__xor__: _plain("xor")})
 RULES.update(dict.fromkeys((aten.__lshift__, aten.bitwise_left_shift), _plain("shift_left")))
@@ -125,122 +130,18 @@ def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     return x if max is None else call("clamp_max", x, max)
 
 
-@rule(aten.hardtanh)
-def _hardtanh(x: Expr, min_val: Expr | None = None, max_val: Expr = _ONE) -> Expr:
-    low = min_val or const(-1.0)
-    # Unlike clamp, it passes no gradient at its limits.
-    return where(call("le", x, low), low, where(call("ge", x, max_val), max_val, x))
+def _ignoring_nan(name: str, extreme: str, wins: str, x: Expr, y: Expr) -> Expr:
+    either = where(call(wins, x, y), x, y) if share_at_tie(name, False) == 1 else call(extreme, x, y)
+    return where(call("ne", y, y), x, where(call("ne", x, x), y, either))
 
 
-@rule(aten.relu)
-def _relu(x: Expr) -> Expr:
-    return where(call("le", x, const(0)), const(0), x)
+RULES[aten.fmax] = functools.partial(_ignoring_nan, "fmax", "maximum", "ge")
+RULES[aten.fmin] = functools.partial(_ignoring_nan, "fmin", "minimum", "le")
 
 
-@rule(aten.leaky_relu)
-def _leaky_relu(x: Expr, negative_slope: Expr | None = None) -> Expr:
-    return where(call("gt", x, _ZERO), x, call("mul", x, negative_slope or const(0.01)))
-
-
-@rule(aten.silu)
-def _silu(x: Expr) -> Expr:
-    return call("mul", x, call("sigmoid", x))
-
-
-@rule(aten.gelu)
-def _gelu(x: Expr, approximate: str = "none") -> Expr:
-    if approximate == "tanh":
-        cubic = call("add", x, call("mul", call("mul", x, call("mul", x, x)), const(0.044715)))
-        gate = call("tanh", call("mul", cubic, const(math.sqrt(2 / math.pi))))
-    else:
-        gate = call("erf", call("mul", x, const(math.sqrt(0.5))))
-    return call("mul", call("mul", x, const(0.5)), call("add", gate, _ONE))
-
-
-@rule(aten.softplus)
-def _softplus(x: Expr, beta: Expr = _ONE, threshold: Expr | None = None) -> Expr:
-    scaled, limit = call("mul", x, beta), threshold or const(20.0)
-    # Clamped, so that the branch not taken gives no infinity to the gradient.
-    smooth = call("log1p", call("exp", call("clamp_max", scaled, limit)))
-    return where(call("gt", scaled, limit), x, call("div", smooth, beta))
-
-
-@rule(aten.elu)
-def _elu(x: Expr, alpha: Expr = _ONE, scale: Expr = _ONE, input_scale: Expr = _ONE) -> Expr:
-    below = call("expm1", call("mul", where(call("gt", x, _ZERO), _ZERO, x), input_scale))
-    return call("mul", where(call("gt", x, _ZERO), x, call("mul", below, alpha)), scale)
-
-
-def _of_floats(*kinds: Any) -> Callable[[Callable[[Expr], Expr]], Rule]:
-    return lambda function: rule(*kinds)(lambda x: function(convert(x, FLOAT)))
-
-
-def _half(op: str, a: Expr, b: Expr) -> Expr:
-    return call("mul", call(op, a, b), const(0.5))
-
-
-def _odd(x: Expr, function: Callable[[Expr], Expr]) -> Expr:
-    """An odd function, from its values at and above zero. `abs` and `sign` would pass no gradient at zero."""
-    negative = call("lt", x, _ZERO)
-    size = function(where(negative, call("neg", x), x))
-    return where(negative, call("neg", size), size)
-
-
-def _one_plus_hypotenuse(x: Expr) -> Expr:
-    return call("add", call("sqrt", call("add", call("mul", x, x), _ONE)), _ONE)
-
-
-@_of_floats(aten.log10)
-def _log10(x: Expr) -> Expr:
-    return call("mul", call("log2", x), const(math.log10(2)))
-
-
-@_of_floats(aten.tan)
-def _tan(x: Expr) -> Expr:
-    return call("div", call("sin", x), call("cos", x))
-
-
-@_of_floats(aten.sinh)
-def _sinh(x: Expr) -> Expr:
-    return _half("sub", call("expm1", x), call("expm1", call("neg", x)))
-
-
-@_of_floats(aten.cosh)
-def _cosh(x: Expr) -> Expr:
-    return _half("add", call("exp", x), call("exp", call("neg", x)))
-
-
-@_of_floats(aten.atanh)
-def _atanh(x: Expr) -> Expr:
-    return _half("sub", call("log1p", x), call("log1p", call("neg", x)))
-
-
-@_of_floats(aten.asinh)
-def _asinh(x: Expr) -> Expr:
-    def positive(x: Expr) -> Expr:
-        # Each branch gets a harmless value where the other is taken, since its square or its slope may overflow.
-        huge = call("gt", x, const(1e9))
-        small, large = where(huge, _ZERO, x), where(huge, x, _ONE)
-        near = call("log1p", call("add", small, call("div", call("mul", small, small), _one_plus_hypotenuse(small))))
-        return where(huge, call("add", call("log", large), const(math.log(2))), near)
-
-    return _odd(x, positive)
-
-
-@_of_floats(aten.atan)
-def _atan(x: Expr) -> Expr:
-    def positive(x: Expr) -> Expr:
-        steep = call("gt", x, _ONE)
-        x = where(steep, call("div", _ONE, where(steep, x, _ONE)), x)
-        for _ in range(2):  # halves the angle, so that five terms of the series are exact in float32
-            x = call("div", x, _one_plus_hypotenuse(x))
-        square, series = call("mul", x, x), const(4 / 9)
-        for coefficient in (-4 / 7, 4 / 5, -4 / 3, 4.0):
-            series = call("add", call("mul", series, square), const(coefficient))
-        angle = call("mul", series, x)
-        return where(steep, call("sub", const(math.pi / 2), angle), angle)
-
-    return _odd(x, positive)
+@rule(aten.frac)
+def _frac(x: Expr) -> Expr:
+    return call("sub", x, call("trunc", x))
 
 
 @rule(aten.addcmul)

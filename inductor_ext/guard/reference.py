@@ -45,8 +45,9 @@ class Read:
 def _is_elementwise(step: Step) -> bool:
     kind = getattr(step.target, "overloadpacket", None)
     named = (aten._to_copy, aten.masked_fill, aten.rsub, aten.floor_divide, aten.hardtanh, aten.softplus, aten.gelu)
-    bitwise = (aten.__and__, aten.__or__, aten.__xor__, aten.__lshift__, aten.__rshift__, aten.leaky_relu)
-    return torch.Tag.pointwise in getattr(step.target, "tags", ()) or kind in named + bitwise
+    slopes = (aten.leaky_relu, aten._prelu_kernel, aten.hardswish)
+    bitwise = (aten.__and__, aten.__or__, aten.__xor__, aten.__lshift__, aten.__rshift__)
+    return torch.Tag.pointwise in getattr(step.target, "tags", ()) or kind in named + slopes + bitwise
 
 
 class Reference:
