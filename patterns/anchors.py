@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 
+from inductor_ext.ir.formula import type_name
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.division import divide_before_products
-from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, opaque, origin, packet, rank, shape, time
+from inductor_ext.patterns.repeats import merge_repeated_exponentials
+from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, opaque, origin, packet, rank, shape, time, value
 from inductor_ext.patterns.source import hides_softmax
 
 aten = torch.ops.aten
@@ -47,13 +49,33 @@ class Anchor:
 
 
 Rule = Callable[[fx.Node], "Anchor | None"]
+# Rules look through these, and `_spoils` then says whether one changes anything.
+_COPIES = (aten._to_copy, aten.detach)
+
+
+def _spoils(node: fx.Node) -> Decline | None:
+    """Why an inner step makes the whole something else than a softmax."""
+    dtype, source = value(node).dtype, value(first(node))
+    if not dtype.is_floating_point or dtype.itemsize == 1 or (packet(node) is aten.view and dtype != source.dtype):
+        reason = f"a step of the written-out softmax is cast to {type_name(dtype)}"
+        return Decline(reason, node, "keep it in float32 or a 16-bit type")
+    if packet(node) is aten.detach and source.requires_grad:
+        return Decline("the gradient is cut off inside the written-out softmax", node, "detach only the row maximum")
+    return None
+
+
+def _checked(anchor: Anchor) -> Anchor:
+    problem = anchor.problem or next(filter(None, map(_spoils, anchor.inner)), None)
+    if problem is None and shape(anchor.probs) != shape(anchor.logits):
+        problem = Decline("the row sums are broadcast beyond the scores", anchor.probs, "expand the queries instead")
+    return replace(anchor, problem=problem)
 
 
 def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         def note(match: Match, *args: Any, **kwargs: Any) -> None:
             node = match.output_node()
-            node.meta["anchor"] = rule(node)
+            node.meta["anchor"] = (anchor := rule(node)) and _checked(anchor)
 
         register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=SOFTMAXES)(note)  # type: ignore[arg-type]
         return rule
@@ -83,12 +105,12 @@ def _row_reduction(node: Any, kind: Any, passed: list[fx.Node]) -> tuple[fx.Node
     """If `node` reduces a tensor along one dimension and is lined up with it again: that tensor and dimension."""
     if not is_tensor(node):
         return None
-    lined_up = _behind(node, passed, aten._to_copy, aten.expand)
-    reduction = _behind(lined_up, passed, aten.unsqueeze, aten.view, aten._to_copy)
+    lined_up = _behind(node, passed, aten.expand, *_COPIES)
+    reduction = _behind(lined_up, passed, aten.unsqueeze, aten.view, *_COPIES)
     if packet(reduction) is not kind or (dim := _dim(first(reduction), arg(reduction, 1, "dim"))) is None:
         return None
     passed.append(reduction)
-    source = _behind(first(reduction), passed, aten._to_copy)
+    source = _behind(first(reduction), passed, *_COPIES)
     fits = shape(lined_up) == (*shape(source)[:dim], 1, *shape(source)[dim + 1 :])
     return (source, dim) if fits else None
 
@@ -111,9 +133,20 @@ def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
     return Anchor(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
 
 
+def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
+    """As `_row_reduction`, for `logsumexp(x)` and `log(sum(exp(x)))`."""
+    if not (is_tensor(node) and packet(node) is aten.log):
+        return _row_reduction(node, aten.logsumexp, passed)
+    found = _row_reduction(first(node), aten.sum, passed)
+    if found is None or packet(found[0]) is not aten.exp:
+        return None
+    passed += [node, found[0]]
+    return first(found[0]), found[1]
+
+
 def _is_summed(node: fx.Node, steps: int = 2) -> bool:
     """Directly, or after a mask or a cast."""
-    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, aten._to_copy) if steps else ()
+    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if steps else ()
     return any(
         packet(user) is aten.sum or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users
     )
@@ -123,11 +156,11 @@ def _is_summed(node: fx.Node, steps: int = 2) -> bool:
 def exponential(node: fx.Node) -> Anchor | None:
     """`e / e.sum()`, `exp(log_softmax(x))` and `exp(x - logsumexp(x))`."""
     passed: list[fx.Node] = []
-    source = _behind(first(node), passed, aten._to_copy)
+    source = _behind(first(node), passed, *_COPIES)
     if packet(source) is aten._log_softmax and (dim := _dim(source, source.args[1])) is not None:
         return Anchor(node, first(source), dim, (*passed, source))
     if packet(source) is aten.sub and source.kwargs.get("alpha", 1) == 1:
-        found = _row_reduction(source.args[1], aten.logsumexp, passed)
+        found = _log_sum(source.args[1], passed)
         if found and found[0] is source.args[0]:
             return Anchor(node, *found, (*passed, source))
     for user in node.users:
@@ -153,6 +186,7 @@ def _hidden(node: fx.Node) -> Anchor | None:
 
 
 def find_anchors(shadow: Shadow) -> list[Anchor]:
+    merge_repeated_exponentials(shadow)
     divide_before_products(shadow)
     SOFTMAXES.apply(shadow.module)
     found = (_hidden(node) if node.target is opaque else node.meta.get("anchor") for node in shadow.module.graph.nodes)

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 def _back(node: fx.Node, at: Index, indexer: Indexer, *also: Any) -> tuple[fx.Node, Index, list[fx.Node]]:
     """The tensor behind views and casts, the position in it, and the nodes on the way."""
     passed = []
-    while value(node).dtype.is_floating_point:
+    while value(node).dtype.is_floating_point and value(node).dtype.itemsize > 1:
         moved = at if packet(node) in (aten._to_copy, *also) else layout.pull(node, at, indexer)
         if moved is None:
             break

@@ -16,7 +16,7 @@ from inductor_ext.patterns.match import match
 from inductor_ext.patterns.shadow import Shadow, in_order, origin, packet, time, value
 from inductor_ext.patterns.source import call_kind, call_name
 from inductor_ext.patterns.splice import require_arguments
-from inductor_ext.patterns.walk import Chain
+from inductor_ext.patterns.walk import Chain, no_rule
 
 aten = torch.ops.aten
 
@@ -91,18 +91,15 @@ def _near_miss(anchor: Anchor, scores: list[fx.Node], mixed: list[fx.Node]) -> D
     if (problem := _talking_heads(anchor)) is not None:
         return problem
     advice = "keep both products in one graph: look for a graph break"
-    if _any_batched(scores) and paths.leaves_graph(anchor):
+    if any(paths.is_batched(node) and paths.leaves_graph(anchor, node) for node in scores):
         reason = "the attention weights leave the compiled graph before any product with values"
         return Decline(reason, anchor.probs, advice)
-    if _any_batched(mixed) and paths.enters_graph(anchor):
+    if any(paths.is_batched(node) and paths.enters_graph(anchor, node) for node in mixed):
         return Decline(
             "the scores are computed outside the compiled graph or checkpointed region", anchor.probs, advice
         )
-    return None
-
-
-def _any_batched(products: list[fx.Node]) -> bool:
-    return any(packet(node) in (aten.bmm, aten.baddbmm) for node in products)
+    node = paths.obstacle(anchor)
+    return None if node is None else no_rule(node, is_before=time(node) < time(anchor.probs))
 
 
 def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken: _Taken) -> list[Finding]:
@@ -115,6 +112,8 @@ def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken:
             raise Decline("the softmaxes that are added up have different layouts", product)
     except Exception as error:
         return [_finding(each, declined=failure(error)) for each in anchors if _looks_like_attention(each, product)]
+    if all(map(_is_router, described)):
+        return []
     return [_finding(anchor, each) for (anchor, _), each in zip(terms, described, strict=True)]
 
 
@@ -130,7 +129,15 @@ def _require_one_rank(shadow: Shadow, anchors: list[Anchor], product: fx.Node) -
 
 def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:
     """A router's scores come from a plain matrix product, and its weights go into a batched one or a dense layer."""
-    return _any_batched(paths.score_products(anchor)) or (packet(product) is aten.mm and anchor.problem is None)
+    batched = any(map(paths.is_batched, paths.score_products(anchor)))
+    return batched or (packet(product) is aten.mm and anchor.problem is None)
+
+
+def _is_router(site: Described) -> bool:
+    """Each token weighs values of its own, the experts' outputs, by keys that are the model's and not the token's."""
+    attention, keys = site.attention, site.leaves[site.binding.key.leaf][0]
+    own_values = any(own and not keyed for own, keyed in zip(attention.value.spans, attention.key.spans, strict=True))
+    return site.binding.queries == 1 and own_values and paths.is_stored(keys)
 
 
 def _match_one(

@@ -15,7 +15,7 @@ from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.operands import Source, find_result, find_source
 from inductor_ext.patterns.paths import factors
-from inductor_ext.patterns.shadow import packet, shape, value
+from inductor_ext.patterns.shadow import name, packet, shape, value
 from inductor_ext.patterns.space import MAX_BATCH_AXES, ONE, WIDTH, ZERO, Index, Space, Split, ratio, symbols
 from inductor_ext.patterns.symbolic import fixed, guarded_zeros, size_of
 from inductor_ext.patterns.walk import Chain, Walk, as_operand
@@ -46,7 +46,8 @@ def match(chain: Chain, stops: set[fx.Node]) -> Match:
         if value(product).dtype not in (*NARROW, torch.float32):
             raise Decline(f"it runs in {type_name(value(product).dtype)}", product, "use float32 or a 16-bit type")
     if packet(chain.mixed) not in (aten.bmm, aten.mm):
-        raise Decline("the product with the values also adds a tensor", chain.mixed, "add it after the product")
+        reason = f"the product with the values is `{name(chain.mixed)}`, which can also scale and add"
+        raise Decline(reason, chain.mixed, "use `@`, and scale or add after it")
     # Kernels are built per head size, so it cannot stay dynamic.
     left, right = factors(chain.scores)
     for node, dim in ((left, -1), (right, -2), (chain.mixed, -1 if chain.weights_first else -2)):

@@ -26,7 +26,7 @@ from inductor_ext.patterns.shadow import (
     time,
     value,
 )
-from inductor_ext.patterns.source import call_kind, call_name
+from inductor_ext.patterns.source import call_kind, call_name, is_buffer
 
 aten = torch.ops.aten
 
@@ -48,6 +48,10 @@ Neighbours = Callable[[fx.Node], Iterable[fx.Node]]
 
 def is_product(node: fx.Node) -> bool:
     return packet(node) in _PRODUCTS
+
+
+def is_batched(product: fx.Node) -> bool:
+    return packet(product) in (aten.bmm, aten.baddbmm)
 
 
 def factors(node: fx.Node) -> tuple[fx.Node, fx.Node]:
@@ -75,6 +79,19 @@ def _is_weight(factor: fx.Node) -> bool:
     return any(rank(node) == 2 and (rank(factor) == 2 or math.prod(shape(node)) == whole) for node in roots)
 
 
+def is_stored(tensor: fx.Node) -> bool:
+    """Whether it is made from parameters and buffers alone, by any operations."""
+    queue = [tensor]
+    for node in queue:
+        if len(queue) > _WEIGHT_REACH:
+            return False
+        if origin(node).op != "placeholder":
+            queue.extend(each for each in node.all_input_nodes if each not in queue)
+        elif is_tensor(node) and not (value(node).is_parameter or is_buffer(origin(node))):
+            return False
+    return True
+
+
 def is_linear_layer(node: fx.Node) -> bool:
     if call_name(origin(node)) in ("scaled_dot_product_attention", "flex_attention"):
         return False
@@ -92,6 +109,10 @@ def _passable(node: fx.Node) -> bool:
             bool(node.all_input_nodes) and origin(node).op != "output" and "checkpoint" not in call_name(origin(node))
         )
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) in pointwise.RULES
+
+
+def _keeps_shape(node: fx.Node) -> bool:
+    return is_tensor(node) and any(is_tensor(each) and shape(each) == shape(node) for each in node.all_input_nodes)
 
 
 def _reach(start: fx.Node, neighbours: Neighbours, through: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
@@ -129,6 +150,30 @@ def value_products(anchor: Anchor) -> list[fx.Node]:
     return [node for node in _search(anchor.probs, _users, _passable) if not is_linear_layer(node)]
 
 
+def obstacle(anchor: Anchor) -> fx.Node | None:
+    """An operation of no known kind that keeps the scores' shape, and parts a softmax from the products around it."""
+
+    def crossed(node: fx.Node) -> bool:
+        return _passable(node) or (node.target is not opaque and not is_product(node) and _keeps_shape(node))
+
+    def nearest(start: fx.Node, neighbours: Neighbours, through: Callable[[fx.Node], bool]) -> fx.Node | None:
+        found = _search(start, neighbours, through) if is_product(start) or through(start) else ()
+        return next((node for node in found if is_batched(node) and not is_linear_layer(node)), None)
+
+    scores = nearest(anchor.logits, _inputs, crossed)
+    # Weights that go on into another softmax are a bias of that one.
+    mixed = nearest(anchor.probs, _users, lambda node: node is anchor.probs or (crossed(node) and not _weighs(node)))
+    if scores is None or mixed is None or shape(anchor.logits)[anchor.dim] not in shape(scores)[1:]:
+        return None
+    ends = {scores, anchor.probs, mixed, *anchor.inner}
+    path = (between(scores, anchor.logits) | between(anchor.probs, mixed)) - ends
+    return next((node for node in in_order(path) if not _passable(node)), None)
+
+
+def _weighs(node: fx.Node) -> bool:
+    return packet(node) in (aten._softmax, aten._safe_softmax, aten._log_softmax)
+
+
 def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
     """A linear layer between a softmax and the products around it, as in talking heads."""
     keys = shape(anchor.logits)[anchor.dim]
@@ -142,9 +187,7 @@ def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
                 return True, layer
         return False, None
 
-    before = beyond(
-        anchor.logits, _inputs, lambda node: packet(node) in (aten.bmm, aten.baddbmm) and shape(node)[-1] == keys
-    )
+    before = beyond(anchor.logits, _inputs, lambda node: is_batched(node) and shape(node)[-1] == keys)
     after = beyond(anchor.probs, _users, lambda node: packet(node) is aten.bmm and shape(first(node))[-1] == keys)
     return (before[1] or after[1]) if before[0] and after[0] else None
 
@@ -206,18 +249,21 @@ def _returns(node: fx.Node) -> bool:
     return copies and any(map(_returns, node.users))
 
 
-def leaves_graph(anchor: Anchor) -> bool:
-    return any(map(_returns, anchor.probs.users))
+def leaves_graph(anchor: Anchor, scores: fx.Node) -> bool:
+    """Whether the weights are an output of the graph. A classifier's `einsum` has one matrix for the whole batch."""
+    sizes = shape(anchor.logits)
+    is_classifier = len(sizes) == 3 and shape(scores)[0] == 1 != sizes[0]
+    return anchor.dim == len(sizes) - 1 and not is_classifier and any(map(_returns, anchor.probs.users))
 
 
-def enters_graph(anchor: Anchor) -> bool:
+def enters_graph(anchor: Anchor, mixed: fx.Node) -> bool:
     """Whether the scores are an input of the graph, but for pointwise operations, with several rows for each head."""
     sizes = shape(anchor.logits)
-    if len(sizes) < 3 or sizes[-2] == 1 or anchor.dim != len(sizes) - 1:
+    if len(sizes) < 3 or sizes[-2] == 1 or anchor.dim != len(sizes) - 1 or 1 in shape(mixed)[1:]:
         return False
     nodes = list(_reach(anchor.logits, _inputs, _passable))
-    given = any(origin(node).op == "placeholder" and is_tensor(node) and shape(node) == sizes for node in nodes)
-    return given and not any(map(is_product, nodes))
+    inputs = (node for node in nodes if origin(node).op == "placeholder" and is_tensor(node))
+    return any(shape(node) == sizes and not is_stored(node) for node in inputs) and not any(map(is_product, nodes))
 
 
 def describe_call(node: fx.Node) -> str:

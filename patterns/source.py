@@ -68,6 +68,11 @@ def call_kind(node: fx.Node) -> str:
     return _CALLS.get(call_name(node), "softmax")
 
 
+def is_buffer(node: fx.Node) -> bool:
+    """Dynamo marks the inputs that are a module's own tensors."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def is_softmax(node: fx.Node) -> bool:
     return call_name(node) in ("softmax", "_softmax", "special_softmax")
 

@@ -61,6 +61,16 @@ def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.
     return (batch, row, column)[-rank(node) :] if plain else (batch, column, row)[-rank(node) :]
 
 
+def no_rule(node: fx.Node, is_before: bool) -> Decline:
+    """For an operation between the two products that the walk cannot pass."""
+    what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
+    if node.target is opaque and len(node.all_input_nodes) > 1:
+        reason = f"{what} writes through `.data`, a slice or a transpose, or under `no_grad`"
+        return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
+    advice = "only pointwise operations and reshapes can stand between the two products"
+    return Decline(f"{what} has no rule", node, advice)
+
+
 class Walk:
     def __init__(self, chain: Chain, space: Space, stops: set[fx.Node]) -> None:
         self.chain, self.space, self.sides = chain, space, Sides(space, stops)
@@ -140,13 +150,7 @@ class Walk:
             result = pointwise.evaluate(node, lambda each: self._at(each, broadcast(position, shape(each))))
             if result is not None:
                 return self._rounded(node, result)
-        place = "before" if node in self.chain.score_path else "after"
-        if node.target is opaque and len(node.all_input_nodes) > 1:
-            how = "through `.data`, a slice or a transpose, or under `no_grad`"
-            reason = f"`{describe_call(node)}` {place} the softmax writes {how}"
-            raise Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
-        advice = "only pointwise operations and reshapes can stand between the two products"
-        raise Decline(f"`{describe_call(node)}` {place} the softmax has no rule", node, advice)
+        raise no_rule(node, is_before=node in self.chain.score_path)
 
     def _rounded(self, node: fx.Node, result: Expr) -> Expr:
         """Scores stay in float32, except where eager's rounding decides what a masked row means."""

@@ -13,6 +13,7 @@ from tests.attention import (
     DEVICE,
     Triple,
     assert_agrees,
+    cases,
     check,
     check_declined,
     compiled,
@@ -53,6 +54,35 @@ def symmetric(q, k, v):
 def with_epsilon(q, k, v):
     e = scores(q, k).exp()
     return e / (e.sum(-1, keepdim=True) + 1) @ v
+
+
+def with_total(total):
+    def fn(q, k, v):
+        e = scores(q, k).abs().exp()
+        return e / total(e) @ v
+
+    return fn
+
+
+def row_sums(e):
+    return e.sum(-1, keepdim=True)
+
+
+def as_float8(x):
+    return x.to(torch.float8_e5m2).float()
+
+
+def divided_by_rounded_sums(q, k, v):
+    e = scores(q, k).exp()
+    return (e @ v) / as_float8(row_sums(e))
+
+
+def less_log_sum(change):
+    def fn(q, k, v):
+        s = scores(q, k)
+        return (s - change(s.logsumexp(-1, keepdim=True))).exp() @ v
+
+    return fn
 
 
 def masked_exponentials(q, k, v):
@@ -146,6 +176,24 @@ CASES = {
     "squared_weights": (lambda q, k, v: scores(q, k).softmax(-1).square() @ v, "not linear"),
     "shifted_weights": (lambda q, k, v: (scores(q, k).softmax(-1) + 0.1) @ v, "not linear"),
     "with_epsilon": (with_epsilon, "row sum"),
+    "divided_by_a_count": (with_total(lambda e: row_sums(e.bool())), "cast to"),
+    "integer_sums": (with_total(lambda e: row_sums(e).long()), "cast to int64"),
+    "detached_sums": (with_total(lambda e: row_sums(e.detach())), "gradient is cut off"),
+    "broadcast_sums": (with_total(lambda e: row_sums(e).expand(3, B, H, T, 1)), "broadcast beyond"),
+    "divided_by_rounded_sums": (divided_by_rounded_sums, "row sum"),
+    "integer_log_sum": (less_log_sum(torch.Tensor.int), "cast to int32"),
+    "detached_log_sum": (less_log_sum(torch.detach), "gradient is cut off"),
+    "integer_logarithms": (lambda q, k, v: scores(q, k).log_softmax(-1).int().float().exp() @ v, "cast to int32"),
+    "float8_logarithms": (lambda q, k, v: as_float8(scores(q, k).log_softmax(-1)).exp() @ v, "cast to float8"),
+    "filled_by_index": (
+        lambda q, k, v: scores(q, k).index_fill(-1, torch.arange(2, device=DEVICE), -9).softmax(-1) @ v,
+        "`index_fill` before",
+    ),
+    "weights_filled_by_index": (
+        lambda q, k, v: scores(q, k).softmax(-1).index_fill(-1, torch.arange(2, device=DEVICE), 0) @ v,
+        "`index_fill` after",
+    ),
+    "two_softmaxes_in_a_row": (lambda q, k, v: scores(q, k).log_softmax(-1).softmax(-1) @ v, "`log_softmax` before"),
     "masked_exponentials": (masked_exponentials, "row sum"),
     "divided_by_column_sums": (divided_by_column_sums, "row sum"),
     "normalised_scores": (lambda q, k, v: F.layer_norm(scores(q, k), [T]).softmax(-1) @ v, "`layer_norm` before"),
@@ -188,6 +236,11 @@ def test_declined(name):
     fn, reason = CASES[name]
     site = check_declined(fn, *qkv(B, H, T, D), reason=reason)
     assert site.source.startswith((__file__, plain.__code__.co_filename)) and site.stopped_code
+
+
+def test_row_sums_whose_bits_are_read_as_another_type():
+    fn = with_total(lambda e: row_sums(e).half().view(torch.bfloat16).float())
+    check_declined(fn, *qkv(B, H, T, D, grad=False), reason="cast to bfloat16")
 
 
 def test_scores_from_before_a_graph_break():
@@ -242,6 +295,62 @@ def test_routers_and_classifiers_are_not_reported():
     with without_codegen():
         compiled(fn)(*qkv(B, H, T, D))
     assert [site.status for site in sites()] == ["fused"]
+
+
+class Router(torch.nn.Module):
+    def __init__(self, keys):
+        super().__init__()
+        self.keys = keys
+        self.weight, self.up, self.down = (torch.nn.Parameter(rand(*size)) for size in [(4, D), (4, 2), (2, D)])
+        self.register_buffer("frozen", torch.ones(4, D, dtype=torch.int8, device=DEVICE))
+
+    def forward(self, x, outputs):
+        return torch.einsum("bte,btef->btf", (x @ self.keys(self).T).softmax(-1), outputs)
+
+
+@cases(
+    lambda router: router.weight + router.up @ router.down,
+    lambda router: router.frozen * router.up[:, :1],
+    lambda router: router.frozen.float(),
+    lambda router: torch.cat(router.weight.chunk(2)),
+)
+def test_a_router_is_not_reported_however_its_matrix_is_made(fn):
+    assert inductor_ext.explain(Router(fn), rand(B, T, D), rand(B, T, 4, D)).sites == []
+
+
+def test_decoding_with_shared_keys_and_values_for_each_head_is_no_router():
+    check(plain, rand(1, H, 1, D), rand(1, 1, T, D), rand(1, H, T, D))
+
+
+def test_attention_over_a_stored_memory_is_no_router():
+    memory = torch.nn.Module()
+    for name in ("keys", "values"):
+        memory.register_buffer(name, rand(H, T, D, grad=False))
+    check(lambda q: plain(q, memory.keys.to(q.dtype), memory.values.to(q.dtype)), rand(B, H, 1, D))
+
+
+@cases(
+    lambda x, y, weight: torch.einsum("btd,cd->btc", x, y[0]).softmax(-1),
+    lambda x, y, weight: torch.einsum("bqc,bchw->bqhw", x, y.mT.unflatten(-1, (2, -1))).softmax(1),
+    lambda x, y, weight: torch.einsum("bte,btef->btf", x.softmax(-1), y[..., None].repeat(1, 1, 1, 3)),
+    lambda x, y, weight: weight.softmax(-1) @ x,
+)
+def test_other_softmaxes_at_the_graphs_edge_are_not_reported(fn):
+    assert inductor_ext.explain(fn, rand(B, T, D), rand(B, T, D), torch.nn.Parameter(rand(B, T, T))).sites == []
+
+
+def test_a_softmax_that_is_the_bias_of_another_is_no_site():
+    check(lambda q, k, v: (scores(q, k) + scores(v, k).softmax(-1)).softmax(-1) @ v, *qkv(B, H, T, D))
+
+
+@cases(
+    lambda q, k, v: scores(q, k).exp() / row_sums((scores(q, k) * 2).exp()) @ v,
+    lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, v).exp()) @ v,
+    lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, k).detach().exp()) @ v,
+    lambda q, k, v: scores(q, k).exp() / row_sums(Triple.apply(scores(q, k)).exp()) @ v,
+)
+def test_exponentials_that_differ_are_not_taken_for_one(fn):
+    check(fn, *qkv(B, H, T, D), count=0, guard="off")
 
 
 @pytest.mark.parametrize("place", ["patterns.find.match", "rewrite.trace", "patterns.splice.Splicer.replace"])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from inductor_ext import registry
 from tests.attention import (
@@ -34,6 +35,14 @@ def by_reciprocal(s):
     return e * (1 / e.sum(-1).unsqueeze(-1))
 
 
+def shifted_twice(s):
+    def powers():
+        return (s - s.max(-1, keepdim=True).values).exp()
+
+    total = powers().sum(-1)
+    return powers() / total[..., None]
+
+
 @cases(
     lambda s: (50 * torch.tanh(s / 50)).softmax(-1),
     lambda s: s.clamp(-1, 1).softmax(-1),
@@ -46,6 +55,10 @@ def by_reciprocal(s):
     lambda s: (F.elu(s, 0.5) + F.selu(s) + F.logsigmoid(s) + (s * s + 1).log10()).softmax(-1),
     lambda s: ((s / 4).tan() + (s / 2).sinh() - (s / 2).cosh() + (s / 8).atanh()).softmax(-1),
     lambda s: (s.tril().atan() + (s * 50).atan() + s.tril().asinh() + (s * 1e12).asinh() / 9).softmax(-1),
+    lambda s: (F.mish(s) + F.celu(s, 0.5) + F.celu(s) - F.hardswish(3 * s) + F.hardsigmoid(3 * s)).softmax(-1),
+    lambda s: (F.threshold(s, 0.3, -2) + F.hardshrink(s) + F.softshrink(s, 0.2) + s.frac() + s.sgn()).softmax(-1),
+    lambda s: ((s / 8).tril().asin() + (s / 8).tril().acos() * 3 + (s * s + 1.5).acosh()).softmax(-1),
+    lambda s: ((s / 9 + 0.5).logit() + s.logit(0.1)).softmax(-1),
     lambda s: torch.where(s > 0, s, 2 * s).softmax(-1),
     lambda s: torch.add(s, grid(T)[1], alpha=0.1).softmax(-1),
     lambda s: torch.where(grid(T)[0] >= grid(T)[1], s, torch.full_like(s, -INF)).softmax(-1),
@@ -55,11 +68,64 @@ def by_reciprocal(s):
     lambda s: s.log_softmax(-1).exp(),
     lambda s: (s - s.logsumexp(-1, keepdim=True)).exp(),
     lambda s: F.dropout(s.softmax(-1), 0.5, training=False),
+    lambda s: (s - s.exp().sum(-1, keepdim=True).log()).exp(),
+    lambda s: s.exp() / s.exp().sum(-1, keepdim=True),
     written_out,
     by_reciprocal,
+    shifted_twice,
 )
 def test_operations_on_the_scores(fn):
     check(lambda q, k, v: fn(scores(q, k)) @ v, *qkv(B, H, T, D))
+
+
+@cases(
+    lambda s, other: torch.fmax(s, other) - torch.fmin(other, s / 2),
+    lambda s, other: torch.fmax(s, other.masked_fill(other > 0, torch.nan)) + torch.fmin(s.tril(), other.tril()),
+    lambda s, other: torch.logaddexp(s, other) + torch.logaddexp2(other.tril(), s.tril()),
+    lambda s, other: torch.logaddexp(s * 90, other.masked_fill(other > 0, -INF)) / 90,
+    lambda s, other: F.prelu(s, other[:H, 0]),
+)
+def test_functions_of_the_scores_and_a_learned_tensor(fn):
+    check(lambda q, k, v, other: fn(scores(q, k), other).softmax(-1) @ v, *qkv(B, H, T, D), rand(T, T))
+
+
+@cases(
+    lambda q, k, v: scores(q, k).exp() / scores(q, k).exp().sum(-1, keepdim=True) @ v,
+    lambda q, k, v: scores(q, k).exp() @ v / scores(q, k).exp().sum(-1, keepdim=True),
+)
+def test_scores_that_are_written_twice_are_never_built(fn):
+    args = qkv(B, H, T, D)
+    check(fn, *args, codegen=True)
+    torch._dynamo.reset()
+    _, codes = run_and_get_code(evaluate, compiled(fn), args)
+    assert len(codes) == 2 and not any("bmm" in code for code in codes)
+
+
+def test_a_detached_row_sum_where_no_gradient_flows():
+    def fn(q, k, v):
+        e = scores(q, k).exp()
+        return e / e.sum(-1, keepdim=True).detach() @ v
+
+    check(fn, *qkv(B, H, T, D, grad=False))
+
+
+@cases(
+    lambda q, k, v, keep: torch.where(keep, scores(q, k), -1e30).softmax(-1) @ v,
+    lambda q, k, v, keep: F.scaled_dot_product_attention(q, k, v, keep),
+)
+def test_a_mask_cut_from_the_end_serves_any_two_lengths(fn):
+    causal = torch.ones(32, 32, dtype=torch.bool, device=DEVICE).tril()
+
+    def cut(q, k, v):
+        queries, keys = q.size(-2), k.size(-2)
+        return fn(q, k, v, causal[keys - queries : keys, :keys])
+
+    run = compiled(cut, dynamic=None)
+    for queries, keys in [(5, 5), (7, 7), (6, 11)]:
+        args = (rand(B, H, queries, D), rand(B, H, keys, D), rand(B, H, keys, D))
+        with without_codegen():
+            torch.testing.assert_close(evaluate(run, args), evaluate(cut, args), atol=1e-4, rtol=1e-4)
+    assert_fused(2)  # the static graph and one dynamic one
 
 
 @pytest.mark.parametrize(
