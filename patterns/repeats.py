@@ -33,7 +33,7 @@ def _is_pure(node: fx.Node) -> bool:
 
 def _literal(node: fx.Node) -> Any:
     known = value(node) if is_tensor(node) else None
-    return known and known.constant is not None and (known.constant, known.dtype, shape(node))
+    return known and known.constant is not None and (repr(known.constant), known.dtype, shape(node))
 
 
 def _same(a: Any, b: Any, equal: set[tuple[fx.Node, fx.Node]]) -> bool:
@@ -48,6 +48,8 @@ def _same(a: Any, b: Any, equal: set[tuple[fx.Node, fx.Node]]) -> bool:
         return len(a) == len(b) and all(_same(x, y, equal) for x, y in zip(a, b, strict=True))
     if type(a) is not type(b):
         return False
+    if isinstance(a, float):
+        return repr(a) == repr(b)  # 0.0 == -0.0, but a division tells them apart
     return bool(expression_of(a) == expression_of(b) if isinstance(a, _SYMBOLIC) else a == b)
 
 
