@@ -243,6 +243,16 @@ def test_row_sums_whose_bits_are_read_as_another_type():
     check_declined(fn, *qkv(B, H, T, D, grad=False), reason="cast to bfloat16")
 
 
+@pytest.mark.parametrize("divides_last", [False, True])
+def test_row_sums_that_are_added_up_as_integers(divides_last):
+    def fn(q, k, v):
+        e = (scores(q, k) + 3).exp()
+        total = e.sum(-1, keepdim=True, dtype=torch.int64)
+        return e @ v / total if divides_last else e / total @ v
+
+    check_declined(fn, *qkv(B, H, T, D, grad=False), reason="row sum" if divides_last else "cast to int64")
+
+
 def test_scores_from_before_a_graph_break():
     check_declined(lambda s, v: (s / 4).softmax(-1) @ v, rand(B, H, T, T), rand(B, H, T, D), reason="outside")
 
@@ -351,6 +361,17 @@ def test_a_softmax_that_is_the_bias_of_another_is_no_site():
 )
 def test_exponentials_that_differ_are_not_taken_for_one(fn):
     check(fn, *qkv(B, H, T, D), count=0, guard="off")
+
+
+@pytest.mark.parametrize("number", [float, torch.tensor])
+@pytest.mark.parametrize(("zero", "count"), [(0.0, 1), (-0.0, 0)])
+def test_exponentials_that_differ_in_the_sign_of_a_zero(number, zero, count):
+    def fn(q, k, v, bias):
+        above, below = ((scores(q, k) + (bias / number(each)).tanh()).exp() for each in (0.0, zero))
+        return above / row_sums(below) @ v
+
+    # No results are compared: torch's own search for common subexpressions takes the two divisions for one.
+    assert len(inductor_ext.explain(fn, *qkv(B, H, T, D), rand(T, T, grad=False)).sites) == count
 
 
 @pytest.mark.parametrize("place", ["patterns.find.match", "rewrite.trace", "patterns.splice.Splicer.replace"])
