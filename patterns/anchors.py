@@ -12,7 +12,7 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternM
 
 from inductor_ext.ir.formula import type_name
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.division import divide_before_products
+from inductor_ext.patterns.division import divide_before_products, keeps_fractions
 from inductor_ext.patterns.repeats import merge_repeated_exponentials
 from inductor_ext.patterns.shadow import Shadow, arg, first, is_tensor, opaque, origin, packet, rank, shape, time, value
 from inductor_ext.patterns.source import hides_softmax
@@ -56,7 +56,7 @@ _COPIES = (aten._to_copy, aten.detach)
 def _spoils(node: fx.Node) -> Decline | None:
     """Why an inner step makes the whole something else than a softmax."""
     dtype, source = value(node).dtype, value(first(node))
-    if not dtype.is_floating_point or dtype.itemsize == 1 or (packet(node) is aten.view and dtype != source.dtype):
+    if not keeps_fractions(node) or (packet(node) is aten.view and dtype != source.dtype):
         reason = f"a step of the written-out softmax is cast to {type_name(dtype)}"
         return Decline(reason, node, "keep it in float32 or a 16-bit type")
     if packet(node) is aten.detach and source.requires_grad:

@@ -22,14 +22,15 @@ from inductor_ext.patterns.space import Index, Indexer, broadcast
 aten = torch.ops.aten
 
 
-def _keeps_fractions(node: fx.Node) -> bool:
+def keeps_fractions(node: fx.Node) -> bool:
+    """Whether a step of a softmax can have this type: not integers or float8."""
     return value(node).dtype.is_floating_point and value(node).dtype.itemsize > 1
 
 
 def _back(node: fx.Node, at: Index, indexer: Indexer, *also: Any) -> tuple[fx.Node, Index, list[fx.Node]]:
     """The tensor behind views and casts, the position in it, and the nodes on the way."""
     passed = []
-    while _keeps_fractions(node):
+    while keeps_fractions(node):
         moved = at if packet(node) in (aten._to_copy, *also) else layout.pull(node, at, indexer)
         if moved is None:
             break
@@ -49,7 +50,7 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
     dimension of the sum, and the node by which they reach the product."""
     numerator, divisor = first(division), arg(division, 1)
     product, total = _source(numerator), _source(divisor)
-    if packet(product) not in (aten.bmm, aten.mm) or packet(total) is not aten.sum or not _keeps_fractions(total):
+    if packet(product) not in (aten.bmm, aten.mm) or packet(total) is not aten.sum or not keeps_fractions(total):
         return None
     dims, powers = arg(total, 1, "dim") or [], _source(first(total))
     if packet(powers) is not aten.exp or len(dims) != 1 or shape(numerator) != shape(division):
