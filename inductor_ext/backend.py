@@ -16,6 +16,7 @@ from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 
 from inductor_ext import registry, wrappers
 from inductor_ext.flags import Settings, resolve
+from inductor_ext.guard.preload import preloading
 from inductor_ext.rewrite import Rewrite
 from inductor_ext.runtime import inductor  # noqa: F401  (registers the lowerings)
 from inductor_ext.shield import shielded
@@ -62,8 +63,10 @@ def _compile(
 
     # Only a torch whose torch.compile takes a name has this argument.
     named: dict[str, Any] = {"compile_region_name": name} if name else {}
+    checking = _fusing and settings.guard != "off"
     try:
-        compiled = compile_fx(graph, inputs, config_patches=patches, **named) if _fusing else graph.forward
+        with preloading(site.device for site in rewrite.sites if checking and site.status != "declined"):
+            compiled = compile_fx(graph, inputs, config_patches=patches, **named) if _fusing else graph.forward
     except Exception as error:
         # On these Dynamo abandons the graph and traces again.
         if not isinstance(error, (RestartAnalysis, *exceptions_allowed_to_be_fallback)):

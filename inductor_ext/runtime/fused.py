@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from inductor_ext import lowerings, registry
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
@@ -208,7 +209,8 @@ class FusedSite:
 
         `compact` says that the results come from an output that was kept in 16 bits.
         """
-        with self._lock:
+        # A check is not the model's work, and torch runs a graph's first call under a slow dispatch mode.
+        with self._lock, _disable_current_modes():
             site = self.site
             site.kernel, site.candidates = kernels.name, list(kernels.candidates)
             if 0 in (*call.geometry.batch, call.geometry.queries, call.geometry.keys):
