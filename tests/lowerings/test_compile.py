@@ -1,7 +1,6 @@
 """Real compiles for cards that need not be present, the printed code, and the stated limits."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.recipe import recipe_of
 from inductor_ext.lowerings.tile_code import TileCode
 from tests.lowerings.harness import BF16, Site, op
-from tests.lowerings.offline import compile_site
+from tests.lowerings.offline import compile_site, compiler_environment
 from tests.lowerings.variants import VARIANTS
 
 ROOT = Path(__file__).parents[2]
@@ -26,7 +25,7 @@ SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 
 
 def python(*arguments, prefix=()):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = compiler_environment()
     environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that memcheck sees where each tensor ends
     done = subprocess.run(
         [*prefix, sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
