@@ -1,9 +1,6 @@
 """The kernels compile for sm_90 without a card, and compile well."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,16 +8,13 @@ from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
 from inductor_ext.lowerings.hopper.launch import without_encoding
 from inductor_ext.lowerings.problem import CARDS
-from tests.lowerings.offline import compiler_environment
+from tests.surface.helpers import python
 
 pytestmark = pytest.mark.core
 
 
 def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
-    environment = compiler_environment()
-    environment["TRITON_CACHE_DIR"] = str(tmp_path)
-    command, root = [sys.executable, "-m", "tests.hopper.offline"], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
+    done = python("-m", "tests.hopper.offline", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]
     kernels, refusal = json.loads(done.stdout.splitlines()[-1])
 

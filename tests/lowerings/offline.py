@@ -1,7 +1,6 @@
 """Compiles sites for a card that is not there: `python -m tests.lowerings.offline CAPABILITY`, with no interpreter."""
 
 import json
-import os
 import sys
 
 import torch
@@ -23,11 +22,6 @@ SITES = {
     ],
     100: [("causal", {"width": 128, "dtype": BF16})],
 }
-
-
-def compiler_environment():
-    """For a child that compiles with Triton's own ptxas. After an earlier test, Inductor may have named torch's."""
-    return {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "TRITON_PTXAS_PATH")}
 
 
 def compile_site(site, capability, repairs=False):

@@ -2,10 +2,7 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,19 +14,16 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.recipe import recipe_of
 from inductor_ext.lowerings.tile_code import TileCode
 from tests.lowerings.harness import BF16, Site, op
-from tests.lowerings.offline import compile_site, compiler_environment
+from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
+from tests.surface import helpers
 
-ROOT = Path(__file__).parents[2]
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 
 
 def python(*arguments, prefix=()):
-    environment = compiler_environment()
-    environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that memcheck sees where each tensor ends
-    done = subprocess.run(
-        [*prefix, sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that memcheck sees where each tensor ends
+    done = helpers.python(*arguments, env=env, timeout=None, prefix=prefix)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
 
