@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from inductor_ext.lowerings.hopper.forward import ForwardConfig
 from tests.hopper.sites import check_on_hopper, make_site
 from tests.lowerings.harness import B0, BF16, COL, FP16, ROW, error, fused, plain
 from tests.lowerings.variants import VARIANTS, keep_only
+from tests.surface.helpers import python
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]
@@ -234,9 +234,8 @@ assert all(x.isfinite().all() for x in fused(site, only="hopper").values())
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean_on_ragged_sizes(monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor ends where its allocation does
-    ours = "regex=hopper_|attention_"
-    command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", ours, sys.executable, "-c", MEMCHECK]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
+def test_memcheck_is_clean_on_ragged_sizes():
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "regex=hopper_|attention_"]
+    # Without caching, each tensor ends where its allocation does.
+    done = python("-c", MEMCHECK, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, prefix=sanitizer)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[-3000:]
