@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -87,21 +88,32 @@ def reshape(position: Position, old: Sequence[int], new: Sequence[int], zero: Te
     return tuple(result)
 
 
-def _strided(
-    target: Any, args: list[Any], kwargs: dict[str, Any], position: Position, source: Sequence[int], zero: Tensor
-) -> Position:
-    """Asks the operator itself, once per dimension, on a tensor whose address is that dimension's index."""
+@lru_cache(maxsize=1024)
+def _addresses(target: Any, args: Any, kwargs: Any, source: tuple[int, ...]) -> list[tuple[list[int], int]]:
+    """For each dimension of the operand: how its index steps along those of the result, and where it starts.
+
+    Asks the operator itself, once per dimension, on a tensor whose address is that dimension's index.
+    """
     found = []
     for dim, size in enumerate(source):
         probe = torch.empty_strided(source, [int(each == dim) for each in range(len(source))], device="meta")
-        view = target(probe, *args, **kwargs)
-        terms = [
-            at if step == 1 else at * step
-            for at, step, n in zip(position, view.stride(), view.shape, strict=True)
-            if step and n != 1
-        ]
-        at = terms[0] if terms and size != 1 else zero
-        found.append(at + view.storage_offset() if view.storage_offset() else at)
+        view = target(probe, *args, **dict(kwargs))
+        steps = [0 if 1 in (n, size) else step for step, n in zip(view.stride(), view.shape, strict=True)]
+        found.append((steps, view.storage_offset()))
+    return found
+
+
+def _frozen(arg: Any) -> Any:
+    return tuple(map(_frozen, arg)) if isinstance(arg, list | tuple) else arg
+
+
+def _strided(
+    target: Any, args: list[Any], kwargs: dict[str, Any], position: Position, source: Sequence[int], zero: Tensor
+) -> Position:
+    found = []
+    for steps, start in _addresses(target, _frozen(args), _frozen([*kwargs.items()]), tuple(source)):
+        at = next((at if step == 1 else at * step for at, step in zip(position, steps, strict=True) if step), zero)
+        found.append(at + start if start else at)
     return tuple(found)
 
 

@@ -19,7 +19,7 @@ _loaded: set[str] = set()
 
 
 def rehearse(device: torch.device) -> None:
-    """A check's operators on a few numbers. Not its products: cuBLAS would keep a workspace for this thread."""
+    """A check's operators on a few numbers."""
     at = torch.arange(4, device=device)
     values = at.double()
     torch.linalg.vector_norm(values, math.inf)
@@ -30,6 +30,9 @@ def rehearse(device: torch.device) -> None:
     torch._softmax_backward_data(values, values[at].softmax(0).gather(0, at), 0, values.dtype)
     values.index_put_((at,), values.clone()).index_add_(0, at, values.clone()).scatter_add(0, at, values)
     torch.cat([at, at]).unique(return_inverse=True)
+    # Large enough for cuBLAS's tiled kernels. Its handle and workspace pass to the next thread that needs one.
+    rows = values.new_zeros(8, 128, 64)
+    rows @ rows.mT @ rows
 
 
 def _load(devices: Iterable[torch.device]) -> None:

@@ -63,7 +63,7 @@ def test_the_rehearsal_has_the_operators_of_a_check(monkeypatch, quick):
     assert_fused()
     with rehearsed:
         preload.rehearse(torch.device(DEVICE))
-    assert [name for name in used.names - rehearsed.names if not ONLY_MEMORY.search(name)] == ["bmm"]
+    assert [name for name in used.names - rehearsed.names if not ONLY_MEMORY.search(name)] == []
 
 
 @pytest.fixture
