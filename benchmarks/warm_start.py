@@ -14,6 +14,7 @@ import argparse
 import cProfile
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -93,7 +94,7 @@ def _faults(side: str, row: Row) -> list[str]:
 
 
 def measure(caches: Path, rounds: int) -> Row:
-    """Each side's best round. `enable` has no cold run: it must find what `backend` left."""
+    """Each side's best round, and its median. `enable` has no cold run: it must find what `backend` left."""
     cold = {side: _run(side, caches) for side in SIDES[:2]}
     # The sides take turns to go first, so that none always follows the same one.
     orders = [SIDES[n % len(SIDES) :] + SIDES[: n % len(SIDES)] for n in range(rounds)]
@@ -101,10 +102,13 @@ def measure(caches: Path, rounds: int) -> Row:
     figures: Row = {"faults": [fault for rows in warm for side, row in rows.items() for fault in _faults(side, row)]}
     for clock in ("start_s", "process_s"):
         best = {side: min(rows[side][clock] for rows in warm) for side in SIDES}
+        median = {side: statistics.median(rows[side][clock] for rows in warm) for side in SIDES}
         figures[clock] = {
             "cold": {side: round(row[clock], 2) for side, row in cold.items()},
             "warm": {side: round(seconds, 2) for side, seconds in best.items()},
             "times_stock": {side: round(best[side] / best["stock"], 3) for side in SIDES[1:]},
+            "median": {side: round(seconds, 2) for side, seconds in median.items()},
+            "median_times_stock": {side: round(median[side] / median["stock"], 3) for side in SIDES[1:]},
         }
     return figures
 

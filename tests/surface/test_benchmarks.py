@@ -105,5 +105,6 @@ def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, 
     monkeypatch.setattr(warm_start, "_run", lambda side, caches: order.append(side) or rows[side].pop(0))
     figures = warm_start.measure(tmp_path, 2)
     assert figures["start_s"]["times_stock"] == {"backend": 1.25, "enable": 1.0}
+    assert figures["start_s"]["median_times_stock"] == {"backend": 1.222, "enable": 1.444}
     assert figures["faults"] == ["enable missed the cache"]
     assert order[2:] == ["stock", "backend", "enable", "backend", "enable", "stock"]
