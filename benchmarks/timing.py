@@ -5,7 +5,9 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -56,3 +58,23 @@ def peak_mib(step: Step) -> tuple[float, float]:
     before = torch.cuda.memory_allocated()
     step()
     return before / 2**20, torch.cuda.max_memory_allocated() / 2**20
+
+
+class Stopwatch:
+    """Host seconds in each named part. A part inside another counts for the inner one alone."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        start, counted = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            inner = sum(self.seconds.values()) - counted
+            self.seconds[name] += time.perf_counter() - start - inner
+
+    def wrap(self, name: str, owner: type, *methods: str) -> None:
+        for method in methods:
+            setattr(owner, method, self.part(name)(getattr(owner, method)))

@@ -5,13 +5,14 @@ python -m benchmarks.warm_start [--tiny] [--model NAME] [--rounds N] [--caches F
 `start_s` runs from the import of the backend to the end of that step. `process_s` adds all that comes before:
 starting Python, importing torch and transformers, and building the model. The exit status is 1 if a warm process
 missed Inductor's cache, or did not fuse and check every site. On a CPU our sides also pay for Triton's interpreter,
-which each process's `next_step_s` shows.
+which each process's `next_step_s` shows. `parts_s` is the share of `start_s` that each of our parts took.
 """
 
 from __future__ import annotations
 
 import argparse
 import cProfile
+import importlib
 import json
 import os
 import statistics
@@ -25,8 +26,24 @@ from typing import Any
 
 import torch
 
+from benchmarks.timing import Stopwatch
+
 SIDES = ("stock", "backend", "enable")
 Row = dict[str, Any]
+
+
+def _plug_in(side: str, watch: Stopwatch) -> None:
+    importlib.import_module("torch._inductor.compile_fx")  # stock imports it too, so it is no part of ours
+    with watch.part("import"):
+        import inductor_ext
+        from inductor_ext.entry import register
+        from inductor_ext.rewrite import Rewrite
+        from inductor_ext.runtime.fused import FusedSite
+
+        (register if side == "backend" else inductor_ext.enable)()
+    watch.wrap("matching", Rewrite, "run")
+    watch.wrap("checks", FusedSite, "_check")
+    watch.wrap("kernels", FusedSite, "forward", "backward", "block_map")
 
 
 def first_step(side: str, args: argparse.Namespace) -> Row:
@@ -47,15 +64,13 @@ def first_step(side: str, args: argparse.Namespace) -> Row:
     if args.profile:
         torch.autograd.set_multithreading_enabled(False)  # cProfile sees one thread
         profile.enable()
-    start = time.perf_counter()
+    start, watch = time.perf_counter(), Stopwatch()
     if side != "stock":
-        import inductor_ext
-        from inductor_ext.entry import register
-
-        (register if side == "backend" else inductor_ext.enable)()
+        _plug_in(side, watch)
     bench.function = torch.compile(bench.model, backend="inductor_ext" if side == "backend" else "inductor")
     loss = bench._step().item()
     row: Row = {"start_s": time.perf_counter() - start, "finished": time.time(), "loss": loss}
+    row["parts_s"] = dict(watch.seconds)
     if args.profile:
         profile.dump_stats(args.profile / f"{side}.prof")
     start = time.perf_counter()
@@ -63,6 +78,8 @@ def first_step(side: str, args: argparse.Namespace) -> Row:
     row["next_step_s"] = time.perf_counter() - start
     row |= {name: counters["aot_autograd"][f"autograd_cache_{name}"] for name in ("hit", "miss", "bypass")}
     if side != "stock":
+        import inductor_ext
+
         sites = inductor_ext.report().sites
         row["sites"] = Counter(site.status if site.latest else f"{site.status}, unchecked" for site in sites)
     return row
@@ -110,6 +127,8 @@ def measure(caches: Path, rounds: int) -> Row:
             "median": {side: round(seconds, 2) for side, seconds in median.items()},
             "median_times_stock": {side: round(median[side] / median["stock"], 3) for side in SIDES[1:]},
         }
+    parts = [rows[side]["parts_s"] for rows in warm for side in SIDES[1:]]
+    figures["median_parts_s"] = {name: round(statistics.median(each[name] for each in parts), 2) for name in parts[0]}
     return figures
 
 

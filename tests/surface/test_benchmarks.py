@@ -2,11 +2,12 @@ import json
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import pool, publish, tables, warm_start
+from benchmarks import pool, publish, tables, timing, warm_start
 from benchmarks.attention import AttentionBench
 from benchmarks.bench import Job
 from benchmarks.card import Card
@@ -98,6 +99,7 @@ def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, 
             "miss": miss,
             "bypass": 0,
             "sites": {"fused": 4},
+            "parts_s": {"matching": seconds / 10},
         }
 
     rows = {"stock": [row(60, 1), row(5), row(4)], "backend": [row(70, 1), row(5), row(6)]}
@@ -106,5 +108,26 @@ def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, 
     figures = warm_start.measure(tmp_path, 2)
     assert figures["start_s"]["times_stock"] == {"backend": 1.25, "enable": 1.0}
     assert figures["start_s"]["median_times_stock"] == {"backend": 1.222, "enable": 1.444}
+    assert figures["median_parts_s"] == {"matching": 0.55}
     assert figures["faults"] == ["enable missed the cache"]
     assert order[2:] == ["stock", "backend", "enable", "backend", "enable", "stock"]
+
+
+def test_a_part_inside_another_is_counted_once(monkeypatch):
+    class Work:
+        now = 0
+
+        def inner(self):
+            self.now += 2
+
+        def outer(self):
+            self.now += 1
+            self.inner()
+            return "result"
+
+    work, watch = Work(), timing.Stopwatch()
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: work.now))
+    watch.wrap("outer", Work, "outer")
+    watch.wrap("inner", Work, "inner")
+    assert [work.outer(), work.outer()] == ["result"] * 2
+    assert watch.seconds == {"outer": 2, "inner": 4}
