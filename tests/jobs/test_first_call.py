@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_ext.guard import compare, preload
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, plain, qkv, rand, sites
+from tests.surface.helpers import python
 
 ONLY_MEMORY = re.compile("empty|zeros|ones|full|scalar|lift_fresh|pad|view|detach")
 
@@ -84,6 +85,28 @@ def test_each_card_is_prepared_once_and_only_for_the_guard(rehearsals, quick):
     assert_fused(3)
     device, thread = rehearsals[0]
     assert device == args[0].device and not thread.is_alive()
+
+
+STEP_AFTER_PRELOADING = """
+import sys, torch
+from inductor_ext.guard.preload import preloading
+
+x = torch.ones(8, 8, device="cuda", requires_grad=True)
+with preloading(sys.argv[1:]):
+    pass
+print(torch.cuda.memory_allocated())
+(x @ x).sum().backward()
+print(torch.cuda.memory_allocated())
+"""
+
+
+@pytest.mark.gpu
+def test_a_training_step_takes_over_the_threads_workspace():
+    runs = [python("-c", STEP_AFTER_PRELOADING, *devices) for devices in ([], ["cuda:0"])]
+    assert [run.returncode for run in runs] == [0, 0], runs
+    (start, end), (preloaded_start, preloaded_end) = (map(int, run.stdout.split()) for run in runs)
+    assert preloaded_start > start
+    assert preloaded_end == end
 
 
 def test_the_thread_ends_with_the_block_and_its_failure_costs_nothing(monkeypatch):
