@@ -5,7 +5,7 @@ VENV ?= .venv
 NEWEST ?= .venv-newest
 PYTEST = -m pytest -n $(JOBS) --dist worksteal --timeout 900 --durations 15
 
-.PHONY: demo test test-newest lint benchmark clean
+.PHONY: demo test test-newest lint fuzz benchmark clean
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/python examples/demo.py
@@ -19,6 +19,9 @@ test-newest: $(NEWEST)/.ready
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+
+fuzz: $(VENV)/.ready
+	$(VENV)/bin/python -m tests.fuzz $(ARGS)
 
 benchmark: $(VENV)/.ready
 	$(VENV)/bin/python -m benchmarks $(ARGS)
