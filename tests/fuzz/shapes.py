@@ -1,12 +1,14 @@
 """Draws a site's sizes, and lays its operands out in memory."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass, replace
 
 import torch
 
 # These keep the float64 reference within about 2 GB.
 MOST_SCORES, MOST_ELEMENTS = 2**24, 2**22
+MOST_BLOCKS = 9  # in the interpreter, where each takes about 0.1 s
 LAYOUTS = {"contiguous": 8, "transposed": 6, "packed": 3, "sliced": 3, "misaligned": 1, "columns": 0.5}
 
 
@@ -34,15 +36,14 @@ def _length(rng, least, most):
     return aligned if aligned >= least else length
 
 
-def _draw_large(rng):
-    regime = pick(rng, {"short": 1, "decode": 1.5, "many": 3.5, "long": 4})
+def _draw_large(rng, regime):
     least, most = {"short": (1, 140), "decode": (100, 4200), "many": (200, 640), "long": (600, 4096)}[regime]
     keys = _length(rng, least, most)
     queries = keys if rng.random() < 0.65 else _length(rng, min(least, 33), most)
     if regime == "decode":
         queries = rng.choice([1, 1, 1, 2, 4, 7, 16, 32, 33])
     # With more tiles than the card has processors, a persistent kernel goes round its rings.
-    batch = rng.choice([4, 7, 8, 12, 16] if regime == "many" else [1, 2, 2, 3, 4])
+    batch = rng.choice([3, 4, 7, 8, 12, 16] if regime == "many" else [1, 2, 2, 3, 4])
     heads = rng.choice([6, 8, 12, 16] if regime == "many" else [1, 2, 3, 4, 8])
     return batch, heads, queries, keys
 
@@ -55,21 +56,24 @@ def _draw_small(rng):
 
 def _fits(shape, width, large):
     elements = shape.batch * shape.heads * max(shape.queries, shape.keys) * width
-    return elements <= MOST_ELEMENTS and math.prod(shape.along("bhij")) <= (MOST_SCORES if large else 2**18)
+    if large:
+        return elements <= MOST_ELEMENTS and math.prod(shape.along("bhij")) <= MOST_SCORES
+    return shape.batch * shape.heads * math.ceil(shape.queries / 128) * math.ceil(shape.keys / 128) <= MOST_BLOCKS
 
 
 def _specialisation(shape):
     """Shapes that agree in this nearly always run the same compiled kernels."""
     tiles = [shape.batch * shape.heads * math.ceil(shape.queries / rows) for rows in (64, 128)]
-    divisors = [math.gcd(length, 128) for length in (shape.queries, shape.keys)]
-    lengths = [shape.queries > 32, shape.queries > 64, shape.keys > 64, shape.keys >= 512, shape.queries > 1024]
-    return divisors, lengths, [(count > 66, count > 132) for count in tiles]
+    lengths = [(math.gcd(length, 128), bisect([1, 32, 64, 128, 511], length - 1)) for length in shape.along("ij")]
+    blocks = [math.ceil(shape.keys / size) % 8 == 0 for size in (64, 128)]  # a stride in a BlockMask
+    return lengths, blocks, shape.queries > 1024, [(count > 66, count > 132) for count in tiles]
 
 
 def draw_shapes(rng, width, large):
     """One shape, or on a card two that share their kernels."""
+    regime = pick(rng, {"short": 1, "decode": 1.5, "many": 3.5, "long": 4}) if large else None
     while True:
-        batch, heads, queries, keys = (_draw_large if large else _draw_small)(rng)
+        batch, heads, queries, keys = _draw_large(rng, regime) if large else _draw_small(rng)
         groups = [size for size in range(1, heads + 1) if heads % size == 0]
         first = Shape(batch, heads, rng.choice(groups) if rng.random() < 0.4 else heads, queries, keys)
         if _fits(first, width, large):

@@ -247,7 +247,7 @@ def draw(seed, large, dropped=()):
     if learned:
         flags |= {name for name, chance in (("default_guard", 0.7), ("deterministic", 0.1)) if rng.random() < chance}
     # Only plain and causal attention reach the libraries, whose backward is offered under max-autotune.
-    is_plain = rng.random() < (0.4 if "max_autotune" in flags else 0.06)
+    is_plain = rng.random() < (0.4 + 0.2 * bool(learned) if "max_autotune" in flags else 0.07)
     site = Site(seed, kind, dtype, widths, draw_shapes(rng, max(widths), large), layouts, learned, flags)
     _Writer(site, dropped, is_plain).write()
     return site

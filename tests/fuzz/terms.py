@@ -53,8 +53,9 @@ class Terms:
         return rng.choice([rng.randint(1, reach), rng.randint(1, reach), min(rng.choice([64, 127, 128, 256]), reach)])
 
     def _query(self, rng):
-        """Fewer queries than keys are mostly the last ones."""
-        return "(i + (m - n))" if self.shape.queries < self.shape.keys and rng.random() < 0.7 else "i"
+        """Fewer queries than keys are mostly the last ones. With `m - n`, each shape would have its own kernels."""
+        offset = self.shape.keys - self.shape.queries
+        return f"(i + {offset})" if offset > 0 and rng.random() < 0.7 else "i"
 
     def band(self, rng):
         i, span = self._query(rng), self._span(rng)
