@@ -32,7 +32,7 @@ def parse(arguments):
     add("--ranges", type=words, default=[], metavar="NAME,...", help="only these value ranges")
     add("--shape", type=int, help="only this one of a site's shapes")
     add("--choice", type=int, help="only this kernel choice")
-    add("--repeats", type=int, help="calls for each input and choice (default on a card: 3)")
+    add("--repeats", type=int, help="calls for each input and choice (default: 3 at first, then 2 on a card)")
     add("--drop", type=words, default=[], metavar="PART,...", help="leave these parts out of a site")
     add("--shrink", action="store_true", help="drop parts of a failing site while it still fails")
     return parser.parse_args(arguments)

@@ -116,7 +116,7 @@ class _Run:
         outcome, first = self.outcome, None
         is_new = self.choices.select(number, choice)
         # The third call of a kind is the first to take the runtime's shortcut.
-        repeats = self.options.repeats or (3 if is_new or DEVICE == "cuda" else 1)
+        repeats = self.options.repeats or (3 if is_new else 2 if DEVICE == "cuda" else 1)
         for repeat in range(repeats):
             outcome.doing = replace(outcome.doing, choice=choice, kernels=self.choices.picks, repeat=repeat)
             self.progress(outcome)
