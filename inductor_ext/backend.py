@@ -19,6 +19,7 @@ from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.preload import preloading
 from inductor_ext.rewrite import Rewrite
 from inductor_ext.runtime import inductor  # noqa: F401  (registers the lowerings)
+from inductor_ext.runtime.fused import Tuning
 from inductor_ext.shield import shielded
 from inductor_ext.sites import Site
 
@@ -49,8 +50,8 @@ def _compile(
     before = graph.print_readable(print_output=False) if observers else ""
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten = graph if _fusing else copy.deepcopy(graph)
-    thorough = bool(patches.get("max_autotune", config.max_autotune))
-    rewrite = Rewrite(settings, any_device=not _fusing, thorough=thorough)
+    tuning = Tuning(*(bool(patches.get(name, getattr(config, name))) for name in ("max_autotune", "deterministic")))
+    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
     rewrite.run(rewritten)
     after = rewritten.print_readable(print_output=False) if observers else ""
     patches = shielded(patches)  # also without a declined site: the matcher does not see into every call

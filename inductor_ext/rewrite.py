@@ -22,7 +22,7 @@ from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.shadow import Shadow, origin, value
 from inductor_ext.patterns.source import bodies, call_kind, locate, may_hold_attention, names_attention
 from inductor_ext.runtime import ops
-from inductor_ext.runtime.fused import FusedSite
+from inductor_ext.runtime.fused import FusedSite, Tuning
 from inductor_ext.sites import Site
 
 
@@ -33,7 +33,7 @@ class Rewrite:
     settings: Settings
     fuse: bool = True
     any_device: bool = False  # for a graph that is only to be shown
-    thorough: bool = False
+    tuning: Tuning = Tuning()
     sites: list[Site] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
 
@@ -85,7 +85,7 @@ class Rewrite:
         if described is not None:
             site.operands, site.formula = _operands(described), formulas(described.attention)
             identity += (described.attention, described.binding, described.program)
-        name = digest(place, site.device, identity, self.settings, self.thorough, package_digest())
+        name = digest(place, site.device, identity, self.settings, self.tuning, package_digest())
         self._counts[name] += 1
         site.id = f"{name}-{self._counts[name]}"
         return site
@@ -104,7 +104,7 @@ class Rewrite:
         wide = len(group) > 1 and dtype != torch.float32
         for finding, described in zip(group, descriptions, strict=True):
             parts = (*(_unrounded(described) if wide else (described.attention, described.binding)), described.program)
-            fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.thorough))
+            fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.tuning))
             sites.append(fused.site)
             outputs = _call_site(fused, described, splicer)
             total = [splicer.call(operator.add, total[0], outputs[0])] if total else outputs

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.forward import schedule
-from inductor_ext.lowerings.printer import BLOCK
 from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, strides, sum_stride
 from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.sums import layout, summed
@@ -44,13 +44,13 @@ class _Targets:
         return launch.chain([Scratch(call.device, self.shapes), kernel, *sums]) if sums else kernel
 
 
-def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulator: int = 0) -> Run:
-    targets = _Targets(call, ["DQ"] if stage != "prepare" or accumulator else [], call.batch)
+def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulates: bool = False) -> Run:
+    targets = _Targets(call, ["DQ"] if stage != "prepare" else [], call.batch)
     variant = variant_for(
-        call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulator=accumulator
+        call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulates=accumulates
     )
     scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
-    scalars["DQ32_s0"] = sum_stride(call, accumulator)
+    scalars["DQ32_s0"] = sum_stride(call)
     return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
 
 
@@ -130,10 +130,9 @@ def around_fast_path(call: Call, fast: Candidate) -> Candidate:
             partial(build_repair, call, True),
         ]
         return Candidate(fast.name, lambda: launch.chain(launch.build_all(passes, call.device)), keys_only=True)
-    stride, kept = sum_stride(call, fast.accumulator), call.tensors["KEPT"]
-    fits = 4 * stride == kept.shape[-1] * kept.element_size()
-    sums = Scratch(call.device, {"DQ32": (call.positions, call.queries, stride)}, spare="DQ32" if fits else None)
-    first = [sums] if fast.accumulator else []
-    prepare = partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulator)
+    stride = sum_stride(call)
+    spare = "DQ32" if stride == call.tensors["KEPT"].shape[-1] else None
+    first = [Scratch(call.device, {"DQ32": (call.positions, call.queries, stride)}, spare)] if fast.accumulates else []
+    prepare = partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulates)
     builders: list[Callable[[], Run]] = [prepare, fast.build, partial(build_repair, call)]
     return Candidate(fast.name, lambda: launch.chain([*first, *launch.build_all(builders, call.device)]))

@@ -4,40 +4,51 @@ A map has one record for each batch position along which the mask varies:
 row lists, then column lists, then states. A list is `[partial count, live count, partial blocks, full blocks, spare]`.
 After the records of a packed mask come its bits, as `[records, row blocks, key blocks, 128 rows, 4 words]`. Those of
 empty blocks may be unwritten.
+
+A classifier that a compiler got wrong would skip live blocks without a trace. So each is held to the mask itself on its
+first use in a shape bucket, whatever the guard's setting.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_ext.errors import KernelBuildError
+from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.ir import Attention
+from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings import launch, source
+from inductor_ext.lowerings.direct_map import DirectMap, parts_of
 from inductor_ext.lowerings.masks import Mask
-from inductor_ext.lowerings.plans import Plans, layout, on_device
-from inductor_ext.lowerings.printer import BLOCK, Dialect
+from inductor_ext.lowerings.plans import Plans, layout, next_generation, on_device
+from inductor_ext.lowerings.printer import Dialect
 from inductor_ext.lowerings.problem import (
     Card,
-    Run,
     Tensors,
+    bucket,
     card_of,
     ceil_div,
     common_scalars,
+    is_capturing,
     is_wide,
     record_size,
     records,
 )
 from inductor_ext.lowerings.ranges import MapCode, is_dense, loads_of
 from inductor_ext.lowerings.recipe import recipe_of
-from inductor_ext.lowerings.steps import Job, job_of
+from inductor_ext.lowerings.steps import Chain, Job, Launch, job_of
 
-_plans: Plans[Run] = Plans()
-# Why a mask's kernels did not build. Its maps are blank, so no site that has it may launch.
-_failures: dict[Mask, str] = {}
+_plans: Plans[Chain] = Plans()
+# Compiled classifiers that have agreed with their mask, each with a shape bucket in which it did.
+_trusted: set[tuple[Any, ...]] = set()
+# Masks and their kind of classifier, exhaustive or not, that did not build or did not agree.
+_given_up: set[tuple[Mask, bool]] = set()
 
 
 def mask_of(attention: Attention) -> Mask | None:
@@ -59,12 +70,10 @@ def _group(mask: Mask) -> int:
 
 
 @lru_cache(maxsize=256)
-def _states_kernel(mask: Mask, dialect: Dialect, warps: int) -> launch.Kernel:
+def _states_kernel(mask: Mask, dialect: Dialect, warps: int, exhaustive: bool) -> launch.Kernel:
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
-    sample = mask.per_head or not is_dense(mask)
-    body = source.render(
-        "map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), sample=sample, warps=warps
-    )
+    options = {"sample": mask.per_head or not is_dense(mask), "exhaustive": exhaustive, "warps": warps}
+    body = source.render("map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), **options)
     return launch.Kernel("block_map_states", body, warps)
 
 
@@ -73,21 +82,52 @@ def _lists_kernel() -> launch.Kernel:
     return launch.Kernel("block_map_lists", source.render("map_lists"), warps=1)
 
 
-def plan(
-    mask: Mask, tensors: Tensors, params: Sequence[int], batch: Sequence[int], queries: int, keys: int, card: Card
-) -> Run:
-    device = tensors["MAP"].device
-    scalars = common_scalars(loads_of(mask), tensors, params, batch, queries, keys)
-    target = launch.Target(device, card, is_wide(tensors, params, queries, keys, *batch), vector_keys=True)
-    count, rows, cols = records(mask, batch), ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
+def plan(direct: DirectMap, tensors: Tensors, card: Card, exhaustive: bool = False) -> Chain:
+    """The launches that fill MAP. An exhaustive classifier evaluates every block whole, with no value ranges."""
+    mask, device, (count, rows, cols) = direct.mask, tensors["MAP"].device, direct.shape
+    lengths = direct.queries, direct.keys
+    scalars = common_scalars(loads_of(mask), tensors, direct.params, direct.batch, *lengths)
+    target = launch.Target(device, card, is_wide(tensors, direct.params, *lengths, *direct.batch), vector_keys=True)
     groups = rows * ceil_div(cols, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if programs are few.
-    warps = 1 if not is_dense(mask) and count * groups >= 32 * card.processors else 4
+    warps = 1 if not (is_dense(mask) or exhaustive) and count * groups >= 32 * card.processors else 4
     with launch.building():
-        states = _states_kernel(mask, Dialect("tl", card.capability == 0, target.wide, streaming=True), warps)
-        kernels = ((states, groups), (_lists_kernel(), rows + cols))
+        dialect = Dialect("tl", card.capability == 0, target.wide, streaming=True)
+        kernels = ((_states_kernel(mask, dialect, warps, exhaustive), groups), (_lists_kernel(), rows + cols))
         builders = [partial(launch.bind, kernel, count * each, tensors, scalars, target) for kernel, each in kernels]
-        return launch.chain(launch.build_all(builders, device))
+        return Chain(launch.build_all(builders, device))
+
+
+def _give_up(mask: Mask, exhaustive: bool, reason: str) -> None:
+    _given_up.add((mask, exhaustive))
+    _plans.clear()
+    next_generation()
+    successor = "torch's own operations" if exhaustive else "one that evaluates every block"
+    message = f"inductor_ext: the kernel that classifies a mask's blocks {reason}. It gives way to {successor}."
+    warnings.warn(message, InductorExtWarning, stacklevel=1)
+
+
+def _classify(direct: DirectMap, tensors: Tensors) -> Chain | None:
+    """Fills MAP with the quickest classifier that agrees with the mask, and returns it. None if there is none."""
+    mask, device = direct.mask, tensors["MAP"].device
+    for exhaustive in (False, True):
+        if (mask, exhaustive) in _given_up:
+            continue
+        try:
+            run = plan(direct, tensors, card_of(device), exhaustive)
+        except KernelBuildError as error:
+            _give_up(mask, exhaustive, f"did not build ({error})")
+            continue
+        kernels = [step.kernel for step in run.steps if isinstance(step, Launch)]
+        use = (*kernels, bucket(direct.shape[0], direct.queries, direct.keys))
+        if use not in _trusted and is_capturing(device):  # a check would wait for the card
+            return None
+        on_device(run, tensors, device)
+        if use in _trusted or direct.agrees_with(tensors["MAP"]):
+            _trusted.add(use)
+            return run
+        _give_up(mask, exhaustive, "disagrees with the mask")
+    return None
 
 
 def _key_and_names(
@@ -111,21 +151,16 @@ def build_block_map(
     if not (queries and keys and all(batch)):
         return result.zero_()
     key, named = _key_and_names(mask, tensors, result, (*batch, queries, keys, *params))
-    run = _plans.get(key)
-    if run is None:
-        try:
-            run = _plans.add(key, plan(mask, named, params, batch, queries, keys, card_of(result.device)))
-        except KernelBuildError as error:
-            _failures[mask] = str(error)
-            return result.zero_()
-    on_device(run, named, result.device)
+    if (run := _plans.get(key)) is not None:
+        on_device(run, named, result.device)
+        return result
+    with _disable_current_modes(), torch.no_grad():
+        direct = DirectMap(mask, tensors, params, batch, queries, keys)
+        if (run := _classify(direct, named)) is None:
+            direct.fill(result)
+        else:
+            _plans.add(key, run)
     return result
-
-
-def require_built(mask: Mask | None) -> None:
-    """Layers share a map, so its failure is raised by each of them and not where it is built."""
-    if _failures and mask in _failures:
-        raise KernelBuildError(f"its block map did not build: {_failures[mask]}")
 
 
 def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]) -> Job | None:
@@ -137,10 +172,7 @@ def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: 
 
 def states_of(block_map: Tensor, queries: int, keys: int, packed: bool = False) -> Tensor:
     """`[records, row blocks, key blocks]`: 0 for empty, 1 for partial, 2 for full."""
-    rows, cols = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK)
-    size = record_size(queries, keys)
-    count = len(block_map) // (size + packed * _bit_words(queries, keys))
-    return block_map[: count * size].view(count, size)[:, -rows * cols :].view(-1, rows, cols)
+    return parts_of(block_map, queries, keys, packed).states
 
 
 def band_states(low: int, high: int, queries: int, keys: int) -> Tensor:
@@ -164,4 +196,5 @@ def describe(states: Tensor, side: int = 64) -> tuple[dict[str, int], list[str]]
 
 def clear() -> None:
     _plans.clear()
-    _failures.clear()
+    _trusted.clear()
+    _given_up.clear()

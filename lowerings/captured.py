@@ -44,7 +44,7 @@ def _scatterer(call: Call, slot: int) -> Callable[[Tensors, Tensor, Tensor, int]
     """Adds values at `[*batch, rows from first, keys]` to a contiguous total, where the load reads them."""
     load, batch, keys, device = call.recipe.loads[slot], call.batch, call.keys, call.device
     params = [call.scalars[f"p{n}"] for n in range(call.recipe.attention.params)]
-    count = len(call.recipe.attention.captured)
+    count, deterministic = len(call.recipe.attention.captured), call.deterministic
 
     def scatter(tensors: Tensors, total: Tensor, values: Tensor, first: int) -> None:
         rows = torch.arange(first, first + values.shape[-2], device=device)
@@ -53,7 +53,11 @@ def _scatterer(call: Call, slot: int) -> Callable[[Tensors, Tensor, Tensor, int]
         offsets = torch.zeros((), dtype=torch.int64, device=device)
         for arg, size, stride in zip(load.args, total.shape, total.stride(), strict=True):
             offsets = offsets + evaluate(arg, names, captured, device).clamp(0, size - 1) * stride
-        total.view(-1).index_add_(0, offsets.expand(values.shape).reshape(-1), values.reshape(-1))
+        offsets, values = offsets.expand(values.shape).reshape(-1), values.reshape(-1)
+        if deterministic:  # this one sorts the offsets, whatever torch's own switch says
+            total.view(-1).index_put_((offsets,), values, accumulate=True)
+        else:
+            total.view(-1).index_add_(0, offsets, values)
 
     return scatter
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div
+from inductor_ext.lowerings.problem import DECODE_QUERIES, Call, Candidate, Run, ceil_div
 from inductor_ext.lowerings.steps import Scratch
 from inductor_ext.lowerings.tilings import Tiling, padded_widths, repair_tiling, spares, tilings
 from inductor_ext.lowerings.variant import bind, bind_repairs, variant_for
 
 L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
-SHORT = 32  # queries up to which grouped heads share a tile
 
 
 def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str, int]:
@@ -27,7 +27,7 @@ def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str,
 def _packed_axis(call: Call) -> int | None:
     """A batch axis along which keys, values and the mask are all the same."""
     attention, mask = call.recipe.attention, call.recipe.mask
-    if call.queries > SHORT:
+    if call.queries > DECODE_QUERIES:
         return None
     for axis in reversed(range(len(call.batch))):
         is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
@@ -58,7 +58,7 @@ def build_screen(call: Call) -> Run:
 def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
     group = 1 if packed is None else call.batch[packed]
     positions = call.positions // group
-    scalars = {**schedule(call, positions, ("K", "V")), **_screens(call), "SPLITS": splits}
+    scalars = {**schedule(call, positions, ("K", "V")), **_screens(call), "SPLITS": splits, "PROBES": call.probes}
 
     def stage(name: str, tiling: Tiling, copies: int = 1) -> Run:
         programs = positions * ceil_div(call.queries * group, tiling.outer) * copies
@@ -81,9 +81,10 @@ def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
     def candidate(tiling: Tiling) -> Candidate:
         splits = _splits(call, call.positions // group * ceil_div(rows, tiling.outer), tiling)
         name = f"triton {tiling}" + (" packed" if group > 1 else "") + (" split" if splits > 1 else "")
-        return Candidate(name, partial(build, call, tiling, packed, splits))
+        whole = Candidate(name, partial(build, call, tiling, packed, splits))
+        return around_fast_path(call, whole) if call.spreads else whole
 
-    options = tilings(call, "decode" if rows <= SHORT else "forward", rows)
+    options = tilings(call, "decode" if rows <= DECODE_QUERIES else "forward", rows)
     return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
 
 
@@ -91,4 +92,24 @@ def build_repair(call: Call) -> Run:
     """Redoes the hard rows after a kernel that has only the fast path."""
     tiling = repair_tiling(call, "forward", call.queries)
     variant = variant_for(call, "forward", "repair", tiling)
-    return bind_repairs(call, {variant: call.positions * ceil_div(call.queries, tiling.outer)}, _screens(call))
+    tiles = call.positions * ceil_div(call.queries, tiling.outer)
+    return bind_repairs(call, {variant: tiles}, {**_screens(call), "PROBES": call.probes})
+
+
+def _build_probes(call: Call) -> Run:
+    rows = min(128, 8192 // max(padded_widths(call.recipe.attention)))
+    variant = variant_for(call, "unread_keys", "whole", Tiling(rows, 16, 4, 1))
+    return bind(call, variant, call.positions * call.probes, {"PROBES": call.probes})
+
+
+def around_fast_path(call: Call, fast: Candidate) -> Candidate:
+    """A forward that has only the fast path, with the search of unread keys before it and the repair after it."""
+    shapes = {} if call.recipe.attention.needs_grad else {"SUM": (*call.batch, call.queries)}
+    builders: list[Callable[[], Run]] = [fast.build, partial(build_repair, call)]
+    if call.spreads:
+        shapes["TAINT"] = (call.positions, call.queries + call.probes)
+    if call.probes:
+        shapes["NEXT"] = (1,)
+        builders.insert(0, partial(_build_probes, call))
+    scratch = Scratch(call.device, shapes)
+    return Candidate(fast.name, lambda: launch.chain([scratch, *launch.build_all(builders, call.device)]))

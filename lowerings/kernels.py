@@ -18,14 +18,11 @@ from inductor_ext.lowerings import block_map, kept, launch, problem, source, var
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.evaluate import evaluate, positions
 from inductor_ext.lowerings.planner import Plan, Planner
-from inductor_ext.lowerings.plans import Plans, layout, on_device
-from inductor_ext.lowerings.problem import Tensors
+from inductor_ext.lowerings.plans import Plans, layout, next_generation, on_device
+from inductor_ext.lowerings.problem import Tensors, bucket
 from inductor_ext.lowerings.recipe import Recipe, recipe_of
 from inductor_ext.lowerings.steps import SPARE, Job, job_of
 from inductor_ext.lowerings.tilings import Tiling
-from inductor_ext.lowerings.tuner import bucket
-
-_generation = 0
 
 
 @dataclass
@@ -41,7 +38,7 @@ class _Shared:
 
 
 @lru_cache(maxsize=1024)
-def _shared(recipe: Recipe, library: bool, thorough: bool, only: str) -> _Shared:
+def _shared(recipe: Recipe, library: bool, thorough: bool, only: str, deterministic: bool) -> _Shared:
     return _Shared(Planner(library, thorough, only))
 
 
@@ -59,14 +56,22 @@ def _plan_key(inputs: Inputs, tensors: Tensors) -> Hashable:
 
 
 class Kernels:
-    """`library` lets PyTorch's fused kernels compete, `thorough` times every candidate, `exact` multiplies in
-    float32 and takes no approximate tanh, and `only` keeps the candidates whose names start with it."""
+    """`library` lets PyTorch's fused kernels compete, `thorough` times every candidate, `deterministic` times none and
+    sums in a fixed order, `exact` multiplies in float32 and takes no approximate tanh, and `only` keeps the
+    candidates whose names start with it."""
 
     def __init__(
-        self, attention: Attention, *, library: bool, thorough: bool, exact: bool = False, only: str = ""
+        self,
+        attention: Attention,
+        *,
+        library: bool,
+        thorough: bool,
+        deterministic: bool = False,
+        exact: bool = False,
+        only: str = "",
     ) -> None:
-        self.recipe = recipe_of(attention, exact)
-        self._key = (self.recipe, library, thorough, only)
+        self.recipe, self._deterministic = recipe_of(attention, exact), deterministic
+        self._key = (self.recipe, library, thorough, only, deterministic)
         self._latest: dict[str, Plan] = {}
 
     @property
@@ -128,7 +133,6 @@ class Kernels:
         """None if there are no scores at all."""
         if 0 in _sizes(inputs):
             return None
-        block_map.require_built(self.recipe.mask)
         shared, device, key = _shared(*self._key), inputs.query.device, _plan_key(inputs, tensors)
         plan = shared.plans.get(key)
         if plan is None:
@@ -145,7 +149,9 @@ class Kernels:
             problem.add_statistics(tensors)
         else:
             problem.backward_scratch(self.recipe, tensors)(tensors)
-        call = problem.make_call(self.recipe, inputs, tensors, thorough=planner.thorough)
+        call = problem.make_call(
+            self.recipe, inputs, tensors, thorough=planner.thorough, deterministic=self._deterministic
+        )
         with launch.building():
             plan = planner.forward(call) if is_forward else planner.backward(call)
         sizes = _bucket(inputs)
@@ -192,15 +198,9 @@ class Kernels:
         return "\n\n".join(source.finish(kernel.text(tuple(kernel.parameters))) for kernel in kernels)
 
 
-def generation() -> int:
-    """Changes with each `clear_caches`."""
-    return _generation
-
-
 def clear_caches() -> None:
     """Forget compiled kernels, plans and decisions in this process. The tuning cache on disk stays."""
-    global _generation
-    _generation += 1
+    next_generation()
     _shared.cache_clear()
     launch.clear()
     block_map.clear()

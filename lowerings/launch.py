@@ -19,6 +19,7 @@ import torch
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import interpreter, source
 from inductor_ext.lowerings.audit import audit
+from inductor_ext.lowerings.negation import compile_safely
 from inductor_ext.lowerings.problem import Card, ceil_div
 from inductor_ext.lowerings.steps import Chain, Launch, Run, Scratch, Tensors
 
@@ -75,22 +76,16 @@ def _integer_kind(name: str, value: int, target: Target, unit: str) -> tuple[str
 
 
 def _compile(text: str, kernel: Kernel, kinds: Mapping[str, tuple[str, int]], target: Target) -> Any:
-    import triton
-    from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     signature = {name: kind for name, (kind, _) in kinds.items()}
     constants = {name: 1 for name, kind in signature.items() if kind == "constexpr"}
     hints = {(n,): [["tt.divisibility", by]] for n, (_, by) in enumerate(kinds.values()) if by > 1}
-    compiled = triton.compile(
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "maxnreg": kernel.registers}
+    compiled = compile_safely(
         ASTSource(getattr(source.load(text), kernel.name), signature, constants, hints),
-        target=GPUTarget("cuda", target.card.capability, 32),
-        options={
-            "num_warps": kernel.warps,
-            "num_stages": kernel.stages,
-            "maxnreg": kernel.registers,
-            "enable_fp_fusion": True,
-        },
+        target.card.capability,
+        {**options, "enable_fp_fusion": True},
     )
     if compiled.metadata.shared > target.card.shared_memory:
         needs, has = compiled.metadata.shared, target.card.shared_memory
@@ -134,6 +129,7 @@ def starter(run: Any, compiled: Any) -> tuple[Callable[..., None], tuple[Any, ..
 class _Compiled(Launch):
     def __init__(self, compiled: Any, programs: int, names: Sequence[str], values: Sequence[int], index: int) -> None:
         self.names, self._programs, self._values, self._index = names, programs, values, index
+        self.kernel = compiled
         self._launch, self._fixed = starter(compiled.run, compiled)
 
     def start(self, addresses: Sequence[int]) -> None:
@@ -144,11 +140,11 @@ class _Compiled(Launch):
 class _Interpreted(Launch):
     def __init__(self, function: Any, programs: int, types: Mapping[str, torch.dtype], values: Sequence[int]) -> None:
         self.names, self._types, self._values = list(types), list(types.values()), values
-        self._function, self._programs = function, programs
+        self.kernel, self._programs = function, programs
 
     def _run(self, tensors: Iterable[torch.Tensor]) -> None:
         with interpreter.session():
-            self._function[(self._programs,)](*tensors, *self._values)
+            self.kernel[(self._programs,)](*tensors, *self._values)
 
     def start(self, addresses: Sequence[int]) -> None:
         self._run(map(interpreter.tensor_at, addresses, self._types))

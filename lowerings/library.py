@@ -25,6 +25,7 @@ from inductor_ext.lowerings.variant import bind, variant_for
 Fused = Callable[[Tensor, Tensor, Tensor, bool, float], tuple[Tensor, Tensor]]
 # (the output's gradient, query, key, value, output, log-sum-exp, causal, scale) -> the operands' gradients
 FusedBackward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool, float], Sequence[Tensor]]
+BACKENDS = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION"}  # as `sdpa_kernel` names them
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -77,16 +78,19 @@ def _meaning(call: Call) -> tuple[bool, float] | None:
     return (causal, scale) if low <= 1 - call.queries and (causal or high >= call.keys - 1) else None
 
 
-def _build(fused: Fused, rank: int, causal: bool, scale: float) -> Run:
+def _build(call: Call, fused: Fused, causal: bool, scale: float) -> Run:
+    rank, rows = len(call.batch), 32
+    variant = variant_for(call, "library_rows", "whole", Tiling(rows, 16, 4, 1))
+    sums = bind(call, variant, call.positions * ceil_div(call.queries, rows), {"PROBES": call.probes})
+
     def run(tensors: Tensors) -> None:
         q, k, v = (_as_heads(tensors[name], rank) for name in "QKV")
         out, lse = fused(q, k, v, causal, scale)
         tensors["OUT"].copy_(out.view(tensors["OUT"].shape))
         # The log-sum-exp is near enough to the maximum to tell the repair which rows are hard.
         torch.mul(lse.view(tensors["MAX"].shape), LOG2E, out=tensors["MAX"])
-        tensors["SUM"].fill_(1.0)
 
-    return run
+    return launch.chain([run, sums])
 
 
 def build_backward(call: Call, fused: FusedBackward, causal: bool, scale: float) -> Run:
@@ -128,15 +132,14 @@ def _usable(call: Call, causal: bool, others: Sequence[str] = ()) -> list[str]:
             "cudnn": backends.can_use_cudnn_attention(params),
             "flash": backends.can_use_flash_attention(params) and attention.query.width % 8 == 0,
         }
-    return [name for name, ok in usable.items() if ok]
+    return [name for name, ok in usable.items() if ok and BACKENDS[name] in attention.backends]
 
 
 def candidates(call: Call) -> list[Candidate]:
     meaning, kernels = _meaning(call), {"cudnn": _cudnn, "flash": _flash}
     if meaning is None or call.recipe.attention.needs_grad:
         return []
-    rank = len(call.batch)
-    return [Candidate(name, partial(_build, kernels[name], rank, *meaning)) for name in _usable(call, meaning[0])]
+    return [Candidate(name, partial(_build, call, kernels[name], *meaning)) for name in _usable(call, meaning[0])]
 
 
 def backward_candidates(call: Call) -> list[Candidate]:

@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.lowerings import backward, captured, forward, launch, library
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch
+from inductor_ext.lowerings import backward, captured, forward, library
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch, is_capturing
 from inductor_ext.lowerings.steps import Scratch
-from inductor_ext.lowerings.tuner import Tuner, is_capturing, is_tiny, work
+from inductor_ext.lowerings.tuner import Tuner, is_tiny, work
 
 QUICK = 2  # candidates of each family that are timed outside max-autotune
 SMALL_WORK = 2**32  # multiply-adds below which the number of launches can decide
@@ -46,19 +46,6 @@ def _hopper_family() -> ModuleType | None:
 def _hopper(call: Call, function: str) -> list[Candidate]:
     family = _hopper_family() if call.capability == 90 and not call.recipe.exact else None
     return getattr(family, function)(call) if family else []
-
-
-def _statistics(call: Call, name: str) -> list[Run]:
-    """The step that allocates MAX or SUM, unless they are among the saved tensors."""
-    return [] if call.recipe.attention.needs_grad else [Scratch(call.device, {name: (*call.batch, call.queries)})]
-
-
-def _repaired(call: Call, fast: Candidate) -> Candidate:
-    def build() -> Run:
-        steps = launch.build_all([fast.build, partial(forward.build_repair, call)], call.device)
-        return launch.chain([*_statistics(call, "SUM"), *steps])
-
-    return Candidate(fast.name, build)
 
 
 @dataclass
@@ -99,14 +86,17 @@ class Planner:
         portable, spares = forward.candidates(call)
         hopper, stock = [], []
         if self._others_pay(call):
-            hopper = self._few([_repaired(call, fast) for fast in _hopper(call, "forward_candidates")])
-            stock = self._few([_repaired(call, fast) for fast in library.candidates(call)] if self.library else [])
+            repaired = partial(forward.around_fast_path, call)
+            hopper = self._few([*map(repaired, _hopper(call, "forward_candidates"))])
+            stock = self._few([*map(repaired, library.candidates(call))] if self.library else [])
         is_split = portable[0].name.endswith("split")
         contested = is_split or call.recipe.attention.query.width <= 64 or work(call) < SMALL_WORK
         candidates, spares = self._line_up(hopper, portable, spares, contested)
         if is_split:  # the better guess where there are too few queries to fill the card
             candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
-        plan = Plan(steps=_statistics(call, "MAX"))
+        plan = Plan()
+        if not call.recipe.attention.needs_grad:  # else it is among the saved tensors
+            plan.steps.append(Scratch(call.device, {"MAX": (*call.batch, call.queries)}))
         if call.recipe.score_limit:
             plan.steps.append(forward.build_screen(call))
         plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name

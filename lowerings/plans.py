@@ -15,6 +15,17 @@ from inductor_ext.lowerings.problem import Run, Tensors
 
 T = TypeVar("T")
 LIMIT = 256
+_generation = 0
+
+
+def generation() -> int:
+    """Changes when plans are given up, so that whatever was made from them is too."""
+    return _generation
+
+
+def next_generation() -> None:
+    global _generation
+    _generation += 1
 
 
 class Plans(Generic[T]):

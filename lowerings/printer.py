@@ -14,12 +14,11 @@ import torch
 from inductor_ext.ir import KEY, QUERY, Expr
 from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, COMPARISONS, FLOAT, INT, apply, index
 from inductor_ext.ir.formula import type_name
-from inductor_ext.ir.index import FloorDiv, Mod
+from inductor_ext.ir.index import BLOCK, FloorDiv, Mod
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.primitives import spelled_out
 from inductor_ext.lowerings.recipe import plain_axis
 
-BLOCK = 128  # the side of a block of the block map; no tile crosses one
 NARROW = 2**22  # unless a call is wide, positions and parameters are smaller than this
 DEEP = 40
 INFIX = {
@@ -63,6 +62,12 @@ class Dialect:
             nearest = f"{ns}.where({name} == {name}, ({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16, 0x7FC0)"
             return f"{nearest}.to({ns}.uint16).to({ns}.bfloat16, bitcast=True)"
         return name if dtype == torch.float32 else f"{name}.to({ns}.{type_name(dtype)})"
+
+    def nearest(self, name: str, dtype: torch.dtype) -> str:
+        """The same floats, held as float32."""
+        if dtype == torch.bfloat16 and not self.interpreted:  # paired with a zero, it needs no widening
+            return self.assembly("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [name])
+        return self.widen(self.narrow(name, dtype), dtype)
 
 
 def uniform(value: sympy.Expr) -> sympy.Expr:

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Expr, param
+from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings import kept
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.masks import Mask
-from inductor_ext.lowerings.printer import BLOCK, NARROW
+from inductor_ext.lowerings.printer import NARROW
 from inductor_ext.lowerings.recipe import Recipe, plain_axis
 from inductor_ext.lowerings.steps import Run, Scratch, Tensors
 
 STRIDED = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")
 # Planes of the backward's ROWS: see templates/backward_queries.py.jinja.
 ROW_PLANES = 5
+DECODE_QUERIES = 32  # up to which a call's time goes into reading its keys and values
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,7 @@ class Candidate:
 
     name: str
     build: Callable[[], Run]
-    # If a backward sums dQ in float32: how many columns of that sum lie in DQ32. The others lie in DQ's own rows,
-    # and both are zeroed for it.
-    accumulator: int = 0
+    accumulates: bool = False  # a backward that adds dQ to DQ32, a zeroed float32 sum
     # The slot of a bias whose gradient a backward adds to TABLES, a zeroed float32 tensor of the bias's shape.
     pair_slot: int | None = None
     keys_only: bool = False  # a backward that leaves dQ to the portable template
@@ -96,9 +96,36 @@ class Call:
     def positions(self) -> int:
         return math.prod(self.batch)
 
+    @property
+    def spreads(self) -> bool:
+        """Whether the forward may skip a tile whose NaNs and infinities must still reach the output.
+
+        Decoding is left out: to look for them it would have to read the unused part of its cache.
+        """
+        recipe = self.recipe
+        skips = recipe.band is not None or (recipe.mask is not None and max(self.queries, self.keys) > BLOCK)
+        return skips and recipe.attention.reads_masked and self.queries > DECODE_QUERIES
+
+    @property
+    def probes(self) -> int:
+        """Programs for each batch position that search the keys which no tile reads; 0 if there can be none."""
+        reads_all = self.scalars["LOW"] <= 0 and self.queries + self.scalars["HIGH"] >= self.keys
+        if not self.spreads or (self.recipe.mask is None and reads_all):
+            return 0
+        return min(ceil_div(self.keys, BLOCK), ceil_div(8 * self.processors, self.positions))
+
 
 def ceil_div(a: int, b: int) -> int:
     return (a + (b - 1)) // b
+
+
+def bucket(positions: int, queries: int, keys: int) -> tuple[int, ...]:
+    """Sizes up to the same power of two share their tuning and their checks."""
+    return tuple((size - 1).bit_length() for size in (positions, queries, keys))
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def record_size(queries: int, keys: int) -> int:
@@ -205,9 +232,9 @@ def add_statistics(tensors: Tensors) -> None:
             tensors[name] = out.new_empty(out.shape[:-1], dtype=torch.float32)
 
 
-def sum_stride(call: Call, columns: int) -> int:
+def sum_stride(call: Call) -> int:
     """The row stride of DQ32: that of KEPT, if its rows have room, so that it can take their memory."""
-    return max(columns, call.tensors["KEPT"].shape[-1] * call.tensors["KEPT"].element_size() // 4)
+    return max(call.recipe.attention.query.width, call.recipe.attention.value.width)
 
 
 def backward_scratch(recipe: Recipe, tensors: Tensors) -> Run:
@@ -220,7 +247,12 @@ def backward_scratch(recipe: Recipe, tensors: Tensors) -> Run:
 
 
 def make_call(
-    recipe: Recipe, inputs: Inputs, tensors: Tensors, capability: int | None = None, thorough: bool = False
+    recipe: Recipe,
+    inputs: Inputs,
+    tensors: Tensors,
+    capability: int | None = None,
+    thorough: bool = False,
+    deterministic: bool = False,
 ) -> Call:
     batch, queries, keys = tuple(inputs.batch), inputs.query.shape[-2], inputs.key.shape[-2]
     scalars = common_scalars(recipe.loads, tensors, inputs.params, batch, queries, keys)
@@ -233,7 +265,7 @@ def make_call(
     device = inputs.query.device
     card = card_of(device) if capability is None else CARDS[capability]
     wide = is_wide(tensors, inputs.params, queries, keys, *batch)
-    deterministic = torch.are_deterministic_algorithms_enabled()
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     return Call(recipe, batch, queries, keys, device, card, wide, thorough, deterministic, tensors, scalars)
 
 

@@ -7,10 +7,11 @@ from functools import cache
 
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import BOOL, INT, apply, index
+from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings import algebra
 from inductor_ext.lowerings.algebra import FALSE, TRUE, both, either, negate
 from inductor_ext.lowerings.masks import Mask
-from inductor_ext.lowerings.printer import BLOCK, NARROW, Dialect, Printer, names_in
+from inductor_ext.lowerings.printer import NARROW, Dialect, Printer, names_in
 from inductor_ext.lowerings.recipe import plain_axis
 
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.

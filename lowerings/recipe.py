@@ -60,6 +60,20 @@ class Recipe:
         return self.exact or self.attention.query.dtype == torch.float32
 
     @property
+    def rounds_weights(self) -> bool:
+        """Whether a row's sum is taken over its weights as they are rounded for the product with the values.
+
+        Only then do the weights behind the kept output add up to 1. If they do not, an offset that all values share
+        leaks into the backward's delta, and from there into dQ.
+        """
+        return self.attention.needs_grad and not self.exact and self.attention.value.dtype != torch.float32
+
+    @property
+    def has_exact_sum(self) -> bool:
+        """Whether the log-sum-exp needs a second sum, of the probabilities before they are rounded."""
+        return self.rounds_weights and self.attention.returns_lse
+
+    @property
     def floor(self) -> float:
         return float(round(LOWEST_MAX * LOG2E))
 
@@ -133,7 +147,7 @@ def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
 
 def recipe_of(attention: Attention, exact: bool = False) -> Recipe:
     """Equal descriptions get the same object, and with it the same kernels."""
-    return _recipe(attention, exact)
+    return _recipe(attention, exact or attention.exact)
 
 
 @lru_cache(maxsize=1024)

@@ -22,6 +22,7 @@ _GRAIN = 128  # float32 numbers, to which each part of a workspace is aligned
 class Launch:
     """A kernel with everything fixed but the addresses of the tensors called `names`."""
 
+    kernel: Any  # one object for all the launches of one compiled kernel
     names: Sequence[str]
 
     def start(self, addresses: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from inductor_ext.ir import PROB, Expr
-from inductor_ext.ir.expr import BOOL, const
+from inductor_ext.ir.expr import BOOL, apply, const
 from inductor_ext.lowerings import algebra, dropout
 from inductor_ext.lowerings.algebra import ZERO, variable
 from inductor_ext.lowerings.derivative import gradients
@@ -144,6 +144,18 @@ class Tile:
     def weights(self) -> str:
         """Reads `p`. Defines `pw`, which multiplies the values."""
         self._define_real("pw", self._dropped(self.recipe.weight), self.recipe.weight != PROB)
+        return self.printer.take()
+
+    def rounded_weights(self) -> str:
+        """Likewise, rounded to the values' type. Also defines `counted`: the probability that `pw` now stands for."""
+        weight, dtype = self.recipe.weight, self.recipe.attention.value.dtype
+        counted = nearest = variable(self.printer.let(self.printer.dialect.nearest(self.printer.emit(weight), dtype)))
+        if weight != PROB:
+            size, limits = apply("abs", weight), torch.finfo(dtype)
+            is_normal = algebra.both(apply("ge", size, const(limits.tiny)), apply("le", size, const(limits.max)))
+            counted = algebra.where(is_normal, algebra.mul(PROB, algebra.div(nearest, weight)), PROB)
+        self.printer.define("counted", counted)
+        self._define_real("pw", self._dropped(nearest), weight != PROB)
         return self.printer.take()
 
     def spoiled(self) -> str:

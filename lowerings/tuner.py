@@ -13,7 +13,7 @@ import torch
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings import block_map, launch, tuning_cache
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors
+from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, bucket, is_capturing
 from inductor_ext.lowerings.tuning_cache import Timings
 
 # Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
@@ -23,11 +23,6 @@ PROGRESS_AFTER = 5.0  # seconds
 LEAD_CYCLES = 300_000
 
 
-def bucket(positions: int, queries: int, keys: int) -> tuple[int, ...]:
-    """Sizes up to the same power of two share their tuning."""
-    return tuple((size - 1).bit_length() for size in (positions, queries, keys))
-
-
 def work(call: Call) -> int:
     """Multiply-adds of the scores."""
     return call.positions * call.queries * call.keys * call.recipe.attention.query.width
@@ -35,10 +30,6 @@ def work(call: Call) -> int:
 
 def is_tiny(call: Call) -> bool:
     return work(call) < TINY_WORK and 2 * call.tensors["K"].numel() * call.tensors["K"].element_size() < TINY_BYTES
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def can_time(call: Call) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from inductor_ext.ir import KEY, Operand
 from inductor_ext.ir.formula import type_name
-from inductor_ext.lowerings import kept, launch, source
+from inductor_ext.lowerings import launch, source
 from inductor_ext.lowerings.problem import Call, Run, ceil_div
 from inductor_ext.lowerings.recipe import LOG2E, Recipe
 from inductor_ext.lowerings.tile_code import Tile, TileCode
@@ -46,8 +46,8 @@ class Variant:
     shared: tuple[int, ...] = ()  # the batch axes that a program sums over
     targets: tuple[str, ...] = ()  # where operand gradients go
     has_dlse: bool = False
-    compact: bool = False  # the kept output is in units
-    accumulator: int = 0
+    spreads: bool = False  # see `Call.spreads`
+    accumulates: bool = False  # see `Candidate.accumulates`
     slot: int | None = None
 
 
@@ -61,7 +61,6 @@ class Context:
     """What a template sees as `k`."""
 
     log2e, ln2, finfo = LOG2E, math.log(2), torch.finfo
-    compaction = kept.print_compaction("tl")
 
     def __init__(self, variant: Variant) -> None:
         self.v, self.recipe, attention = variant, variant.recipe, variant.recipe.attention
@@ -83,7 +82,9 @@ class Context:
         """The depth of a loop's pipeline, where it differs from the kernel's."""
         tiling = self.v.tiling
         partial = tiling.partial_stages or tiling.stages
-        depth = {"full": tiling.stages, "partial": partial, "careful": min(partial, 2)}[kind]
+        # Triton cannot pipeline a load that waits for the scores, as that of `load_seen` does.
+        careful = min(partial, 2) if self.recipe.attention.reads_masked else 1
+        depth = {"full": tiling.stages, "partial": partial, "careful": careful}[kind]
         return None if depth == tiling.stages else depth
 
     def tile(self, kind: str) -> Tile:
@@ -177,20 +178,16 @@ class Context:
         options = f'"{"=r," * count}f,f", [{variable}], dtype=({"tl.bfloat16, " * count}), is_pure=True, pack=2'
         return f'\n{parts} = tl.inline_asm_elementwise("{_split_assembly(count)}", {options})'
 
-    def round_probabilities(self) -> str:
-        """Rounds `p` as its product with the values will, so that the weights of the saved output sum to 1.
-
-        If they do not, an offset that all values share leaks into delta, and from there into dQ.
-        """
+    def weights(self, tile: Tile) -> str:
+        """Reads `p`. Defines `pw`, which multiplies the values, and `counted`, which goes into the row's sum."""
         attention = self.recipe.attention
-        dtype = product_type(self.recipe, attention.value.dtype)
-        if dtype == torch.float32 or not attention.needs_grad or attention.returns_lse:
-            return ""
-        if self.v.interpreted:
-            return f"p = {self.dialect.widen(self.dialect.narrow('p', dtype), dtype)}"
-        self.narrowed = {} if self.weighted or attention.dropout else {"pw": "p_half"}
+        if not self.recipe.rounds_weights:
+            return f"counted = p\n{tile.weights()}"
+        if self.v.interpreted or self.weighted or attention.dropout or tile.kind == "careful":
+            return tile.rounded_weights()
+        dtype, self.narrowed = attention.value.dtype, {"pw": "p_half"}
         options = f'"=r,=f,=f,f,f", [p], dtype=(tl.{type_name(dtype)}, tl.float32), is_pure=True, pack=2'
-        return f'p_half, p = tl.inline_asm_elementwise("{ROUND_PAIR[dtype]}", {options})'
+        return f'p_half, counted = tl.inline_asm_elementwise("{ROUND_PAIR[dtype]}", {options})'
 
     def scores(self, result: str, a: str, b: str, name: str) -> str:
         """`result = a @ b.T`, for two loaded tiles."""
@@ -222,10 +219,14 @@ class Context:
 
 
 def _split_assembly(count: int) -> str:
-    """PTX that cuts two float32 numbers into `count` pairs of bfloat16 ones, each the rounded rest."""
+    """PTX that cuts two float32 numbers into `count` pairs of bfloat16 ones, each the rounded rest.
+
+    All but the last saturate. So a number near float32's largest stays finite, and an infinity lands in the last part
+    alone. That part meets only the other factor's first, which has its sign, and it comes first in the sum.
+    """
     steps = [f".reg .b32 x, y, u, w; mov.b32 x, ${count}; mov.b32 y, ${count + 1};"]
     for n in range(count):
-        steps.append(f"cvt.rn.bf16x2.f32 ${n}, y, x;")
+        steps.append(f"cvt.rn{'.satfinite' if n < count - 1 else ''}.bf16x2.f32 ${n}, y, x;")
         if n < count - 1:
             steps.append(f"shl.b32 u, ${n}, 16; and.b32 w, ${n}, 0xffff0000; sub.f32 x, x, u; sub.f32 y, y, w;")
     return f"{{ {' '.join(steps)} }}"
@@ -253,7 +254,7 @@ def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields:
         call.wide,
         ragged,
         has_dlse=has_dlse,
-        compact="UNIT" in call.tensors,
+        spreads=call.spreads and template in ("forward", "library_rows"),
         **fields,  # type: ignore[arg-type]
     )
 

@@ -42,6 +42,10 @@ class Anchor:
         return self.probs.meta.get("operand_dtype")
 
     @property
+    def reads_masked(self) -> bool:
+        return bool(self.probs.meta.get("reads_masked", True))
+
+    @property
     def statistics(self) -> tuple[fx.Node, ...]:
         """flex's log-sum-exp and largest score, if either is used."""
         found = self.probs.meta.get("statistics", ())

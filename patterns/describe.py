@@ -202,6 +202,9 @@ class _Describer:
         score, weight, sink = (expr and self.expression(expr) for expr in (walk.score, walk.weight, walk.sink))
         assert score is not None and weight is not None
         statistics, device = chain.anchor.statistics, value(chain.mixed).device
+        backends, is_sdpa = chain.shadow.backends[origin(chain.anchor.probs)], chain.anchor.kind == "sdpa"
+        # The switch is for matmuls. SDPA's kernels do not follow it.
+        tf32 = device.type == "cuda" and FLOAT in (found.query.dtype, found.value.dtype) and not is_sdpa
         attention = Attention(
             self.operand(found.query),
             self.operand(found.key),
@@ -214,7 +217,10 @@ class _Describer:
             dropout=walk.dropout.args[1] if walk.dropout else 0.0,  # type: ignore[arg-type]
             zero_dead_rows=chain.anchor.zero_dead_rows,
             returns_lse=bool(statistics),
-            tf32=device.type == "cuda" and FLOAT in (found.query.dtype, found.value.dtype) and _allows_tf32(),
+            tf32=tf32 and _allows_tf32(),
+            reads_masked=chain.anchor.reads_masked,
+            backends=backends,
+            exact=is_sdpa and backends == ("MATH",),
         )
         outputs = [found.result.node, *statistics]
         self.add_steps(outputs)
@@ -226,7 +232,7 @@ class _Describer:
             chain.weights_first,
             space.batch_axes,
             space.row_axes,
-            chain.anchor.operand_dtype,
+            None if attention.exact else chain.anchor.operand_dtype,
             self.shortcut(),
         )
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))

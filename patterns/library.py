@@ -13,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves, tree_map
 
 from inductor_ext.ir import program
-from inductor_ext.patterns import sharded
+from inductor_ext.ir.index import BLOCK
+from inductor_ext.patterns import sdpa_backends, sharded
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.recorder import Recorder
 from inductor_ext.patterns.shadow import value
@@ -83,11 +85,11 @@ def _batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right).view(*batch, left.shape[-2], right.shape[-1])
 
 
-def _softmax(recorder: Recorder, scores: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+def _softmax(recorder: Recorder, scores: Tensor, kind: str, dtype: torch.dtype, reads_masked: bool) -> Tensor:
     with recorder.paused():
         weights = torch.empty_like(scores)
     node = recorder.bind(weights, aten._safe_softmax.default, (recorder.operand(scores), -1))
-    node.meta.update(kind=kind, operand_dtype=dtype)
+    node.meta.update(kind=kind, operand_dtype=dtype, reads_masked=reads_masked)
     return weights
 
 
@@ -111,7 +113,7 @@ def sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    options = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
+    options: dict[str, Any] = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
     example = sharded.local(recorder.origin.meta["example_value"])
     if not isinstance(example, Tensor):
         with recorder.paused():
@@ -127,10 +129,13 @@ def sdpa(
             scores = scores.masked_fill(columns > rows[:, None], -math.inf)
         if attn_mask is not None:
             scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        weights = dropout(recorder, _softmax(recorder, scores, "sdpa", query.dtype), dropout_p)
+        weights = dropout(
+            recorder, _softmax(recorder, scores, "sdpa", query.dtype, reads_masked=not is_causal), dropout_p
+        )
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
     if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
-        recorder.read(out).meta["shortcut"] = (F.scaled_dot_product_attention, given, {"scale": scale, **options})
+        options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
+        recorder.read(out).meta["shortcut"] = (program.sdpa, given, options)
     return out
 
 
@@ -181,6 +186,28 @@ class _Lookups(TransformGetItemToIndex):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+def _at_heads(table: Tensor, batch: Tensor, heads: Tensor) -> tuple[Tensor, Tensor]:
+    """Where a `BlockMask`'s table has these batch entries and heads."""
+    first, second = (at if surely(n == at.shape[0]) else at % n for at, n in zip((batch, heads), table.shape))
+    return first, second
+
+
+def _listed_keys(key: Tensor, query: Tensor, states: Tensor, size: int) -> Tensor:
+    """Keys or values, with zeros in the blocks that no query may see. Those may hold anything, as in a new cache."""
+    batch, heads = _at_heads(states, *(torch.arange(n, device=key.device) for n in query.shape[:2]))
+    columns = torch.arange(key.shape[2], device=key.device) // size
+    listed = (states != EMPTY).any(2)[batch[:, None, None], heads[:, None], columns]
+    listed = listed.unflatten(1, (key.shape[1], -1)).any(2)
+    return torch.where((listed.any(0, keepdim=True) if surely(key.shape[0] == 1) else listed)[..., None], key, 0.0)
+
+
+def _statistics_unit(kernel_options: dict[str, Any]) -> float:
+    """The flex operator's statistics are in base 2. For the FLASH backend, newer torch expects natural units."""
+    inner = (each for each in flex_attention.__code__.co_consts if isinstance(each, types.CodeType))
+    tells_apart = any("stats_are_log2" in code.co_varnames for code in inner)
+    return 1.0 if tells_apart and kernel_options.get("BACKEND") == "FLASH" else math.log(2)
+
+
 def flex(
     recorder: Recorder,
     query: Tensor,
@@ -195,18 +222,18 @@ def flex(
 ) -> tuple[Tensor, Tensor, Tensor]:
     example = recorder.origin.meta["example_value"][0]
     with _autocast_once(query, key, value) as (query, key, value):
+        # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
+        states = None if surely(block_mask[-2] >= 2**30) else _block_states(recorder, block_mask, key.shape[2])
+        # The backward has no repair for a tile that reaches into a block that is left out.
+        if states is not None and example.requires_grad and not surely(block_mask[-2] % BLOCK == 0):
+            key, value = (_listed_keys(each, query, states, block_mask[-2]) for each in (key, value))
         key, value = _per_head(key, query.shape[1]), _per_head(value, query.shape[1])
         scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1)) * scale
         positions = [torch.arange(size, device=query.device) for size in scores.shape]
         with _Lookups():
             visible = _over_positions(block_mask[-1], (), len(mask_captures))(*positions, *mask_captures)
-        # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
-        if not surely(block_mask[-2] >= 2**30):
-            states = _block_states(recorder, block_mask, scores.shape[3])
-            batch, head = (
-                p % n if not surely(n == m) else p
-                for p, n, m in zip(positions[:2], states.shape, scores.shape, strict=False)
-            )
+        if states is not None:
+            batch, head = _at_heads(states, *positions[:2])
             rows, columns = positions[2] // block_mask[-3], positions[3] // block_mask[-2]
             state = states[batch[:, None, None, None], head[:, None, None], rows[:, None], columns]
             visible = (state == FULL) | ((state == PARTIAL) & visible)
@@ -215,7 +242,7 @@ def flex(
         with _Lookups():
             changed = _over_positions(score_mod, (0,), len(score_captures))(scores, *positions, *score_captures)
         scores = torch.where(visible, changed.to(scores.dtype), -math.inf)
-        weights = _softmax(recorder, scores, "flex", query.dtype)
+        weights = _softmax(recorder, scores, "flex", query.dtype, reads_masked=False)
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
         with recorder.paused():
             lse, largest = (scores.new_empty(scores.shape[:-1]) for _ in range(2))
@@ -225,8 +252,8 @@ def flex(
         )
         for each in (weights, lse, largest):
             recorder.read(each).meta["keep"] = True
-        # The operator's statistics are in base 2.
-        return out, lse / math.log(2), largest.detach() / math.log(2)
+        unit = _statistics_unit(kernel_options)
+        return out, lse / unit, largest.detach() / unit
 
 
 def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:

@@ -61,6 +61,7 @@ class Shadow:
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
+    backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
     count: int = 0
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, origin: fx.Node, tensor: Value | None) -> fx.Node:

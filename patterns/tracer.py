@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.patterns import layout, sharded
+from inductor_ext.patterns import layout, sdpa_backends, sharded
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.library import SPELLED_OUT, on_shards
 from inductor_ext.patterns.recorder import Recorder, storage_id
@@ -26,7 +26,7 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
 # These are run as they are, or as the function given.
 _STATE_CHANGES: dict[str, Callable[..., Any] | None] = {
     **dict.fromkeys(("_enter_autocast", "_exit_autocast", "set_autocast_enabled", "set_autocast_dtype")),
-    "_set_grad_enabled": None,
+    **dict.fromkeys(("_set_grad_enabled", "_sdpa_kernel", "_backend_from_string")),
     # Inference mode itself would keep composite operators whole.
     "_enter_inference_mode": lambda mode: torch.set_grad_enabled(not mode),
     "_exit_inference_mode": lambda entered: entered.__exit__(None, None, None),
@@ -83,9 +83,13 @@ class Tracer:
         self.transforms = 0
 
     def run(self) -> Shadow:
+        backends = sdpa_backends.allowed()
         for node in self.graph.graph.nodes:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
+            self.shadow.backends[node] = backends
             result = self.env[node] = self._evaluate(node)
+            if call_name(node) == "_sdpa_kernel":
+                backends = sdpa_backends.allowed()
             if isinstance(result, Tensor):
                 self._hold(node, sharded.local(result))
             elif isinstance(result, torch.SymFloat):
@@ -247,6 +251,7 @@ def trace(graph: fx.GraphModule) -> list[Shadow]:
         for device in ("cpu", "cuda"):
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.enter_context(sdpa_backends.restored())
         stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
         # In inference mode, composite operators would reach the recorder whole.
         stack.enter_context(torch.inference_mode(False))

@@ -82,8 +82,9 @@ def statuses():
 
 def assert_fused(count=1):
     """Fused, with the kernel that was chosen first."""
-    retreats = ("Gave up", "The backward computes the output again")
-    found = [(site.status, site.reason, [note for note in site.notes if note.startswith(retreats)]) for site in sites()]
+    found = [
+        (site.status, site.reason, [note for note in site.notes if note.startswith("Gave up")]) for site in sites()
+    ]
     assert len(found) == count and all(status == "fused" and not notes for status, _, notes in found), found
 
 

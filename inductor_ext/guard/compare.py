@@ -17,7 +17,6 @@ from inductor_ext.guard.reference import Reference
 from inductor_ext.guard.replay import Original, isolated
 from inductor_ext.guard.sample import Sample
 from inductor_ext.ir.attention import Attention
-from inductor_ext.lowerings.kept import row_sizes
 
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -54,23 +53,41 @@ def _kept(original: Original, drawn: Sample) -> Tensor | None:
     return original.kept(drawn.positions, drawn.rows) if original.dropout else None
 
 
+def _is_spared(fused: Tensor, truth: Tensor) -> Tensor:
+    """Where the original operations spread a NaN that the kernel may not have read, since its key is masked.
+
+    There the kernel is held to the result for finite keys and values, which it has only if those keys do not count.
+    """
+    return fused.isfinite() & ~truth.isfinite()
+
+
+def _expected_outputs(
+    original: Original, kept: Tensor | None, places: list[Position], cleaned: bool
+) -> tuple[list[Tensor], list[Tensor], float]:
+    """Eager's, the truth, and the size of the largest logits."""
+    references = [Reference(original, kept, exact, cleaned=cleaned) for exact in (False, True)]
+    eager, truth = (
+        [reference.at(ref, place).double() for ref, place in zip(original.program.outputs, places, strict=True)]
+        for reference in references
+    )
+    return eager, truth, references[1].largest_logit()
+
+
 def outputs(
     attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, chance: random.Random
 ) -> list[Comparison]:
     with isolated(fused[0].device):
         drawn = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, chance)
         kept, places = _kept(original, drawn), _places(original, drawn, len(fused))
-        references = [Reference(original, kept, exact) for exact in (False, True)]
-        eager, truth = (
-            [reference.at(ref, place).double() for ref, place in zip(original.program.outputs, places, strict=True)]
-            for reference in references
-        )
-        logit = references[1].largest_logit()
+        sampled = [tensor[place].double() for tensor, place in zip(fused, places, strict=True)]
+        eager, truth, logit = _expected_outputs(original, kept, places, cleaned=False)
+        if any(_is_spared(*pair).any() for pair in zip(sampled, truth, strict=True)):
+            *cleaned, _ = _expected_outputs(original, kept, places, cleaned=True)
+            spared = list(map(_is_spared, sampled, truth))
+            eager, truth = ([*map(torch.where, spared, *pair)] for pair in zip(cleaned, (eager, truth), strict=True))
         found = []
-        for name, tensor, place, *others in zip(
-            ("output", "lse", "row_max"), fused, places, eager, truth, strict=False
-        ):
-            values = torch.broadcast_tensors(tensor[place].double(), *others)
+        for name, tensor, *three in zip(("output", "lse", "row_max"), fused, sampled, eager, truth, strict=False):
+            values = torch.broadcast_tensors(*three)
             # Statistics are in float32 whatever the operands are, but may lie near zero by cancellation.
             precision = _precision(attention, tensor.dtype) if name == "output" or attention.tf32 else torch.float32
             terms = None if name == "output" else torch.ones_like(values[0])
@@ -98,7 +115,7 @@ def gradients(
         peaks = torch.stack([torch.linalg.vector_norm(grad, math.inf).float() for grad in grads])
         if not 0 < float(peaks.max()) < math.inf:
             return
-        results = row_sizes(saved)
+        results = _row_peaks(saved[0])
         drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], chance)
         places, kept = _places(original, drawn, len(grads)), _kept(original, drawn)
         for relief in (1.0, _RELIEF, _RELIEF**2):
@@ -107,6 +124,7 @@ def gradients(
             if not expected.eager_overflows():
                 break
         spoiled = expected.spoiled
+        cleaned = Gradients(original, kept, list(names), places, cotangents, cleaned=True) if spoiled else None
         faulty = [False] * len(names)
         if not spoiled and not all(map(_is_finite, fused)):
             # An overflow goes away with a smaller incoming gradient. A fault does not.
@@ -114,7 +132,7 @@ def gradients(
         sampled = zip(grads, places, cotangents, strict=True)
         probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in sampled]))
     for (leaf, name), is_faulty in zip(names.items(), faulty, strict=True):
-        found = _line_up(attention, name, probes.pop(0), expected.of(leaf), spoiled)
+        found = _line_up(attention, name, probes.pop(0), expected.of(leaf), cleaned.of(leaf) if cleaned else None)
         if is_faulty:
             found.fused.fill_(math.nan)
         yield found
@@ -125,14 +143,18 @@ def _is_finite(tensor: Tensor) -> bool:
     return math.isfinite(torch.linalg.vector_norm(tensor, math.inf))
 
 
-def _line_up(attention: Attention, name: str, probe: Tensor, expected: Expected, spoiled: bool) -> Comparison:
+def _line_up(
+    attention: Attention, name: str, probe: Tensor, expected: Expected, cleaned: Expected | None
+) -> Comparison:
+    """`cleaned` is given if the original operations give NaNs."""
     place = tuple(positions.unravel(expected.offsets, probe.shape))
     values = probe[place].flatten().clone()
     # Every other element must be zero: the largest of them is compared too, in the spare last place.
     rest = probe.index_put_(place, probe.new_zeros(())) if place else probe.zero_()
-    stray = torch.linalg.vector_norm(rest.nan_to_num_(0, 0, 0) if spoiled else rest, math.inf)
+    stray = torch.linalg.vector_norm(rest.nan_to_num_(0, 0, 0) if cleaned else rest, math.inf)
     values = torch.cat([values, stray.view(1)])
-    if spoiled:
+    if cleaned:
+        expected = expected.taking(cleaned, _is_spared(values, expected.truth))
         values = torch.where(values.isfinite() | ~expected.eager.isfinite(), values, expected.truth)
     precision = _precision(attention, probe.dtype)
     return Comparison(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,6 +28,17 @@ class Expected:
     terms: Tensor
     noise: Tensor
     logit: float
+
+    def taking(self, other: Expected, where: Tensor) -> Expected:
+        """With the other's numbers at some places."""
+        pairs = (
+            (other.eager, self.eager),
+            (other.truth, self.truth),
+            (other.terms, self.terms),
+            (other.noise, self.noise),
+        )
+        eager, truth, terms, noise = (torch.where(where, *pair) for pair in pairs)
+        return Expected(self.offsets, eager, truth, terms, noise, self.logit)
 
 
 def _differentiate(
@@ -64,11 +76,13 @@ class Gradients:
         wanted: Sequence[int],
         places: list[Position],
         cotangents: list[Tensor],
+        cleaned: bool = False,
     ) -> None:
         self.original = original
         with torch.enable_grad():
-            out, eager = _differentiate(Reference(original, kept, False, frozenset(wanted)), places, cotangents)
-            exact = Reference(original, kept, True, frozenset(wanted))
+            reference = partial(Reference, original, kept, wanted=frozenset(wanted), cleaned=cleaned)
+            out, eager = _differentiate(reference(exact=False), places, cotangents)
+            exact = reference(exact=True)
             _, truth = _differentiate(exact, places, cotangents)
             self.noise = _noise(exact, truth[-1])
         # The model's own operations give NaNs, even in float64 where nothing overflows.

@@ -51,10 +51,19 @@ def _is_elementwise(step: Step) -> bool:
 
 
 class Reference:
+    """`exact` computes in float64. `wanted` are the leaves to differentiate by. `cleaned` reads zeros for the NaNs and
+    infinities among the keys and values."""
+
     def __init__(
-        self, original: Original, kept: Tensor | None, exact: bool, wanted: frozenset[int] = frozenset()
+        self,
+        original: Original,
+        kept: Tensor | None,
+        exact: bool,
+        wanted: frozenset[int] = frozenset(),
+        cleaned: bool = False,
     ) -> None:
         self.original, self.kept, self.exact, self.wanted = original, kept, exact, wanted
+        self._cleaned = {leaf for leaf, _ in original.geometry.uses[1:3]} if cleaned else set()
         self.steps, self.sizes = original.program.steps, original.geometry.values
         self.device = original.leaves[0].device
         self.zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=self.device)
@@ -133,6 +142,8 @@ class Reference:
 
     def _leaf(self, step: Step, position: Position, spread: bool = True) -> Tensor:
         values = self._gather(self.original.leaves[step.args[0]].detach(), position)
+        if step.args[0] in self._cleaned:
+            values = values.nan_to_num(0.0, 0.0, 0.0)
         if step.args[0] in self.wanted:
             values = values.double() if self.exact else values
             values = (

@@ -34,6 +34,7 @@ class Original:
     leaves: Sequence[Tensor]
     dropout: float
     seed: Tensor | None
+    reads_masked: bool  # see `Attention`
 
     def kept(self, positions: Tensor, rows: Tensor) -> Tensor:
         """The kernel's dropout mask for these rows, along a last dimension of keys."""
@@ -52,7 +53,9 @@ def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.autocast(device.type, enabled=False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
         if grad:
-            stack.enter_context(hooks)
+            # Where hooks are disabled, the caller has none either.
+            if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+                stack.enter_context(hooks)
             for key in _AUTOGRAD:  # they are off inside a higher-order operator or a dispatch mode
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
@@ -82,6 +85,28 @@ def run_step(steps: Sequence[Step], step: Step, sizes: Sequence[int], result: Ca
         # A Python float is not rounded to the tensor's type first.
         return step.target(args[0].float(), *args[1:], **kwargs).to(step.dtype)
     return step.target(*args, **kwargs)
+
+
+class _Scores(torch.autograd.Function):
+    """`queries @ keys`. A key that is not finite adds nothing to a query's gradient where its own score has none."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, keys)
+        return torch.bmm(queries, keys)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        queries, keys = ctx.saved_tensors
+        return torch.bmm(grad, keys.nan_to_num(0.0, 0.0, 0.0).mT), torch.bmm(queries.mT, grad)
+
+
+def _without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
+    """Either product of a site that never reads the keys which all its queries leave out."""
+    if is_values:
+        return torch.bmm(left, torch.where((left != 0).any(1)[..., None], right, 0.0))
+    scores: Tensor = _Scores.apply(left, right)
+    return scores
 
 
 def _dropout_mask(original: Original) -> Tensor:
@@ -120,6 +145,8 @@ def run(original: Original, leaves: Sequence[Tensor], wide_output: bool = False)
             results[Ref(number)] = leaves[step.args[0]]
         elif step.target is program.dropout:
             results[Ref(number)] = results[step.args[0]]
+        elif step.on_path and step.target is aten.bmm.default and not original.reads_masked:
+            results[Ref(number)] = _without_masked(Ref(number) == plan.product, *map(results.__getitem__, step.args))
         elif Ref(number) == plan.product and wide_output:
             results[Ref(number)] = run_step(steps, step, sizes, lambda ref: results[ref].float())
         else:

@@ -8,6 +8,8 @@ import torch
 
 from inductor_ext.ir.expr import PROB, Expr
 
+SDPA_BACKENDS = ("CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION", "MATH")  # names in `SDPBackend`
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -53,6 +55,13 @@ class Attention:
     returns_lse: bool = False
     # Whether the user allowed TF32 for float32 products.
     tf32: bool = False
+    # Whether a NaN or infinity in a masked key or value reaches every row, as it does through a product with all of
+    # them. Flex and causal SDPA leave masked blocks out.
+    reads_masked: bool = True
+    # The SDPA backends that `sdpa_kernel` allowed where the site was traced.
+    backends: tuple[str, ...] = SDPA_BACKENDS
+    # Whether the user asked for SDPA's math backend, whose products are in float32.
+    exact: bool = False
 
     @property
     def batch_rank(self) -> int:

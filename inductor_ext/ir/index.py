@@ -15,6 +15,7 @@ def _position(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
+BLOCK = 128  # the side of the blocks of positions that kernels skip; no tile crosses one
 QUERY = _position("i")
 KEY = _position("j")
 

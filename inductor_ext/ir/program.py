@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ def leaf(number: int) -> torch.Tensor:
 def dropout(weights: torch.Tensor, p: float) -> torch.Tensor:
     """As a step's target: dropout, for which the kernel's own mask stands in."""
     raise NotImplementedError("a marker, resolved by whoever runs the program")
+
+
+def sdpa(*tensors: torch.Tensor | None, backends: Sequence[str], **options: Any) -> torch.Tensor:
+    """As a step's target: SDPA, with the backends that it had to choose from where it was traced."""
+    with sdpa_kernel([getattr(SDPBackend, name) for name in backends]):
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

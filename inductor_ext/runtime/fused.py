@@ -7,7 +7,7 @@ import random
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,6 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.program import Program
 from inductor_ext.lowerings.block_map import block_map_job
-from inductor_ext.lowerings.kept import is_compact
 from inductor_ext.runtime.launch import Call, Launcher, allocate
 from inductor_ext.runtime.shortcut import Shortcuts, Traced
 from inductor_ext.sites import Check, Site
@@ -36,13 +35,20 @@ _CAPTURED = "Captured in a CUDA graph: calls before the capture are checked, rep
 _UNCHECKED_GRADIENTS = "The latest check of gradients was put off: the incoming gradient was zero or not finite."
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What Inductor's own switches say about the choice of kernels."""
+
+    thorough: bool = False  # max_autotune
+    deterministic: bool = False
+
+
 class FusedSite:
     def __init__(
-        self, site: Site, attention: Attention, binding: Binding, program: Program, settings: Settings, thorough: bool
+        self, site: Site, attention: Attention, binding: Binding, program: Program, settings: Settings, tuning: Tuning
     ) -> None:
-        self.attention, self.program, self.settings, self.thorough = attention, program, settings, thorough
-        # Only the guard can tell where an output that is kept in 16 bits will not do.
-        self.launcher = Launcher(attention, binding, compact=settings.guard != "off")
+        self.attention, self.program, self.settings, self.tuning = attention, program, settings, tuning
+        self.launcher = Launcher(attention, binding)
         self.mask = lowerings.mask_of(attention)
         self._blank, self._lock = site, threading.RLock()
         self._on_card = site.device.startswith("cuda")
@@ -61,14 +67,13 @@ class FusedSite:
         # Each is tried when the guard rejects the one before.
         library = settings.kernel == "auto" and not self.launcher.binding.wide_output
         self._rungs: list[dict[str, Any]] = [{"library": True}] * library + [{"library": False}]
-        self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy")
+        self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy" and not self.attention.exact)
         self.kernels: lowerings.Kernels | None = self._next_kernels()
         self._failure = ""  # why the kernel before this one was given up
         self._stale = False  # whether pending backwards were saved for by a kernel since given up
-        self._compact = True  # whether the backward makes do with an output that was kept in 16 bits
 
     def _next_kernels(self) -> lowerings.Kernels | None:
-        return lowerings.Kernels(self.attention, thorough=self.thorough, **self._rungs.pop(0)) if self._rungs else None
+        return lowerings.Kernels(self.attention, **asdict(self.tuning), **self._rungs.pop(0)) if self._rungs else None
 
     def _enter(self) -> None:
         if self._epoch != registry.epoch():
@@ -122,7 +127,7 @@ class FusedSite:
 
     @property
     def _saves_again(self) -> bool:
-        return self._stale or self._fell_back or not self._compact
+        return self._stale or self._fell_back
 
     def backward(
         self,
@@ -158,7 +163,7 @@ class FusedSite:
             donate = donate and not self.schedule.backward_is_wanted(kernels.choice(call.inputs))
             try:
                 if self._saves_again:
-                    saved = launcher.save_again(kernels, call, self._compact)
+                    saved = launcher.save_again(kernels, call)
                 results = launcher.backward(kernels, call, saved, grads, donate)
             except KernelBuildError as error:
                 self._give_up(error)
@@ -167,12 +172,12 @@ class FusedSite:
             if self._is_captured() or not self.schedule.backward_is_due(choice):
                 return results
             if donate:  # the launch brought in a new kernel, and a check reads `saved`
-                donate, saved = False, launcher.save_again(kernels, call, self._compact)
+                donate, saved = False, launcher.save_again(kernels, call)
             again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
             comparisons = partial(
                 compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again
             )
-            if (verdict := self._check(kernels, call, comparisons, is_compact(saved))) is not False:
+            if (verdict := self._check(kernels, call, comparisons)) is not False:
                 self.schedule.backward_checked(choice, told=bool(verdict))
                 if verdict:
                     verdicts.note(self.site, _UNCHECKED_GRADIENTS, holds=False)
@@ -181,7 +186,8 @@ class FusedSite:
         return [new.copy_(grad) for new, grad in zip(launcher.new_gradients(call).values(), eager, strict=True)]
 
     def _original(self, call: Call) -> replay.Original:
-        return replay.Original(self.program, call.geometry, call.leaves, self.attention.dropout, call.inputs.seed)
+        dropout, seed = self.attention.dropout, call.inputs.seed
+        return replay.Original(self.program, call.geometry, call.leaves, dropout, seed, self.attention.reads_masked)
 
     def _first_call(self) -> None:
         settings = self.settings
@@ -199,16 +205,9 @@ class FusedSite:
         return bool(captured)
 
     def _check(
-        self,
-        kernels: lowerings.Kernels,
-        call: Call,
-        comparisons: Callable[..., Iterable[Comparison]],
-        compact: bool = False,
+        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[..., Iterable[Comparison]]
     ) -> bool | None:
-        """None if this call could not tell. After False, `self.kernels` is what to try next.
-
-        `compact` says that the results come from an output that was kept in 16 bits.
-        """
+        """None if this call could not tell. After False, `self.kernels` is what to try next."""
         # A check is not the model's work, and torch runs a graph's first call under a slow dispatch mode.
         with self._lock, _disable_current_modes():
             site = self.site
@@ -233,11 +232,7 @@ class FusedSite:
                 return None
             verdicts.record(site, checks)
             worst = max(checks, key=Check.severity)
-            # A coarse copy of the output can explain an error, but not a NaN.
-            if not worst.passed and compact and not kernels.uses_library and worst.measure != "non-finite":
-                self._compact = False
-                verdicts.note(site, f"The backward computes the output again, in float32: {verdicts.explain(worst)}.")
-            elif not worst.passed and kernels is self.kernels:
+            if not worst.passed and kernels is self.kernels:
                 self._step_down(kernels, verdicts.explain(worst))
             elif worst.passed and site.status == "fused":
                 site.reason = f"within tolerance ({self.settings.guard})"

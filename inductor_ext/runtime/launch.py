@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,8 +47,8 @@ def _input_pairs(call: Call) -> list[Pair]:
 class Launcher:
     """The forward's results are the output, the statistics if the site returns them, then what the backward needs."""
 
-    def __init__(self, attention: Attention, binding: Binding, compact: bool = False) -> None:
-        self.attention, self.binding, self.compact = attention, binding, compact and not binding.wide_output
+    def __init__(self, attention: Attention, binding: Binding) -> None:
+        self.attention, self.binding = attention, binding
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
         used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.captured)}
@@ -61,17 +61,14 @@ class Launcher:
         found: Geometry = self._plan(tuple(sizes))[0]
         return found
 
-    def result_layouts(self, sizes: Sequence[Any], compact: bool = True) -> list[Layout]:
+    def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
         dtype = torch.float32 if binding.wide_output else self.attention.value.dtype
         layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
         layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
         if self.attention.needs_grad:
-            queries, keys = resolve((binding.queries, binding.keys), sizes)
-            batch, compact = resolve(binding.batch, sizes), compact and self.compact
-            layouts += [
-                _contiguous(*each) for each in lowerings.saved_shapes(self.attention, batch, queries, keys, compact)
-            ]
+            *batch, queries = resolve((*binding.batch, binding.queries), sizes)
+            layouts += [_contiguous(*each) for each in lowerings.saved_shapes(self.attention, batch, queries)]
         return layouts
 
     def gradient_layouts(self, shapes: Sequence[Sequence[Any]], types: Sequence[torch.dtype]) -> dict[int, Layout]:
@@ -118,10 +115,9 @@ class Launcher:
             out.copy_(outputs.saved[0])
         return results, row_max
 
-    def save_again(self, kernels: lowerings.Kernels, call: Call, compact: bool) -> list[Tensor]:
+    def save_again(self, kernels: lowerings.Kernels, call: Call) -> list[Tensor]:
         """What the backward needs, from a new forward."""
-        layouts = self.result_layouts(call.geometry.values, compact)
-        return self.forward(kernels, replace(call, layouts=layouts))[0][self.visible :]
+        return self.forward(kernels, call)[0][self.visible :]
 
     def _gradients(
         self, call: Call, grads: Sequence[Tensor], totals: dict[int, Tensor]

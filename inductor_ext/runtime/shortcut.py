@@ -9,8 +9,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from inductor_ext.lowerings.kernels import generation
-from inductor_ext.lowerings.plans import Plans
+from inductor_ext.lowerings.plans import Plans, generation
 from inductor_ext.lowerings.steps import Job, Place, Replay, allocator
 
 # A tensor that kernels are given, and the op's argument or result that it is a view of.

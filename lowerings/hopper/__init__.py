@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from inductor_ext.lowerings.hopper import launch
-from inductor_ext.lowerings.hopper.backward import backward_configs, backward_width, build_backward, first_columns
+from inductor_ext.lowerings.hopper.backward import backward_configs, backward_width, build_backward
 from inductor_ext.lowerings.hopper.eligibility import why_not_backward, why_not_forward
 from inductor_ext.lowerings.hopper.forward import build_forward, forward_configs
 from inductor_ext.lowerings.hopper.keys import build_keys
@@ -25,9 +25,8 @@ def backward_candidates(call: Call) -> list[Candidate]:
         return []
     if backward_width(call) > 128:
         return [Candidate("hopper 64x64 keys", partial(build_keys, call), keys_only=True)]
-    columns = first_columns(call) if "DQ" in call.tensors else 0
     return [
-        Candidate(config.name, partial(build_backward, call, config), columns, config.pair_slot)
+        Candidate(config.name, partial(build_backward, call, config), "DQ" in call.tensors, config.pair_slot)
         for config in backward_configs(call)
     ]
 

@@ -10,7 +10,7 @@ from inductor_ext.lowerings import launch
 from inductor_ext.lowerings.hopper.fetch import captured_tiles
 from inductor_ext.lowerings.hopper.kernel import Stages
 from inductor_ext.lowerings.hopper.over_keys import OverKeys, narrowing
-from inductor_ext.lowerings.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width, strides_of
+from inductor_ext.lowerings.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.problem import Call, Run, sum_stride
 
 KEYS = 128  # of a work item
@@ -31,11 +31,6 @@ class BackwardConfig:
 def backward_width(call: Call) -> int:
     attention = call.recipe.attention
     return padded_width(max(attention.query.width, attention.value.width))
-
-
-def first_columns(call: Call) -> int:
-    """The columns of dQ's float32 sum that lie in DQ32. The others fit into the memory of dQ's own rows."""
-    return min(backward_width(call) // 2, call.recipe.attention.query.width)
 
 
 def _pair_tiles(call: Call, slot: int) -> Tiles | None:
@@ -80,22 +75,15 @@ class BackwardKernel(OverKeys):
         self.exchange = Block(call.tensors["Q"].dtype, (KEYS, self.step), 64)
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in call.tensors:
-            self._describe_sums(Block(torch.float32, (64, width // 2), width // 2))
+            half, stride = Block(torch.float32, (64, width // 2), width // 2), sum_stride(call)
+            shape = (call.positions, call.queries, call.recipe.attention.query.width)
+            self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (call.queries * stride, stride, 1))
         self.pair_slot = config.pair_slot
         if self.pair_slot is not None and (pairs := _pair_tiles(call, self.pair_slot)):
             self.tiles["PAIRS32"] = pairs
         self.fit(("item", "fetch", "step", "step", "fetch") if width <= 64 else ("step", "fetch"))
         for name in self.divide_work():
             self.tiles[name] = operand_tiles(name, call.tensors[name], 64, width)
-
-    def _describe_sums(self, half: Block) -> None:
-        call, gradient, columns = self.call, self.call.tensors["DQ"], first_columns(self.call)
-        shape, stride = (call.positions, call.queries, columns), sum_stride(call, columns)
-        self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (call.queries * stride, stride, 1))
-        if rest := gradient.shape[-1] - columns:
-            strides = [step // 2 for step in strides_of(gradient)[:-1]]
-            axes = self.tiles["Q"].axes
-            self.tiles["DQ"] = make_tiles("DQ", "DQ", half, (*gradient.shape[:-1], rest), (*strides, 1), axes)
 
     def shared_bytes(self, stages: Stages) -> int:
         pairs = self.tiles["PAIRS32"].bytes if "PAIRS32" in self.tiles else 0
@@ -105,6 +93,5 @@ class BackwardKernel(OverKeys):
 def build_backward(call: Call, config: BackwardConfig) -> Run:
     steps = BackwardKernel(call, config).steps()
     if "DQ" in call.tensors:
-        first = first_columns(call)
-        steps.append(narrowing(call, "DQ", first, sum_stride(call, first), call.queries, call.recipe.score_scale))
+        steps.append(narrowing(call, "DQ", sum_stride(call), call.queries, call.recipe.score_scale))
     return launch.chain(steps)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from inductor_ext.ir import PROB
 from inductor_ext.lowerings import kept, launch
-from inductor_ext.lowerings.hopper.kernel import Kernel, Stages
+from inductor_ext.lowerings.hopper.kernel import Kernel, Stages, scratch
 from inductor_ext.lowerings.hopper.tiles import operand_tiles, padded_width
 from inductor_ext.lowerings.problem import Call, Run, ceil_div, record_size, records
 from inductor_ext.lowerings.steps import Scratch
@@ -46,7 +48,6 @@ def forward_configs(call: Call) -> list[ForwardConfig]:
 
 class ForwardKernel(Kernel):
     direction, outer = "forward", "i"
-    compaction = kept.print_compaction("gl")
 
     def __init__(self, call: Call, config: ForwardConfig) -> None:
         mask = call.recipe.mask
@@ -64,11 +65,16 @@ class ForwardKernel(Kernel):
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
-        for name in ("OUT", "KEPT") if "UNIT" in tensors else ("OUT",):
-            if value_width <= 128:  # both pass through one buffer
-                self.tiles[name] = operand_tiles(name, tensors[name], 64, value_width)
-            else:
-                self.store_directly(name)
+        if value_width <= 128:
+            self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
+        else:
+            self.store_directly("OUT")
+        # A narrow float32 output has a buffer of its own, and a wider one goes through OUT's in two halves.
+        self.kept_apart = "KEPT" in tensors and value_width <= 64
+        if "KEPT" in tensors and value_width <= 128:
+            self.tiles["KEPT"] = operand_tiles("KEPT", tensors["KEPT"], 64, min(value_width, 64))
+        if call.spreads:
+            self.pointers["TAINT"], self.scalars["PROBES"] = scratch(torch.float32), call.probes
         by_row = (name for name in (*kept.NAMES, "LSE", "TOP") if name in tensors and name not in self.tiles)
         self.pointers.update({name: tensors[name] for name in by_row})
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
@@ -79,17 +85,15 @@ class ForwardKernel(Kernel):
 
     @property
     def rounding(self) -> str | None:
-        """PTX that rounds probabilities before they are summed, so that the weights behind KEPT add up to 1.
-
-        Otherwise an offset that the values share spoils the backward's delta.
-        """
+        """PTX that rounds probabilities for both their sum and their product, where they are the weights."""
         attention = self.recipe.attention
-        is_plain = self.recipe.weight == PROB and not (attention.dropout or attention.returns_lse)
-        return ROUND_PAIR[attention.value.dtype] if is_plain and "KEPT" in self.call.tensors else None
+        is_plain = self.recipe.weight == PROB and not attention.dropout
+        return ROUND_PAIR[attention.value.dtype] if is_plain and self.recipe.rounds_weights else None
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
-        return self.groups * (stages.item * size["Q"] + size.get("OUT", 0)) + stages.step * (size["K"] + size["V"])
+        staged = size.get("OUT", 0) + (size["KEPT"] if self.kept_apart else 0)
+        return self.groups * (stages.item * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
 
     def partial_conditions(self, n: object) -> list[str]:
         if self.listed:
@@ -99,7 +103,7 @@ class ForwardKernel(Kernel):
 
 def build_forward(call: Call, config: ForwardConfig) -> Run:
     kernel = ForwardKernel(call, config)
-    if not kernel.balanced:
+    if not kernel.balanced or call.probes:  # the search of unread keys zeroes the counter
         return kernel.launcher()
     counter, target = {"NEXT": [1]}, launch.Target(call.device, call.card, call.wide)
     # It is not read where each program has at most one item.

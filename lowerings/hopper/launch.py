@@ -12,9 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -24,6 +22,7 @@ from inductor_ext.lowerings import source
 from inductor_ext.lowerings.audit import audit
 from inductor_ext.lowerings.hopper.tiles import ALIGNMENT, Tiles
 from inductor_ext.lowerings.launch import ELEMENTS, starter
+from inductor_ext.lowerings.negation import compile_safely
 from inductor_ext.lowerings.steps import Launch
 
 
@@ -86,7 +85,7 @@ def compiled(
     attributes = {(number,): [["tt.divisibility", 16]] for number in aligned}
     settings = {"enable_fp_fusion": True, **dict(options)}
     signature = dict(zip(function.arg_names, types, strict=True))
-    kernel = triton.compile(GluonASTSource(function, signature, {}, attributes), GPUTarget("cuda", 90, 32), settings)
+    kernel = compile_safely(GluonASTSource(function, signature, {}, attributes), 90, settings)
     if idle_barriers(kernel.asm["ttgir"]):
         raise KernelBuildError(f"{entry} sets up a barrier that it does not use")
     audit(kernel)

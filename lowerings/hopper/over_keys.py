@@ -73,16 +73,16 @@ class OverKeys(Kernel):
         if not widths:
             return [self.launcher()]
         shapes = {f"{name}32": (*call.tensors["K"].shape[:-2], length, width) for name, width in widths.items()}
-        rounding = [narrowing(call, x, call.tensors[x].shape[-1], width, length, 1.0) for x, width in widths.items()]
+        rounding = [narrowing(call, x, width, length, 1.0) for x, width in widths.items()]
         return [launch.zeroed(shapes, launch.Target(call.device, call.card, call.wide)), self.launcher(), *rounding]
 
 
-def narrowing(call: Call, name: str, first: int, stride: int, length: int, scale: float) -> Run:
-    """Rounds a gradient from its float32 sum, of which `first` columns lie apart, in `length` rows for each matrix."""
+def narrowing(call: Call, name: str, stride: int, length: int, scale: float) -> Run:
+    """Rounds a gradient from its float32 sum, which has `length` rows of this stride for each matrix."""
     *batch, _, width = shape = call.tensors[name].shape
-    columns = 1 << (first - 1).bit_length()
-    rows = min(128, 2048 // columns)
-    sizes = {"rows": rows, "columns": columns, "first": first, "width": width, "stride": stride}
+    columns = 1 << (width - 1).bit_length()
+    rows = min(128, 4096 // columns)
+    sizes = {"rows": rows, "columns": columns, "width": width, "stride": stride}
     kernel = launch.Kernel("hopper_narrow", render("narrow", name=name, rank=len(batch), scale=scale, **sizes))
     scalars = {**call.scalars, **{f"{name}_n{dim}": size for dim, size in enumerate(shape)}, "LENGTH": length}
     programs = math.prod(batch) * ceil_div(shape[-2], rows)

@@ -10,7 +10,20 @@ import inductor_ext
 from inductor_ext import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.ir.expr import apply
 from inductor_ext.runtime.launch import Launcher
-from tests.attention import DEVICE, assert_agrees, biased, compiled, evaluate, grid, plain, qkv, rand, sites, statuses
+from tests.attention import (
+    DEVICE,
+    assert_agrees,
+    assert_fused,
+    biased,
+    compiled,
+    evaluate,
+    grid,
+    plain,
+    qkv,
+    rand,
+    sites,
+    statuses,
+)
 
 BF16 = torch.bfloat16
 WRONG_SCALE = (r"(?m)^(\s*s = )(.*)$", r"\1(\2) * 1.05")
@@ -155,18 +168,6 @@ def test_a_more_exact_kernel_is_tried_first():
     assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
 
 
-def test_a_kept_output_that_is_too_coarse_is_computed_again(plant):
-    plant(r"(?m)^( *multiples = multiples.*)$", r"\1 & -256")
-    args = rand(1, 1, 128, 64, dtype=BF16, std=0.5), *(rand(1, 1, 128, 64, dtype=BF16, mean=8) for _ in range(2))
-    fn = compiled(plain, kernel="template")
-    for _ in range(4):
-        got = evaluate(fn, args)
-    assert statuses() == ["fused"] and [note[:38] for note in sites()[0].notes] == [
-        "The backward computes the output again"
-    ]
-    assert_agrees(got, evaluate(plain, args), evaluate(plain, args, wide=True))
-
-
 @pytest.mark.parametrize("guard", ["accuracy", "off"])
 def test_one_value_channel_far_above_the_others(guard):
     scale = torch.tensor([4096.0] + [1.0] * 15, device=DEVICE, dtype=BF16)
@@ -176,7 +177,7 @@ def test_one_value_channel_far_above_the_others(guard):
 
     args = qkv(1, 2, 64, 16, dtype=BF16)
     got = evaluate(compiled(fn, kernel="template", guard=guard), args)
-    assert statuses() == ["fused"]
+    assert_fused()
     assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
 
 
@@ -198,14 +199,22 @@ def two_layers_with_one_mask(q, k, v, keep):
     return q
 
 
-@pytest.mark.parametrize("kernel", ["block_map_states", "block_map_lists", "operand_norms", "backward_keys"])
-def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel):
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        ("block_map_states", "fused"),
+        ("block_map_lists", "fused"),
+        ("operand_norms", "declined"),
+        ("backward_keys", "declined"),
+    ],
+)
+def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel, status):
     plant(r"import triton\n", "import no_such_compiler\n", only=kernel)
     keep = (torch.arange(20, device=DEVICE) < 15).float()
     fn, args = compiled(two_layers_with_one_mask), (*qkv(1, 2, 20, 16), keep)
     with pytest.warns(inductor_ext.InductorExtWarning, match="no_such_compiler"):
         results = [evaluate(fn, args) for _ in range(3)]
-    assert statuses() == ["declined"] * 2
+    assert statuses() == [status] * 2
     for got in results:
         assert_agrees(got, *(evaluate(two_layers_with_one_mask, args, wide) for wide in (False, True)))
 

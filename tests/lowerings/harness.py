@@ -103,7 +103,7 @@ class Site:
         attention, rows = self.describe(), (*self.batch, self.lengths[0])
         outputs = Outputs(self.value.new_full((*rows, self.value.shape[-1]), math.nan))
         if attention.needs_grad:
-            shapes = lowerings.saved_shapes(attention, self.batch, *self.lengths, compact=True)
+            shapes = lowerings.saved_shapes(attention, self.batch, self.lengths[0])
             outputs.saved = [self.value.new_full(shape, math.nan).to(dtype) for shape, dtype in shapes]
         if attention.returns_lse:
             outputs.lse, outputs.row_max = (self.value.new_full(rows, math.nan, dtype=FP32) for _ in range(2))

@@ -7,6 +7,7 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import backward, block_map, forward, launch, problem
+from inductor_ext.lowerings.direct_map import DirectMap
 from inductor_ext.lowerings.planner import Planner
 from inductor_ext.lowerings.recipe import recipe_of
 from tests.lowerings.harness import BF16, FP16, FP32, Site
@@ -32,8 +33,9 @@ def compile_site(site, capability, repairs=False):
     inputs.seed = torch.zeros(1, dtype=torch.int64) if attention.dropout else None
     if mask := recipe.mask:
         inputs.block_map = torch.empty(lowerings.block_map_size(mask, site.batch, *site.lengths), dtype=torch.int32)
-        read = {"MAP": inputs.block_map, **{f"T{n}": site.captured[slot] for n, slot in enumerate(mask.slots)}}
-        block_map.plan(mask, read, site.params, site.batch, *site.lengths, problem.CARDS[capability])
+        read = {f"T{n}": site.captured[slot] for n, slot in enumerate(mask.slots)}
+        direct = DirectMap(mask, list(read.values()), site.params, site.batch, *site.lengths)
+        block_map.plan(direct, {"MAP": inputs.block_map, **read}, problem.CARDS[capability])
     outputs = site.outputs()
     call = problem.forward_call(recipe, inputs, outputs, capability)
     names = [planner.forward(call).name]
@@ -43,7 +45,7 @@ def compile_site(site, capability, repairs=False):
         call = problem.backward_call(recipe, inputs, outputs.saved, site.gradients(), capability)
         names.append(planner.backward(call).name)
         if repairs:
-            backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulator=32)).build()
+            backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulates=True)).build()
     return names
 
 

@@ -205,7 +205,7 @@ def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, mon
         whole = launch.chain([backward.pass_candidates(call, part)[0][0].build() for part in ("queries", "keys")])
 
         def run(tensors):
-            assert not (tensors["DQ32"][..., :8].any() or tensors["DQ"].any())
+            assert not tensors["DQ32"].any()
             own = {name: torch.empty_like(x) for name, x in tensors.items() if name == "ROWS" or name[0] == "G"}
             whole({**tensors, **own, "DO": tensors["DO"] * (tensors["SUM"] > 0)[..., None]})
 
@@ -213,7 +213,7 @@ def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, mon
 
     def family(call, function):
         build = fast_forward if function == "forward_candidates" else fast_backward
-        return [Candidate("fast", lambda: build(call), accumulator=8)]
+        return [Candidate("fast", lambda: build(call), accumulates=True)]
 
     monkeypatch.setattr(planner, "_hopper", family)
     check(VARIANTS[name](Site.random(device, batch=(2, 2), queries=40, kv_batch=(2, 1))), only="fast")

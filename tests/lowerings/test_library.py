@@ -72,3 +72,16 @@ def test_a_backward_gets_the_delta_of_the_unrounded_output(device, with_library)
     site.query.detach().mul_(0.5), site.key.detach().add_(8), site.value.detach().add_(8)
     truth = plain(site, exact=True)["query"]
     assert error(fused(site, with_library(site))["query"], truth) < 2 * error(fused(site)["query"], truth)
+
+
+def test_a_gradient_in_one_channel_gets_the_true_delta_too(device, with_library):
+    """No made-up output can give it, so such rows are left to the repair."""
+    site = Site.random(device, (1, 1), queries=128, keys=256, width=64, dtype=BF16)
+    site.query.detach().mul_(0.5), site.key.detach().add_(8), site.value.detach().add_(8)
+    grad, _ = site.cotangents()
+    grad[..., 40:100, 1:] = 0
+    site.cotangents = lambda: (grad, None)
+    truth, got, ours = plain(site, exact=True), fused(site, with_library(site)), fused(site)
+    for name in ("query", "key", "value"):
+        errors = (error(each[name][..., 40:100, :], truth[name][..., 40:100, :]) for each in (got, ours))
+        assert next(errors) < 2 * next(errors)

@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
 import inductor_ext
-from tests.attention import DEVICE, assert_fused, check, compiled, grid, qkv, rand, sites, without_codegen
+from tests import attention
+from tests.attention import DEVICE, assert_fused, compiled, grid, qkv, rand, sites, without_codegen
 
 pytestmark = pytest.mark.core
 
@@ -17,11 +18,14 @@ B, H, T, D = 2, 4, 20, 16
 
 
 @pytest.fixture(autouse=True)
-def plain_references(monkeypatch):
+def flex_on_any_device(monkeypatch):
     # Stock flex has no backward on the CPU, and says so before any backend is asked.
     monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
+
+
+def check(fn, *args, reference=None, **options):
+    """Holds a site to SDPA's most exact backend, without asking that of the site itself."""
+    return attention.check(fn, *args, reference=sdpa_kernel(SDPBackend.MATH)(reference or fn), **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

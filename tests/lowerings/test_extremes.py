@@ -1,0 +1,130 @@
+"""Values on which a fused kernel can go wrong where eager does not, in every family of kernels."""
+
+import math
+
+import pytest
+import torch
+
+from inductor_ext.ir import PROB
+from inductor_ext.lowerings import Kernels
+from tests.lowerings.harness import BF16, FP16, FP32, Site, check, error, fused, op, plain
+from tests.lowerings.variants import VARIANTS
+
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+FAMILIES = ["triton", "hopper"] if IS_HOPPER else ["triton"]
+LIBRARIES = ["cudnn", "flash"] if torch.cuda.is_available() else []
+families = pytest.mark.parametrize("only", FAMILIES)
+
+
+def norm_error(got, want):
+    return ((got.double() - want).norm() / want.norm()).item()
+
+
+@families
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_one_large_value_channel_without_a_gradient(device, only, dtype):
+    site = Site.random(device, batch=(1,), queries=64, keys=128, width=32, dtype=dtype)
+    grad, _ = site.cotangents()
+    site.value.detach()[..., 0], grad[..., 0] = 3000, 0
+    site.cotangents = lambda: (grad, None)
+    got, want, eager = fused(site, only=only), plain(site, exact=True), plain(site, exact=False)
+    for name in ("query", "key"):
+        assert norm_error(got[name], want[name]) <= norm_error(eager[name], want[name])
+
+
+@families
+@pytest.mark.parametrize(
+    "options", [{"returns_lse": True}, {"dropout": 0.01}, {"weight": op.mul(PROB, 0.7)}], ids=lambda each: [*each][0]
+)
+def test_an_offset_of_the_values_stays_out_of_delta(device, only, options):
+    """It would reach dQ through an offset of the keys. Eager with a float32 softmax has no such leak."""
+    site = Site.random(device, batch=(1,), queries=64, keys=128, width=32, dtype=BF16)
+    site.query.detach().mul_(0.5), site.key.detach().add_(16), site.value.detach().add_(16)
+    site.options.update(options)
+    got, want, eager = fused(site, only=only), plain(site, exact=True), plain(site, exact=False)
+    assert norm_error(got["query"], want["query"]) <= 1.3 * norm_error(eager["query"], want["query"])
+    assert "lse" not in got or error(got["lse"], want["lse"]) < 1e-6
+
+
+def infinite_value(site):
+    site.value[..., 5, 3], site.value[..., 7, 4] = math.inf, -math.inf
+
+
+def infinitely_negative_key(site):
+    site.query.abs_().add_(0.1)
+    site.key[..., 5, 3] = -math.inf
+
+
+def huge_values(site):
+    site.query.div_(8)
+    site.value.abs_().add_(1).mul_(1e37)
+
+
+def largest_values(site):
+    site.query.div_(8)
+    site.value[..., 0, :] = torch.finfo(site.value.dtype).max
+
+
+@pytest.mark.parametrize(("dtype", "only"), [(FP32, "triton"), *((BF16, name) for name in FAMILIES + LIBRARIES)])
+@pytest.mark.parametrize("change", [infinite_value, infinitely_negative_key, huge_values, largest_values])
+def test_extreme_operands(device, dtype, only, change):
+    site = Site.random(device, batch=(1, 1), queries=128, width=32, dtype=dtype).frozen()
+    change(site)
+    check(site, only=only, library=True)
+
+
+@pytest.mark.parametrize(("dtype", "only"), [(FP32, "triton"), *((BF16, name) for name in FAMILIES)])
+@pytest.mark.parametrize("change", [infinitely_negative_key, huge_values])
+def test_gradients_of_extreme_operands(device, dtype, only, change):
+    site = Site.random(device, batch=(1,), queries=40, keys=128, width=16, dtype=dtype)
+    with torch.no_grad():
+        change(site)
+    grad = site.cotangents()[0] / 16
+    site.cotangents = lambda: (grad, None)
+    check(site, only=only)
+
+
+@families
+@pytest.mark.parametrize(
+    ("name", "queries", "operand"),
+    [
+        ("causal", 256, "value"),
+        ("causal", 40, "value"),  # no query sees the last keys
+        ("additive_causal", 256, "key"),
+        ("causal_buffer", 256, "value"),
+        ("soft_padding", 40, "value"),
+        ("dead_rows_as_zeros", 256, "value"),
+    ],
+)
+def test_a_nan_under_the_mask_reaches_every_row_as_in_eager(device, only, name, queries, operand):
+    site = VARIANTS[name](Site.random(device, batch=(2,), queries=queries, keys=256, dtype=BF16)).frozen()
+    site.tensors[operand][1, -1, 3] = math.nan
+    out = check(site, only=only)["out"]
+    assert out[0].isfinite().all() and out[1, :, 3].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("only", LIBRARIES)
+def test_a_nan_in_a_block_that_a_library_skips(device, only):
+    site = VARIANTS["causal"](Site.random(device, queries=512, width=64, dtype=BF16)).frozen()
+    site.value[0, 1, -1, 3] = math.nan
+    assert check(site, only=only, library=True)["out"][0, 1, :, 3].isnan().all()
+
+
+def test_decoding_does_not_read_the_unused_part_of_its_cache(device):
+    site = VARIANTS["soft_padding"](Site.random(device, batch=(1,), queries=2, keys=256, dtype=BF16)).frozen()
+    kernels = Kernels(site.describe(), library=False, thorough=False)
+    want = check(site, kernels=kernels)["out"]
+    site.value[:, 128:] = math.nan
+    assert torch.equal(fused(site, kernels)["out"], want)
+
+
+@families
+def test_hard_rows_leave_out_what_flex_leaves_out(device, only):
+    site = VARIANTS["causal"](Site.random(device, batch=(1,), queries=64, keys=256, dtype=BF16))
+    site.options["reads_masked"] = False
+    site.query.detach()[0, 9] *= 1e6
+    want = plain(site, exact=True)
+    site.key.detach()[:, 128:], site.value.detach()[:, 128:] = math.nan, math.inf
+    for name, got in fused(site, only=only).items():
+        assert got.isfinite().all() and error(got, want[name]) < 0.02, name
