@@ -24,7 +24,9 @@ _ONE, _ZERO, _HALF = const(1.0), const(0.0), const(0.5)
 def _hardtanh(x: Expr, min_val: Expr | None = None, max_val: Expr = _ONE) -> Expr:
     low = min_val or const(-1.0)
     # Unlike clamp, it passes no gradient at its limits.
-    return where(call("le", x, low), low, where(call("ge", x, max_val), max_val, x))
+    result = where(call("le", x, low), call("minimum", low, max_val), where(call("ge", x, max_val), max_val, x))
+    has_nan_limit = any(math.isnan(number(limit) or 0) for limit in (low, max_val))
+    return call("add", result, const(math.nan)) if has_nan_limit else result
 
 
 @rule(aten.relu)

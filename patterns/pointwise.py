@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, const, index, value_type
+from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, apply, const, index, value_type
 from inductor_ext.ir.ties import share_at_tie
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
 from inductor_ext.patterns.shadow import is_tensor, packet, value
@@ -128,6 +128,52 @@ def _masked_fill(x: Expr, mask: Expr, fill: Expr) -> Expr:
 def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     x = x if min is None else call("clamp_min", x, min)
     return x if max is None else call("clamp_max", x, max)
+
+
+def _clamp_by_numbers(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+    """A dynamic size is a number to torch, while the derivative takes all but constants for tensors."""
+    for op, inside, bound in (("clamp_min", "gt", min), ("clamp_max", "lt", max)):
+        if bound is not None:
+            is_mistaken = number(bound) is None and share_at_tie(op, True) == 0
+            x = call(op, _gated(x, call(inside, x, bound)) if is_mistaken else x, bound)
+    return x
+
+
+def _gated(x: Expr, passes: Expr) -> Expr:
+    """`x`, with a gradient only where `passes`."""
+    return x if number(x) is not None else where(passes, x, apply("detach", x))
+
+
+def _clamp_by_tensors(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+    """Torch has a formula of its own for two bounds. It is not that of two clamps where they meet, or at a NaN."""
+    x, splits_ties = convert(x, FLOAT), share_at_tie("clamp_min", False) == 0.5
+    if min is None or max is None:
+        if not splits_ties:
+            return _clamp(x, min, max)
+        x = x if min is None else call("maximum", x, min)
+        return x if max is None else call("minimum", x, max)
+    low, high = convert(min, FLOAT), convert(max, FLOAT)
+    below, above, crossed = call("lt", x, low), call("gt", x, high), call("gt", low, high)
+    if not splits_ties:
+        raised = call("clamp_min", x, _gated(low, call("lt", low, high)))
+        capped = call("minimum", apply("detach", raised), high)  # unlike a clamp, it passes a gradient at a NaN
+        return where(call("or", above, crossed), capped, call("clamp_max", raised, high))
+    ordered = call("and", call("le", low, high), call("eq", x, x))
+    floor = where(call("ne", high, high), high, low)  # beside a NaN, a tie is not split
+    raised = call("maximum", _gated(x, call("not", call("or", below, above))), _gated(floor, ordered))
+    apart = call("minimum", raised, _gated(high, call("or", ordered, crossed)))
+    return where(call("and", call("eq", low, high), call("le", x, low)), where(below, low, x), apart)
+
+
+# By overload, for results that need a gradient: it depends on whether the bounds are numbers or tensors.
+GRADIENT_RULES: dict[Any, Rule] = {
+    aten.clamp.default: _clamp_by_numbers,
+    aten.clamp_min.default: _clamp_by_numbers,
+    aten.clamp_max.default: lambda x, max: _clamp_by_numbers(x, None, max),
+    aten.clamp.Tensor: _clamp_by_tensors,
+    aten.clamp_min.Tensor: _clamp_by_tensors,
+    aten.clamp_max.Tensor: lambda x, max: _clamp_by_tensors(x, None, max),
+}
 
 
 def _ignoring_nan(name: str, extreme: str, wins: str, x: Expr, y: Expr) -> Expr:
@@ -257,7 +303,8 @@ def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
             return expr
         return expr if isinstance(arg, fx.Node) and value(arg).dtype == narrow else store(expr, narrow)
 
-    result = RULES[packet(node)](*map(prepared, node.args), **{k: prepared(v) for k, v in node.kwargs.items()})
+    function = (GRADIENT_RULES.get(node.target) if value(node).requires_grad else None) or RULES[packet(node)]
+    result = function(*map(prepared, node.args), **{k: prepared(v) for k, v in node.kwargs.items()})
     if result is None or packet(node) is aten._to_copy:
         return result
     return convert(result, value_type(value(node).dtype))

@@ -90,6 +90,18 @@ def test_functions_of_the_scores_and_a_learned_tensor(fn):
 
 
 @cases(
+    lambda s, low, high: s.clamp(low, high),
+    lambda s, low, high: s.clip(low, torch.zeros((), device=DEVICE)) + (s * 2).clamp_(high.new_zeros(()), high),
+)
+def test_learned_bounds_that_tie_meet_or_cross(fn):
+    bounds = torch.tensor([[-1, 0, 0.5, 0, 1], [0, 1, 0.5, 0, -1]], device=DEVICE)
+    q, k, v = qkv(1, 5, T, D)
+    q.detach()[:, :, 0] = 0  # so that scores are at a bound
+    low, high = (each.view(5, 1, 1).requires_grad_() for each in bounds)
+    check(lambda q, k, v, *bounds: fn(scores(q, k), *bounds).softmax(-1) @ v, q, k, v, low, high)
+
+
+@cases(
     lambda q, k, v: scores(q, k).exp() / scores(q, k).exp().sum(-1, keepdim=True) @ v,
     lambda q, k, v: scores(q, k).exp() @ v / scores(q, k).exp().sum(-1, keepdim=True),
 )
