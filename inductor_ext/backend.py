@@ -17,6 +17,7 @@ from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 from inductor_ext import registry, wrappers
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.preload import preloading
+from inductor_ext.partition import with_faithful_backward
 from inductor_ext.rewrite import Rewrite
 from inductor_ext.runtime import inductor  # noqa: F401  (registers the lowerings)
 from inductor_ext.runtime.fused import Tuning
@@ -55,6 +56,7 @@ def _compile(
     rewrite.run(rewritten)
     after = rewritten.print_readable(print_output=False) if observers else ""
     patches = shielded(patches)  # also without a declined site: the matcher does not see into every call
+    patches = with_faithful_backward(patches) if rewrite.sites else patches
 
     def publish() -> None:
         for site in rewrite.sites:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 from inductor_ext import lowerings, registry
 from inductor_ext.ir.geometry import resolve
@@ -14,6 +16,19 @@ from inductor_ext.runtime.launch import allocate
 
 _library = torch.library.Library("inductor_ext", "DEF")
 _ARGUMENTS = "str site, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_map"
+
+
+def _unobserved(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Selective checkpointing counts and caches the operations that it sees, and ours differ from call to call."""
+    active_modes = torch._C._len_torch_dispatch_stack
+
+    def call(*arguments: Any) -> Any:
+        if not active_modes():
+            return real(*arguments)
+        with _disable_current_modes():
+            return real(*arguments)
+
+    return call
 
 
 def _define(schema: str, real: Any, fake: Any) -> Any:
@@ -24,7 +39,7 @@ def _define(schema: str, real: Any, fake: Any) -> Any:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"inductor_ext::{name}", fake, lib=_library)
     op = getattr(torch.ops.inductor_ext, name).default
-    op.direct = real  # what Inductor's generated code calls, to spare the dispatcher's time
+    op.direct = _unobserved(real)  # what Inductor's generated code calls, to spare the dispatcher's time
     return op
 
 
@@ -70,14 +85,18 @@ block_map = _define(
     _fake_block_map,
 )
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
-# A copy that is neither dropped as needless nor made again in the backward, as `clone` is.
+# A copy that is not dropped as needless, as `clone` is.
 kept_copy = _define("kept_copy(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
 
 
 class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Any:
-        return kept_copy(tensor)
+        stored = tensor
+        for dim, stride in enumerate(tensor.stride()):
+            if statically_known_true(stride == 0):  # an expanded view is not copied at its full size
+                stored = stored.narrow(dim, 0, 1)
+        return kept_copy(stored).expand(tensor.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
