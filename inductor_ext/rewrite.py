@@ -18,6 +18,7 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.formula import formulas, type_name
 from inductor_ext.patterns import Decline, Described, Finding, Splicer, changing_leaves, find_sites, trace
+from inductor_ext.patterns.changing import keep_whole, mark_checkpoints, smaller_forms
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.shadow import Shadow, origin, value
 from inductor_ext.patterns.source import bodies, call_kind, locate, may_hold_attention, names_attention
@@ -41,7 +42,7 @@ class Rewrite:
         if not may_hold_attention(graph):
             return
         try:
-            found = [(shadow, find_sites(shadow)) for shadow in trace(graph)]
+            found = _find(graph)
         except Exception as error:
             found = []
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
@@ -114,6 +115,22 @@ class Rewrite:
         return sites
 
 
+def _find(graph: fx.GraphModule) -> list[tuple[Shadow, list[list[Finding]]]]:
+    """Sites that would copy more of an input than they need are matched again, up to its smallest form."""
+    mark_checkpoints(graph)
+    found = [(shadow, find_sites(shadow)) for shadow in trace(graph)]
+    stops = [
+        {name for group in groups for each in group if each.described for name in smaller_forms(shadow, each.described)}
+        for shadow, groups in found
+    ]
+    if not any(stops):
+        return found
+    shadows = trace(graph)  # matching has changed the first ones
+    for shadow, names in zip(shadows, stops, strict=True):
+        keep_whole(shadow, names)
+    return [(shadow, find_sites(shadow)) for shadow in shadows]
+
+
 def _unrounded(term: Described) -> tuple[Attention, Binding]:
     """Terms of a sum may cancel, so they are added before they are rounded.
 
@@ -127,9 +144,9 @@ def _unrounded(term: Described) -> tuple[Attention, Binding]:
 
 def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:
     tensors, sizes = splicer.arguments(described)
-    for number in sorted(changing_leaves(splicer.shadow, described)):
-        tensor = tensors[number]
-        tensors[number] = splicer.once((tensor, "snapshot"), partial(splicer.call, ops.snapshot, tensor))
+    for number, contents in changing_leaves(splicer.shadow, described).items():
+        copy = partial(splicer.call, ops.snapshot, tensors[number])
+        tensors[number] = splicer.once((contents, splicer.spread, "snapshot"), copy)
     binding, device, seed, blocks = described.binding, value(described.result).device, None, None
     if described.dropout is not None:
         seed = splicer.once((described.dropout, "seed"), lambda: _draw_seed(splicer, device))

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.attention import DEVICE, assert_fused, biased, cases, compiled, plain, qkv, rand, scores
 
@@ -65,3 +66,74 @@ def test_a_dense_bias_that_changes_before_the_backward_is_an_error():
     fn = compiled(lambda q, k, v, state: biased(q, k, v, state["bias"]))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         gradients(fn, lambda state: state["bias"].neg_())
+
+
+def sdpa(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def filled(q, k, v, hidden):
+    return scores(q, k).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+def by_math(q, k, v, mask):
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa(q, k, v, mask)
+
+
+def saved_bytes(out):
+    """The size in memory of each square tensor that the backward reads."""
+    square = (each for each in out.grad_fn.saved_tensors if each.shape[-2:] in ((T, T), (4 * T, 4 * T)))
+    return list({each.data_ptr(): each.untyped_storage().nbytes() for each in square}.values())
+
+
+# The attention, the buffer's shape and type, and the bytes that may be kept of it for two layers.
+REFILLED = {
+    "boolean": (sdpa, (T, T), torch.bool, T * T),
+    "slice": (lambda q, k, v, m: sdpa(q, k, v, m[:T, :T]), (4 * T, 4 * T), torch.bool, T * T),
+    "compared": (lambda q, k, v, m: filled(q, k, v, m == 0), (H, T, T), torch.float32, H * T * T),
+    "scaled": (lambda q, k, v, m: biased(q, k, v, (1 - m) * -1e9), (T, T), torch.float32, 4 * T * T),
+    "math_backend": (by_math, (T, T), torch.float32, 4 * T * T),
+    "scaled_keys": (lambda q, k, v, m: plain(q, m * 2, v) * k, (1, H, T, D), torch.float32, 0),
+}
+
+
+def compare_after_a_refill(attend, shape, dtype, view=lambda buffer: buffer):
+    """Returns what two layers saved of the buffer."""
+
+    def layers(q, k, v, mask):
+        return attend(attend(q, k, v, mask), k, v, mask)
+
+    masks = torch.rand(2, *shape, device=DEVICE) < 0.6
+    masks[..., 0] = True
+    args, buffer = qkv(1, H, T, D), masks[0].to(dtype, copy=True)
+    got, want = (fn(*args, view(buffer)) for fn in (compiled(layers, guard="off"), layers))
+    saved = saved_bytes(got)
+    buffer.copy_(masks[1])
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), args) for out in (got, want)), atol=1e-4, rtol=1e-4)
+    assert_fused(2)
+    return saved
+
+
+@pytest.mark.parametrize("name", REFILLED)
+def test_a_buffer_that_is_refilled_before_the_backward(quick, name):
+    *case, size = REFILLED[name]
+    assert sum(compare_after_a_refill(*case)) == size
+
+
+def test_an_expanded_input_is_copied_at_its_stored_size():
+    assert compare_after_a_refill(sdpa, (T, T), torch.bool, lambda buffer: buffer.expand(1, H, T, T)) == [T * T]
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [(lambda q, k, v, m: filled(q, k, v, ~m), torch.bool), (lambda q, k, v, m: filled(q, k, v, m == 0), torch.float32)],
+    ids=["negated", "tril"],
+)
+def test_a_mask_that_is_not_worth_a_copy_is_an_error_when_refilled(quick, fn, dtype):
+    mask = torch.ones(T, T, dtype=dtype, device=DEVICE).tril()
+    out = compiled(fn, guard="off")(*qkv(1, 1, T, D), mask)
+    mask.fill_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    assert_fused()
