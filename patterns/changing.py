@@ -108,11 +108,7 @@ class _Inputs:
         if self.library or number in self.operands or any(value(node).dtype != torch.bool for node in entries):
             return True
         # Stock Inductor makes a boolean mask again from its input, unless that is twice as large and costs memory.
-        if _is_static(source) or _bytes(source) < 2 * _bytes(self.smallest_form(leaf)):
-            return False
-        # One float matrix for the whole batch is as a rule a constant `tril`, for which each step would pay.
-        rows_and_columns = math.prod(map(typical, value(source).shape[-2:]))
-        return not (value(source).dtype.is_floating_point and _elements(source) <= rows_and_columns)
+        return not _is_static(source) and _bytes(source) >= 2 * _bytes(self.smallest_form(leaf))
 
     def _users(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if user in self.site.bypassed or user in self.chain]

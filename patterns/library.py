@@ -128,7 +128,8 @@ def sdpa(
             rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
             scores = scores.masked_fill(columns > rows[:, None], -math.inf)
         if attn_mask is not None:
-            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+            # A boolean mask is added too, so that a NaN among the scores stays.
+            scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
         weights = dropout(
             recorder, _softmax(recorder, scores, "sdpa", query.dtype, reads_masked=not is_causal), dropout_p
         )

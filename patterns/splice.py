@@ -101,9 +101,9 @@ class Splicer:
         return self._made[key]
 
     def arguments(self, site: Described) -> tuple[list[fx.Node], list[fx.Node]]:
-        """The op's tensors and integers. Calls made from now on go where the site's result was."""
-        self._before = origin(site.result)
-        self.spread = sharded.spread_of(self._before)
+        """The op's tensors and integers. Calls made from now on go where the first of the site's results was."""
+        self._before = min(map(origin, (site.result, *site.statistics)))
+        self.spread = sharded.spread_of(origin(site.result))
         device = value(site.result).device
         return [self._leaf(node, dtype, device) for node, dtype in site.leaves], [self._size(s) for s in site.sizes]
 

@@ -102,7 +102,7 @@ class Shaken(Exact):
         return _instead(x, t, lambda grad: grad * (1 - t * t))
 
     def logits(self, s):
-        dice, rounding, terms, size = self.dice, self.rounding, self.terms, _size(s)
+        dice, rounding, terms, is_half, size = self.dice, self.rounding, self.terms, self.is_half, _size(s)
         p = s.detach().softmax(-1).nan_to_num(0.0)
 
         def shake(grad):
@@ -110,7 +110,9 @@ class Shaken(Exact):
             pairs = terms.pop() if terms else torch.zeros_like(grad)
             pairs = F.pad(pairs, (0, grad.shape[-1] - pairs.shape[-1]))
             delta = pairs.sum(-1, keepdim=True) * dice.normal(*grad.shape[:-1], 1)
-            error = 2 * EPS32 * (pairs * dice.normal(*grad.shape) + p * delta)
+            # Tensor cores truncate as they add: the output behind delta loses about half a bit with each 16 keys.
+            drift = grad.shape[-1] / 64 if is_half else 0
+            error = EPS32 * (2 * pairs * dice.normal(*grad.shape) + (2 + drift) * p * delta)
             return grad + error + rounding * grad * dice.normal(*grad.shape)
 
         last_bit = EPS32 * size.masked_fill(size > 1e8, 0)  # an absorbed score is exact

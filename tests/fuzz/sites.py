@@ -123,7 +123,9 @@ class _Writer:
         if fill != "-math.inf":
             forms.append(f"s + (1.0 - keep.to({dtype})) * {fill}")
         text = rng.choice(forms)
-        self.both(f"s = {text}", f"s = ref.absorbed({text}, {dtype})")
+        exact = f"ref.absorbed({text}, {dtype})"
+        # A fill replaces the score, and so swallows none.
+        self.both(f"s = {text}", f"s = {exact}" if text.startswith("s + ") else f"s = torch.where(keep, s, {exact})")
 
     def softmax(self):
         site, rng, terms, scale = self.site, self.rng, self.terms, self.scale

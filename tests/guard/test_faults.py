@@ -54,7 +54,7 @@ def test_bfloat16_accumulation(plant):
 
 
 def test_dropped_tile(plant):
-    plant(r"(?m)^(\s*)(p = tl.exp2\(x .* - m_new.*)$", r"\1\2\n\1p = tl.where((j0 == 128) & (i0 == 128), 0.0, p)")
+    plant(r"(?m)^(\s*)(p = tl.exp2\(.*m_new.*)$", r"\1\2\n\1p = tl.where((j0 == 128) & (i0 == 128), 0.0, p)")
     assert_rejected(plain, qkv(1, 2, 300, 16, dtype=BF16), "output")
 
 

@@ -122,5 +122,5 @@ def test_a_step_needs_little_more_memory_than_its_results():
         before = torch.cuda.memory_allocated()
         torch.autograd.grad(run(*args), args, grad)
     assert_fused()
-    # The output, its kept copy, three gradients, and a few numbers for each row.
-    assert torch.cuda.max_memory_allocated() - before < 5.2 * grad.nbytes
+    # The output, its float32 copy, three gradients, and a few numbers for each row.
+    assert torch.cuda.max_memory_allocated() - before < 6.2 * grad.nbytes

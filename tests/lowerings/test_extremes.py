@@ -7,7 +7,7 @@ import torch
 
 from inductor_ext.ir import PROB
 from inductor_ext.lowerings import Kernels
-from tests.lowerings.harness import BF16, FP16, FP32, Site, check, error, fused, op, plain
+from tests.lowerings.harness import BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
 from tests.lowerings.variants import VARIANTS
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -128,3 +128,18 @@ def test_hard_rows_leave_out_what_flex_leaves_out(device, only):
     site.key.detach()[:, 128:], site.value.detach()[:, 128:] = math.nan, math.inf
     for name, got in fused(site, only=only).items():
         assert got.isfinite().all() and error(got, want[name]) < 0.02, name
+
+
+@families
+def test_huge_scores_outweigh_the_mask_of_float16(device, only):
+    site = VARIANTS["additive_causal"](Site.random(device, batch=(1,), queries=256, dtype=FP16)).frozen()
+    site.query[0, 0], site.query[0, -1], site.key[0, 0], site.key[0, -1] = 200, 200, 0, 200
+    assert torch.equal(fused(site, only=only)["out"][0, 0], site.value[0, -1])
+
+
+def test_the_backward_rounds_large_logits_as_the_forward_does(device):
+    """Each query has one key, whose weight is 1 at any logit."""
+    site = Site.random(device, batch=(4,), queries=200, width=64, value_width=100)
+    site.query.detach().mul_(30), site.key.detach().mul_(30)
+    site.score = op.where(op.eq(ROW, COL), site.score, -math.inf)
+    assert error(fused(site)["value"], site.cotangents()[0].double()) < 2e-6

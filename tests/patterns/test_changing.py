@@ -92,6 +92,7 @@ REFILLED = {
     "boolean": (sdpa, (T, T), torch.bool, T * T),
     "slice": (lambda q, k, v, m: sdpa(q, k, v, m[:T, :T]), (4 * T, 4 * T), torch.bool, T * T),
     "compared": (lambda q, k, v, m: filled(q, k, v, m == 0), (H, T, T), torch.float32, H * T * T),
+    "tril": (lambda q, k, v, m: filled(q, k, v, m == 0), (T, T), torch.float32, T * T),
     "scaled": (lambda q, k, v, m: biased(q, k, v, (1 - m) * -1e9), (T, T), torch.float32, 4 * T * T),
     "math_backend": (by_math, (T, T), torch.float32, 4 * T * T),
     "scaled_keys": (lambda q, k, v, m: plain(q, m * 2, v) * k, (1, H, T, D), torch.float32, 0),
@@ -125,14 +126,9 @@ def test_an_expanded_input_is_copied_at_its_stored_size():
     assert compare_after_a_refill(sdpa, (T, T), torch.bool, lambda buffer: buffer.expand(1, H, T, T)) == [T * T]
 
 
-@pytest.mark.parametrize(
-    ("fn", "dtype"),
-    [(lambda q, k, v, m: filled(q, k, v, ~m), torch.bool), (lambda q, k, v, m: filled(q, k, v, m == 0), torch.float32)],
-    ids=["negated", "tril"],
-)
-def test_a_mask_that_is_not_worth_a_copy_is_an_error_when_refilled(quick, fn, dtype):
-    mask = torch.ones(T, T, dtype=dtype, device=DEVICE).tril()
-    out = compiled(fn, guard="off")(*qkv(1, 1, T, D), mask)
+def test_a_mask_that_stock_inductor_does_not_copy_either_is_an_error_when_refilled(quick):
+    mask = torch.ones(T, T, dtype=torch.bool, device=DEVICE).tril()
+    out = compiled(lambda q, k, v, m: filled(q, k, v, ~m), guard="off")(*qkv(1, 1, T, D), mask)
     mask.fill_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()

@@ -216,3 +216,21 @@ def test_a_block_mask_of_one_column_through_inductor(queries, keys):
 
     args = (rand(1, 2, length, D) for length in (queries, keys, keys))
     check(lambda *args: flex.flex_attention(*args, block_mask=blocks), *args, reference=reference, codegen=True)
+
+
+def test_flex_statistics_beside_an_output_that_is_rearranged_later():
+    def fn(q, k, v):
+        out, aux = flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True))
+        return out.transpose(1, 2).contiguous(), aux.lse
+
+    def reference(q, k, v):
+        s = q @ k.mT / math.sqrt(D)
+        return (s.softmax(-1) @ v).transpose(1, 2), s.logsumexp(-1)
+
+    check(fn, *qkv(B, H, T, D), reference=reference)
+
+
+def test_a_boolean_mask_of_sdpa_hides_no_nan():
+    q, k, v = qkv(1, 2, 40, D, grad=False)
+    k[0, 1, -1, 3] = math.nan
+    check(F.scaled_dot_product_attention, q, k, v, grid(40)[1].expand(40, 40) < 30)
