@@ -15,7 +15,7 @@ import torch
 
 import inductor_ext
 from benchmarks import timing
-from inductor_ext.runtime.fused import FusedSite
+from inductor_ext.runtime.runner import FusedSite
 
 Row = dict[str, Any]
 

@@ -40,7 +40,7 @@ class Card:
         """Keep Inductor's timings and ours from overlapping those of other workers."""
         from torch._inductor.runtime.benchmarking import benchmarker
 
-        from inductor_ext.lowerings import tuner
+        from inductor_ext.lowerings.autotune import tuner
 
         benchmarker.benchmark_gpu = self._in_turn(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
         tuner.measure = self._in_turn(tuner.measure)

@@ -37,8 +37,8 @@ def _plug_in(side: str, watch: Stopwatch) -> None:
     with watch.part("import"):
         import inductor_ext
         from inductor_ext.entry import register
-        from inductor_ext.rewrite import Rewrite
-        from inductor_ext.runtime.fused import FusedSite
+        from inductor_ext.integration.fuse_attention import Rewrite
+        from inductor_ext.runtime.runner import FusedSite
 
         (register if side == "backend" else inductor_ext.enable)()
     watch.wrap("matching", Rewrite, "run")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from inductor_ext.compat.versions import require_torch
 from inductor_ext.errors import (
     FusionRejectedError,
     FusionRejectedWarning,
@@ -16,8 +17,7 @@ from inductor_ext.errors import (
     KernelBuildError,
 )
 from inductor_ext.flags import FlagError, config
-from inductor_ext.sites import Site
-from inductor_ext.versions import require_torch
+from inductor_ext.records import Site
 
 if TYPE_CHECKING:
     from inductor_ext.reporting import Report
@@ -59,8 +59,8 @@ def disable() -> None:
 
 def report() -> Report:
     """A snapshot of every attention site that this process has compiled."""
-    from inductor_ext import registry
     from inductor_ext.reporting import Report
+    from inductor_ext.runtime import registry
 
     return Report(registry.sites())
 
@@ -76,13 +76,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def recheck() -> None:
     """Have the guard check every site on its next call."""
-    from inductor_ext import registry
+    from inductor_ext.runtime import registry
 
     registry.recheck()
 
 
 def reset() -> None:
     """Forget all sites and the guard's verdicts on them."""
-    from inductor_ext import registry
+    from inductor_ext.runtime import registry
 
     registry.reset()

@@ -14,15 +14,16 @@ import torch
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 
-from inductor_ext import registry, wrappers
+from inductor_ext.compat import dynamo
 from inductor_ext.flags import Settings, resolve
-from inductor_ext.guard.preload import preloading
-from inductor_ext.partition import with_faithful_backward
-from inductor_ext.rewrite import Rewrite
-from inductor_ext.runtime import inductor  # noqa: F401  (registers the lowerings)
-from inductor_ext.runtime.fused import Tuning
-from inductor_ext.shield import shielded
-from inductor_ext.sites import Site
+from inductor_ext.guard.warmup import preloading
+from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
+from inductor_ext.integration.block_stock_fusion import shielded
+from inductor_ext.integration.fuse_attention import Rewrite
+from inductor_ext.integration.partition import with_faithful_backward
+from inductor_ext.records import Site
+from inductor_ext.runtime import registry
+from inductor_ext.runtime.runner import Tuning
 
 
 @dataclass(frozen=True)
@@ -88,21 +89,21 @@ def compile_graph(
     name: str | None = None,
 ) -> Any:
     settings, rest = resolve(options)
-    wrappers.remember(sys._getframe(1).f_locals.get("self"), _state)
-    return _compile(graph, example_inputs, settings, wrappers.inductor_patches(mode, rest), name)
+    dynamo.remember(sys._getframe(1).f_locals.get("self"), _state)
+    return _compile(graph, example_inputs, settings, dynamo.inductor_patches(mode, rest), name)
 
 
 # torch.compiler.reset() calls this, as it does for the stock backend.
-compile_graph.reset = wrappers.reset_cuda_graphs  # type: ignore[attr-defined]
+compile_graph.reset = dynamo.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
 def enable() -> None:
     resolve(None)  # a bad variable is an error now, not at the first compile
-    wrappers.take_over(_compile, _state)
+    dynamo.take_over(_compile, _state)
 
 
 def disable() -> None:
-    wrappers.give_back()
+    dynamo.give_back()
 
 
 @contextlib.contextmanager

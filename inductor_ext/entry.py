@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inductor_ext.versions import require_torch
+from inductor_ext.compat.versions import require_torch
 
 require_torch()
 

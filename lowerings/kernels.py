@@ -14,15 +14,19 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Attention
-from inductor_ext.lowerings import block_map, kept, launch, problem, source, variant
+from inductor_ext.ir.expr.interpret import evaluate, positions
+from inductor_ext.lowerings import problem
+from inductor_ext.lowerings.analysis import saved_tensors
+from inductor_ext.lowerings.analysis.score import Recipe, recipe_of
+from inductor_ext.lowerings.backends.portable import context
+from inductor_ext.lowerings.backends.portable.configs import Tiling
+from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
-from inductor_ext.lowerings.evaluate import evaluate, positions
-from inductor_ext.lowerings.planner import Plan, Planner
+from inductor_ext.lowerings.codegen import compiler, source
+from inductor_ext.lowerings.pipeline import Plan, Planner
 from inductor_ext.lowerings.plans import Plans, layout, next_generation, on_device
 from inductor_ext.lowerings.problem import Tensors, bucket
-from inductor_ext.lowerings.recipe import Recipe, recipe_of
 from inductor_ext.lowerings.steps import SPARE, Job, job_of
-from inductor_ext.lowerings.tilings import Tiling
 
 
 @dataclass
@@ -152,7 +156,7 @@ class Kernels:
         call = problem.make_call(
             self.recipe, inputs, tensors, thorough=planner.thorough, deterministic=self._deterministic
         )
-        with launch.building():
+        with compiler.building():
             plan = planner.forward(call) if is_forward else planner.backward(call)
         sizes = _bucket(inputs)
         seen = shared.seen.setdefault((sizes, direction), {plan.name})
@@ -163,7 +167,7 @@ class Kernels:
 
     def _without_keys(self, inputs: Inputs, tensors: Tensors) -> None:
         """An empty sum is 0, and only a sink gives a row a logit."""
-        for name in tensors.keys() & {"OUT", *kept.NAMES}:
+        for name in tensors.keys() & {"OUT", *saved_tensors.NAMES}:
             tensors[name].zero_()
         for name in tensors.keys() & {"LSE", "TOP"}:
             tensors[name].fill_(-math.inf)
@@ -178,23 +182,23 @@ class Kernels:
         if not (queries and keys and all(inputs.batch)):
             return {}, []
         if self.recipe.mask is not None and inputs.block_map is not None:
-            return block_map.describe(block_map.states_of(inputs.block_map, queries, keys, self.recipe.mask.packed))
+            return builder.describe(builder.states_of(inputs.block_map, queries, keys, self.recipe.mask.packed))
         low, high = problem.band_limits(self.recipe, inputs.params, queries, keys)
-        return block_map.describe(block_map.band_states(low, high, queries, keys))
+        return builder.describe(builder.band_states(low, high, queries, keys))
 
     def source(self) -> str:
         """The portable template's kernels for this site, at a typical tile shape. Needs no GPU."""
         attention, tiling = self.recipe.attention, Tiling(64, 64, 4, 3)
-        variants = [variant.Variant("forward", "whole", self.recipe, tiling)]
+        variants = [context.Variant("forward", "whole", self.recipe, tiling)]
         if attention.needs_grad:
             shared = tuple(
                 n for n in range(attention.batch_rank) if not (attention.key.spans[n] or attention.value.spans[n])
             )
-            variants.append(variant.Variant("backward_queries", "whole", self.recipe, tiling, targets=("DQ",)))
+            variants.append(context.Variant("backward_queries", "whole", self.recipe, tiling, targets=("DQ",)))
             variants.append(
-                variant.Variant("backward_keys", "whole", self.recipe, tiling, shared=shared, targets=("DK", "DV"))
+                context.Variant("backward_keys", "whole", self.recipe, tiling, shared=shared, targets=("DK", "DV"))
             )
-        kernels = map(variant.kernel_of, variants)
+        kernels = map(context.kernel_of, variants)
         return "\n\n".join(source.finish(kernel.text(tuple(kernel.parameters))) for kernel in kernels)
 
 
@@ -202,7 +206,7 @@ def clear_caches() -> None:
     """Forget compiled kernels, plans and decisions in this process. The tuning cache on disk stays."""
     next_generation()
     _shared.cache_clear()
-    launch.clear()
-    block_map.clear()
-    if hopper := sys.modules.get("inductor_ext.lowerings.hopper"):
+    compiler.clear()
+    builder.clear()
+    if hopper := sys.modules.get("inductor_ext.lowerings.backends.hopper"):
         hopper.clear_caches()

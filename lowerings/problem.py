@@ -13,11 +13,11 @@ from torch import Tensor
 
 from inductor_ext.ir import Expr, param
 from inductor_ext.ir.index import BLOCK
-from inductor_ext.lowerings import kept
+from inductor_ext.lowerings.analysis import saved_tensors
+from inductor_ext.lowerings.analysis.masks import Mask
+from inductor_ext.lowerings.analysis.score import Recipe, plain_axis
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
-from inductor_ext.lowerings.masks import Mask
-from inductor_ext.lowerings.printer import NARROW
-from inductor_ext.lowerings.recipe import Recipe, plain_axis
+from inductor_ext.lowerings.codegen.printer import NARROW
 from inductor_ext.lowerings.steps import Run, Scratch, Tensors
 
 STRIDED = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")
@@ -201,7 +201,7 @@ def input_tensors(inputs: Inputs) -> Tensors:
 def forward_tensors(inputs: Inputs, outputs: Outputs) -> Tensors:
     tensors = input_tensors(inputs)
     tensors["OUT"] = outputs.out
-    tensors.update(zip(kept.NAMES, outputs.saved, strict=False))
+    tensors.update(zip(saved_tensors.NAMES, outputs.saved, strict=False))
     if outputs.lse is not None:
         tensors["LSE"] = outputs.lse
     if outputs.row_max is not None:
@@ -211,7 +211,7 @@ def forward_tensors(inputs: Inputs, outputs: Outputs) -> Tensors:
 
 def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradients) -> Tensors:
     tensors = input_tensors(inputs)
-    tensors.update(zip(kept.NAMES, saved, strict=False))
+    tensors.update(zip(saved_tensors.NAMES, saved, strict=False))
     tensors["DO"] = gradients.out
     for name, tensor in (("DQ", gradients.query), ("DK", gradients.key), ("DV", gradients.value)):
         if tensor is not None:

@@ -15,10 +15,10 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, apply, const, index, value_type
-from inductor_ext.ir.ties import share_at_tie
+from inductor_ext.ir.expr.ties import share_at_tie
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
-from inductor_ext.patterns.shadow import is_tensor, packet, value
-from inductor_ext.patterns.symbolic import size_of
+from inductor_ext.patterns.trace.graph import is_tensor, packet, value
+from inductor_ext.patterns.trace.symints import size_of
 
 aten = torch.ops.aten
 

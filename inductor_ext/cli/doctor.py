@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable
 
 import inductor_ext
+from inductor_ext.compat.versions import require_torch
 from inductor_ext.reporting import text
-from inductor_ext.versions import require_torch
 
 
 def _version(package: str) -> str:

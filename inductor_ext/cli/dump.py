@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from inductor_ext.cli.script import Script
+from inductor_ext.compat.versions import require_torch
 from inductor_ext.errors import InductorExtError
 from inductor_ext.reporting import Report, text
 from inductor_ext.reporting.groups import fold
-from inductor_ext.versions import require_torch
 
 if TYPE_CHECKING:
     from inductor_ext.cli.intercept import Interceptor
@@ -57,7 +57,7 @@ def _prepare_outputs(args: Namespace, script: Script) -> None:
 
 
 def _write_folder(folder: Path, run: Interceptor, report: Report) -> None:
-    from inductor_ext import registry
+    from inductor_ext.runtime import registry
 
     files = {"report.json": report.to_json()}
     for number, graph in enumerate(run.graphs):
@@ -75,7 +75,7 @@ def _write_folder(folder: Path, run: Interceptor, report: Report) -> None:
 def _collect(run: Interceptor) -> Report:
     if not run.started:
         return Report([])
-    from inductor_ext import registry
+    from inductor_ext.runtime import registry
 
     # The graphs still know the sites that the script's own `inductor_ext.reset()` dropped.
     sites = [*(site for graph in run.graphs for site in graph.sites), *registry.sites()]

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from inductor_ext.guard import positions, sample
-from inductor_ext.guard.gradients import Expected, Gradients
-from inductor_ext.guard.policy import Comparison
-from inductor_ext.guard.positions import Position
-from inductor_ext.guard.reference import Reference
-from inductor_ext.guard.replay import Original, isolated
-from inductor_ext.guard.sample import Sample
+from inductor_ext.guard import sampling
+from inductor_ext.guard.reference import indexing
+from inductor_ext.guard.reference.fallback import Original, isolated
+from inductor_ext.guard.reference.gradients import Expected, Gradients
+from inductor_ext.guard.reference.indexing import Position
+from inductor_ext.guard.reference.sampled import Reference
+from inductor_ext.guard.sampling import Sample
+from inductor_ext.guard.tolerance import Comparison
 from inductor_ext.ir.attention import Attention
 
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -42,7 +43,7 @@ def _draw(
         row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
     signals = [*ranked, _row_peaks(original.geometry.views(original.leaves)[0]), *signals]
-    return sample.draw(original.geometry, max(attention.key.width, attention.value.width), signals, chance)
+    return sampling.draw(original.geometry, max(attention.key.width, attention.value.width), signals, chance)
 
 
 def _places(original: Original, drawn: Sample, count: int) -> list[Position]:
@@ -147,7 +148,7 @@ def _line_up(
     attention: Attention, name: str, probe: Tensor, expected: Expected, cleaned: Expected | None
 ) -> Comparison:
     """`cleaned` is given if the original operations give NaNs."""
-    place = tuple(positions.unravel(expected.offsets, probe.shape))
+    place = tuple(indexing.unravel(expected.offsets, probe.shape))
     values = probe[place].flatten().clone()
     # Every other element must be zero: the largest of them is compared too, in the spare last place.
     rest = probe.index_put_(place, probe.new_zeros(())) if place else probe.zero_()

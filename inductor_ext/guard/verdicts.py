@@ -6,7 +6,7 @@ import warnings
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.flags import Settings
-from inductor_ext.sites import Check, Site
+from inductor_ext.records import Check, Site
 
 _HISTORY = 512
 

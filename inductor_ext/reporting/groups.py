@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
-from inductor_ext.sites import Check, Site
+from inductor_ext.records import Check, Site
 
 LAYER_NUMBER = re.compile(r"(?<![^.\[])\d+(?![^.\]])")
 ORDER = ("rejected", "declined", "fused", "matched")  # what needs attention comes first

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, get_args
 
+from inductor_ext.records import Site, Status
 from inductor_ext.reporting.groups import fold, short_path
-from inductor_ext.sites import Site, Status
 
 JSON_VERSION = 1
 

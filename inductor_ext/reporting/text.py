@@ -14,8 +14,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from inductor_ext.records import Check
 from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline
-from inductor_ext.sites import Check
 
 STYLES = {"fused": "green", "matched": "cyan", "declined": "yellow", "rejected": "red", "FAILED": "red"}
 COLUMNS = ("status", "sites", "source", "module", "query", "kernel", "worst error / limit")

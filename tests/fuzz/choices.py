@@ -8,8 +8,9 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import kernels, planner, tuner
-from inductor_ext.runtime import fused, shortcut
+from inductor_ext.lowerings import kernels, pipeline
+from inductor_ext.lowerings.autotune import tuner
+from inductor_ext.runtime import runner, shortcut
 
 HALVES = ("backward queries", "backward keys")  # picked apart under max-autotune, and joined as one "backward"
 
@@ -64,7 +65,7 @@ class Choices:
     @contextlib.contextmanager
     def installed(self):
         pick, plan_key, generation = tuner.Tuner.pick, kernels._plan_key, shortcut.generation
-        start, take_shortcut, make_kernels = fused.FusedSite._start, shortcut.Shortcut.__call__, lowerings.Kernels
+        start, take_shortcut, make_kernels = runner.FusedSite._start, shortcut.Shortcut.__call__, lowerings.Kernels
 
         def start_unguarded(site):
             # A site that was compiled for the guard saves what it does by default, but nothing checks it.
@@ -80,11 +81,11 @@ class Choices:
 
         patches = [
             (tuner.Tuner, "pick", lambda _, *args, **options: self._pick(pick, *args, **options)),
-            (planner, "is_tiny", lambda call: False),
+            (pipeline, "is_tiny", lambda call: False),
             (kernels, "_plan_key", lambda *args: (self._current, plan_key(*args))),
             (shortcut, "generation", lambda: (self._current, generation())),
             (shortcut.Shortcut, "__call__", counted),
-            (fused.FusedSite, "_start", start_unguarded),
+            (runner.FusedSite, "_start", start_unguarded),
             (lowerings, "Kernels", with_tier),
             (flex, "_validate_device", lambda *tensors: None),  # stock flex has no backward on the CPU
         ]

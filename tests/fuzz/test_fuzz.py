@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 import torch
 
-from inductor_ext.lowerings import forward, launch
-from inductor_ext.runtime.launch import Launcher
+from inductor_ext.lowerings.backends.portable import forward
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.runtime.launcher import Launcher
 from tests.attention import DEVICE
 from tests.fuzz import sites
 from tests.fuzz.__main__ import main
@@ -70,12 +71,12 @@ def add_last_candidate(monkeypatch, fault):
 
     def candidates(call):
         (first, *_), spares = original(call)
-        steps = lambda: launch.chain([first.build(), lambda tensors: fault(tensors["OUT"])])
+        steps = lambda: compiler.chain([first.build(), lambda tensors: fault(tensors["OUT"])])
         return [first, replace(first, name="triton faulty", build=steps)], spares
 
     original = forward.candidates
     monkeypatch.setattr(forward, "candidates", candidates)
-    monkeypatch.setattr("inductor_ext.lowerings.planner._hopper", lambda *args: [])
+    monkeypatch.setattr("inductor_ext.lowerings.pipeline._hopper", lambda *args: [])
 
 
 def test_a_kernel_that_is_not_the_first_choice(monkeypatch):

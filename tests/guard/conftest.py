@@ -3,6 +3,7 @@ import re
 import pytest
 
 from inductor_ext import lowerings
+from inductor_ext.lowerings.codegen import source
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def plant(monkeypatch):
             hits.append(count)
             return changed
 
-        monkeypatch.setattr(lowerings.source, "finish", finish)
+        monkeypatch.setattr(source, "finish", finish)
         lowerings.clear_caches()
 
     yield change

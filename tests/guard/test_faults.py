@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import inductor_ext
 from inductor_ext import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.ir.expr import apply
-from inductor_ext.runtime.launch import Launcher
+from inductor_ext.patterns.trace import views
+from inductor_ext.runtime.launcher import Launcher
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -130,7 +131,7 @@ def test_a_wrong_match_is_caught(monkeypatch):
 
 
 def test_a_wrong_layout_is_caught(monkeypatch):
-    monkeypatch.setitem(inductor_ext.patterns.layout._RULES, torch.ops.aten.flip, lambda node, index, indexer: index)
+    monkeypatch.setitem(views._RULES, torch.ops.aten.flip, lambda node, index, indexer: index)
     assert_rejected(lambda q, k, v: plain(q, k.flip(1), v), qkv(2, 2, 9, 16), "output")
 
 

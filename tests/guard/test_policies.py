@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import FusionRejectedWarning
-from inductor_ext.guard import compare, reference, sample
+from inductor_ext.guard import compare, sampling
+from inductor_ext.guard.reference import sampled
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -95,10 +96,10 @@ def test_wholly_masked_rows_are_uniform_and_do_not_blunt_the_guard(dtype, fill):
 
 
 def test_a_small_sample_finds_the_hard_rows(monkeypatch):
-    monkeypatch.setattr(sample, "SCORES", 1)
-    monkeypatch.setattr(reference, "WHOLE_ELEMENTS", 0)
-    drawn, draw = [], sample.draw
-    monkeypatch.setattr(sample, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
+    monkeypatch.setattr(sampling, "SCORES", 1)
+    monkeypatch.setattr(sampled, "WHOLE_ELEMENTS", 0)
+    drawn, draw = [], sampling.draw
+    monkeypatch.setattr(sampling, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
     (q, k, v), lengths = qkv(3, 4, 200, 16, grad=False), torch.full((3, 1, 200, 1), 200, device=DEVICE)
     k[2, 1, 5], lengths[1, 0, 77] = q[2, 1, 150] * 9, 0
 
@@ -108,7 +109,7 @@ def test_a_small_sample_finds_the_hard_rows(monkeypatch):
 
     check(fn, q, k, v, lengths, kernel="template")
     rows = dict(zip(drawn[0].positions.flatten().tolist(), drawn[0].rows[..., 0].tolist()))
-    assert all(len(each) == sample.MIN_ROWS and {0, 199} <= set(each) for each in rows.values())
+    assert all(len(each) == sampling.MIN_ROWS and {0, 199} <= set(each) for each in rows.values())
     assert 150 in rows[2 * 4 + 1] and any(77 in rows.get(4 + head, ()) for head in range(4))
 
 

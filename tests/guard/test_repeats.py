@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext.runtime.fused import FusedSite
-from inductor_ext.runtime.launch import Launcher
+from inductor_ext.runtime.launcher import Launcher
+from inductor_ext.runtime.runner import FusedSite
 from inductor_ext.runtime.shortcut import Shortcut
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, plain, qkv, rand
 

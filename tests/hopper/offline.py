@@ -10,10 +10,10 @@ from unittest import mock
 from triton import knobs
 
 from inductor_ext.errors import KernelBuildError
-from inductor_ext.lowerings import source
-from inductor_ext.lowerings.hopper.backward import BackwardKernel, backward_configs, backward_width
-from inductor_ext.lowerings.hopper.forward import ForwardKernel, forward_configs
-from inductor_ext.lowerings.hopper.keys import KeysKernel
+from inductor_ext.lowerings.backends.hopper.backward import BackwardKernel, backward_configs, backward_width
+from inductor_ext.lowerings.backends.hopper.forward import ForwardKernel, forward_configs
+from inductor_ext.lowerings.backends.hopper.keys import KeysKernel
+from inductor_ext.lowerings.codegen import source
 from tests.hopper.sites import calls, make_site
 from tests.lowerings.harness import FP16
 

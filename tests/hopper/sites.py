@@ -4,7 +4,7 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings.analysis.score import recipe_of
 from tests.lowerings.harness import BF16, Site, check
 from tests.lowerings.variants import VARIANTS
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
-from inductor_ext.lowerings.hopper.launch import without_encoding
+from inductor_ext.lowerings.backends.hopper.launch import without_encoding
 from inductor_ext.lowerings.problem import CARDS
-from tests.surface.helpers import python
+from tests.public.helpers import python
 
 pytestmark = pytest.mark.core
 

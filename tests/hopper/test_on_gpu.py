@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import hopper, problem
-from inductor_ext.lowerings.hopper.backward import BackwardConfig
-from inductor_ext.lowerings.hopper.forward import ForwardConfig
+from inductor_ext.lowerings import problem
+from inductor_ext.lowerings.backends import hopper
+from inductor_ext.lowerings.backends.hopper.backward import BackwardConfig
+from inductor_ext.lowerings.backends.hopper.forward import ForwardConfig
 from tests.hopper.sites import check_on_hopper, make_site
 from tests.lowerings.harness import B0, BF16, COL, FP16, ROW, error, fused, plain
 from tests.lowerings.variants import VARIANTS, keep_only
-from tests.surface.helpers import python
+from tests.public.helpers import python
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]

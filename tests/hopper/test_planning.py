@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from inductor_ext import InductorExtWarning
-from inductor_ext.lowerings import hopper, planner
-from inductor_ext.lowerings.hopper.backward import BackwardConfig, BackwardKernel
-from inductor_ext.lowerings.hopper.forward import ForwardConfig, ForwardKernel
+from inductor_ext.lowerings import pipeline
+from inductor_ext.lowerings.backends import hopper
+from inductor_ext.lowerings.backends.hopper.backward import BackwardConfig, BackwardKernel
+from inductor_ext.lowerings.backends.hopper.forward import ForwardConfig, ForwardKernel
 from tests.hopper.sites import calls, make_site
 
 pytestmark = pytest.mark.core
@@ -119,8 +120,8 @@ def test_a_triton_whose_gluon_has_changed_costs_a_warning(monkeypatch):
         raise AttributeError("module 'gl' has no attribute 'barrier'")
 
     forward, _ = calls(make_site("causal"))
-    assert planner._hopper(forward, "forward_candidates")
-    monkeypatch.setattr(planner, "importlib", SimpleNamespace(import_module=changed))
-    monkeypatch.setattr(planner, "_hopper_family", planner._hopper_family.__wrapped__)
+    assert pipeline._hopper(forward, "forward_candidates")
+    monkeypatch.setattr(pipeline, "importlib", SimpleNamespace(import_module=changed))
+    monkeypatch.setattr(pipeline, "_hopper_family", pipeline._hopper_family.__wrapped__)
     with pytest.warns(InductorExtWarning, match="Hopper kernels do not load.*barrier"):
-        assert planner._hopper(forward, "forward_candidates") == []
+        assert pipeline._hopper(forward, "forward_candidates") == []

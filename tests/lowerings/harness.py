@@ -8,8 +8,8 @@ import torch
 from inductor_ext import lowerings
 from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, Captured, Expr, Operand, batch_axis
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
+from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
-from inductor_ext.lowerings.evaluate import evaluate, positions
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROW, COL, B0, B1, B2 = index(QUERY), index(KEY), *(index(batch_axis(n)) for n in range(3))
@@ -173,10 +173,10 @@ def plain(site, exact):
 
 def use_tiles(monkeypatch, outer, inner):
     """Makes every pass take one tile shape."""
-    from inductor_ext.lowerings import backward, captured, forward, tilings
+    from inductor_ext.lowerings.backends.portable import aux_grads, backward, configs, forward
 
-    for module in (forward, backward, captured, tilings):
-        monkeypatch.setattr(module, "tilings", lambda call, name, length: [tilings.Tiling(outer, inner, 4, 2)])
+    for module in (forward, backward, aux_grads, configs):
+        monkeypatch.setattr(module, "tilings", lambda call, name, length: [configs.Tiling(outer, inner, 4, 2)])
     lowerings.clear_caches()
 
 

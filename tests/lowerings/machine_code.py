@@ -10,8 +10,9 @@ import torch
 from inductor_ext import KernelBuildError, lowerings
 from inductor_ext.ir import KEY, QUERY, SCORE, Attention, Captured, Operand, batch_axis
 from inductor_ext.ir.expr import apply, const, index, load
-from inductor_ext.lowerings import forward, problem, variant
-from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings import problem
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.backends.portable import context, forward
 
 
 def compile_forward():
@@ -30,7 +31,7 @@ def compile_forward():
 
 if __name__ == "__main__":
     if sys.argv[1] == "unequal":
-        variant.padded_widths = lambda attention: (64, 32)
+        context.padded_widths = lambda attention: (64, 32)
     try:
         compile_forward()
         print("built")

@@ -6,10 +6,13 @@ import sys
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import backward, block_map, forward, launch, problem
-from inductor_ext.lowerings.direct_map import DirectMap
-from inductor_ext.lowerings.planner import Planner
-from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings import problem
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.backends.portable import backward, forward
+from inductor_ext.lowerings.block_mask import builder
+from inductor_ext.lowerings.block_mask.direct_mask import DirectMap
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.pipeline import Planner
 from tests.lowerings.harness import BF16, FP16, FP32, Site
 from tests.lowerings.variants import VARIANTS
 
@@ -35,7 +38,7 @@ def compile_site(site, capability, repairs=False):
         inputs.block_map = torch.empty(lowerings.block_map_size(mask, site.batch, *site.lengths), dtype=torch.int32)
         read = {f"T{n}": site.captured[slot] for n, slot in enumerate(mask.slots)}
         direct = DirectMap(mask, list(read.values()), site.params, site.batch, *site.lengths)
-        block_map.plan(direct, {"MAP": inputs.block_map, **read}, problem.CARDS[capability])
+        builder.plan(direct, {"MAP": inputs.block_map, **read}, problem.CARDS[capability])
     outputs = site.outputs()
     call = problem.forward_call(recipe, inputs, outputs, capability)
     names = [planner.forward(call).name]
@@ -54,7 +57,7 @@ def main(capability):
         frozen, repairs = options.pop("frozen", False), options.pop("repairs", False)
         site = VARIANTS[name](Site.random("cpu", **{"batch": (2, 2), "queries": 256, **options}))
         compile_site(site.frozen() if frozen else site, capability, repairs)
-    print(json.dumps([[kernel.name, kernel.metadata.shared] for kernel in launch.compiled_kernels()]))
+    print(json.dumps([[kernel.name, kernel.metadata.shared] for kernel in compiler.compiled_kernels()]))
 
 
 if __name__ == "__main__":

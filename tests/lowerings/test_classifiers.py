@@ -10,8 +10,9 @@ from inductor_ext import InductorExtWarning, lowerings
 from inductor_ext.ir import KEY, QUERY
 from inductor_ext.ir.expr import index
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings import direct_map, negation
-from inductor_ext.lowerings.direct_map import DirectMap
+from inductor_ext.lowerings.block_mask import direct_mask
+from inductor_ext.lowerings.block_mask.direct_mask import DirectMap
+from inductor_ext.lowerings.codegen import negation, source
 from tests.lowerings.harness import BF16, Site, check, op
 from tests.lowerings.variants import VARIANTS, keep_only
 
@@ -72,7 +73,7 @@ def test_torchs_map_is_the_kernels_map(device, name):
     compiled, mask = site.inputs().block_map, direct(site)
     filled = torch.full_like(compiled, -1)
     mask.fill(filled)
-    ours, theirs = (direct_map.parts_of(each, 200, 300, mask.mask.packed) for each in (filled, compiled))
+    ours, theirs = (direct_mask.parts_of(each, 200, 300, mask.mask.packed) for each in (filled, compiled))
     assert torch.equal(ours.states, theirs.states) and mask.agrees_with(filled)
 
 
@@ -89,7 +90,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_classifier_is_replaced(device, monkeypatch, fault):
     pattern, replacement, name, retreats = FAULTS[fault]
-    monkeypatch.setattr(lowerings.source, "finish", lambda text: re.sub(pattern, replacement, text))
+    monkeypatch.setattr(source, "finish", lambda text: re.sub(pattern, replacement, text))
     lowerings.clear_caches()
     site = VARIANTS[name](Site.random(device, batch=(1,), queries=256, dtype=BF16)).frozen()
     with warnings.catch_warnings(record=True) as caught:
@@ -109,7 +110,7 @@ def test_a_classifier_is_checked_once_in_each_shape_bucket(device, monkeypatch):
 
 
 def test_a_large_map_is_checked_on_a_sample(device, monkeypatch):
-    monkeypatch.setattr(direct_map, "CHECKED_BLOCKS", 4)
+    monkeypatch.setattr(direct_mask, "CHECKED_BLOCKS", 4)
     site = VARIANTS["additive_causal"](Site.random(device, batch=(1,), queries=384, dtype=BF16))
     found, state = site.inputs().block_map, torch.get_rng_state()
     assert direct(site).agrees_with(found) and torch.equal(torch.get_rng_state(), state)

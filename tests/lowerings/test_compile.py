@@ -10,13 +10,13 @@ import triton
 
 from inductor_ext import lowerings
 from inductor_ext.ir import SCORE, Captured
-from inductor_ext.lowerings import launch
-from inductor_ext.lowerings.recipe import recipe_of
-from inductor_ext.lowerings.tile_code import TileCode
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.codegen.mods import TileCode
 from tests.lowerings.harness import BF16, Site, op
 from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
-from tests.surface import helpers
+from tests.public import helpers
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 
@@ -37,7 +37,7 @@ def test_kernels_compile_and_fit(capability):
 
 def test_many_shapes_need_few_builds_in_training(monkeypatch):
     builds = set()
-    monkeypatch.setattr(launch, "_compile_once", lambda text, kernel, kinds, _: builds.add((text, *kinds.values())))
+    monkeypatch.setattr(compiler, "_compile_once", lambda text, kernel, kinds, _: builds.add((text, *kinds.values())))
     for n in range(200):
         sizes = {"batch": (2 + n % 5, 2), "kv_batch": (2 + n % 5, 1), "queries": 70 + n}
         compile_site(VARIANTS["sinks"](Site.random("cpu", width=32, dtype=BF16, **sizes)), 90)

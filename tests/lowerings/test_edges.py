@@ -8,7 +8,9 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.ir import SCORE
-from inductor_ext.lowerings import Kernels, backward, forward, launch, planner
+from inductor_ext.lowerings import Kernels, pipeline
+from inductor_ext.lowerings.backends.portable import backward, forward
+from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.problem import Candidate
 from tests.lowerings.harness import B0, BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
 from tests.lowerings.variants import VARIANTS, add_mask
@@ -167,7 +169,7 @@ def test_one_query_against_each_number_of_visible_keys(device):
 
 @pytest.mark.parametrize("name", ["relative_table", "gathered_lines"])
 def test_deterministic_mode_repeats_its_bits(device, name, monkeypatch):
-    monkeypatch.setattr("inductor_ext.lowerings.captured.CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("inductor_ext.lowerings.backends.portable.aux_grads.CHUNK_ELEMENTS", 1)
     site = VARIANTS[name](Site.random(device, batch=(4 if device == "cuda" else 1, 1), queries=140, keys=20))
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
@@ -202,7 +204,7 @@ def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, mon
         return run
 
     def fast_backward(call):
-        whole = launch.chain([backward.pass_candidates(call, part)[0][0].build() for part in ("queries", "keys")])
+        whole = compiler.chain([backward.pass_candidates(call, part)[0][0].build() for part in ("queries", "keys")])
 
         def run(tensors):
             assert not tensors["DQ32"].any()
@@ -215,7 +217,7 @@ def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, mon
         build = fast_forward if function == "forward_candidates" else fast_backward
         return [Candidate("fast", lambda: build(call), accumulates=True)]
 
-    monkeypatch.setattr(planner, "_hopper", family)
+    monkeypatch.setattr(pipeline, "_hopper", family)
     check(VARIANTS[name](Site.random(device, batch=(2, 2), queries=40, kv_batch=(2, 1))), only="fast")
 
 
@@ -273,4 +275,4 @@ def test_many_shapes_need_few_builds(device):
     for n in range(200):
         site = VARIANTS["padding"](Site.random(device, batch=(2 + n % 5, 2), queries=70 + n, width=32, dtype=BF16))
         fused(site.frozen())
-    assert len(launch.compiled_kernels()) <= 10
+    assert len(compiler.compiled_kernels()) <= 10

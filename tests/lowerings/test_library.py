@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from inductor_ext.lowerings import Kernels, library
+from inductor_ext.lowerings import Kernels
+from inductor_ext.lowerings.backends.library import sdpa
 from inductor_ext.lowerings.problem import Candidate
 from tests.lowerings.harness import BF16, FP16, Site, check, error, fused, plain
 from tests.lowerings.variants import VARIANTS
@@ -24,9 +25,9 @@ def with_library(request, monkeypatch):
     if request.param == "cpu":
 
         def candidates(call):
-            return [Candidate("cpu", partial(library.build_backward, call, cpu_backward, *library._meaning(call)))]
+            return [Candidate("cpu", partial(sdpa.build_backward, call, cpu_backward, *sdpa._meaning(call)))]
 
-        monkeypatch.setattr(library, "backward_candidates", candidates)
+        monkeypatch.setattr(sdpa, "backward_candidates", candidates)
 
     def make(site):
         kernels = Kernels(site.describe(), library=True, thorough=False, only=request.param)

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from inductor_ext import lowerings
 from inductor_ext.ir import KEY, QUERY, param
 from inductor_ext.ir.expr import index
+from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings import Kernels, block_map
-from inductor_ext.lowerings.evaluate import evaluate, positions
-from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings import Kernels
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.block_mask import builder
 from tests.lowerings.harness import B0, B1, BF16, COL, FP16, ROW, Site, op
 from tests.lowerings.variants import VARIANTS, add_mask, grid, keep_only
 
@@ -107,7 +108,7 @@ def test_maps_are_exact_and_their_lists_agree(terms):
         keep = (op.and_ if keep.op == "load" else join)(keep, atom(site, n))
     keep_only(site, keep)
     found = site.inputs().block_map
-    states = block_map.states_of(found, 256, 300, lowerings.mask_of(site.describe()).packed)
+    states = builder.states_of(found, 256, 300, lowerings.mask_of(site.describe()).packed)
     assert torch.equal(states.long(), true_states(site).long())
     rows = states[0].clone()
     rows[:, -1].clamp_(max=1)  # a ragged block is never listed as full
@@ -122,7 +123,7 @@ def test_differences_of_int64_positions_wrap_around_as_in_eager(device):
     ids = torch.arange(256, device=device)[None]
     ids[0, 5] = torch.iinfo(torch.int64).min
     keep_only(site, op.lt(op.sub(*(site.read(ids, B0, axis) for axis in (ROW, COL))), 50))
-    states = block_map.states_of(site.inputs().block_map, 256, 256, lowerings.mask_of(site.describe()).packed)
+    states = builder.states_of(site.inputs().block_map, 256, 256, lowerings.mask_of(site.describe()).packed)
     assert torch.equal(states.long(), true_states(site).long())
 
 
@@ -135,9 +136,9 @@ def test_a_stored_condition_is_packed_into_bits(device):
     words = found[-2 * 4 * 512 :].view(2, 2, 2, 128, 4, 1)
     bits = (words >> torch.arange(32, device=device) & 1).transpose(2, 3).reshape(2, 256, 256)
     assert torch.equal(bits[:, :130, :200].bool(), keep)
-    assert block_map.states_of(found, 130, 200, packed=True).flatten().tolist() == [2] + [1] * 7
+    assert builder.states_of(found, 130, 200, packed=True).flatten().tolist() == [2] + [1] * 7
 
 
 def test_pictures_of_long_sequences_are_scaled_down():
-    counts, rows = block_map.describe(block_map.band_states(-(2**17), 0, 2**17, 2**17))
+    counts, rows = builder.describe(builder.band_states(-(2**17), 0, 2**17, 2**17))
     assert counts["partial"] == 1024 and len(rows) == 64 and rows[1] == "#+" + "." * 62

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Expr
-from inductor_ext.ir.expr import BINARY, BOOL, COMPARISONS, FLOAT, INT, UNARY, apply, index, load
+from inductor_ext.ir.expr import BINARY, BOOL, COMPARISONS, FLOAT, INT, UNARY, apply, index, load, simplify
+from inductor_ext.ir.expr.autodiff import gradients
+from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings import algebra, launch, problem
-from inductor_ext.lowerings.derivative import gradients
-from inductor_ext.lowerings.evaluate import evaluate, positions
-from inductor_ext.lowerings.printer import Dialect, Printer
+from inductor_ext.lowerings import problem
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.codegen.printer import Dialect, Printer
 from tests.lowerings.harness import COL, ROW, Site, check, op
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.0, 3.0, 0.3, -0.7, 1e-4, -1e-6, 7.25, -9.5, 20.0]
@@ -35,8 +36,8 @@ def printed(exprs, tensors, device):
         printer.lines.append(f"tl.store(R{n} + i * 16 + j, {value})")
     loads = {node.value: node for expr in exprs for node in expr.walk() if node.op == "load"}
     scalars = problem.common_scalars(loads, named, (), (), 16, 16)
-    kernel = launch.Kernel("operators", printer.take() + "\n")
-    launch.bind(kernel, 1, named, scalars, launch.Target(device, card, wide=False))(named)
+    kernel = compiler.Kernel("operators", printer.take() + "\n")
+    compiler.bind(kernel, 1, named, scalars, compiler.Target(device, card, wide=False))(named)
     names = positions((), *[torch.arange(16, device=device)] * 2)
     for n, expr in enumerate(exprs):
         yield named[f"R{n}"], evaluate(expr, names, tensors, device).expand(16, 16).to(named[f"R{n}"].dtype)
@@ -103,9 +104,9 @@ def test_derivatives_follow_autograd(name):
     expr, names = apply(name, *leaves), positions((), torch.arange(16), torch.arange(16))
     result = evaluate(expr, names, tensors, "cpu", torch.float64)
     wanted = torch.autograd.grad(result.sum(), tensors[: len(leaves)], materialize_grads=True)
-    found = gradients(expr, algebra.ONE)
+    found = gradients(expr, simplify.ONE)
     for leaf, want in zip(leaves, wanted, strict=True):
-        got = evaluate(found.get(leaf, algebra.ZERO), names, tensors, "cpu", torch.float64).expand(16, 16)
+        got = evaluate(found.get(leaf, simplify.ZERO), names, tensors, "cpu", torch.float64).expand(16, 16)
         defined = result.isfinite() & want.isfinite()
         assert defined.sum() > 100
         torch.testing.assert_close(got[defined], want[defined])
@@ -117,5 +118,5 @@ def test_a_score_at_a_constant_bound(device, clamp):
     site.query.detach()[0, 2] = 0
     site.score = clamp(site.score, 0.0)
     with torch.inference_mode():
-        gradients(site.score, algebra.ONE)
+        gradients(site.score, simplify.ONE)
     check(site)

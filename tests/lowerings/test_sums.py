@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.recipe import recipe_of
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.steps import job_of
-from inductor_ext.lowerings.sums import summed
 from tests.lowerings.harness import BF16, FP16, FP32, Site
 
 

@@ -7,7 +7,7 @@ import jinja2
 import pytest
 from triton.runtime.cache import FileCacheManager
 
-from inductor_ext.lowerings import source, template_cache
+from inductor_ext.lowerings.codegen import source, template_cache
 
 pytestmark = pytest.mark.core
 TEXT = "x = 12345 + 2\n"

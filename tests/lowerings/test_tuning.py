@@ -13,9 +13,11 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.lowerings import Kernels, problem, tuner, tuning_cache
+from inductor_ext.lowerings import Kernels, problem
+from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.autotune import cache, tuner
+from inductor_ext.lowerings.codegen import source
 from inductor_ext.lowerings.problem import Candidate
-from inductor_ext.lowerings.recipe import recipe_of
 from tests.lowerings.harness import Site, check, fused
 from tests.lowerings.variants import VARIANTS
 
@@ -54,7 +56,7 @@ def test_the_fastest_that_fits_wins_and_is_timed_once(pick):
 
 def test_a_candidate_that_fails_to_run_is_dropped_but_not_for_good(pick):
     assert pick("0", "2", "1") == "1"
-    assert not tuning_cache.folder().exists()
+    assert not cache.folder().exists()
 
 
 def test_nothing_fits(pick):
@@ -76,7 +78,7 @@ def test_results_are_kept_by_shape_bucket_and_mask_density(pick, device):
 @pytest.mark.parametrize("damage", [b"", b'{"version": 1, "key', b"[1]", b"\xff\xfe", None])
 def test_a_damaged_file_costs_a_warning_and_is_replaced(pick, damage):
     pick("2", "1")
-    [path] = tuning_cache.folder().iterdir()
+    [path] = cache.folder().iterdir()
     path.write_bytes(path.read_bytes().replace(b"1.0", b'"fast"') if damage is None else damage)
     with pytest.warns(InductorExtWarning, match="damaged tuning cache"):
         assert pick("2", "1") == "1"
@@ -85,7 +87,7 @@ def test_a_damaged_file_costs_a_warning_and_is_replaced(pick, damage):
 
 def test_another_version_is_tuned_again(pick, monkeypatch):
     pick("2", "1")
-    monkeypatch.setattr(tuning_cache, "VERSION", 2)
+    monkeypatch.setattr(cache, "VERSION", 2)
     pick("2", "1")
     assert len(pick.timed) == 2
 
@@ -95,11 +97,11 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(pick, monkeypatch, co
     def refuse(*args):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(tuning_cache.os, "replace", refuse)
+    monkeypatch.setattr(cache.os, "replace", refuse)
     with pytest.warns(InductorExtWarning, match="INDUCTOR_EXT_CACHE_DIR") as caught:
         assert [pick("2", "1") for _ in range(2)] == ["1", "1"]
     assert sum(issubclass(w.category, InductorExtWarning) for w in caught) == 1
-    assert not list(tuning_cache.folder().iterdir())
+    assert not list(cache.folder().iterdir())
 
 
 def test_a_file_in_place_of_the_folder(pick, tmp_path):
@@ -111,32 +113,32 @@ def test_a_file_in_place_of_the_folder(pick, tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_readers_see_whole_files_while_others_write():
     def write_and_read(n):
-        tuning_cache.write("key", {f"kernel {m}": n + 1.0 for m in range(200)})
-        return set(tuning_cache.read("key").values())
+        cache.write("key", {f"kernel {m}": n + 1.0 for m in range(200)})
+        return set(cache.read("key").values())
 
     with ThreadPoolExecutor(8) as pool:
         assert all(len(values) == 1 for values in pool.map(write_and_read, range(100)))
-    assert len(list(tuning_cache.folder().iterdir())) == 1
+    assert len(list(cache.folder().iterdir())) == 1
 
 
 KILLED = """
 import json, os, signal
-from inductor_ext.lowerings import tuning_cache
+from inductor_ext.lowerings.autotune import cache
 
 json.dump = lambda record, file, **_: (file.write("{"), file.flush(), os.kill(os.getpid(), signal.SIGKILL))
-tuning_cache.write("key", {"new": 2.0})
+cache.write("key", {"new": 2.0})
 """
 
 
 RANK = """
 import sys, warnings
-from inductor_ext.lowerings import tuning_cache
+from inductor_ext.lowerings.autotune import cache
 
 warnings.simplefilter("error")
 print(flush=True), input()
 for _ in range(300):
-    tuning_cache.write("key", {f"kernel {n}": float(sys.argv[1]) for n in range(200)})
-    assert len(set(tuning_cache.read("key").values())) == 1
+    cache.write("key", {f"kernel {n}": float(sys.argv[1]) for n in range(200)})
+    assert len(set(cache.read("key").values())) == 1
 """
 
 
@@ -147,15 +149,15 @@ def test_processes_share_the_folder():
     for rank in ranks:
         rank.stdin.write(b"\n"), rank.stdin.close()
     assert [rank.wait(120) for rank in ranks] == [0, 0]
-    assert len(list(tuning_cache.folder().iterdir())) == 1
+    assert len(list(cache.folder().iterdir())) == 1
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_writer_killed_in_mid_write_leaves_the_old_record():
-    tuning_cache.write("key", {"old": 1.0})
+    cache.write("key", {"old": 1.0})
     assert subprocess.run([sys.executable, "-c", KILLED], timeout=120).returncode == -signal.SIGKILL
-    assert [path.read_text() for path in tuning_cache.folder().glob("*.tmp")] == ["{"]
-    assert tuning_cache.read("key") == {"old": 1.0}
+    assert [path.read_text() for path in cache.folder().glob("*.tmp")] == ["{"]
+    assert cache.read("key") == {"old": 1.0}
 
 
 def test_long_tuning_shows_progress(pick, monkeypatch, capsys):
@@ -176,7 +178,7 @@ def test_choice_changes_with_the_bucket_only(device):
 def test_planted_faults_reach_the_kernels(device, monkeypatch):
     site = Site.random(device, batch=(1,), queries=9).frozen()
     check(site)
-    monkeypatch.setattr(lowerings.source, "finish", lambda text: text.replace("(1.0 / l)", "(2.0 / l)"))
+    monkeypatch.setattr(source, "finish", lambda text: text.replace("(1.0 / l)", "(2.0 / l)"))
     lowerings.clear_caches()
     with pytest.raises(AssertionError, match="out: error"):
         check(site)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from inductor_ext.ir.expr import FLOAT, PROB, SCORE, const, index, load
+from inductor_ext.ir.expr.autodiff import gradients
+from inductor_ext.ir.expr.interpret import evaluate
 from inductor_ext.ir.index import KEY, param
-from inductor_ext.lowerings.derivative import gradients
-from inductor_ext.lowerings.evaluate import evaluate
 from inductor_ext.patterns.pointwise import GRADIENT_RULES, RULES
 
 pytestmark = pytest.mark.core

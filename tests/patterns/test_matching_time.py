@@ -16,7 +16,7 @@ import tests.conftest  # noqa: F401  (as a script, it must choose the interprete
 import torch
 
 from inductor_ext.entry import register
-from inductor_ext.rewrite import Rewrite
+from inductor_ext.integration.fuse_attention import Rewrite
 from tests.attention import DEVICE, compiled
 from tests.patterns import zoo
 

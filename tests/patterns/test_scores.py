@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
-from inductor_ext import registry
+from inductor_ext.runtime import registry
 from tests.attention import (
     DEVICE,
     assert_fused,

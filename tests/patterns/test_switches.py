@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
-from inductor_ext import lowerings, registry
+from inductor_ext import lowerings
 from inductor_ext.lowerings import problem
+from inductor_ext.runtime import registry
 from tests.attention import DEVICE, assert_fused, check, compiled, evaluate, plain, qkv, sites
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("quick")]

@@ -1,0 +1,171 @@
+"""Runs a site's original operations in full: what a rejected site does from then on."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from inductor_ext import lowerings
+from inductor_ext.ir import reference
+from inductor_ext.ir.index import QUERY, evaluator
+from inductor_ext.ir.reference import Program, Ref, Step
+from inductor_ext.ir.shapes import Geometry
+
+aten = torch.ops.aten
+_AUTOGRAD = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
+
+# Inductor may lay the operands out otherwise than eager did, so that a view needs a copy.
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+
+
+@dataclass(frozen=True)
+class Original:
+    """A site's program with the arguments of one call."""
+
+    program: Program
+    geometry: Geometry
+    leaves: Sequence[Tensor]
+    dropout: float
+    seed: Tensor | None
+    reads_masked: bool  # see `Attention`
+
+    def kept(self, positions: Tensor, rows: Tensor) -> Tensor:
+        """The kernel's dropout mask for these rows, along a last dimension of keys."""
+        assert self.seed is not None
+        sizes = self.geometry.queries, self.geometry.keys
+        keys = torch.arange(sizes[1], device=rows.device)
+        return lowerings.dropout_keep(self.seed, self.dropout, positions, rows, keys, *sizes)
+
+    def drop(self, weights: Tensor, kept: Tensor) -> Tensor:
+        return weights * kept * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
+    """Away from the caller's autocast, and from a checkpoint that would count the tensors saved here."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.autocast(device.type, enabled=False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
+        if grad:
+            # Where hooks are disabled, the caller has none either.
+            if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+                stack.enter_context(hooks)
+            for key in _AUTOGRAD:  # they are off inside a higher-order operator or a dispatch mode
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def fill(arg: Any, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
+    """A step's argument, with its references and sizes filled in."""
+    if isinstance(arg, Ref):
+        return result(arg)
+    if isinstance(arg, tuple):
+        return [fill(each, sizes, result) for each in arg]
+    return evaluator(arg)(sizes) if isinstance(arg, sympy.Expr) else arg
+
+
+def references(step: Step) -> list[Ref]:
+    found: list[Ref] = []
+    for arg in (*step.args, *(value for _, value in step.kwargs)):
+        found.extend(each for each in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(each, Ref))
+    return found
+
+
+def run_step(steps: Sequence[Step], step: Step, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
+    args, kwargs = fill(step.args, sizes, result), {key: fill(arg, sizes, result) for key, arg in step.kwargs}
+    if step.target in _VIEWS:
+        return args[0].reshape(args[1])
+    if any(steps[ref.step].python_number for ref in references(step)) and args[0].dtype != torch.float64:
+        # A Python float is not rounded to the tensor's type first.
+        return step.target(args[0].float(), *args[1:], **kwargs).to(step.dtype)
+    return step.target(*args, **kwargs)
+
+
+class _Scores(torch.autograd.Function):
+    """`queries @ keys`. A key that is not finite adds nothing to a query's gradient where its own score has none."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, keys)
+        return torch.bmm(queries, keys)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        queries, keys = ctx.saved_tensors
+        return torch.bmm(grad, keys.nan_to_num(0.0, 0.0, 0.0).mT), torch.bmm(queries.mT, grad)
+
+
+def _without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
+    """Either product of a site that never reads the keys which all its queries leave out."""
+    if is_values:
+        return torch.bmm(left, torch.where((left != 0).any(1)[..., None], right, 0.0))
+    scores: Tensor = _Scores.apply(left, right)
+    return scores
+
+
+def _dropout_mask(original: Original) -> Tensor:
+    """Shaped as the weights in their product with the values."""
+    geometry, plan, device = original.geometry, original.program, original.leaves[0].device
+    positions = math.prod(geometry.batch)
+    rows = torch.arange(geometry.queries, device=device)[:, None]
+    # In pieces, since the hash is worked out in 64 bits.
+    pieces = torch.arange(positions, device=device).split(max(1, 2**24 // max(1, geometry.queries * geometry.keys)))
+    kept = torch.cat([original.kept(piece[:, None, None], rows) for piece in pieces])
+    kept = kept.view(*geometry.batch, geometry.queries, geometry.keys)
+    if QUERY in plan.row_axes:
+        kept = kept.movedim(-2, len(plan.batch_axes) + plan.row_axes.index(QUERY))
+    kept = kept.reshape(math.prod(geometry.batch[: len(plan.batch_axes)]), -1, geometry.keys)
+    return kept if plan.weights_first else kept.mT
+
+
+def run(original: Original, leaves: Sequence[Tensor], wide_output: bool = False) -> list[Tensor]:
+    plan, sizes = original.program, original.geometry.values
+    steps = list(plan.steps)
+    if plan.shortcut is not None:
+        steps[plan.shortcut[0].step] = plan.shortcut[1]
+    last_use = dict.fromkeys(plan.outputs, len(steps))
+    for number in reversed(range(len(steps))):
+        if Ref(number) in last_use:
+            last_use.update({ref: number for ref in references(steps[number]) if ref not in last_use})
+    results: dict[Ref, Any] = {}
+    for number, step in enumerate(steps):
+        if Ref(number) not in last_use:
+            continue
+        if Ref(number) == plan.product and original.dropout:
+            # Dropout commutes with the linear steps before this product, where the mask's layout is known.
+            weights = step.args[0 if plan.weights_first else 1]
+            results[weights] = original.drop(results[weights], _dropout_mask(original).view_as(results[weights]))
+        if step.target is reference.leaf:
+            results[Ref(number)] = leaves[step.args[0]]
+        elif step.target is reference.dropout:
+            results[Ref(number)] = results[step.args[0]]
+        elif step.on_path and step.target is aten.bmm.default and not original.reads_masked:
+            results[Ref(number)] = _without_masked(Ref(number) == plan.product, *map(results.__getitem__, step.args))
+        elif Ref(number) == plan.product and wide_output:
+            results[Ref(number)] = run_step(steps, step, sizes, lambda ref: results[ref].float())
+        else:
+            results[Ref(number)] = run_step(steps, step, sizes, results.__getitem__)
+        for ref in references(step):
+            if last_use[ref] == number:
+                results.pop(ref, None)
+    return [results[ref] for ref in plan.outputs]
+
+
+def forward(original: Original, wide_output: bool) -> list[Tensor]:
+    with isolated(original.leaves[0].device):
+        return run(original, original.leaves, wide_output)
+
+
+def backward(original: Original, wanted: Sequence[int], grads: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of the leaves numbered in `wanted`."""
+    with isolated(original.leaves[0].device, grad=True):
+        leaves = [leaf.detach().requires_grad_(number in wanted) for number, leaf in enumerate(original.leaves)]
+        live = [(out, grad) for out, grad in zip(run(original, leaves), grads, strict=False) if out.requires_grad]
+        outputs, cotangents = zip(*live, strict=True)
+        return list(torch.autograd.grad(outputs, [leaves[n] for n in wanted], cotangents, materialize_grads=True))

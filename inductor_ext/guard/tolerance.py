@@ -1,0 +1,101 @@
+"""Whether one tensor of a fused site is within tolerance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_ext.flags import Settings
+from inductor_ext.records import Check
+
+_EPS = torch.finfo(torch.float32).eps
+# What rounding alone may add, as a share of the tensor's norm and of its largest element. A 16-bit result
+# is rounded once; a float32 one carries the error of its exponentials and of long sums.
+FLOORS = {
+    torch.bfloat16: (2.0**-9, 2.0**-7),
+    torch.float16: (2.0**-12, 2.0**-10),
+    torch.float32: (16 * _EPS, 48 * _EPS),
+}
+# Under parity: `rtol`, and `atol` as a share of the largest element.
+PARITY = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The same elements three ways. The truth is in float64."""
+
+    tensor: str
+    fused: Tensor
+    eager: Tensor
+    truth: Tensor
+    precision: torch.dtype  # the coarsest type that went into the tensor
+    dtype: torch.dtype
+    # For a sum that cancels: the root of its terms' squares, and the error that float32 leaves in any kernel.
+    terms: Tensor | None = None
+    noise: Tensor | None = None
+    # The size of the largest logits. Their last bit is an error of that share in the weights.
+    logit: float = 0.0
+
+
+def judge(found: Comparison, settings: Settings, step: int) -> Check:
+    def verdict(measure: str, error: float, eager_error: float, limit: float) -> Check:
+        return Check(step, found.tensor, settings.guard, measure, error, eager_error, limit, error <= limit)
+
+    finite = found.fused.isfinite() & found.eager.isfinite()
+    if not finite.all() and _strays(found):
+        return verdict("non-finite", math.inf, 0.0, 0.0)
+    finite &= found.truth.isfinite()
+    truth = torch.where(finite, found.truth, 0)
+
+    def known(tensor: Tensor) -> Tensor:
+        return torch.where(finite, tensor, 0)
+
+    sizes = [
+        _sizes(known(found.fused) - truth),
+        _sizes(known(found.eager) - truth),
+        _sizes(truth),
+        _sizes(truth if found.terms is None else torch.maximum(known(found.terms).nan_to_num_(0, 0, 0), truth.abs())),
+        _sizes(truth.new_zeros(1) if found.noise is None else known(found.noise).nan_to_num_(0, 0, 0)),
+    ]
+    norms, peaks = torch.stack(sizes).T.tolist()
+    if settings.guard == "parity":
+        tolerance = PARITY[found.precision]
+        atol = tolerance * peaks[3] + peaks[4] if settings.atol is None else settings.atol
+        rtol = tolerance if settings.rtol is None else settings.rtol
+        return verdict("max", *_parity(known(found.fused).double(), known(found.eager).double(), truth, atol, rtol))
+    # The norm of a few elements is as much a matter of luck as their maximum.
+    few = 1 + 4 / math.sqrt(max(1, truth.numel()))
+    smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
+    checks = []
+    for measure, (error, eagers, size, terms, noise), floor, grain in (
+        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(truth.numel())),
+        ("max", peaks, FLOORS[found.precision][1], smallest),
+    ):
+        limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
+        limit, size = limit + (floor + _EPS * found.logit) * terms + noise + grain, size or 1.0
+        checks.append(verdict(measure, error / size, eagers / size, limit / size))
+    return max(checks, key=Check.severity)
+
+
+def _sizes(tensor: Tensor) -> Tensor:
+    return torch.stack([torch.linalg.vector_norm(tensor, order) for order in (2, math.inf)])
+
+
+def _strays(found: Comparison) -> int:
+    """NaNs and infinities that only one side has. At the very top of the type's range either may overflow."""
+    differs = found.fused.isfinite() != found.eager.isfinite()
+    marginal = found.truth.isfinite() & (found.truth.abs() > 0.98 * torch.finfo(found.dtype).max)
+    return int((differs & ~marginal).sum())
+
+
+def _parity(fused: Tensor, eager: Tensor, truth: Tensor, atol: float, rtol: float) -> tuple[float, float, float]:
+    """The difference, eager's error and the limit, at the element that is furthest over its limit."""
+    size = float(eager.abs().max()) or 1.0
+    limits = atol + rtol * eager.abs()
+    errors = (fused - eager).abs()
+    worst = torch.where(errors > 0, errors / limits, 0).argmax()
+    error, eagers, limit = (float(each.flatten()[worst]) for each in (errors, (eager - truth).abs(), limits))
+    return error / size, eagers / size, limit / size

@@ -1,0 +1,63 @@
+"""Keeps Inductor's own attention rewrite off what we leave. It checks nothing, and miscompiles some look-alikes.
+
+Each of its patterns holds a decomposed softmax, so an identity after every exponential stops them all. The identities
+go into the joint graph, where tensor subclasses and `torch.func` transforms have become plain operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from inductor_ext.integration import ops
+from inductor_ext.ir.digest import package_digest
+
+
+def _add_barriers(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default):
+        with graph.inserting_after(node):
+            barrier = graph.call_function(ops.barrier)
+        node.replace_all_uses_with(barrier, propagate_meta=True)
+        barrier.args = (node,)
+
+
+def _remove_barriers(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=ops.barrier):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+
+
+class _Passes(CustomGraphPass):
+    """One pass of ours, in a row with the user's."""
+
+    def __init__(self, *passes: Callable[[fx.Graph], None]) -> None:
+        self.passes = passes
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for each in self.passes:
+            each(graph)
+
+    def uuid(self) -> Any:
+        """None, which turns the caches off, if a user's pass cannot be identified."""
+        theirs = (each for each in self.passes if each not in (_add_barriers, _remove_barriers))
+        names = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in theirs]
+        return None if None in names else (package_digest(), *names)
+
+
+def shielded(patches: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's config patches with the barriers added. The user's own passes never see one."""
+
+    def theirs(name: str) -> list[Any]:
+        given = patches.get(name, getattr(config, name))
+        return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+    return {
+        **patches,
+        "joint_custom_pre_pass": _Passes(*theirs("joint_custom_pre_pass"), _add_barriers),
+        "joint_custom_post_pass": _Passes(_remove_barriers, *theirs("joint_custom_post_pass")),
+    }

@@ -1,0 +1,1 @@
+"""What follows from a site's description alone, whatever its sizes."""

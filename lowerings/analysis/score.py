@@ -1,0 +1,182 @@
+"""Everything that kernels derive from a site's description before they know its sizes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import torch
+
+from inductor_ext.ir import KEY, QUERY, Attention, Expr
+from inductor_ext.ir.expr import BOOL, INT, index, simplify
+from inductor_ext.lowerings.analysis import masks
+
+LOG2E = math.log2(math.e)
+# The fast path keeps a row only if its largest logit lies between these. Below, a mask may have swallowed the
+# scores and skipped tiles may count. Above, `logit * log2(e) - max` is too coarse for the operands' precision.
+LOWEST_MAX = -1024.0
+HIGHEST_MAX, HIGHEST_PRECISE_MAX = 16384.0, 4096.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    attention: Attention
+    exact: bool
+    # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
+    # With a packed mask there is also "packed": the fast form, which reads the variable `bit` in place of the mask.
+    logits: dict[str, Expr]
+    # At most one of these is set.
+    mask: masks.Mask | None = None
+    band: masks.Band | None = None
+    # If set, skipping is safe only while no |q| * |k| exceeds it. Otherwise all rows are hard.
+    score_limit: float | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(repr((self.attention, self.exact)).encode(), digest_size=12).hexdigest()
+
+    @cached_property
+    def loads(self) -> dict[int, Expr]:
+        """The node that reads each captured slot."""
+        return {node.value: node for expr in self.expressions for node in expr.walk() if node.op == "load"}
+
+    @cached_property
+    def weight(self) -> Expr:
+        return simplify.fold(self.attention.weight)
+
+    @cached_property
+    def sink(self) -> Expr | None:
+        return None if self.attention.sink is None else simplify.fold(self.attention.sink)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.logits["careful"], self.weight, *([] if self.sink is None else [self.sink]))
+
+    @property
+    def precise(self) -> bool:
+        """Whether results must be at float32's rounding level."""
+        return self.exact or self.attention.query.dtype == torch.float32
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether a row's sum is taken over its weights as they are rounded for the product with the values.
+
+        Only then do the weights behind the kept output add up to 1. If they do not, an offset that all values share
+        leaks into the backward's delta, and from there into dQ.
+        """
+        return self.attention.needs_grad and not self.exact and self.attention.value.dtype != torch.float32
+
+    @property
+    def has_exact_sum(self) -> bool:
+        """Whether the log-sum-exp needs a second sum, of the probabilities before they are rounded."""
+        return self.rounds_weights and self.attention.returns_lse
+
+    @property
+    def floor(self) -> float:
+        return float(round(LOWEST_MAX * LOG2E))
+
+    @property
+    def ceiling(self) -> float:
+        return float(round((HIGHEST_PRECISE_MAX if self.precise else HIGHEST_MAX) * LOG2E))
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.attention.dropout) if self.attention.dropout < 1 else 0.0
+
+    @cached_property
+    def skips_minus_infinity(self) -> bool:
+        """Whether all that the mask rules out is at -inf, and so counts for nothing in hard rows either."""
+        limits = (-math.inf, masks.NEGLIGIBLE)
+        exact, loose = (masks.split_score(self.attention, self.logits["partial"], limit).masked for limit in limits)
+        return exact == loose and self.score_limit is None
+
+    @cached_property
+    def score_scale(self) -> float:
+        """The constant that score gradients leave out, to be applied once to dQ and dK."""
+        return simplify.scaled_score(self.logits["careful"])[1]
+
+    def _learned(self, *exprs: Expr) -> list[int]:
+        read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}
+        return sorted(slot for slot in read if self.attention.captured[slot].needs_grad)
+
+    @cached_property
+    def row_slots(self) -> tuple[int, ...]:
+        """Captured tensors of the score or the weight that need a gradient and do not vary with the key."""
+        return tuple(slot for slot in self._learned(*self.expressions[:2]) if KEY not in self.loads[slot].symbols)
+
+    @cached_property
+    def key_slots(self) -> tuple[int, ...]:
+        """Those that vary with the key but not with the query."""
+        learned = self._learned(*self.expressions[:2])
+        return tuple(slot for slot in learned if self.loads[slot].symbols & {QUERY, KEY} == {KEY})
+
+    @cached_property
+    def tile_slots(self) -> tuple[int, ...]:
+        """Those that vary with both."""
+        return tuple(slot for slot in self._learned(*self.expressions[:2]) if simplify.on_both_axes(self.loads[slot]))
+
+    @cached_property
+    def sink_slots(self) -> tuple[int, ...]:
+        return tuple(self._learned(*self.expressions[2:]))
+
+    def slots(self, kind: str) -> tuple[int, ...]:
+        """The slots that the code of one kind of tile loads."""
+        nodes = (node for expr in (self.logits[kind], self.weight) for node in expr.walk())
+        return tuple(sorted({node.value for node in nodes if node.op == "load"}))
+
+    def direct_axes(self, slot: int) -> tuple[str | None, ...] | None:
+        return direct_axes(self.loads[slot])
+
+
+def plain_axis(node: Expr) -> str | None:
+    """The name of the position that an index is, if it is just that."""
+    is_position = node.op == "index" and node.value.is_Symbol and not node.value.name.startswith("p")
+    return node.value.name if is_position else None
+
+
+def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
+    """The distinct position along each dimension of a load (None for index 0), or None if it gathers."""
+    if not all(plain_axis(arg) or (arg.op == "index" and arg.value == 0) for arg in load.args):
+        return None
+    axes = tuple(plain_axis(arg) for arg in load.args)
+    named = [axis for axis in axes if axis]
+    return axes if len(set(named)) == len(named) else None
+
+
+def recipe_of(attention: Attention, exact: bool = False) -> Recipe:
+    """Equal descriptions get the same object, and with it the same kernels."""
+    return _recipe(attention, exact or attention.exact)
+
+
+@lru_cache(maxsize=1024)
+def _recipe(attention: Attention, exact: bool) -> Recipe:
+    score = simplify.fold(attention.score)
+    fast = simplify.without_absorb(score)
+    split = masks.split_score(attention, fast)
+    may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)
+    soft = masks.split_soft(attention, fast) if may_be_soft else None
+    split = soft or split
+    logits = {"careful": score, "partial": fast, "full": split.plain}
+    if split.masked == simplify.FALSE:
+        return Recipe(attention, exact, logits)
+    band = masks.band_of(split)
+    limit = masks.SOFT_SCORE / abs(simplify.scaled_score(fast)[1]) if soft else None
+    mask = None if band else masks.mask_from(attention, split)
+    if mask and (packed := _with_bits(fast, split, mask)):
+        logits["packed"], mask = packed, replace(mask, packed=True)
+    return Recipe(attention, exact, logits, mask, band, limit)
+
+
+def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:
+    """The score in terms of `bit`, if its mask is one condition on a stored tensor that is no smaller than the bits."""
+    needed = {"i", "j", *(f"b{axis}" for axis in mask.axes)}
+    stored = {node for node in split.clear.walk() if node.op == "load" and needed <= set(direct_axes(node) or ())}
+    if not stored or mask.per_head:
+        return None
+    is_clear = Expr("ne", BOOL, (Expr("score", INT, value="bit"), index(0)))
+    packed = simplify.substitute(
+        score, {split.clear: is_clear, simplify.negate(split.clear): simplify.negate(is_clear)}
+    )
+    return packed if stored.isdisjoint(packed.walk()) else None

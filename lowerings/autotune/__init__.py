@@ -1,0 +1,1 @@
+"""Chooses among kernels by timing them."""

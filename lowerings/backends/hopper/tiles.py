@@ -1,0 +1,86 @@
+"""Tensors as the copy engine (TMA) sees them: a shape, strides, and the block that one copy moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir.expr.pretty import type_name
+
+ALIGNMENT = 16  # bytes, of addresses and of every stride but the last
+
+
+@dataclass(frozen=True)
+class Block:
+    """A buffer of shared memory."""
+
+    dtype: torch.dtype
+    block: tuple[int, ...]
+    # The buffer can be sliced at multiples of this many columns.
+    columns: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.block) * self.dtype.itemsize
+
+    @property
+    def swizzle(self) -> int:
+        return min(128, self.columns * self.dtype.itemsize) if len(self.block) > 1 else 0
+
+    @property
+    def gluon_dtype(self) -> str:
+        return f"gl.{type_name(torch.uint8 if self.dtype == torch.bool else self.dtype)}"
+
+    @property
+    def gluon_layout(self) -> str:
+        return f"gl.NVMMASharedLayout({self.swizzle}, {8 * self.dtype.itemsize}, {len(self.block)})"
+
+
+@dataclass(frozen=True)
+class Tiles(Block):
+    """The blocks of a tensor. Reads past its edges give zeros, and writes there are dropped."""
+
+    name: str  # in the kernel
+    tensor: str  # among the call's tensors
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    axes: tuple[str, ...]  # the batch position that indexes each leading dimension
+
+    def position(self, *inner: object) -> str:
+        """The coordinates of a block. A dimension of size 1 is shared, without a kernel of its own for that."""
+        outer = [f"gl.minimum({axis}, {self.name}.shape[{dim}] - 1)" for dim, axis in enumerate(self.axes)]
+        return f"[{', '.join([*outer, *map(str, inner)])}]"
+
+
+def is_addressable(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether the copy engine takes these strides, with 0 for the dimensions that are shared."""
+    size = tensor.element_size()
+    aligned = all(stride * size % ALIGNMENT == 0 for stride in strides[:-1])
+    return aligned and strides[-1] == 1 and len(strides) <= 5 and tensor.data_ptr() % ALIGNMENT == 0
+
+
+def make_tiles(
+    name: str, tensor: str, buffer: Block, shape: Sequence[int], strides: Sequence[int], axes: Sequence[str] = ()
+) -> Tiles:
+    shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+    strides = [stride or ALIGNMENT for stride in strides]
+    return Tiles(buffer.dtype, buffer.block, buffer.columns, name, tensor, tuple(shape), tuple(strides), tuple(axes))
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def operand_tiles(name: str, tensor: Tensor, rows: int, width: int, columns: int | None = None) -> Tiles:
+    """A tensor of shape `[*batch, length, width]`."""
+    axes = [f"b{axis}" for axis in range(tensor.dim() - 2)]
+    buffer = Block(tensor.dtype, (rows, width), columns or width)
+    return make_tiles(name, name, buffer, tensor.shape, strides_of(tensor), axes)
+
+
+def padded_width(width: int) -> int:
+    return max(32, 1 << (width - 1).bit_length())

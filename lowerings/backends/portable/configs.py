@@ -1,0 +1,170 @@
+"""Tile shapes worth trying for each pass, best guess first, cut down to fit the card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from inductor_ext.ir import Attention
+from inductor_ext.ir.expr import simplify
+from inductor_ext.lowerings.analysis.score import Recipe
+from inductor_ext.lowerings.problem import Call, ceil_div
+
+
+@dataclass(frozen=True)
+class Tiling:
+    outer: int  # positions that a program owns: queries, or keys in the backward's pass over keys
+    inner: int  # positions that it takes in each step
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap that lets more programs share a processor
+    partial_stages: int | None = None  # of the loop over partial tiles, if a dense mask leaves room for fewer
+
+    def __str__(self) -> str:
+        extras = f" r{self.registers}" if self.registers else ""
+        return f"{self.outer}x{self.inner} w{self.warps} s{self.stages}{extras}"
+
+
+def _table(text: str) -> list[Tiling]:
+    return [Tiling(*map(int, entry.replace("x", " ").split())) for entry in text.split(",")]
+
+
+# By pass, then by the widest operand that the row serves. Entries are "outer x inner, warps, stages[, registers]".
+HALF = {
+    "forward": {
+        64: _table("64x64 4 3 128, 128x64 4 3, 128x64 8 3 128, 64x64 4 3, 128x128 4 3, 128x128 8 3"),
+        128: _table("128x128 8 3, 128x64 8 3, 64x64 4 3, 128x128 8 2, 128x64 4 3"),
+        256: _table("128x64 8 2, 64x32 4 3, 128x32 8 3, 64x64 4 2"),
+        512: _table("32x32 8 2, 16x32 4 2"),
+    },
+    "queries": {
+        64: _table("64x64 4 3, 128x64 8 3 128, 128x64 4 3, 64x64 4 2 128"),
+        128: _table("128x64 8 3, 64x64 4 2, 128x128 8 2, 128x32 8 3"),
+        256: _table("128x32 8 3, 128x64 8 1, 64x32 4 2"),
+        512: _table("32x32 8 1, 16x32 4 1"),
+    },
+    "keys": {
+        64: _table("64x64 4 3, 64x64 4 2 168, 128x64 8 3, 128x32 4 3"),
+        128: _table("128x64 8 3, 64x64 4 2, 128x32 8 3, 64x32 4 3"),
+        256: _table("128x32 8 3, 64x64 8 2, 64x32 8 2"),
+        512: _table("16x32 8 1, 16x16 4 1"),
+    },
+    "pairs": {128: _table("64x64 4 3, 128x64 8 3"), 512: _table("32x32 4 2")},
+    "decode": {128: _table("16x64 4 3, 16x64 4 2, 16x128 4 3, 16x64 2 4"), 512: _table("16x32 4 3, 16x64 4 2")},
+}
+SINGLE = {
+    "forward": {
+        64: _table("64x64 4 1, 128x64 8 2, 64x64 4 2"),
+        128: _table("128x32 8 2, 64x32 4 1"),
+        512: _table("32x16 4 1, 16x16 4 1"),
+    },
+    "queries": {64: _table("128x64 8 2, 64x32 4 2, 64x64 4 1"), 128: _table("64x32 4 1"), 512: _table("16x16 4 1")},
+    "keys": {64: _table("128x64 8 1, 64x32 4 1, 64x64 4 1"), 128: _table("64x16 4 1"), 512: _table("16x16 8 1")},
+    "pairs": {128: _table("64x64 4 1"), 512: _table("16x16 4 1")},
+    "decode": {128: _table("16x32 4 2, 16x64 4 2"), 512: _table("16x16 4 1")},
+}
+
+
+def padded(size: int) -> int:
+    """The smallest tile side that holds `size`."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def padded_widths(attention: Attention) -> tuple[int, int]:
+    """Of the keys' tiles and of the values'.
+
+    Below 64 columns each width has a shared-memory swizzle of its own. When two swizzles share a buffer, ptxas 12.8
+    can drop half of a tensor-core descriptor, and the kernel reads out of bounds. So such widths are made equal.
+    """
+    key, value = padded(attention.key.width), padded(attention.value.width)
+    if max(key, value) > 256:  # their tiles have too few rows for the instructions that take descriptors
+        return key, value
+    least = min(64, max(key, value))
+    return max(key, least), max(value, least)
+
+
+def product_type(recipe: Recipe, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if recipe.exact else dtype
+
+
+def _product_types(recipe: Recipe) -> set[torch.dtype]:
+    return {product_type(recipe, part.dtype) for part in (recipe.attention.query, recipe.attention.value)}
+
+
+def _pair_bytes(recipe: Recipe, kind: str) -> int:
+    """Bytes that the code of a tile loads for each of its elements."""
+    slots = (slot for slot in recipe.slots(kind) if simplify.on_both_axes(recipe.loads[slot]))
+    return sum(recipe.attention.captured[slot].dtype.itemsize for slot in slots)
+
+
+def _shared_memory(recipe: Recipe, name: str, tiling: Tiling, kind: str = "full") -> int:
+    """An estimate; the compiler has the last word."""
+    attention = recipe.attention
+    parts = zip(padded_widths(attention), (attention.key, attention.value), strict=True)
+    key, value = (width * product_type(recipe, part.dtype).itemsize for width, part in parts)
+    streamed = tiling.inner + (tiling.outer if name == "pairs" else 0)
+    resident = 0 if name == "pairs" else tiling.outer * (key if name in ("forward", "decode") else key + value)
+    pairs = tiling.outer * tiling.inner * _pair_bytes(recipe, kind)
+    if torch.float32 in _product_types(recipe):  # tiles are cut into three halves of their size
+        return (resident + streamed * (key + value)) * 3 // 2 + (tiling.stages - 1) * (streamed * (key + value) + pairs)
+    return resident + tiling.stages * streamed * (key + value) + (tiling.stages - 1) * pairs
+
+
+def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+    while tiling != (least := replace(tiling, outer=16, inner=16, stages=1)):
+        if tiling.stages > 2:
+            tiling = replace(tiling, stages=2)
+        elif tiling.inner > 16 and 2 * tiling.inner > tiling.outer:
+            tiling = replace(tiling, inner=tiling.inner // 2)
+        else:
+            tiling = replace(tiling, outer=tiling.outer // 2) if tiling.outer > 16 else least
+        yield tiling
+
+
+def _fitted(call: Call, name: str, tiling: Tiling) -> Tiling:
+    recipe, room = call.recipe, call.card.shared_memory - 2048
+    for option in (tiling, *_smaller(tiling)):
+        if _shared_memory(recipe, name, option) <= room:
+            break
+    if _pair_bytes(recipe, "partial") > _pair_bytes(recipe, "full") and name != "pairs":
+        # Deep buffers for a dense mask would crowd out other programs for the sake of a few tiles. A bias is in all.
+        deepest = option.stages if recipe.mask is not None and recipe.mask.per_head else min(option.stages, 2)
+        depths = (
+            n
+            for n in range(deepest, 1, -1)
+            if _shared_memory(recipe, name, replace(option, stages=n), "partial") <= room
+        )
+        return replace(option, partial_stages=next(depths, 1))
+    return option
+
+
+def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
+    """For the pass `name`, whose programs divide `outer_length` positions among them."""
+    if call.capability == 0:
+        inner_length = call.queries if name == "keys" else call.keys
+        return [Tiling(min(padded(outer_length), 128), min(padded(inner_length), 128), 4, 1)]
+    attention = call.recipe.attention
+    table = (SINGLE if torch.float32 in _product_types(call.recipe) else HALF)[name]
+    widest = max(attention.query.width, attention.value.width)
+    options = next(row for width, row in table.items() if widest <= width)
+    if name == "decode":
+        options = [replace(option, outer=padded(min(outer_length, 32))) for option in options]
+    elif outer_length <= 64:
+        options = [replace(option, outer=64, warps=4) if option.outer > 64 else option for option in options]
+    elif name == "forward" and widest <= 128 and call.positions * ceil_div(outer_length, 128) <= call.processors:
+        options = sorted(options, key=lambda option: option.outer > 64)  # large tiles would not fill the card once
+    return list(dict.fromkeys(_fitted(call, name, option) for option in options))
+
+
+def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
+    first = tilings(call, name, outer_length)[0]
+    fitted = _fitted(call, name, replace(first, inner=min(first.inner, 64), stages=min(first.stages, 2)))
+    return replace(fitted, registers=None)
+
+
+def spares(tiling: Tiling) -> list[Tiling]:
+    """Three ever smaller tilings to fall back on, if one turns out not to fit."""
+    ladder = [replace(option, partial_stages=1) for option in (tiling, *_smaller(tiling))]
+    return [ladder[min(step, len(ladder) - 1)] for step in (1, 3, len(ladder))]

@@ -1,0 +1,1 @@
+"""Which blocks of a mask are empty, partial or full."""

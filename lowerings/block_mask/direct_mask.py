@@ -1,0 +1,129 @@
+"""A block map from the mask itself, evaluated by torch. It checks a compiled classifier, or stands in for one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir.expr.interpret import evaluate
+from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.analysis.masks import Mask
+from inductor_ext.lowerings.problem import ceil_div, record_size, records
+
+EMPTY, PARTIAL, FULL = 0, 1, 2
+CHUNK_BLOCKS = 128  # evaluated at once
+# A check takes all the blocks of 32,768 x 32,768 positions, and a sample of this many from a larger map.
+CHECKED_BLOCKS = 2**16
+
+
+@dataclass(frozen=True)
+class MapParts:
+    """Views of a block map, each with a first dimension of records."""
+
+    row_lists: Tensor
+    column_lists: Tensor
+    states: Tensor
+    bits: Tensor  # [all blocks, 128 rows, 4 words]; none unless the mask is packed
+
+
+def parts_of(block_map: Tensor, queries: int, keys: int, packed: bool) -> MapParts:
+    rows, columns, size = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK), record_size(queries, keys)
+    count = len(block_map) // (size + (rows * columns * BLOCK * BLOCK // 32 if packed else 0))
+    shapes = [(rows, columns + 3), (columns, rows + 3), (rows, columns)]
+    pieces = block_map[: count * size].view(count, size).split([a * b for a, b in shapes], 1)
+    row_lists, column_lists, states = (piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True))
+    return MapParts(row_lists, column_lists, states, block_map[count * size :].view(-1, BLOCK, BLOCK // 32))
+
+
+def _lists(states: Tensor, length: int) -> Tensor:
+    """The list of each line of states that runs along `length` positions, with zeros past its live blocks."""
+    blocks = torch.arange(states.shape[-1], device=states.device)
+    # Loops over full blocks check no bounds.
+    states = torch.where((blocks + 1) * BLOCK > length, states.clamp(max=PARTIAL), states)
+    partial, live = ((states == PARTIAL).sum(-1, keepdim=True), (states != EMPTY).sum(-1, keepdim=True))
+    order = torch.where(states == EMPTY, FULL + 1, states).sort(dim=-1, stable=True).indices
+    return torch.cat([partial, live, torch.where(blocks < live, order, 0), torch.zeros_like(live)], -1).int()
+
+
+def _lists_agree(found: Tensor, states: Tensor, length: int) -> Tensor:
+    wanted = _lists(states, length)
+    is_read = torch.arange(wanted.shape[-1], device=wanted.device) <= wanted[..., 1:2] + 2
+    return ((found == wanted) | ~is_read).all()
+
+
+@dataclass(frozen=True)
+class DirectMap:
+    mask: Mask
+    tensors: Sequence[Tensor]  # in the order of `mask.slots`
+    params: Sequence[int]
+    batch: Sequence[int]
+    queries: int
+    keys: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Records, row blocks and key blocks."""
+        return records(self.mask, self.batch), ceil_div(self.queries, BLOCK), ceil_div(self.keys, BLOCK)
+
+    def _evaluated(self, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """For chunks of the numbered blocks: their numbers, their key positions, `masked` and `clear`."""
+        _, rows, columns = self.shape
+        device, lanes = numbers.device, torch.arange(BLOCK, device=numbers.device)
+        for chunk in numbers.split(CHUNK_BLOCKS):
+            number = chunk[:, None, None]
+            i, j = number // columns % rows * BLOCK + lanes[: self.queries, None], number % columns * BLOCK + lanes
+            # Positions past the end repeat the last one, which changes no block's state.
+            names: dict[str, Tensor | int] = {"i": i.clamp(max=self.queries - 1), "j": j.clamp(max=self.keys - 1)}
+            names.update({f"p{n}": int(value) for n, value in enumerate(self.params)})
+            record = number // (rows * columns)
+            for axis in reversed(self.mask.axes):
+                names[f"b{axis}"], record = record % self.batch[axis], record // self.batch[axis]
+            masked, clear = (
+                evaluate(expr, names, self.tensors, device).expand(len(chunk), i.shape[1], BLOCK)
+                for expr in (self.mask.masked, self.mask.clear)
+            )
+            yield chunk, j, masked, clear
+
+    def fill(self, block_map: Tensor) -> None:
+        """Does not wait for the device."""
+        parts = parts_of(block_map, self.queries, self.keys, self.mask.packed)
+        states = parts.states.new_empty(parts.states.numel())
+        for chunk, j, masked, clear in self._evaluated(torch.arange(len(states), device=block_map.device)):
+            live_state = torch.where(clear.flatten(1).all(1), FULL, PARTIAL)
+            states[chunk] = torch.where(masked.flatten(1).all(1), EMPTY, live_state).int()
+            if self.mask.packed:
+                parts.bits[chunk, : clear.shape[1]] = _words(clear, j)
+        parts.states.copy_(states.view(self.shape))
+        parts.row_lists.copy_(_lists(parts.states, self.keys))
+        parts.column_lists.copy_(_lists(parts.states.mT, self.queries))
+
+    def agrees_with(self, block_map: Tensor) -> bool:
+        """Whether kernels may go by that map. One that calls an empty block live is only slower."""
+        parts, device = parts_of(block_map, self.queries, self.keys, self.mask.packed), block_map.device
+        states = parts.states.flatten()
+        holds = ((states >= EMPTY) & (states <= FULL)).all()
+        holds &= _lists_agree(parts.row_lists, parts.states, self.keys)
+        holds &= _lists_agree(parts.column_lists, parts.states.mT, self.queries)
+        if len(states) <= CHECKED_BLOCKS:
+            numbers = torch.arange(len(states), device=device)
+        else:
+            numbers = torch.randint(len(states), (CHECKED_BLOCKS,), generator=torch.Generator(), device="cpu").to(
+                device
+            )
+        for chunk, j, masked, clear in self._evaluated(numbers):
+            state = states[chunk, None, None]
+            holds &= ((masked | (state != EMPTY)) & (clear | (state != FULL))).all()
+            if self.mask.packed:
+                rows = (chunk[:, None, None] // self.shape[2] % self.shape[1]) * BLOCK
+                rows = rows + torch.arange(clear.shape[1], device=device)[:, None]
+                differing = (parts.bits[chunk, : clear.shape[1]] ^ _words(clear, j)) & _words(j < self.keys, j)
+                holds &= ((differing == 0) | (state == EMPTY) | (rows >= self.queries)).all()
+        return bool(holds)
+
+
+def _words(bits: Tensor, keys: Tensor) -> Tensor:
+    """Each row of 128 bits as four words."""
+    return (bits.long() << keys % 32).unflatten(-1, (-1, 32)).sum(-1).int()

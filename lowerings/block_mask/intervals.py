@@ -1,0 +1,142 @@
+"""The statements that classify blocks of a mask: by value ranges, and exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from inductor_ext.ir import Expr
+from inductor_ext.ir.expr import BOOL, INT, apply, index, simplify
+from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate
+from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.analysis.masks import Mask
+from inductor_ext.lowerings.analysis.score import plain_axis
+from inductor_ext.lowerings.codegen.printer import NARROW, Dialect, Printer, names_in
+
+# The least and the greatest value over a block; for bools, whether all hold and whether any may.
+Span = tuple[Expr, Expr]
+MIRRORED = {"gt": "lt", "ge": "le"}
+HUGE = 2**62  # sums of smaller numbers do not wrap around, as those of a sentinel such as `iinfo.min` do
+
+
+def _loads(mask: Mask) -> Iterator[Expr]:
+    return (node for expr in (mask.masked, mask.clear) for node in expr.walk() if node.op == "load")
+
+
+@cache
+def loads_of(mask: Mask) -> dict[int, Expr]:
+    return {node.value: node for node in _loads(mask)}
+
+
+@cache
+def is_dense(mask: Mask) -> bool:
+    """Whether the mask reads a tensor with an element for each pair of positions."""
+    return any({"i", "j"} <= names_in(node) for node in _loads(mask))
+
+
+class MapCode:
+    """Expects `i` and `j` to run along the last axis, so that terms of one position reduce over it."""
+
+    def __init__(self, mask: Mask, dialect: Dialect) -> None:
+        self.mask, self.root = mask, Printer(dialect, mask.dtypes)
+        self.printer = self.root.fork()
+        self.spans: dict[Expr, Span | None] = {}
+        self.no_wrap: list[Expr] = []  # conditions without which the spans say nothing
+
+    def ranges(self) -> str:
+        """Defines `all_masked` and `all_clear`, which hold only if that is certain."""
+        for name, expr in (("all_masked", self.mask.masked), ("all_clear", self.mask.clear)):
+            holds = self._truth(expr)[0]
+            self.printer.define(name, both(holds, *self.no_wrap))
+        return self.printer.take()
+
+    def _exact(self, scope: Printer) -> str:
+        scope.define("masked", self.mask.masked)
+        scope.define("clear", self.mask.clear)
+        return scope.take()
+
+    def sample(self, one_row: bool) -> str:
+        """Defines `masked` and `clear` along each block's anti-diagonal, or along its first row."""
+        scope = self.root.fork()
+        if one_row:
+            scope.lines.append("i = i0 + lanes * 0")
+        return self._exact(scope)
+
+    def whole_block(self) -> str:
+        """Likewise where `i` and `j` span a part of one block and may run past the ends."""
+        return self._exact(self.root.fork(i="i < NQ", j="j < NK"))
+
+    def _truth(self, node: Expr) -> Span:
+        return self._span(node) or (FALSE, TRUE)
+
+    def _span(self, node: Expr) -> Span | None:
+        if node not in self.spans:
+            axes = names_in(node) & {"i", "j"}
+            if node.dtype not in (BOOL, INT):
+                self.spans[node] = None
+            else:
+                self.spans[node] = (
+                    self._combine(node) if len(axes) == 2 else self._reduce(node) if axes else (node, node)
+                )
+        return self.spans[node]
+
+    def _reduce(self, node: Expr) -> Span:
+        if (axis := plain_axis(node)) and not self.printer.dialect.wide:
+            last = f"tl.minimum({axis}0 + {BLOCK - 1}, {'NQ' if axis == 'i' else 'NK'} - 1)"
+            first, end = (self.printer.let(text, NARROW) for text in (f"{axis}0", last))
+            return Expr("score", INT, value=first), Expr("score", INT, value=end)
+        printer, name = self.printer, self.printer.emit(node)
+
+        def extreme(function: str) -> Expr:
+            if node.dtype == BOOL:
+                return Expr(
+                    "score", BOOL, value=printer.let(f"tl.{function}({name}.to(tl.int32), 1, keep_dims=True) != 0")
+                )
+            return Expr(
+                "score", INT, value=printer.let(f"tl.{function}({name}, 1, keep_dims=True)", printer.sizes[name])
+            )
+
+        return extreme("min"), extreme("max")
+
+    def _combine(self, node: Expr) -> Span | None:
+        if node.op == "index":
+            terms = simplify.split_terms(node.value)
+            return self._span(apply("add", *map(index, terms))) if terms else None
+        if node.dtype == BOOL and node.op in ("and", "or"):
+            join = both if node.op == "and" else either
+            (a, b), (c, d) = map(self._truth, node.args)
+            return join(a, c), join(b, d)
+        spans = [self._span(arg) for arg in node.args] if node.op != "load" else [None]
+        known = [span for span in spans if span]
+        if len(known) < len(spans):
+            return None
+        if node.dtype == BOOL and node.op == "not":
+            return negate(known[0][1]), negate(known[0][0])
+        if not all(arg.dtype == INT for arg in node.args):
+            return None
+        for arg, (low, high) in zip(node.args, known, strict=True) if node.op in ("add", "sub", "abs") else ():
+            if any(part.op == "load" and self.mask.dtypes[part.value].itemsize == 8 for part in arg.walk()):
+                self.no_wrap += [apply("gt", low, index(-HUGE)), apply("lt", high, index(HUGE))]
+        return _of_integers(node.op, *known)
+
+
+def _of_integers(op: str, x: Span, y: Span | None = None) -> Span | None:
+    low, high = x
+    if op == "abs":
+        least = apply("maximum", apply("maximum", low, apply("neg", high)), index(0))
+        return least, apply("maximum", high, apply("neg", low))
+    if y is None:
+        return None
+    if op in MIRRORED:
+        return _of_integers(MIRRORED[op], y, x)
+    if op in ("add", "maximum", "minimum", "clamp_min", "clamp_max"):
+        return apply(op, low, y[0]), apply(op, high, y[1])
+    if op == "sub":
+        return apply(op, low, y[1]), apply(op, high, y[0])
+    if op in ("lt", "le"):
+        return apply(op, high, y[0]), apply(op, low, y[1])
+    if op in ("eq", "ne"):
+        always = both(apply("ge", low, y[1]), apply("ge", y[0], high))
+        ever = both(apply("le", low, y[1]), apply("le", y[0], high))
+        return (always, ever) if op == "eq" else (negate(ever), negate(always))
+    return None

@@ -1,0 +1,1 @@
+"""From expressions to source, and from source to binaries."""

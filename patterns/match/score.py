@@ -1,0 +1,249 @@
+"""The walk from the weights back through the softmax to the product of queries and keys."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from inductor_ext.ir import reference
+from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, value_type
+from inductor_ext.ir.index import KEY
+from inductor_ext.patterns import pointwise
+from inductor_ext.patterns.arithmetic import NARROW, absorb, call, convert, number
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.match.facts import (
+    ROW_MAX,
+    has_row_max,
+    is_biased,
+    is_linear,
+    is_row_max,
+    without_inner_mask,
+    without_row_max,
+)
+from inductor_ext.patterns.match.inline import Load, Sides
+from inductor_ext.patterns.match.matmuls import describe_call, factors, is_bypassed
+from inductor_ext.patterns.match.softmax import Anchor
+from inductor_ext.patterns.trace import views
+from inductor_ext.patterns.trace.axes import ZERO, Index, Space, broadcast, product, same_size, symbols
+from inductor_ext.patterns.trace.graph import Shadow, arg, first, opaque, packet, rank, shape, value
+
+aten = torch.ops.aten
+
+_MAX_DEPTH = 150  # each operation takes about five of Python's 1000 frames
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One softmax with its two products."""
+
+    shadow: Shadow
+    anchor: Anchor
+    scores: fx.Node  # queries @ keys
+    mixed: fx.Node  # weights @ values
+    score_path: frozenset[fx.Node]
+    weight_path: frozenset[fx.Node]  # from the softmax up to `mixed`, which is not in it
+    others: frozenset[fx.Node]  # the weights of other softmaxes that are added to these
+
+    @property
+    def weights_first(self) -> bool:
+        return factors(self.mixed)[0] in self.weight_path
+
+    @property
+    def weights(self) -> fx.Node:
+        return factors(self.mixed)[0 if self.weights_first else 1]
+
+
+def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.Expr, plain: bool = True) -> Index:
+    """A position in a product or in one of its factors, transposed unless `plain`."""
+    return (batch, row, column)[-rank(node) :] if plain else (batch, column, row)[-rank(node) :]
+
+
+def no_rule(node: fx.Node, is_before: bool) -> Decline:
+    """For an operation between the two products that the walk cannot pass."""
+    what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
+    if node.target is opaque and len(node.all_input_nodes) > 1:
+        reason = f"{what} writes through `.data`, a slice or a transpose, or under `no_grad`"
+        return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
+    advice = "only pointwise operations and reshapes can stand between the two products"
+    return Decline(f"{what} has no rule", node, advice)
+
+
+class Walk:
+    def __init__(self, chain: Chain, space: Space, stops: set[fx.Node]) -> None:
+        self.chain, self.space, self.sides = chain, space, Sides(space, stops)
+        self.absorbing: set[fx.Node] = set()
+        self.dropout: fx.Node | None = None
+        self.score: Expr = SCORE
+        self.sink: Expr | None = None
+        self.logits_at: Index | None = None
+        self.scores_at: Index | None = None
+        self._key_at: sympy.Expr = ZERO  # the key's position along the softmax's dimension
+        self._known: dict[tuple[fx.Node, Index], Expr] = {}
+        self._depth = 0
+        self._indexers = {True: space.indexer(rows=True), False: space.indexer()}
+        self.weight = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
+        if not is_linear(self.weight):
+            advice = "after the softmax, only multiply by a factor or fill with zeros"
+            raise Decline(
+                "the weights are changed in a way that is not linear after the softmax", chain.weights, advice
+            )
+
+    def used_slots(self) -> list[int]:
+        """The loads that are left in the final expressions, in order of appearance."""
+        expressions = (self.score, self.weight, self.sink or SCORE)
+        return list(dict.fromkeys(node.value for expr in expressions for node in expr.walk() if node.op == "load"))
+
+    def used_loads(self) -> list[Load]:
+        return [self.sides.loads[slot] for slot in self.used_slots()]
+
+    def only_compared(self) -> set[fx.Node]:
+        """The tensors that reach the result through booleans and integers alone. Eager gives them no gradient."""
+        queue = [self.score, self.weight, self.sink or SCORE]
+        seen = set(queue)
+        for node in queue:
+            queue.extend(fresh := {arg for arg in node.args if arg.dtype == FLOAT} - seen)
+            seen |= fresh
+        moving = {self.sides.loads[node.value].node for node in seen if node.op == "load"}
+        return {load.node for load in self.used_loads()} - moving
+
+    def _at(self, node: fx.Node, position: Index) -> Expr:
+        if node not in self.chain.score_path and node not in self.chain.weight_path:
+            return const(0.0) if node in self.chain.others else self.sides.at(node, position)
+        if (node, position) not in self._known:
+            if value(node).dtype == torch.float64:
+                raise Decline("it runs in float64", node, "use float32 or a 16-bit type")
+            if self._depth == _MAX_DEPTH:
+                reason = f"the operations in a row between its two products are past the limit of {_MAX_DEPTH}"
+                raise Decline(reason, node)
+            self._depth += 1
+            self._known[node, position] = self._on_path(node, position)
+            self._depth -= 1
+        return self._known[node, position]
+
+    def _on_path(self, node: fx.Node, position: Index) -> Expr:
+        if node is self.chain.anchor.probs:
+            return self._softmax(position)
+        if node is self.chain.scores:
+            return self._product(node, position)
+        if (source := views.pull(node, position, self._indexers[node in self.chain.weight_path])) is not None:
+            return self._at(first(node), source)
+        kind = packet(node)
+        if kind is reference.dropout:
+            return self._dropout(node, position)
+        if kind is aten.cat:
+            return self._piece(node, position)
+        if kind in (aten.amax, aten.max) and node in self.chain.score_path and not pointwise.is_pointwise(node):
+            return self._row_max(node, position)
+        if kind is operator.getitem and packet(first(node)) is aten.max and node.args[1] == 0:
+            return self._row_max(first(node), position)
+        if kind is aten.detach:
+            inner = self._at(first(node), position)
+            if is_row_max(inner) or not value(first(node)).requires_grad:
+                return inner
+            raise Decline("the gradient is cut off in mid-attention", node, "detach the operands or the output instead")
+        if kind in (aten.tril, aten.triu):
+            return self.sides.triangle(node, position, self._at(first(node), position))
+        if pointwise.is_pointwise(node):
+            result = pointwise.evaluate(node, lambda each: self._at(each, broadcast(position, shape(each))))
+            if result is not None:
+                return self._rounded(node, result)
+        raise no_rule(node, is_before=node in self.chain.score_path)
+
+    def _rounded(self, node: fx.Node, result: Expr) -> Expr:
+        """Scores stay in float32, except where eager's rounding decides what a masked row means."""
+        dtype, kind = value(node).dtype, packet(node)
+        if not dtype.is_floating_point:
+            if result.dtype != value_type(dtype) or dtype != torch.bool:
+                raise Decline("the scores or weights are cast to integers", node)
+            return result
+        if dtype.itemsize == 1:
+            advice = "round the queries, keys and values instead"
+            raise Decline("the scores or weights are rounded to 8 bits", node, advice)
+        result = convert(result, FLOAT)
+        adds = kind in (aten.add, aten.sub, aten.rsub, aten.addcmul, aten.baddbmm, aten.addmm)
+        overflows = kind in (aten.mul, aten.div) and dtype == torch.float16
+        if node in self.chain.score_path and (adds or overflows or kind is aten._to_copy) and is_biased(result):
+            self.absorbing.add(node)
+            return absorb(result, dtype) if dtype in NARROW and result.varies else result
+        return result
+
+    def _softmax(self, position: Index) -> Expr:
+        anchor = self.chain.anchor
+        if self.logits_at is not None:
+            raise Decline("the weights are combined with a rearranged copy of themselves", anchor.probs)
+        along, across = position[anchor.dim], position[: anchor.dim] + position[anchor.dim + 1 :]
+        offset, columns = along - self.space.position[2], shape(anchor.logits)[anchor.dim]
+        spare = 0 if same_size(columns, self.space.keys, self.space.zeros) else sympy.expand(columns - self.space.keys)
+        if KEY in symbols(across) or offset not in (0, 1):
+            advice = "attention normalises along the axis that the product with the values sums over"
+            raise Decline(
+                "the softmax runs over another axis than the keys, or its weights are rearranged", anchor.probs, advice
+            )
+        if spare not in (0, 1) or offset > spare:
+            raise Decline("the softmax has more columns than the keys and one sink", anchor.probs)
+        self.logits_at, self._key_at = position, along
+        self.score = without_inner_mask(without_row_max(self._at(anchor.logits, position), anchor.logits))
+        if spare == 1:
+            self._known.clear()  # the row maximum is walked again, at the sink
+            self._key_at = ZERO if offset == 1 else self.space.keys
+            sink = self._at(anchor.logits, (*across[: anchor.dim], self._key_at, *across[anchor.dim :]))
+            self.sink = without_row_max(sink, anchor.logits)
+            if self.sink.varies:
+                raise Decline("a column of the scores is dropped after the softmax", anchor.probs)
+        return PROB
+
+    def _product(self, node: fx.Node, position: Index) -> Expr:
+        if self.scores_at not in (None, position):
+            if self.scores_at and KEY not in symbols(position) and self.space.keys != 1:
+                return SCORE  # the supposed sink, which is declined for it
+            raise Decline("the scores are combined with a rearranged copy of themselves", node)
+        self.scores_at = position
+        if packet(node) not in (aten.baddbmm, aten.addmm):
+            return SCORE
+        alpha, beta = (pointwise.expression(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+        addend = self._at(first(node), broadcast(position, shape(first(node))))
+        if number(beta) == 0 and number(addend) != 0:
+            raise Decline("a tensor that needs a gradient is added with beta=0", node, "pass a tensor without one")
+        return self._rounded(node, call("add", call("mul", SCORE, alpha), call("mul", addend, beta)))
+
+    def _dropout(self, node: fx.Node, position: Index) -> Expr:
+        whole = product(tuple(self.space.sizes.values()))
+        own = product(tuple(size for axis, size in self.space.sizes.items() if axis in symbols(position)))
+        inner = self._at(first(node), position)
+        if node in self.chain.score_path:
+            raise Decline("dropout comes before the softmax", node, "drop the weights after it")
+        if self.dropout is not None or own != whole or is_bypassed(node, self.chain.anchor.probs, self.chain.weights):
+            reason = "dropout is applied more than once or to part of the weights, or its mask is shared"
+            raise Decline(reason, node, "drop the weights once, right before their product with the values")
+        self.dropout = node
+        return inner
+
+    def _piece(self, node: fx.Node, position: Index) -> Expr:
+        dim, start = arg(node, 1, "dim", 0) % rank(node), ZERO
+        for piece in arg(node, 0):
+            if rank(piece) == rank(node):
+                at, size = sympy.expand(position[dim] - start), shape(piece)[dim]
+                if self._indexers[False].within(at, size):
+                    found = self._at(piece, (*position[:dim], at, *position[dim + 1 :]))
+                    if has_row_max(found):
+                        reason = "the row maximum is subtracted from only a part of the softmax's columns"
+                        raise Decline(reason, node, "subtract it after they are joined")
+                    return found
+                start += size
+        advice = "join the keys and the values before the products"
+        raise Decline("the scores or weights are joined from several pieces", node, advice)
+
+    def _row_max(self, node: fx.Node, position: Index) -> Expr:
+        source, dims = first(node), arg(node, 1, "dim", ())
+        dims = [dims] if isinstance(dims, int) else dims
+        while packet(source) is aten.detach:
+            source = first(source)  # a shift of the whole row has no gradient anyway
+        if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.anchor.logits)[self.chain.anchor.dim]:
+            raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node)
+        dim = dims[0] % rank(source)
+        after = position[dim + 1 :] if arg(node, 2, "keepdim", False) else position[dim:]
+        return Expr(ROW_MAX.op, FLOAT, (self._at(source, (*position[:dim], self._key_at, *after)),), ROW_MAX.value)

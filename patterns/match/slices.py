@@ -1,0 +1,72 @@
+"""Queries and keys of which a site reads only a share, as when one softmax holds both maps of differential attention.
+
+The kernel writes a gradient for every element of its tensors, so the share becomes a tensor of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from inductor_ext.ir.binding import View
+from inductor_ext.patterns.trace import views
+from inductor_ext.patterns.trace.axes import ONE, Index, Indexer, product, ratio
+from inductor_ext.patterns.trace.graph import Shadow, origin, shape, time, value
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Share:
+    node: fx.Node
+    view: View
+    whole: fx.Node
+    # From `node` to a stand-in for `whole`, for the original operations. They drop what the other shares give.
+    spread: tuple[fx.Node, ...]
+
+
+def find_share(
+    shadow: Shadow, whole: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer
+) -> Share | None:
+    """Cuts one dimension into `[outer, count, inner]`, such that the site reads one entry of the middle."""
+    sizes, indexer = shape(whole), replace(indexer, splittable=frozenset())
+    view = views.strided(position, axes, indexer)
+    count = view and ratio(product(sizes), product(view.sizes))
+    if not view or not count or not count.is_Integer:
+        return None
+    moves = [(dim, step * size) for steps, size in zip(view.steps, view.sizes, strict=True) for dim, step in steps]
+    for dim, inner in [(dim, ONE) for dim in range(len(sizes))] + moves:
+        if not inner.is_Integer or (outer := ratio(sizes[dim], count * inner)) is None:
+            continue
+        at = indexer.reshape(position, sizes, (*sizes[:dim], outer, count, inner, *sizes[dim + 1 :]))
+        rest = views.strided((*at[: dim + 1], *at[dim + 2 :]), axes, indexer)
+        if at[dim + 1].is_Integer and rest and views.covers(rest, (*sizes[:dim], outer, inner, *sizes[dim + 1 :])):
+            node, *spread = _cut(shadow, whole, dim, int(count), int(inner), int(at[dim + 1]))
+            return Share(node, rest, whole, tuple(spread))
+    return None
+
+
+def _cut(shadow: Shadow, whole: fx.Node, dim: int, count: int, inner: int, which: int) -> list[fx.Node]:
+    known, nodes = replace(value(whole), visible=None), [whole]
+
+    def add(target: Any, args: Any, sizes: list[Any], strides: list[Any]) -> None:
+        part = replace(
+            known,
+            shape=(*known.shape[:dim], *sizes, *known.shape[dim + 1 :]),
+            stride=(*known.stride[:dim], *strides, *known.stride[dim + 1 :]),
+        )
+        nodes.append(shadow.add(target, (nodes[-1], *(args or [list(part.shape)])), {}, origin(whole), part))
+        nodes[-1].meta["time"] = time(whole) + len(nodes) / 10
+
+    size, step = known.shape[dim], known.stride[dim]
+    outer, strides = size // (count * inner), [step * count * inner, step * inner, step]
+    add(aten.view.default, None, [outer, count, inner], strides)
+    add(aten.select.int, (dim + 1, which), [outer, inner], strides[::2])
+    add(aten.unsqueeze.default, (dim + 1,), [outer, 1, inner], strides)
+    add(aten.expand.default, None, [outer, count, inner], strides)
+    add(aten.view.default, None, [size], [step])
+    return nodes[2:]

@@ -1,0 +1,209 @@
+"""The registered patterns: each spelling of a softmax, from which a match grows outward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
+
+from inductor_ext.ir.expr.pretty import type_name
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.normalize.division import divide_before_products, keeps_fractions
+from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
+from inductor_ext.patterns.trace.graph import (
+    Shadow,
+    arg,
+    first,
+    is_tensor,
+    opaque,
+    origin,
+    packet,
+    rank,
+    shape,
+    time,
+    value,
+)
+from inductor_ext.patterns.trace.provenance import hides_softmax
+
+aten = torch.ops.aten
+
+SOFTMAXES = PatternMatcherPass(pass_name="inductor_ext_softmaxes")
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """`probs` is the softmax of `logits` along `dim`, by way of the `inner` nodes."""
+
+    probs: fx.Node
+    logits: fx.Node
+    dim: int
+    inner: tuple[fx.Node, ...] = ()
+    zero_dead_rows: bool = False
+    problem: Decline | None = None  # for what is nearly a softmax
+
+    @property
+    def kind(self) -> str:
+        return str(self.probs.meta.get("kind", "softmax"))
+
+    @property
+    def operand_dtype(self) -> torch.dtype | None:
+        return self.probs.meta.get("operand_dtype")
+
+    @property
+    def reads_masked(self) -> bool:
+        return bool(self.probs.meta.get("reads_masked", True))
+
+    @property
+    def statistics(self) -> tuple[fx.Node, ...]:
+        """flex's log-sum-exp and largest score, if either is used."""
+        found = self.probs.meta.get("statistics", ())
+        return tuple(found) if any(node.users for node in found) else ()
+
+
+Rule = Callable[[fx.Node], "Anchor | None"]
+# Rules look through these, and `_spoils` then says whether one changes anything.
+_COPIES = (aten._to_copy, aten.detach)
+
+
+def _spoils(node: fx.Node) -> Decline | None:
+    """Why an inner step makes the whole something else than a softmax."""
+    dtype, source = value(node).dtype, value(first(node))
+    if not keeps_fractions(node) or (packet(node) is aten.view and dtype != source.dtype):
+        reason = f"a step of the written-out softmax is cast to {type_name(dtype)}"
+        return Decline(reason, node, "keep it in float32 or a 16-bit type")
+    if packet(node) is aten.detach and source.requires_grad:
+        return Decline("the gradient is cut off inside the written-out softmax", node, "detach only the row maximum")
+    return None
+
+
+def _checked(anchor: Anchor) -> Anchor:
+    problem = anchor.problem or next(filter(None, map(_spoils, anchor.inner)), None)
+    if problem is None and shape(anchor.probs) != shape(anchor.logits):
+        problem = Decline("the row sums are broadcast beyond the scores", anchor.probs, "expand the queries instead")
+    return replace(anchor, problem=problem)
+
+
+def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        def note(match: Match, *args: Any, **kwargs: Any) -> None:
+            node = match.output_node()
+            node.meta["anchor"] = (anchor := rule(node)) and _checked(anchor)
+
+        register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=SOFTMAXES)(note)  # type: ignore[arg-type]
+        return rule
+
+    return register
+
+
+def _dim(node: fx.Node, dims: Any) -> int | None:
+    dims = dims if isinstance(dims, (list, tuple)) else [dims]
+    return dims[0] % rank(node) if len(dims) == 1 and dims[0] is not None and rank(node) else None
+
+
+@_pattern(aten._softmax.default, aten._safe_softmax.default)
+def softmax(node: fx.Node) -> Anchor | None:
+    dim = _dim(node, node.args[1])
+    return None if dim is None else Anchor(node, first(node), dim, zero_dead_rows=packet(node) is aten._safe_softmax)
+
+
+def _behind(node: fx.Node, passed: list[fx.Node], *kinds: Any) -> fx.Node:
+    while packet(node) in kinds:
+        passed.append(node)
+        node = first(node)
+    return node
+
+
+def _row_reduction(node: Any, kind: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
+    """If `node` reduces a tensor along one dimension and is lined up with it again: that tensor and dimension."""
+    if not is_tensor(node):
+        return None
+    lined_up = _behind(node, passed, aten.expand, *_COPIES)
+    reduction = _behind(lined_up, passed, aten.unsqueeze, aten.view, *_COPIES)
+    if packet(reduction) is not kind or (dim := _dim(first(reduction), arg(reduction, 1, "dim"))) is None:
+        return None
+    passed.append(reduction)
+    source = _behind(first(reduction), passed, *_COPIES)
+    fits = shape(lined_up) == (*shape(source)[:dim], 1, *shape(source)[dim + 1 :])
+    return (source, dim) if fits else None
+
+
+def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
+    """`user` as `powers / powers.sum()` or `powers * (1 / powers.sum())`."""
+    passed = [powers]
+    if packet(user) not in (aten.div, aten.mul) or user.kwargs.get("rounding_mode"):
+        return None
+    total: Any = user.args[1] if user.args[0] is powers or packet(user) is aten.div else user.args[0]
+    if packet(user) is aten.mul:
+        if is_tensor(total) and packet(total) is aten.mul and total.args[1] == 1:
+            passed.append(total)
+            total = first(total)
+        if not is_tensor(total) or packet(total) is not aten.reciprocal:
+            return None
+        passed.append(total)
+        total = first(total)
+    found = _row_reduction(total, aten.sum, passed)
+    return Anchor(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
+
+
+def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
+    """As `_row_reduction`, for `logsumexp(x)` and `log(sum(exp(x)))`."""
+    if not (is_tensor(node) and packet(node) is aten.log):
+        return _row_reduction(node, aten.logsumexp, passed)
+    found = _row_reduction(first(node), aten.sum, passed)
+    if found is None or packet(found[0]) is not aten.exp:
+        return None
+    passed += [node, found[0]]
+    return first(found[0]), found[1]
+
+
+def _is_summed(node: fx.Node, steps: int = 2) -> bool:
+    """Directly, or after a mask or a cast."""
+    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if steps else ()
+    return any(
+        packet(user) is aten.sum or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users
+    )
+
+
+@_pattern(aten.exp.default)
+def exponential(node: fx.Node) -> Anchor | None:
+    """`e / e.sum()`, `exp(log_softmax(x))` and `exp(x - logsumexp(x))`."""
+    passed: list[fx.Node] = []
+    source = _behind(first(node), passed, *_COPIES)
+    if packet(source) is aten._log_softmax and (dim := _dim(source, source.args[1])) is not None:
+        return Anchor(node, first(source), dim, (*passed, source))
+    if packet(source) is aten.sub and source.kwargs.get("alpha", 1) == 1:
+        found = _log_sum(source.args[1], passed)
+        if found and found[0] is source.args[0]:
+            return Anchor(node, *found, (*passed, source))
+    for user in node.users:
+        if anchor := _normalised(node, user):
+            return anchor
+    if _is_summed(node):
+        reason = "the exponentials are not divided by exactly their row sum"
+        return Anchor(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
+    return None
+
+
+def _hidden(node: fx.Node) -> Anchor | None:
+    """The result of a call that has the softmax inside, so that the site is declined and not overlooked."""
+    if not (is_tensor(node) and rank(node) > 2 and node.all_input_nodes):
+        return None
+    call = node.all_input_nodes[0]
+    logits = [each for each in call.all_input_nodes if is_tensor(each) and shape(each) == shape(node)]
+    if not (logits and hides_softmax(origin(call))):
+        return None
+    reason = "its softmax is inside an `autograd.Function` or a checkpoint, and its products are outside"
+    problem = Decline(reason, node, "use torch's own softmax, and checkpoint the whole attention")
+    return Anchor(node, logits[0], rank(node) - 1, problem=problem)
+
+
+def find_anchors(shadow: Shadow) -> list[Anchor]:
+    merge_repeated_exponentials(shadow)
+    divide_before_products(shadow)
+    SOFTMAXES.apply(shadow.module)
+    found = (_hidden(node) if node.target is opaque else node.meta.get("anchor") for node in shadow.module.graph.nodes)
+    return sorted(filter(None, found), key=lambda anchor: time(anchor.probs))

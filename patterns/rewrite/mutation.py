@@ -1,0 +1,189 @@
+"""The inputs of a graph that may have changed by the time a site's backward reads them.
+
+Eager's backward reads the masks and operands that were made from them. A site looks through those to the inputs.
+
+A write later in the graph would go unnoticed, so such an input is always copied. One after the graph is an error of
+autograd's. That is worth a copy where the copy is tiny, or where eager and stock Inductor have one of their own.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection, Hashable, Iterator
+from functools import cached_property
+
+import torch
+from torch import fx
+
+from inductor_ext.ir import KEY, QUERY
+from inductor_ext.patterns import pointwise
+from inductor_ext.patterns.rewrite.describe import Described
+from inductor_ext.patterns.trace import dtensor, views
+from inductor_ext.patterns.trace.graph import Shadow, first, is_kept_whole, origin, packet, value
+from inductor_ext.patterns.trace.provenance import bodies, call_name
+from inductor_ext.patterns.trace.recorder import storage_id
+from inductor_ext.patterns.trace.symints import typical
+
+aten = torch.ops.aten
+
+_SMALLER_FORM, _CHECKPOINTED = "smaller_form", "is_checkpointed"
+
+
+def _elements(node: fx.Node) -> int:
+    """Those in memory, which for an expanded view are fewer than its shape says."""
+    known = value(node)
+    return math.prod(typical(size) for size, step in zip(known.shape, known.stride, strict=True) if typical(step))
+
+
+def _bytes(node: fx.Node) -> int:
+    return _elements(node) * value(node).dtype.itemsize
+
+
+def _is_alias(node: fx.Node) -> bool:
+    """Inductor drops copies that change nothing, so they count as views."""
+    is_copy = packet(node) in (aten.detach, aten._to_copy) and value(node).dtype == value(first(node)).dtype
+    return is_copy or views.is_layout(node)
+
+
+def _is_form(node: fx.Node) -> bool:
+    """Whether it is made from one tensor alone, element by element."""
+    return len(node.all_input_nodes) == 1 and (_is_alias(node) or pointwise.is_pointwise(node))
+
+
+def _path_from_input(shadow: Shadow, leaf: fx.Node) -> list[fx.Node]:
+    """From the input that the leaf stands for to the leaf. Empty if the graph computes a tensor of its own."""
+    path, may_compute = [leaf], leaf.meta.get(_SMALLER_FORM, False)
+    while True:
+        node = path[0]
+        is_input = value(node).storage in shadow.input_storages
+        if is_input and (shadow.writes.get(value(node).storage) or not _is_alias(node)):
+            return path
+        if not (_is_alias(node) or (may_compute and _is_form(node))):
+            return []
+        path.insert(0, node.all_input_nodes[0])
+
+
+def _is_static(source: fx.Node) -> bool:
+    """Whether it is a module's buffer or the like, which the partitioner saves at no cost."""
+    held = origin(source)
+    return held.op == "get_attr" or bool(held.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+class _Inputs:
+    """What one site reads of its graph's inputs."""
+
+    def __init__(self, shadow: Shadow, site: Described) -> None:
+        self.shadow, self.site, self.chain = shadow, site, set(site.chain)
+        self.operands = {use.leaf for use in (site.binding.query, site.binding.key, site.binding.value)}
+        self.library = next((node for node in site.chain if node.meta.get("kind") in ("sdpa", "flex")), None)
+
+    @cached_property
+    def small(self) -> set[int]:
+        """The leaves that are read for each query or for each key at most, such as lengths and padding."""
+        attention, captured = self.site.attention, self.site.binding.captured
+        nodes = (node for each in (attention.score, attention.weight, attention.sink) if each for node in each.walk())
+        large = {captured[node.value].leaf for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
+        return {use.leaf for use in captured} - large - self.operands
+
+    def changing(self) -> Iterator[tuple[int, list[fx.Node]]]:
+        """The number of each leaf to copy, and its path from the input."""
+        if not any(leaf.needs_grad for leaf in self.site.binding.leaves):
+            return
+        for number, (leaf, _) in enumerate(self.site.leaves):
+            path = _path_from_input(self.shadow, leaf)
+            if path and (self.shadow.overwriter(path[0]) is not None or self._may_be_refilled(number, path)):
+                yield number, path
+
+    def _may_be_refilled(self, number: int, path: list[fx.Node]) -> bool:
+        source, leaf = path[0], path[-1]
+        if value(leaf).requires_grad or (value(source).is_parameter and not value(source).requires_grad):
+            return False
+        if number in self.small or leaf.meta.get(_SMALLER_FORM):
+            return True
+        if self.shadow.source.meta.get(_CHECKPOINTED):
+            return False  # eager reads it again too
+        if self._is_read_as_it_is(leaf, number in self.operands):
+            return number not in self.operands and self._library_makes_a_copy(source)
+        entries = [node for node in self._made_from(leaf) if self.chain & node.users.keys()]
+        if self.library or number in self.operands or any(value(node).dtype != torch.bool for node in entries):
+            return True
+        # Stock Inductor makes a boolean mask again from its input, unless that is twice as large and costs memory.
+        return not _is_static(source) and _bytes(source) >= 2 * _bytes(self.smallest_form(leaf))
+
+    def _users(self, node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user in self.site.bypassed or user in self.chain]
+
+    def _made_from(self, leaf: fx.Node) -> list[fx.Node]:
+        found = [leaf]
+        for node in found:
+            found += [user for user in self._users(node) if user not in self.chain and user not in found]
+        return found
+
+    def _is_read_as_it_is(self, node: fx.Node, is_operand: bool) -> bool:
+        """Whether the tensor itself, or a view of it, goes into the products, the scores or a library's kernel."""
+        for user in self._users(node):
+            in_library = self.library is not None and origin(user) is origin(self.library)
+            is_flex = self.library is not None and self.library.meta["kind"] == "flex"
+            if user in self.chain or (in_library and (is_operand or is_flex)):
+                return True
+            spreads = _elements(user) > _elements(node)  # as grouped keys are
+            if _is_alias(user) and not spreads and self._is_read_as_it_is(user, is_operand):
+                return True
+        return False
+
+    def _library_makes_a_copy(self, mask: fx.Node) -> bool:
+        """SDPA's kernels save a float mask itself, unless they pad it. Its math backend saves the weights instead."""
+        if self.library is None or not call_name(origin(self.library)).endswith("scaled_dot_product_attention"):
+            return False
+        output, given = (origin(node).meta.get("example_value") for node in (self.library, mask))
+        if not (isinstance(given, torch.Tensor) and isinstance(output, torch.Tensor)) or dtensor.is_dtensor(output):
+            return False
+        saved = (getattr(output.grad_fn, name, None) for name in ("_saved_attn_mask", "_saved_attn_bias"))
+        return all(each is None or storage_id(each) != storage_id(given) for each in saved)
+
+    def smallest_form(self, leaf: fx.Node) -> fx.Node:
+        """Of the slices, casts and comparisons through which the site reads all that it reads of the leaf."""
+        forms = [leaf]
+        while len(users := self._users(forms[-1])) == 1 and users[0] not in self.chain and _is_form(users[0]):
+            forms.append(users[0])
+        return min(forms, key=_bytes)
+
+
+def mark_checkpoints(graph: fx.GraphModule) -> None:
+    for body in bodies(graph):
+        for call in body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+            operator.attrgetter(call.args[0].target)(body).meta[_CHECKPOINTED] = True
+
+
+def changing_leaves(shadow: Shadow, site: Described) -> dict[int, Hashable]:
+    """The numbers of the op's tensors that its backward needs a copy of, each with a name for its contents.
+
+    Layers that each cut or compare one input in the same way get the same name.
+    """
+
+    def step(node: fx.Node) -> Hashable:
+        return node.target, str(fx.node.map_arg((node.args, node.kwargs), lambda _: None))
+
+    return {
+        number: (path[0], *map(step, path[1:]), site.leaves[number][1])
+        for number, path in _Inputs(shadow, site).changing()
+    }
+
+
+def smaller_forms(shadow: Shadow, site: Described) -> Iterator[str]:
+    """The names of the nodes that the site had better stop at, since they are less to copy than its leaves."""
+    inputs = _Inputs(shadow, site)
+    query = site.leaves[site.binding.query.leaf][0]
+    for number, (*_, leaf) in inputs.changing():
+        is_trifle = number in inputs.small and _elements(leaf) <= _elements(query)
+        if not (is_trifle or value(leaf).requires_grad or is_kept_whole(leaf)):
+            if (form := inputs.smallest_form(leaf)) is not leaf:
+                yield form.name
+
+
+def keep_whole(shadow: Shadow, names: Collection[str]) -> None:
+    """Makes sites stop at these nodes. They are those of `smaller_forms`, in another shadow of the same graph."""
+    for node in shadow.module.graph.nodes:
+        if node.name in names:
+            node.meta.update({"kept_whole": True, _SMALLER_FORM: True})

@@ -1,0 +1,246 @@
+"""Edits the Dynamo graph where the shadow shows a site. Everything else in it stays as Dynamo traced it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from inductor_ext.ir import reference
+from inductor_ext.ir.index import FOLDS
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.rewrite.describe import Described
+from inductor_ext.patterns.trace import dtensor
+from inductor_ext.patterns.trace.graph import Shadow, is_tensor, opaque, origin, python_number, value
+from inductor_ext.patterns.trace.provenance import call_name
+from inductor_ext.patterns.trace.symints import expression_of, size_of
+
+aten = torch.ops.aten
+
+
+def _hidden(node: fx.Node) -> Decline:
+    return Decline(f"it reads a tensor that exists only inside `{call_name(origin(node))}`", node)
+
+
+def require_arguments(site: Described) -> None:
+    """Declines a site whose tensors the Dynamo graph cannot give."""
+    queue, spread = [node for node, _ in site.leaves], dtensor.spread_of(origin(site.result))
+    if spread is not None:
+        _require_shards(site, spread)
+    for node in queue:
+        if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
+            if node.target in (opaque, reference.dropout):
+                raise _hidden(node)
+            queue.extend(node.all_input_nodes)
+        elif spread is not None and (visible := value(node).visible) is not None:
+            if dtensor.spread_of(visible) is not None:
+                spread.require(visible.meta["example_value"])
+            elif value(node).requires_grad:
+                raise Decline("a plain tensor that needs a gradient is mixed with DTensors", node, "make it a DTensor")
+
+
+def _require_shards(site: Described, spread: dtensor.Spread) -> None:
+    spread.require(origin(site.result).meta["example_value"])
+    # The weights can be replicas though the result is not, as when only the values are sharded.
+    if site.dropout is not None and (dtensor.spread_of(origin(site.dropout)) or spread).has_replicas:
+        reason = "it has dropout, and replicas of its DTensors might draw different masks"
+        raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
+    if site.division is not None:
+        raise Decline("its DTensors are normalised after the product with the values", site.result, "use softmax")
+
+
+def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
+    sizes = enumerate(example.shape if isinstance(example, torch.Tensor) else ())
+    return next((dim for dim, size in sizes if isinstance(size, torch.SymInt) and expression_of(size) == symbol), None)
+
+
+class Splicer:
+    """Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`."""
+
+    def __init__(self, shadow: Shadow) -> None:
+        self.shadow, self.graph = shadow, shadow.source.graph
+        self._made: dict[Any, fx.Node] = {}  # by shadow node, symbol, or a tuple of those
+        self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
+        self._needless: set[fx.Node] = set()
+        self._writers = {write.origin for writes in shadow.writes.values() for write in writes}
+        self._added: list[fx.Node] = []
+        self._before: Any = None  # where calls go
+        self.spread: dtensor.Spread | None = None  # of the site at hand, if it has DTensors
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[None]:
+        """After an error, the graph is as it was."""
+        made, self._added = len(self._made), []
+        try:
+            yield
+        except Exception:
+            self._made = dict(list(self._made.items())[:made])
+            for node in reversed(self._added):
+                self.graph.erase_node(node)
+            raise
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._insert(self._before, target, *args, **kwargs)
+
+    def _insert(self, before: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        self._added.append(node)
+        return node
+
+    def once(self, key: Any, make: Callable[[], fx.Node]) -> fx.Node:
+        """Sites are spliced in the order of their results, so later ones can use what an earlier one made."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def arguments(self, site: Described) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The op's tensors and integers. Calls made from now on go where the first of the site's results was."""
+        self._before = min(map(origin, (site.result, *site.statistics)))
+        self.spread = dtensor.spread_of(origin(site.result))
+        device = value(site.result).device
+        return [self._leaf(node, dtype, device) for node, dtype in site.leaves], [self._size(s) for s in site.sizes]
+
+    def replace(self, sites: list[Described], outputs: list[fx.Node]) -> None:
+        """`outputs` stand for the result and the statistics that the sites share."""
+        given = dict(zip((sites[0].result, *sites[0].statistics), outputs, strict=True))
+        calls = set(map(origin, given))
+
+        def after(node: fx.Node) -> fx.Node:
+            """A library call may go on after the attention in it. The rest is then spelled out."""
+            if node not in given:
+                inside = origin(node) in calls and node.target not in (opaque, python_number)
+                given[node] = self._repeat(node, after) if inside else self._tensor(node)
+            return given[node]
+
+        held = self.shadow.held
+        holders = [holder for call in calls for holder in ([call] if call in held else call.users)]
+        new = {
+            each: self._placed_like(each, after(held[each]))
+            for each in holders
+            if each in held and (held[each].users or held[each] in given)
+        }
+        for division in filter(None, (site.division for site in sites)):
+            self._divide_by_one(division)
+        for holder, node in new.items():
+            holder.replace_all_uses_with(node)
+        self._renamed.update(new)
+        self._needless.update(holders)
+        for site in sites:
+            self._discard(site)
+
+    def _placed_like(self, holder: fx.Node, shard: fx.Node) -> fx.Node:
+        if (spread := dtensor.spread_of(holder)) is None:
+            return shard
+        whole = holder.meta["example_value"]
+        shape, stride = ([self._size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
+        return self.call(spread.wrapper(), shard, shape, stride)
+
+    def _divide_by_one(self, division: fx.Node) -> None:
+        """The divisor keeps its type, which the result may take."""
+        known = division.args[1].meta["example_value"]  # type: ignore[union-attr]
+        one = self._insert(division, torch.ones, (1,) * known.dim(), dtype=known.dtype, device=known.device)
+        division.update_arg(1, one)
+
+    def _discard(self, site: Described) -> None:
+        self._needless.update(map(origin, site.replaced))
+        self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
+        # Dead code that draws random numbers would be kept, and with it the scores.
+        dropout = origin(site.dropout) if site.dropout else None
+        if dropout is not None and "dropout" in call_name(dropout):
+            dropout.replace_all_uses_with(dropout.all_input_nodes[0])
+
+    def finish(self) -> None:
+        for node in reversed(self.graph.nodes):
+            if node in self._needless and not node.users:
+                self.graph.erase_node(node)
+        for node in self.graph.find_nodes(op="get_attr"):
+            if not node.users:
+                self.graph.erase_node(node)
+        self.graph.lint()
+        self.shadow.source.recompile()
+
+    def _leaf(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
+        def make() -> fx.Node:
+            tensor = self._tensor(node)
+            if value(node).device != device and not value(node).shape:
+                # As a factor, a CPU scalar reaches the device as a kernel argument, with no copy to wait for.
+                tensor = self.call(operator.mul, self.call(torch.ones, (), dtype=dtype, device=device), tensor)
+            if value(node).device != device or value(node).dtype != dtype:
+                return self.call(aten._to_copy.default, tensor, dtype=dtype, device=device)
+            return tensor
+
+        return self.once((node, dtype, self.spread), make)
+
+    def _tensor(self, node: fx.Node) -> fx.Node:
+        return self.once((node, self.spread), lambda: self._make(node))
+
+    def _make(self, node: fx.Node) -> fx.Node:
+        known = value(node) if is_tensor(node) else None
+        if known is not None and known.visible is not None:
+            tensor = self._as_it_was(node, self._renamed.get(known.visible, known.visible))
+            placed = dtensor.spread_of(known.visible)
+            return tensor if placed is None else self.call((self.spread or placed).unwrapper(), tensor)
+        if known is not None and known.constant is not None:
+            return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
+        if known is not None and node.target is python_number:
+            one = self.call(torch.ones, (), dtype=known.dtype, device=known.device)
+            return self.call(operator.mul, one, node.meta["number"])
+        return self._repeat(node, self._tensor)
+
+    def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
+        """A copy, if the tensor is written over later. It only names the old value, and Inductor removes it."""
+        write = self.shadow.overwriter(node)
+        if write is None:
+            return held
+        if write.origin > self._before or write.grad_enabled or not value(node).requires_grad:
+            return self._insert(min(write.origin, self._before), aten.clone.default, held)
+        self._insert(write.origin, torch._C._set_grad_enabled, True)
+        copy = self._insert(write.origin, aten.clone.default, held)
+        self._insert(write.origin, torch._C._set_grad_enabled, False)
+        return copy
+
+    def _repeat(self, node: fx.Node, tensor: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """An operation that the Dynamo graph runs only inside another call, as a call of its own."""
+        if node.target in (opaque, reference.dropout):
+            raise _hidden(node)
+
+        def argument(arg: Any) -> Any:
+            if isinstance(arg, (list, tuple)):
+                return list(map(argument, arg))
+            if isinstance(arg, torch.SymInt):
+                return self._size(size_of(arg))
+            if isinstance(arg, torch.SymFloat):
+                return float(arg)
+            return tensor(arg) if isinstance(arg, fx.Node) else arg
+
+        return self.call(node.target, *argument(node.args), **{key: argument(arg) for key, arg in node.kwargs.items()})
+
+    def _size(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        if size.is_Symbol:
+            return self.once(size, lambda: self._symbol(size))
+        result, *rest = map(self._size, size.args)
+        for part in rest:
+            result = self.call(FOLDS[size.func], result, part)
+        return result
+
+    def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
+        for node in self.graph.nodes:
+            if node is self._before:
+                break
+            example = node.meta.get("example_value")
+            if isinstance(example, torch.SymInt) and expression_of(example) == symbol:
+                return node  # type: ignore[no-any-return]
+            if (dim := _dimension(example, symbol)) is not None:
+                return self.call(aten.sym_size.int, node, dim)
+            if (spread := dtensor.spread_of(node)) and (dim := _dimension(dtensor.local(example), symbol)) is not None:
+                return self.call(aten.sym_size.int, self.call(spread.unwrapper(), node), dim)
+        raise Decline(f"the dynamic size {symbol} is not available in this graph", advice="compile with dynamic=False")

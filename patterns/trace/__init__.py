@@ -1,0 +1,1 @@
+"""Dynamo's graph as a graph of ATen operations, for analysis only."""

@@ -1,0 +1,264 @@
+"""Runs a Dynamo graph on fresh fake tensors to make its shadow. The graph itself is not touched."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.trace import dtensor, sdpa_backends, views
+from inductor_ext.patterns.trace.decompositions import SPELLED_OUT, on_shards
+from inductor_ext.patterns.trace.graph import Shadow, is_tensor, opaque, origin, value
+from inductor_ext.patterns.trace.provenance import call_name, names_attention
+from inductor_ext.patterns.trace.recorder import Recorder, storage_id
+from inductor_ext.patterns.trace.symints import expression_of, is_data_dependent
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
+# These are run as they are, or as the function given.
+_STATE_CHANGES: dict[str, Callable[..., Any] | None] = {
+    **dict.fromkeys(("_enter_autocast", "_exit_autocast", "set_autocast_enabled", "set_autocast_dtype")),
+    **dict.fromkeys(("_set_grad_enabled", "_sdpa_kernel", "_backend_from_string")),
+    # Inference mode itself would keep composite operators whole.
+    "_enter_inference_mode": lambda mode: torch.set_grad_enabled(not mode),
+    "_exit_inference_mode": lambda entered: entered.__exit__(None, None, None),
+}
+_SHAPE_READS = {"size", "sym_size", "stride", "sym_stride", "numel", "sym_numel", "dim", "getattr", "storage_offset"}
+# Their effect on gradients does not show in the operations that they run.
+_AUTOGRAD_CALLS = {"requires_grad_", "detach_", "register_hook", "retain_grad", "apply", "backward", "grad"}
+_READ_ONLY = {"tag_activation_checkpoint", "flex_attention", "cond", "item", "tolist"}
+# Their bodies are traced for the first turn, in which the state may not need a gradient yet.
+_LOOPS = {"scan", "while_loop", "associative_scan"}
+_ENTERS, _LEAVES = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
+_PLAIN_MODULES = ("torch", "_operator", "operator", "builtins", "einops")
+
+
+class _Foreign:
+    """Stands for a value that is no plain dense tensor."""
+
+    def __init__(self, example: Any) -> None:
+        self.kind = type(example).__name__ if type(example) is not FakeTensor else "a sparse, nested or batched tensor"
+
+
+def is_plain(tensor: Any) -> bool:
+    dense = type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _is_readable(tensor: Any) -> bool:
+    return is_plain(dtensor.local(tensor)) and not dtensor.has_state(tensor)
+
+
+def _converts(node: fx.Node) -> bool:
+    return call_name(node).endswith(dtensor.CONVERSIONS)
+
+
+def _is_transparent(node: fx.Node) -> bool:
+    """Whether running the call shows all that it does. Others' functions may hide a custom backward."""
+    if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS or _converts(node):
+        return False
+    if node.op == "call_method" or node.target in SPELLED_OUT:
+        return True
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    module = getattr(node.target, "__module__", None) or "torch"
+    return module.split(".")[0] in _PLAIN_MODULES and not module.startswith(("torch._dynamo", "torch.distributed"))
+
+
+class Tracer:
+    def __init__(self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], Shadow], in_loop: bool) -> None:
+        self.graph, self.visit, self.in_loop = graph, visit, in_loop
+        self.shadow = Shadow(graph)
+        self.recorder = Recorder(self.shadow)
+        self.env: dict[fx.Node, Any] = {}
+        self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
+        self.transforms = 0
+
+    def run(self) -> Shadow:
+        backends = sdpa_backends.allowed()
+        for node in self.graph.graph.nodes:
+            self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
+            self.shadow.backends[node] = backends
+            result = self.env[node] = self._evaluate(node)
+            if call_name(node) == "_sdpa_kernel":
+                backends = sdpa_backends.allowed()
+            if isinstance(result, Tensor):
+                self._hold(node, dtensor.local(result))
+            elif isinstance(result, torch.SymFloat):
+                self.recorder.numbers.setdefault(expression_of(result), node)
+        # Writes to the graph's inputs are outputs too.
+        self._use([w.node for storage in self.shadow.input_storages for w in self.shadow.writes.get(storage, ())])
+        self.shadow.drop_unused()
+        return self.shadow
+
+    def _hold(self, node: fx.Node, tensor: Tensor) -> None:
+        held = self.shadow.held[node] = self.recorder.read(tensor)
+        known, example = value(held), node.meta.get("example_value")
+        known.visible = known.visible or node
+        if node in self.shadow.exchanging:
+            held.meta["kept_whole"] = True  # what lies behind it is on other ranks too
+        if isinstance(example, Tensor) and _is_readable(example):
+            self.aliases.setdefault(storage_id(dtensor.local(example)), known.storage)
+            # Dynamo's own answer, unless a later write changed it. A gradient that we overlooked would be lost.
+            unwritten = not example.is_inference() and example._version == 0
+            known.requires_grad |= unwritten and example.grad_fn is not None
+        if node.op in ("placeholder", "get_attr"):
+            self.shadow.input_storages.add(known.storage)
+            known.requires_grad |= self.in_loop and known.dtype.is_floating_point
+
+    def _use(self, nodes: list[fx.Node]) -> fx.Node:
+        use = self.shadow.add(opaque, nodes, {}, self.recorder.origin, None)
+        use.meta["keep"] = True
+        return use
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        example, name = node.meta.get("example_value"), call_name(node)
+        attribute = operator.attrgetter(str(node.target))(self.graph) if node.op == "get_attr" else None
+        if isinstance(attribute, fx.GraphModule):
+            return attribute
+        args: Any = fx.node.map_arg(node.args, self.env.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, self.env.__getitem__)
+        inputs = tree_leaves([self.env[source] for source in node.all_input_nodes])
+        if name in _STATE_CHANGES:
+            return (_STATE_CHANGES[name] or node.target)(*args, **kwargs)  # type: ignore[operator]
+        if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
+            return args[0][args[1]]
+        if isinstance(example, _NUMBERS) and (name in _SHAPE_READS or not _tensors(inputs)):
+            return example
+        foreign = next((each for each in inputs if isinstance(each, _Foreign)), None)
+        results = _tensors(tree_leaves(example))
+        self.transforms += name.endswith(_ENTERS) - name.endswith(_LEAVES)
+        writes = _may_write(node)
+        if self.transforms:
+            self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
+        elif foreign is not None:
+            reason = f"its tensors are of a kind that is not supported: {foreign.kind}"
+            self._give_up(node, reason, "pass plain tensors")
+        elif call_name(node).endswith("from_local") and self._is_whole_shard(args, example):
+            with self.recorder:
+                return dtensor.placed_like(example, torch.ops.aten.alias.default(args[0]))
+        elif (
+            _is_transparent(node)
+            and all(map(_is_readable, results))
+            and (results or (example is None and _tensors(inputs)))
+        ):
+            if is_data_dependent(results) and not is_data_dependent(_tensors(inputs)):
+                return self._stand_in(node, example, inputs, writes=False)
+            try:
+                call = self._call_on_shards if any(map(dtensor.is_dtensor, inputs)) else self._call
+                return call(node, args, kwargs)
+            except Decline as problem:
+                self._give_up(node, problem.reason, problem.advice)
+            except Exception as error:  # the call stays in the graph, where Inductor deals with it
+                self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
+        elif name != "flex_attention":
+            for body in inputs:
+                if isinstance(body, fx.GraphModule):
+                    inner = self.visit(body, self.in_loop or name in _LOOPS)
+                    writes |= any(storage in inner.writes for storage in inner.input_storages)
+        return self._stand_in(node, example, inputs, writes)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        with self.recorder:
+            if node.op == "call_method":
+                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+            if node.target in SPELLED_OUT:
+                return SPELLED_OUT[node.target](self.recorder, *args, **kwargs)
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target in SPELLED_OUT:
+            with self.recorder:
+                result = on_shards(SPELLED_OUT[node.target], self.recorder, *args, **kwargs)
+        else:
+            result = self._call(node, args, kwargs)
+        ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
+        if any(dtensor.placements(a) != dtensor.placements(b) for a, b in zip(ours, theirs, strict=False)):
+            raise Decline("DTensor places its result in more than one way", advice=dtensor.ADVICE)
+        shards_a_replica = any(dtensor.is_cut_further(source, node) for source in node.all_input_nodes)
+        for made in itertools.takewhile(lambda each: origin(each) is node, reversed(self.shadow.module.graph.nodes)):
+            if is_tensor(made) and not views.keeps_all(made):
+                # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
+                made.meta.update(own_part=shards_a_replica, kept_whole=value(made).requires_grad)
+        return result
+
+    def _is_whole_shard(self, args: Any, example: Any) -> bool:
+        """Whether `from_local` only labels a tensor without a gradient, so that a mask behind it can be inlined."""
+        if not (args and is_plain(args[0]) and dtensor.is_dtensor(example) and _is_readable(example)):
+            return False
+        return not example.requires_grad and example.device_mesh.get_coordinate() is not None
+
+    def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
+        if names_attention(node):
+            self.shadow.unreadable[node] = Decline(reason, advice=advice)
+
+    def _stand_in(self, node: fx.Node, example: Any, inputs: list[Any], writes: bool) -> Any:
+        """New tensors like the node's results, of which nothing else is known."""
+        tensors = list(map(dtensor.local, _tensors(inputs)))
+        use = self._use([self.recorder.read(tensor) for tensor in tensors])
+        if call_name(node) in _AUTOGRAD_CALLS:
+            for each in use.all_input_nodes:
+                each.meta["kept_whole"] = True  # a hook must see the gradient of a site that came before it
+        for tensor in tensors if writes else ():
+            self.recorder.note_write(tensor, use)
+
+        def fresh(like: Tensor) -> Any:
+            if not _is_readable(like):
+                return _Foreign(like)
+            own = dtensor.local(like)
+            tensor = torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=own.device)
+            known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(own))))
+            known.requires_grad, known.is_parameter = like.requires_grad, isinstance(like, torch.nn.Parameter)
+            return dtensor.placed_like(like, tensor)
+
+        return tree_map_only(Tensor, fresh, example)
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def _may_write(node: fx.Node) -> bool:
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    if schema is not None:
+        return bool(schema.is_mutable)
+    return node.op != "output" and call_name(node) not in _READ_ONLY and not _converts(node)
+
+
+def trace(graph: fx.GraphModule) -> list[Shadow]:
+    """The shadows of a graph and of the bodies that it calls, such as checkpointed regions."""
+    examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
+    shadows: dict[fx.GraphModule, Shadow] = {}
+
+    def visit(body: fx.GraphModule, in_loop: bool) -> Shadow:
+        if body not in shadows:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                shadows[body] = Tracer(body, visit, in_loop).run()
+        return shadows[body]
+
+    with contextlib.ExitStack() as stack:
+        grad = torch.is_grad_enabled()
+        # A graph that ends at a graph break can leave autocast changed.
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.enter_context(sdpa_backends.restored())
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        # In inference mode, composite operators would reach the recorder whole.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True))
+        stack.enter_context(enable_python_dispatcher())
+        if shape_env is not None:
+            stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
+        visit(graph, False)
+    return list(shadows.values())

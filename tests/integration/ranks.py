@@ -1,0 +1,76 @@
+"""One of two ranks. Run by test_distributed.py as: ranks.py CASE RANK FOLDER"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import inductor_ext
+from inductor_ext.entry import register
+from tests.attention import close
+from tests.integration.models import decoder, gradients
+
+
+def expect(model, fn, batches, own, statuses):
+    reference = decoder()
+    want = [grad / len(batches) for grad in gradients(reference, reference, *batches)]
+    for _ in range(2):
+        got = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients(model, fn, own)]
+        close(got, want)
+    found = [(site.status, site.reason) for site in inductor_ext.report().sites]
+    assert [status for status, _ in found] == statuses, found
+
+
+def ddp(rank, batches):
+    """Tiny buckets make DDP cut the graph. Rank 1 goes through `enable()` and rejects its sites, yet stays in step."""
+    if rank == 1:
+        inductor_ext.enable()
+        inductor_ext.config.guard, inductor_ext.config.atol, inductor_ext.config.rtol = "parity", 1e-30, 0.0
+    graphs = []
+    inductor_ext.backend.observers.append(graphs.append)
+    model = decoder()
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
+    fn = torch.compile(
+        DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor" if rank else "inductor_ext"
+    )
+    expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
+    assert len(graphs) == 2
+
+
+def fsdp(rank, batches):
+    model, mesh = decoder(), init_device_mesh("cpu", (2,))
+    for block in model:
+        block.compile(backend="inductor_ext")
+        fully_shard(block, mesh=mesh)
+    expect(model, fully_shard(model, mesh=mesh), batches, batches[rank], ["fused"])
+
+
+def tensor_parallel(rank, batches):
+    model, mesh = decoder(), init_device_mesh("cpu", (2,))
+    for block in model:
+        plan = {name: ColwiseParallel() for name in ("query", "key", "value")}
+        parallelize_module(block, mesh, {**plan, "out": RowwiseParallel()})
+    expect(model, torch.compile(model, backend="inductor_ext"), batches[:1], batches[0], ["fused"] * 2)
+    assert inductor_ext.report().sites[0].operands["query"] == "float32[2, 12, 16]"  # one of the two heads
+
+
+def dtensors(rank, batches):
+    from tests.integration.dtensors import CASES
+
+    mesh = init_device_mesh("cpu", (2,))
+    for case in CASES:
+        torch.manual_seed(0)
+        case(mesh)
+
+
+if __name__ == "__main__":
+    case, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    register()
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    globals()[case](rank, torch.randn(2, 2, 12, 32, generator=torch.Generator().manual_seed(1)).unbind())
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,74 @@
+"""Two real ranks, on gloo over loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+
+from inductor_ext.compat.versions import release
+from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, qkv, rand, statuses
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "dtensors"])
+def test_two_ranks(case, tmp_path, device):
+    if device == "cuda":
+        pytest.skip("the ranks run in Triton's interpreter")
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    commands = [[sys.executable, "-m", "tests.integration.ranks", case, str(rank), str(tmp_path)] for rank in range(2)]
+    logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]
+    ranks = [
+        subprocess.Popen(c, env=env, stdout=log.open("w"), stderr=subprocess.STDOUT) for c, log in zip(commands, logs)
+    ]
+    try:
+        codes = [rank.wait(timeout=400) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
+
+
+@pytest.fixture
+def second_of_two_ranks(device):
+    """A mesh whose collectives do nothing, for work that needs none."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    yield init_device_mesh(device, (2,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("attention", [biased, pytest.param(F.scaled_dot_product_attention, marks=pytest.mark.gpu)])
+def test_dtensors_through_inductor(attention, second_of_two_ranks, device):
+    from torch.distributed.tensor import DTensor, Shard
+
+    def sharded(*shards):
+        whole = (DTensor.from_local(shard, second_of_two_ranks, [Shard(1)]) for shard in shards)
+        return attention(*whole).to_local()
+
+    batch = 1 if attention is biased and release(torch.__version__) == (2, 11) else 2
+    dtype, length = (torch.bfloat16, 256) if device == "cuda" else (torch.float32, 12)
+    args = [*qkv(batch, 2, length, 32, dtype=dtype), rand(batch, 2, length, length, dtype=dtype)]
+    got = evaluate(compiled(sharded), args)
+    assert_fused()
+    assert_agrees(got, evaluate(attention, args), evaluate(attention, args, wide=True))
+
+
+def test_inductors_own_rewrite_is_kept_off_declined_dtensors(second_of_two_ranks):
+    from torch.distributed.tensor import DTensor, Shard
+
+    def over_queries(q, k, v):
+        return (q @ k.transpose(-2, -1)).div(4.0).softmax(-2) @ v
+
+    shards = qkv(2, 2, 16, 16, grad=False)
+    got = compiled(over_queries)(*(DTensor.from_local(shard, second_of_two_ranks, [Shard(0)]) for shard in shards))
+    assert statuses() == ["declined"]
+    torch.testing.assert_close(got.to_local(), over_queries(*shards))

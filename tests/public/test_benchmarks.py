@@ -1,0 +1,133 @@
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import pool, publish, tables, timing, warm_start
+from benchmarks.attention import AttentionBench
+from benchmarks.bench import Job
+from benchmarks.card import Card
+from benchmarks.models import ModelBench
+from benchmarks.workloads import WORKLOADS
+from tests.public.helpers import ROOT, python
+
+
+def test_speed_is_relative_to_the_fastest_rewrite_of_each_row():
+    def case(**times):
+        return {side: {"fwd_ms": ms} if ms else {"error": "broke"} for side, ms in times.items()}
+
+    rows = {
+        "a": case(inductor=0.1, cudnn=8, flex=9, inductor_ext=1),
+        "b": case(cudnn=None, flex=1, inductor_ext=2),
+        "c": case(flex=1, inductor_ext=None),
+    }
+    text = tables.render({"suite": "workloads", "rows": rows})
+    assert "| a | 0.1 | 8 | 9 | 1 | 8.00× |" in text
+    assert "| c | – | – | 1 | failed | – |" in text
+    assert "| 2.00× (2 of 3) |" in text
+
+
+def test_a_sweep_has_a_column_for_each_length():
+    case = {"flex": {"fwd_ms": 3, "train_ms": 4}, "inductor_ext": {"fwd_ms": 2, "train_ms": 8}}
+    text = tables.by_size({"rows": {"dense-2048x64": case, "window-512x256": case}})
+    assert "| Mask | Head size | 512 tokens | 2,048 tokens |" in text
+    assert "| dense | 64 | – | 1.50× / 0.50× |" in text and "| window | 256 | 1.50× / 0.50× | – |" in text
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if "dropout" not in name])
+def test_eager_is_near_the_float64_reference(name, tmp_path):
+    bench = AttentionBench(Job("workloads", name, ("eager",), True, 1), Card(tmp_path))
+    bench.prepare("eager")
+    errors = bench._errors("eager")
+    assert len(errors) == (1 + len(bench.work.args) if bench.work.train else 1)
+    assert all(0 < error < 0.03 for error in errors.values()), errors
+
+
+def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
+    out, page = tmp_path / "out.json", tmp_path / "performance.md"
+    sides = "template,flash,eager"
+    done = python("-m", "benchmarks", "sweep", "--tiny", "--only", "causal-512x64", "--sides", sides, "--out", out)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(out.read_text())
+    case = results["rows"]["causal-512x64"]
+    assert [site["status"] for site in case["template"]["sites"]] == ["fused"] * 2
+    assert "sites" not in case["eager"]
+    assert all(row["train_ms"] > 0 and row["errors"]["grad_key"] < 0.02 for row in case.values())
+
+    out.write_text(json.dumps(results | {"suite": "workloads"}))
+    page.write_text((ROOT / "docs/performance.md").read_text())
+    monkeypatch.setattr(sys, "argv", ["publish", str(out), "--page", str(page)])
+    publish.main()
+    assert tables.render(results) in page.read_text()
+    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sides_outlive_a_dead_worker_and_a_full_wave(monkeypatch):
+    rows, workers, start = {}, [], pool.Worker.__init__
+
+    def start_and_kill_the_first(worker, *args):
+        start(worker, *args)
+        workers.append(worker)
+        if len(workers) == 1:
+            os.kill(worker.process.pid, signal.SIGKILL)
+
+    monkeypatch.setattr(pool.Worker, "__init__", start_and_kill_the_first)
+    job = Job("sweep", "dense-512x64", ("inductor", "flash", "eager"), True, 1)
+    pool.run([job], 1, 0, 300, lambda case, side, row, versions: rows.setdefault(side, {}).update(row))
+    assert rows["inductor"] == {"error": "the worker died in prepare"}
+    assert rows["flash"]["fwd_ms"] > 0 and rows["eager"]["fwd_ms"] > 0
+    assert len(workers) == 3
+
+
+def test_a_model_step(tmp_path):
+    bench = ModelBench(Job("models", "gpt2", ("eager",), True, 1), Card(tmp_path))
+    row = bench.prepare("eager") | bench.measure("eager")
+    assert row["loss"] == pytest.approx(torch.tensor(8192.0).log().item(), rel=0.05)
+    assert f"| gpt2 | {row['train_ms']:.1f} /" in tables.render({"suite": "models", "rows": {"gpt2": {"eager": row}}})
+
+
+def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, monkeypatch):
+    def row(seconds, miss=0):
+        return {
+            "start_s": seconds,
+            "process_s": seconds + 6,
+            "hit": 1,
+            "miss": miss,
+            "bypass": 0,
+            "sites": {"fused": 4},
+            "parts_s": {"matching": seconds / 10},
+        }
+
+    rows = {"stock": [row(60, 1), row(5), row(4)], "backend": [row(70, 1), row(5), row(6)]}
+    rows["enable"], order = [row(9, 1), row(4)], []
+    monkeypatch.setattr(warm_start, "_run", lambda side, caches: order.append(side) or rows[side].pop(0))
+    figures = warm_start.measure(tmp_path, 2)
+    assert figures["start_s"]["times_stock"] == {"backend": 1.25, "enable": 1.0}
+    assert figures["start_s"]["median_times_stock"] == {"backend": 1.222, "enable": 1.444}
+    assert figures["median_parts_s"] == {"matching": 0.55}
+    assert figures["faults"] == ["enable missed the cache"]
+    assert order[2:] == ["stock", "backend", "enable", "backend", "enable", "stock"]
+
+
+def test_a_part_inside_another_is_counted_once(monkeypatch):
+    class Work:
+        now = 0
+
+        def inner(self):
+            self.now += 2
+
+        def outer(self):
+            self.now += 1
+            self.inner()
+            return "result"
+
+    work, watch = Work(), timing.Stopwatch()
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: work.now))
+    watch.wrap("outer", Work, "outer")
+    watch.wrap("inner", Work, "inner")
+    assert [work.outer(), work.outer()] == ["result"] * 2
+    assert watch.seconds == {"outer": 2, "inner": 4}

@@ -1,0 +1,227 @@
+import json
+import os
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from inductor_ext.cli.main import main
+from tests.attention import statuses
+from tests.public.helpers import python
+
+pytestmark = pytest.mark.core
+
+HEAD = """
+import sys, torch
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value = torch.nn.Parameter(torch.randn(1, 1, 16, 16))
+
+    def forward(self, x):
+        return (x @ x.mT).softmax(-1) @ self.value
+
+def with_weights(x):
+    weights = (x @ x.mT).softmax(-1)
+    return weights @ x, weights
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+x = torch.randn(1, 1, 16, 16, device=device)
+model = Attention().to(device)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+    def write(body, name="job.py"):
+        (tmp_path / name).write_text(HEAD + textwrap.dedent(body))
+        return name
+
+    return write
+
+
+def test_json_alone_is_on_stdout_and_a_crash_keeps_its_report(script, tmp_path):
+    name = script("""
+        import atexit, os, patterns
+        atexit.register(print, "at exit")
+        os.system("echo from a child")
+        print(sys.argv[1:], patterns.MINE)
+        torch.compile(model, backend="eager")(x)
+        sys.exit(7)
+    """)
+    (tmp_path / "patterns.py").write_text("MINE = 'my own patterns'")
+    command = ["-m", "inductor_ext", "dump", "--json", tmp_path / name, "--steps", "x", "-h"]
+    done = python(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 7, done.stderr
+    assert [site["status"] for site in json.loads(done.stdout)["sites"]] == ["matched"]
+    for line in ("['--steps', 'x', '-h'] my own patterns", "from a child", "at exit"):
+        assert line in done.stderr
+
+
+def test_dump_shows_a_fused_site_and_writes_its_files(script, tmp_path, capfd):
+    name = script("""
+        import os
+        os.chdir("/")
+        model.compile(backend="aot_eager", options={"theirs": 1, "inductor_ext.kernel": "template"})
+        model(x)
+    """)
+    compile_before = torch.compile
+    assert main(["dump", "--html", "new/page.html", "--out", "files", name]) == 0
+    assert torch.compile is compile_before
+    out = capfd.readouterr().out
+    for part in ("fused", "job.py:10", ".softmax(-1) @ self.value", "float32[16, 16]", "score", "passed"):
+        assert part in out
+    assert "<polyline" in (tmp_path / "new/page.html").read_text()
+    assert "softmax" in (tmp_path / "files/graph0_before.py").read_text()
+    assert "inductor_ext" in (tmp_path / "files/graph0_after.py").read_text()
+    assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+
+
+def test_check_passes_a_module_whose_sites_fuse(script):
+    script("torch.compile(dynamic=False)(model)(x)", "job_module.py")
+    assert main(["check", "-m", "job_module"]) == 0
+    assert statuses() == ["fused"]
+
+
+def test_explain_inside_a_script_is_left_alone(script, capfd):
+    assert main(["dump", script("import inductor_ext; print(inductor_ext.explain(model, x).sites[0].status)")]) == 0
+    out, err = capfd.readouterr()
+    assert out.startswith("matched") and "compiled nothing" in err
+
+
+def test_check_fails_on_a_declined_site_and_points_at_it(script, capfd):
+    assert main(["check", script("torch.compile(with_weights)(x)")]) == 1
+    out, err = capfd.readouterr()
+    assert "job.py:13" in out and "to fix" in out
+    assert "check failed: 1 declined" in err
+
+
+@pytest.mark.filterwarnings("ignore::inductor_ext.FusionRejectedWarning")
+def test_check_fails_on_a_rejected_site(script, monkeypatch, capfd):
+    for name, value in {"GUARD": "parity", "ATOL": "1e-12", "RTOL": "1e-12"}.items():
+        monkeypatch.setenv(f"INDUCTOR_EXT_{name}", value)
+    assert main(["check", script("torch.compile(model)(x)")]) == 1
+    assert "check failed: 1 rejected" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("command, status", [("dump", 0), ("check", 1)])
+def test_a_script_that_compiles_nothing_is_told_so(script, capfd, command, status):
+    assert main([command, script("model(x)")]) == status
+    assert "compiled nothing" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "body, status, message",
+    [
+        ("1 / 0", 1, "ZeroDivisionError"),
+        ("def", 1, "SyntaxError"),
+        ("sys.exit('no data')", 1, "no data"),
+        ("raise KeyboardInterrupt", 130, "KeyboardInterrupt"),
+    ],
+)
+def test_a_failing_script_keeps_its_status(script, capfd, body, status, message):
+    assert main(["dump", script(body)]) == status
+    err = capfd.readouterr().err
+    assert message in err and "runpy" not in err
+
+
+@pytest.mark.parametrize(
+    "setup, each_step, printed",
+    [
+        ("", "fast(x)", "0 1 2"),
+        ("adam = torch.optim.Adam(model.parameters())", "(fast(x) + fast(x)).sum().backward(); adam.step()", "0 1"),
+    ],
+    ids=["calls", "optimizer"],
+)
+def test_steps_stops_a_long_run(script, tmp_path, setup, each_step, printed):
+    name = script(f"""
+        fast = torch.compile(model)
+        {setup}
+        for step in range(50):
+            try:
+                {each_step}
+            except Exception:
+                pass
+            print(step, end=" ")
+        sys.exit(9)
+    """)
+    # In a process of its own, where no optimizer of an earlier test is still alive.
+    done = python("-m", "inductor_ext", "dump", "--match-only", "--steps", "3", tmp_path / name)
+    out, err = done.stdout, done.stderr
+    assert done.returncode == 0, err
+    assert out.startswith(f"{printed} matched")
+    assert "after 3 steps" in err
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        (["missing.py"], "no such file: 'missing.py'"),
+        (["."], "'.' is not a script"),
+        (["-m", "missing.module"], "no module named 'missing.module'"),
+        ([], "name a script"),
+        (["--html", "job.py", "job.py"], "'job.py' is a script"),
+        (["--out", "job.py", "job.py"], "cannot write to"),
+    ],
+)
+def test_bad_arguments_get_one_line(script, capfd, args, message):
+    script("print('ran')")
+    assert main(["dump", *args]) == 2
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+    assert os.path.getsize("job.py") > len(HEAD)
+
+
+def test_doctor_fuses_a_site(capfd):
+    assert main(["doctor"]) == 0
+    assert torch.__version__.partition("+")[0] in capfd.readouterr().out
+    assert statuses() == ["fused"]
+
+
+def test_matching_alone_still_writes_the_rewritten_graph_and_the_kernel(script, tmp_path):
+    name = script("torch.compile(model)(x).sum().backward()")
+    assert main(["dump", "--match-only", "--out", "files", name]) == 0
+    assert statuses() == ["matched"]
+    assert "inductor_ext.attention" in (tmp_path / "files/graph0_after.py").read_text()
+    assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+
+
+def test_sigterm_keeps_the_report(script, capfd):
+    name = script("import signal\ntorch.compile(model)(x)\nsignal.raise_signal(signal.SIGTERM)")
+    assert main(["dump", "--match-only", name]) == 143
+    assert "job.py:10" in capfd.readouterr().out
+
+
+def test_two_optimizers_make_one_step(script, capfd):
+    name = script("""
+        optimizers, fn = [torch.optim.SGD(model.parameters()) for _ in range(2)], torch.compile(model)
+        for step in range(9):
+            print("step", step + 1)
+            fn(x).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """)
+    assert main(["dump", "--match-only", "--steps", "4", name]) == 0
+    out = capfd.readouterr().out
+    assert "step 4" in out and "step 5" not in out
+
+
+def test_a_missing_submodule_is_a_one_line_error(script, capfd):
+    assert main(["dump", "-m", "json.trian"]) == 2
+    assert capfd.readouterr().err.count("\n") == 1
+
+
+def test_a_site_inside_torch_points_at_the_users_call(script, capfd):
+    name = script("""
+        layer = torch.nn.TransformerEncoderLayer(16, 1, 16, device=device)
+        torch.compile(layer)(x[0])
+    """)
+    assert main(["dump", "--match-only", name]) == 0
+    assert "torch.compile(layer)(x[0])" in capfd.readouterr().out

@@ -1,0 +1,69 @@
+import importlib.metadata
+import runpy
+import socket
+
+import pytest
+
+import inductor_ext
+from tests.attention import statuses, without_codegen
+from tests.public.helpers import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return lambda name: runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_demo(example):
+    errors = example("demo.py")["errors"]
+    assert set(statuses()) == {"fused"}
+    assert errors["inductor_ext"] < 2 * errors["eager"]
+
+
+def test_train(example, capsys):
+    with without_codegen():
+        example("train.py")
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]
+    assert statuses() == ["fused"] * 2
+    assert all(len({check.step for check in site.history}) >= 3 for site in inductor_ext.report().sites)
+
+
+def test_transformers_model(example):
+    example("transformers_model.py")
+    assert statuses() == ["fused"] * 2
+
+
+def test_flex_masks(example):
+    (site,) = example("flex_masks.py")["report"].sites
+    assert site.status == "fused"
+    assert site.tiles["empty"] > 0
+
+
+def test_top_k_mask(example, capsys):
+    example("top_k_mask.py")
+    assert statuses() == ["fused"]
+    assert "per head: [16, 16]" in capsys.readouterr().out
+
+
+def test_guard_rejection(example, capsys):
+    with pytest.warns(inductor_ext.FusionRejectedWarning):
+        example("guard_rejection.py")
+    assert statuses() == ["fused", "rejected"]
+    assert "the result is eager's: True" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(
+    not importlib.metadata.entry_points(group="torch_dynamo_backends", name="inductor_ext"),
+    reason="the ranks find the backend by its entry point, which needs an installed package",
+)
+def test_ddp():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = python(*launch, EXAMPLES / "ddp.py", env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("2 attention sites: 2 fused") == 2
