@@ -14,7 +14,7 @@ class Inputs:
     query: Tensor  # [*batch, queries, width], with size 1 on the axes that it does not span
     key: Tensor  # [*batch, keys, width], likewise
     value: Tensor  # [*batch, keys, value width], likewise
-    captured: Sequence[Tensor] = ()
+    aux: Sequence[Tensor] = ()
     params: Sequence[int] = ()
     seed: Tensor | None = None  # int64 [1], for dropout
     block_map: Tensor | None = None  # from `build_block_map`, if the site has a mask
@@ -39,4 +39,4 @@ class Gradients:
     query: Tensor | None
     key: Tensor | None
     value: Tensor | None
-    captured: Sequence[Tensor | None] = ()  # each with its tensor's shape and dtype
+    aux: Sequence[Tensor | None] = ()  # each with its tensor's shape and dtype

@@ -17,7 +17,7 @@ from inductor_ext.ir import Attention
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings import problem
 from inductor_ext.lowerings.analysis import saved_tensors
-from inductor_ext.lowerings.analysis.score import Recipe, recipe_of
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.backends.portable import context
 from inductor_ext.lowerings.backends.portable.configs import Tiling
 from inductor_ext.lowerings.block_mask import builder
@@ -42,7 +42,7 @@ class _Shared:
 
 
 @lru_cache(maxsize=1024)
-def _shared(recipe: Recipe, library: bool, thorough: bool, only: str, deterministic: bool) -> _Shared:
+def _shared(analysis: ScoreAnalysis, library: bool, thorough: bool, only: str, deterministic: bool) -> _Shared:
     return _Shared(Planner(library, thorough, only))
 
 
@@ -56,7 +56,7 @@ def _sizes(inputs: Inputs) -> tuple[int, ...]:
 
 def _plan_key(inputs: Inputs, tensors: Tensors) -> Hashable:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return (inputs.query.device, deterministic, _sizes(inputs), *inputs.params, layout(tensors, inputs.captured))
+    return (inputs.query.device, deterministic, _sizes(inputs), *inputs.params, layout(tensors, inputs.aux))
 
 
 class Kernels:
@@ -74,8 +74,8 @@ class Kernels:
         exact: bool = False,
         only: str = "",
     ) -> None:
-        self.recipe, self._deterministic = recipe_of(attention, exact), deterministic
-        self._key = (self.recipe, library, thorough, only, deterministic)
+        self.analysis, self._deterministic = analyse(attention, exact), deterministic
+        self._key = (self.analysis, library, thorough, only, deterministic)
         self._latest: dict[str, Plan] = {}
 
     @property
@@ -115,7 +115,7 @@ class Kernels:
             tensors[SPARE] = tensors["KEPT"]
         if plan is not None:
             return on_device(plan.run, tensors, gradients.out.device)
-        for gradient in (gradients.query, gradients.key, gradients.value, *gradients.captured):
+        for gradient in (gradients.query, gradients.key, gradients.value, *gradients.aux):
             if gradient is not None:
                 gradient.zero_()
 
@@ -152,9 +152,9 @@ class Kernels:
         if is_forward:
             problem.add_statistics(tensors)
         else:
-            problem.backward_scratch(self.recipe, tensors)(tensors)
+            problem.backward_scratch(self.analysis, tensors)(tensors)
         call = problem.make_call(
-            self.recipe, inputs, tensors, thorough=planner.thorough, deterministic=self._deterministic
+            self.analysis, inputs, tensors, thorough=planner.thorough, deterministic=self._deterministic
         )
         with compiler.building():
             plan = planner.forward(call) if is_forward else planner.backward(call)
@@ -171,32 +171,32 @@ class Kernels:
             tensors[name].zero_()
         for name in tensors.keys() & {"LSE", "TOP"}:
             tensors[name].fill_(-math.inf)
-            if self.recipe.sink is not None:
+            if self.analysis.sink is not None:
                 rows = torch.arange(inputs.query.shape[-2], device=inputs.query.device)
                 names = positions(inputs.batch, rows, rows[:0], inputs.params)
-                tensors[name].unsqueeze(-1).copy_(evaluate(self.recipe.sink, names, inputs.captured, rows.device))
+                tensors[name].unsqueeze(-1).copy_(evaluate(self.analysis.sink, names, inputs.aux, rows.device))
 
     def tiles(self, inputs: Inputs) -> tuple[dict[str, int], list[str]]:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
         queries, keys = inputs.query.shape[-2], inputs.key.shape[-2]
         if not (queries and keys and all(inputs.batch)):
             return {}, []
-        if self.recipe.mask is not None and inputs.block_map is not None:
-            return builder.describe(builder.states_of(inputs.block_map, queries, keys, self.recipe.mask.packed))
-        low, high = problem.band_limits(self.recipe, inputs.params, queries, keys)
+        if self.analysis.mask is not None and inputs.block_map is not None:
+            return builder.describe(builder.states_of(inputs.block_map, queries, keys, self.analysis.mask.packed))
+        low, high = problem.band_limits(self.analysis, inputs.params, queries, keys)
         return builder.describe(builder.band_states(low, high, queries, keys))
 
     def source(self) -> str:
         """The portable template's kernels for this site, at a typical tile shape. Needs no GPU."""
-        attention, tiling = self.recipe.attention, Tiling(64, 64, 4, 3)
-        variants = [context.Variant("forward", "whole", self.recipe, tiling)]
+        attention, tiling = self.analysis.attention, Tiling(64, 64, 4, 3)
+        variants = [context.Variant("forward", "whole", self.analysis, tiling)]
         if attention.needs_grad:
             shared = tuple(
                 n for n in range(attention.batch_rank) if not (attention.key.spans[n] or attention.value.spans[n])
             )
-            variants.append(context.Variant("backward_queries", "whole", self.recipe, tiling, targets=("DQ",)))
+            variants.append(context.Variant("backward_queries", "whole", self.analysis, tiling, targets=("DQ",)))
             variants.append(
-                context.Variant("backward_keys", "whole", self.recipe, tiling, shared=shared, targets=("DK", "DV"))
+                context.Variant("backward_keys", "whole", self.analysis, tiling, shared=shared, targets=("DK", "DV"))
             )
         kernels = map(context.kernel_of, variants)
         return "\n\n".join(source.finish(kernel.text(tuple(kernel.parameters))) for kernel in kernels)

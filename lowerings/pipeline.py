@@ -45,7 +45,7 @@ def _hopper_family() -> ModuleType | None:
 
 
 def _hopper(call: Call, function: str) -> list[Candidate]:
-    family = _hopper_family() if call.capability == 90 and not call.recipe.exact else None
+    family = _hopper_family() if call.capability == 90 and not call.analysis.exact else None
     return getattr(family, function)(call) if family else []
 
 
@@ -91,14 +91,14 @@ class Planner:
             hopper = self._few([*map(repaired, _hopper(call, "forward_candidates"))])
             stock = self._few([*map(repaired, sdpa.candidates(call))] if self.library else [])
         is_split = portable[0].name.endswith("split")
-        contested = is_split or call.recipe.attention.query.width <= 64 or work(call) < SMALL_WORK
+        contested = is_split or call.analysis.attention.query.head_dim <= 64 or work(call) < SMALL_WORK
         candidates, spares = self._line_up(hopper, portable, spares, contested)
         if is_split:  # the better guess where there are too few queries to fill the card
             candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
         plan = Plan()
-        if not call.recipe.attention.needs_grad:  # else it is among the saved tensors
+        if not call.analysis.attention.needs_grad:  # else it is among the saved tensors
             plan.steps.append(Scratch(call.device, {"MAX": (*call.batch, call.queries)}))
-        if call.recipe.score_limit:
+        if call.analysis.score_limit:
             plan.steps.append(forward.build_screen(call))
         plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name
         return plan
@@ -110,7 +110,7 @@ class Planner:
             hopper = [aux_grads.around_pairs(call, x.pair_slot, backward.around_fast_path(call, x)) for x in fast]
             if self.library and (self.thorough or not hopper):
                 stock = self._few([backward.around_fast_path(call, x) for x in sdpa.backward_candidates(call)])
-        plan = Plan(steps=[backward_scratch(call.recipe, call.tensors)])
+        plan = Plan(steps=[backward_scratch(call.analysis, call.tensors)])
         (queries, small_queries), (keys, small_keys) = (backward.pass_candidates(call, x) for x in ("queries", "keys"))
         if self.thorough and "triton".startswith(self.only):
             queries = [self._add(plan, call, "backward queries", queries, small_queries)]
@@ -119,15 +119,15 @@ class Planner:
         join = partial(backward.joined, call)
         portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
         # The kernel for wide heads has few registers to spare for a bias or for dropout.
-        has_extras = bool(call.recipe.slots("full") or call.recipe.attention.dropout)
+        has_extras = bool(call.analysis.slots("full") or call.analysis.attention.dropout)
         is_cramped = has_extras and any(x.keys_only for x in hopper)
         candidates, spares = self._line_up(hopper, portable, spares, is_cramped or work(call) < SMALL_WORK)
         chosen = self._add(plan, call, "backward", [*candidates, *stock], spares)
         plan.name = chosen.name
-        for slot in call.recipe.tile_slots:
+        for slot in call.analysis.tile_slots:
             if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:
                 options, spares = aux_grads.pair_candidates(call, slot)
                 self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:1], spares)
-        if call.recipe.attention.captured:
+        if call.analysis.attention.aux:
             plan.steps.append(aux_grads.build_lines(call))
         return plan

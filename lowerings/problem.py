@@ -15,7 +15,7 @@ from inductor_ext.ir import Expr, param
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis import saved_tensors
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.analysis.score import Recipe, plain_axis
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis, plain_axis
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
 from inductor_ext.lowerings.codegen.printer import NARROW
 from inductor_ext.lowerings.steps import Run, Scratch, Tensors
@@ -72,7 +72,7 @@ def card_of(device: torch.device) -> Card:
 
 @dataclass(frozen=True)
 class Call:
-    recipe: Recipe
+    analysis: ScoreAnalysis
     batch: tuple[int, ...]
     queries: int
     keys: int
@@ -102,15 +102,15 @@ class Call:
 
         Decoding is left out: to look for them it would have to read the unused part of its cache.
         """
-        recipe = self.recipe
-        skips = recipe.band is not None or (recipe.mask is not None and max(self.queries, self.keys) > BLOCK)
-        return skips and recipe.attention.reads_masked and self.queries > DECODE_QUERIES
+        analysis = self.analysis
+        skips = analysis.band is not None or (analysis.mask is not None and max(self.queries, self.keys) > BLOCK)
+        return skips and analysis.attention.reads_masked and self.queries > DECODE_QUERIES
 
     @property
     def probes(self) -> int:
         """Programs for each batch position that search the keys which no tile reads; 0 if there can be none."""
         reads_all = self.scalars["LOW"] <= 0 and self.queries + self.scalars["HIGH"] >= self.keys
-        if not self.spreads or (self.recipe.mask is None and reads_all):
+        if not self.spreads or (self.analysis.mask is None and reads_all):
             return 0
         return min(ceil_div(self.keys, BLOCK), ceil_div(8 * self.processors, self.positions))
 
@@ -179,17 +179,17 @@ def _map_strides(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> d
     return found
 
 
-def band_limits(recipe: Recipe, params: Sequence[int], queries: int, keys: int) -> tuple[int, int]:
-    if recipe.band is None:
+def band_limits(analysis: ScoreAnalysis, params: Sequence[int], queries: int, keys: int) -> tuple[int, int]:
+    if analysis.band is None:
         return -queries, keys
     values = {param(n): int(value) for n, value in enumerate(params)}
-    lows, highs = ([int(limit.subs(values)) for limit in side] for side in (recipe.band.lows, recipe.band.highs))
+    lows, highs = ([int(limit.subs(values)) for limit in side] for side in (analysis.band.lows, analysis.band.highs))
     return min(max([-queries, *lows]), keys), max(min([keys, *highs]), -queries)
 
 
 def input_tensors(inputs: Inputs) -> Tensors:
     tensors = {"Q": inputs.query, "K": inputs.key, "V": inputs.value}
-    for slot, tensor in enumerate(inputs.captured):
+    for slot, tensor in enumerate(inputs.aux):
         tensors[f"T{slot}"] = tensor
     if inputs.seed is not None:
         tensors["SEED"] = inputs.seed
@@ -218,7 +218,7 @@ def backward_tensors(inputs: Inputs, saved: Sequence[Tensor], gradients: Gradien
             tensors[name] = tensor
     if gradients.lse is not None:
         tensors["DLSE"] = gradients.lse.contiguous()
-    for slot, tensor in enumerate(gradients.captured):
+    for slot, tensor in enumerate(gradients.aux):
         if tensor is not None:
             tensors[f"DT{slot}"] = tensor
     return tensors
@@ -234,20 +234,20 @@ def add_statistics(tensors: Tensors) -> None:
 
 def sum_stride(call: Call) -> int:
     """The row stride of DQ32: that of KEPT, if its rows have room, so that it can take their memory."""
-    return max(call.recipe.attention.query.width, call.recipe.attention.value.width)
+    return max(call.analysis.attention.query.head_dim, call.analysis.attention.value.head_dim)
 
 
-def backward_scratch(recipe: Recipe, tensors: Tensors) -> Run:
+def backward_scratch(analysis: ScoreAnalysis, tensors: Tensors) -> Run:
     """ROWS, a counter, and a gradient per row or per key for captured tensors that vary with at most one of them."""
     *batch, queries = tensors["MAX"].shape
     shapes = {"ROWS": [ROW_PLANES, math.prod(batch), ceil_div(queries, BLOCK) * BLOCK], "NEXT": [1]}
-    shapes.update({f"G{slot}": [*batch, queries] for slot in (*recipe.row_slots, *recipe.sink_slots)})
-    shapes.update({f"G{slot}": [*batch, tensors["K"].shape[-2]] for slot in recipe.key_slots})
+    shapes.update({f"G{slot}": [*batch, queries] for slot in (*analysis.row_slots, *analysis.sink_slots)})
+    shapes.update({f"G{slot}": [*batch, tensors["K"].shape[-2]] for slot in analysis.key_slots})
     return Scratch(tensors["MAX"].device, shapes)
 
 
 def make_call(
-    recipe: Recipe,
+    analysis: ScoreAnalysis,
     inputs: Inputs,
     tensors: Tensors,
     capability: int | None = None,
@@ -255,30 +255,30 @@ def make_call(
     deterministic: bool = False,
 ) -> Call:
     batch, queries, keys = tuple(inputs.batch), inputs.query.shape[-2], inputs.key.shape[-2]
-    scalars = common_scalars(recipe.loads, tensors, inputs.params, batch, queries, keys)
-    scalars["LOW"], scalars["HIGH"] = band_limits(recipe, inputs.params, queries, keys)
+    scalars = common_scalars(analysis.loads, tensors, inputs.params, batch, queries, keys)
+    scalars["LOW"], scalars["HIGH"] = band_limits(analysis, inputs.params, queries, keys)
     for name in STRIDED:
         if name in tensors:
             scalars.update(strides(name, tensors[name]))
-    if recipe.mask:
-        scalars.update(_map_strides(recipe.mask, batch, queries, keys))
+    if analysis.mask:
+        scalars.update(_map_strides(analysis.mask, batch, queries, keys))
     device = inputs.query.device
     card = card_of(device) if capability is None else CARDS[capability]
     wide = is_wide(tensors, inputs.params, queries, keys, *batch)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    return Call(recipe, batch, queries, keys, device, card, wide, thorough, deterministic, tensors, scalars)
+    return Call(analysis, batch, queries, keys, device, card, wide, thorough, deterministic, tensors, scalars)
 
 
 def forward_call(
-    recipe: Recipe, inputs: Inputs, outputs: Outputs, capability: int | None = None, thorough: bool = False
+    analysis: ScoreAnalysis, inputs: Inputs, outputs: Outputs, capability: int | None = None, thorough: bool = False
 ) -> Call:
     tensors = forward_tensors(inputs, outputs)
     add_statistics(tensors)
-    return make_call(recipe, inputs, tensors, capability, thorough)
+    return make_call(analysis, inputs, tensors, capability, thorough)
 
 
 def backward_call(
-    recipe: Recipe,
+    analysis: ScoreAnalysis,
     inputs: Inputs,
     saved: Sequence[Tensor],
     gradients: Gradients,
@@ -286,5 +286,5 @@ def backward_call(
     thorough: bool = False,
 ) -> Call:
     tensors = backward_tensors(inputs, saved, gradients)
-    backward_scratch(recipe, tensors)(tensors)
-    return make_call(recipe, inputs, tensors, capability, thorough)
+    backward_scratch(analysis, tensors)(tensors)
+    return make_call(analysis, inputs, tensors, capability, thorough)

@@ -43,7 +43,7 @@ def _draw(
         row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
     signals = [*ranked, _row_peaks(original.geometry.views(original.leaves)[0]), *signals]
-    return sampling.draw(original.geometry, max(attention.key.width, attention.value.width), signals, chance)
+    return sampling.draw(original.geometry, max(attention.key.head_dim, attention.value.head_dim), signals, chance)
 
 
 def _places(original: Original, drawn: Sample, count: int) -> list[Position]:

@@ -152,7 +152,7 @@ def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list
     if described.dropout is not None:
         seed = splicer.once((described.dropout, "seed"), lambda: _draw_seed(splicer, device))
     if fused.mask is not None:
-        uses = [binding.captured[slot] for slot in fused.mask.slots]
+        uses = [binding.aux[slot] for slot in fused.mask.slots]
         read = [tensors[use.leaf] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
         blocks = splicer.once(
@@ -172,7 +172,7 @@ def _draw_seed(splicer: Splicer, device: torch.device) -> fx.Node:
 def _operands(described: Described) -> dict[str, str]:
     binding, found = described.binding, {}
     roles = [("query", binding.query), ("key", binding.key), ("value", binding.value)]
-    for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.captured)]:
+    for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.aux)]:
         node, dtype = described.leaves[use.leaf]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found

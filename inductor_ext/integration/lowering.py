@@ -10,7 +10,7 @@ from torch._inductor.lowering import clone, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from inductor_ext.integration import ops
-from inductor_ext.ir.binding import Leaf
+from inductor_ext.ir.binding import Input
 from inductor_ext.runtime import registry
 
 
@@ -27,7 +27,7 @@ def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
     )
 
 
-def _leaves(tensors: Sequence[Any], leaves: Sequence[Leaf]) -> list[Any]:
+def _leaves(tensors: Sequence[Any], leaves: Sequence[Input]) -> list[Any]:
     return [_laid_out(tensor, leaf.order, leaf.needs_order) for tensor, leaf in zip(tensors, leaves, strict=True)]
 
 
@@ -56,7 +56,7 @@ def _lower_backward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
 def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
     fused = registry.fused(site)
     binding = fused.launcher.binding
-    leaves = [binding.leaves[binding.captured[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
+    leaves = [binding.leaves[binding.aux[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
     return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
 
 

@@ -16,14 +16,14 @@ class Operand:
     """The query, the key or the value, as `[*batch, length, width]`."""
 
     dtype: torch.dtype
-    width: int
+    head_dim: int
     # One entry per batch axis. False: the operand has size 1 there and is shared, as keys are by grouped heads.
     spans: tuple[bool, ...]
     needs_grad: bool = False
 
 
 @dataclass(frozen=True)
-class Captured:
+class AuxTensor:
     """A tensor that exactly one distinct `load` reads. A tensor read in two ways takes two slots."""
 
     dtype: torch.dtype
@@ -33,7 +33,7 @@ class Captured:
 
 @dataclass(frozen=True)
 class Attention:
-    """`dropout(weight(softmax_j(score(q_i . k_j)))) @ v`, at each position of the batch axes.
+    """`dropout(prob_mod(softmax_j(score_mod(q_i . k_j)))) @ v`, at each position of the batch axes.
 
     The query and the key share a dtype. The output has the value's.
     """
@@ -41,12 +41,12 @@ class Attention:
     query: Operand
     key: Operand
     value: Operand
-    score: Expr
+    score_mod: Expr
     # Linear in `prob`: head masks, or a fill with zeros after the softmax.
-    weight: Expr = PROB
+    prob_mod: Expr = PROB
     # One more logit in each row's softmax, with no value. It does not depend on the key or the score.
     sink: Expr | None = None
-    captured: tuple[Captured, ...] = ()
+    aux: tuple[AuxTensor, ...] = ()
     params: int = 0
     dropout: float = 0.0
     # A row wholly at -inf has NaN probabilities by hand, and zeros in SDPA and flex.
@@ -70,9 +70,9 @@ class Attention:
     @property
     def needs_grad(self) -> bool:
         return any(part.needs_grad for part in (self.query, self.key, self.value)) or any(
-            tensor.needs_grad for tensor in self.captured
+            tensor.needs_grad for tensor in self.aux
         )
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.score, self.weight) if self.sink is None else (self.score, self.weight, self.sink)
+        return (self.score_mod, self.prob_mod) if self.sink is None else (self.score_mod, self.prob_mod, self.sink)

@@ -21,7 +21,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Use:
+class InputView:
     """One of the op's tensors in one role. Without a view the kernel takes it as it is."""
 
     leaf: int
@@ -29,7 +29,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Leaf:
+class Input:
     """One of the op's tensors."""
 
     needs_grad: bool
@@ -40,14 +40,14 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Binding:
-    leaves: tuple[Leaf, ...]
+    leaves: tuple[Input, ...]
     batch: tuple[sympy.Expr, ...]
     queries: sympy.Expr
     keys: sympy.Expr
-    query: Use
-    key: Use
-    value: Use
-    captured: tuple[Use, ...]
+    query: InputView
+    key: InputView
+    value: InputView
+    aux: tuple[InputView, ...]
     params: tuple[sympy.Expr, ...]
     # The result has eager's shape and strides; the kernel writes it through `out`.
     out_shape: tuple[sympy.Expr, ...]

@@ -50,7 +50,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Program:
+class ReferenceGraph:
     steps: tuple[Step, ...]
     outputs: tuple[Ref, ...]  # the output, then the log-sum-exp and the largest score if the site returns them
     logits: Ref  # what the softmax is taken of

@@ -26,7 +26,7 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]
     return tuple(strides)
 
 
-class Window:
+class StridedView:
     """A `View` at given sizes."""
 
     def __init__(self, view: View, values: Sequence[int]) -> None:
@@ -55,13 +55,13 @@ class Geometry:
         self.batch: tuple[int, ...] = resolve(binding.batch, values)
         self.queries, self.keys = resolve((binding.queries, binding.keys), values)
         self.params = resolve(binding.params, values)
-        self.out = Window(binding.out, values)
+        self.out = StridedView(binding.out, values)
         self.out_shape = resolve(binding.out_shape, values)
         self.lse_shape = resolve(binding.lse_shape, values)
         # The query, the key, the value, then the captured tensors.
         self.uses = [
-            (use.leaf, Window(use.view, values) if use.view else None)
-            for use in (binding.query, binding.key, binding.value, *binding.captured)
+            (use.leaf, StridedView(use.view, values) if use.view else None)
+            for use in (binding.query, binding.key, binding.value, *binding.aux)
         ]
 
     def views(self, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -39,7 +39,7 @@ class Call:
 
 def _input_pairs(call: Call) -> list[Pair]:
     inputs = call.inputs
-    views = (inputs.query, inputs.key, inputs.value, *inputs.captured)
+    views = (inputs.query, inputs.key, inputs.value, *inputs.aux)
     pairs: list[Pair] = [(view, call.leaves[leaf]) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
     return [*pairs, (inputs.seed, inputs.seed), (inputs.block_map, inputs.block_map)]
 
@@ -51,7 +51,7 @@ class Launcher:
         self.attention, self.binding = attention, binding
         self.visible = 3 if attention.returns_lse else 1
         self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
-        used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.captured)}
+        used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.aux)}
         self._unused = [number for number in self.wanted if number not in used]
         self._plan: Callable[[tuple[int, ...]], Any] = functools.lru_cache(maxsize=64)(
             lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
@@ -169,7 +169,7 @@ class Launcher:
         found, extras = self._gradients(call, grads, totals)
         if extras or self._unused or self.binding.wide_output:
             return None, ()
-        views = (found.query, found.key, found.value, *found.captured)
+        views = (found.query, found.key, found.value, *found.aux)
         pairs = [(view, totals.get(leaf)) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
         pairs += [*_input_pairs(call), *zip(saved, saved), *zip((found.out, found.lse), grads)]
         return kernels.backward_job(call.inputs, saved, found, donate), pairs
@@ -177,7 +177,7 @@ class Launcher:
     def gradient_names(self) -> dict[int, str]:
         binding = self.binding
         roles = {"query": binding.query, "key": binding.key, "value": binding.value}
-        roles.update({f"t{slot}": use for slot, use in enumerate(binding.captured)})
+        roles.update({f"t{slot}": use for slot, use in enumerate(binding.aux)})
         return {
             n: "grad_" + next((name for name, use in roles.items() if use.leaf == n), f"input{n}") for n in self.wanted
         }

@@ -24,7 +24,7 @@ from inductor_ext.guard.schedule import Schedule, backward_pass
 from inductor_ext.guard.tolerance import Comparison, judge
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
-from inductor_ext.ir.reference import Program
+from inductor_ext.ir.reference import ReferenceGraph
 from inductor_ext.lowerings.block_mask.builder import block_map_job
 from inductor_ext.records import Check, Site
 from inductor_ext.runtime import registry
@@ -47,7 +47,13 @@ class Tuning:
 
 class FusedSite:
     def __init__(
-        self, site: Site, attention: Attention, binding: Binding, program: Program, settings: Settings, tuning: Tuning
+        self,
+        site: Site,
+        attention: Attention,
+        binding: Binding,
+        program: ReferenceGraph,
+        settings: Settings,
+        tuning: Tuning,
     ) -> None:
         self.attention, self.program, self.settings, self.tuning = attention, program, settings, tuning
         self.launcher = Launcher(attention, binding)
@@ -56,7 +62,7 @@ class FusedSite:
         self._on_card = site.device.startswith("cuda")
         # The original operations save nothing for a kernel, which a backward after `reset` would then want.
         self._fell_back = False
-        self._captured = [use.leaf for use in binding.captured]
+        self._captured = [use.leaf for use in binding.aux]
         self._forwards, self._backwards, self._maps = (Shortcuts(site.device) for _ in range(3))
         self._start()
 

@@ -12,7 +12,7 @@ from inductor_ext.ir import KEY, QUERY, Attention, Expr, batch_axis
 from inductor_ext.ir.expr import COMPARISONS, FLOAT, apply, const, simplify
 from inductor_ext.ir.expr.simplify import FALSE, ROUNDINGS, TRUE, ZERO, both, either, negate, number
 
-# A final logit at or below this has no weight in any row that the fast path keeps (see `recipe.LOWEST_MAX`).
+# A final logit at or below this has no weight in any row that the fast path keeps (see `score.LOWEST_MAX`).
 NEGLIGIBLE = -4096.0
 # A term at or below this stays negligible whatever score or bias is added to it.
 OVERWHELMING = -1e30
@@ -29,7 +29,7 @@ class Mask:
     clear: Expr  # true where the mask leaves the score as it is
     dtypes: tuple[torch.dtype, ...]  # of the tensors that these read, in their own numbering
     batch_rank: int
-    slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.captured`
+    slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.aux`
     packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
 
     @cached_property
@@ -137,7 +137,7 @@ class _Finder:
         if node.varies or node.dtype != FLOAT or KEY not in node.symbols:
             return False
         loads = [part for part in node.walk() if part.op == "load"]
-        if any(self.attention.captured[part.value].needs_grad for part in loads):
+        if any(self.attention.aux[part.value].needs_grad for part in loads):
             return False
         if node.op == "mul":
             return abs(number(node.args[1]) or 0.0) >= -limit
@@ -222,5 +222,5 @@ def mask_from(attention: Attention, split: Split) -> Mask:
     def renumber(node: Expr) -> Expr:
         return Expr("load", node.dtype, node.args, slots.index(node.value)) if node.op == "load" else node
 
-    dtypes = tuple(attention.captured[slot].dtype for slot in slots)
+    dtypes = tuple(attention.aux[slot].dtype for slot in slots)
     return Mask(split.masked.rewrite(renumber), split.clear.rewrite(renumber), dtypes, attention.batch_rank, slots)

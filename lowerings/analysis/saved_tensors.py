@@ -18,4 +18,4 @@ NAMES = ("KEPT", "MAX", "SUM")
 
 def saved_shapes(attention: Attention, batch: Sequence[int], queries: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
     rows = (*batch, queries)
-    return [((*rows, attention.value.width), torch.float32), (rows, torch.float32), (rows, torch.float32)]
+    return [((*rows, attention.value.head_dim), torch.float32), (rows, torch.float32), (rows, torch.float32)]

@@ -21,7 +21,7 @@ HIGHEST_MAX, HIGHEST_PRECISE_MAX = 16384.0, 4096.0
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class ScoreAnalysis:
     attention: Attention
     exact: bool
     # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
@@ -44,7 +44,7 @@ class Recipe:
 
     @cached_property
     def weight(self) -> Expr:
-        return simplify.fold(self.attention.weight)
+        return simplify.fold(self.attention.prob_mod)
 
     @cached_property
     def sink(self) -> Expr | None:
@@ -99,7 +99,7 @@ class Recipe:
 
     def _learned(self, *exprs: Expr) -> list[int]:
         read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}
-        return sorted(slot for slot in read if self.attention.captured[slot].needs_grad)
+        return sorted(slot for slot in read if self.attention.aux[slot].needs_grad)
 
     @cached_property
     def row_slots(self) -> tuple[int, ...]:
@@ -145,14 +145,14 @@ def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
     return axes if len(set(named)) == len(named) else None
 
 
-def recipe_of(attention: Attention, exact: bool = False) -> Recipe:
+def analyse(attention: Attention, exact: bool = False) -> ScoreAnalysis:
     """Equal descriptions get the same object, and with it the same kernels."""
-    return _recipe(attention, exact or attention.exact)
+    return _analyse(attention, exact or attention.exact)
 
 
 @lru_cache(maxsize=1024)
-def _recipe(attention: Attention, exact: bool) -> Recipe:
-    score = simplify.fold(attention.score)
+def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
+    score = simplify.fold(attention.score_mod)
     fast = simplify.without_absorb(score)
     split = masks.split_score(attention, fast)
     may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)
@@ -160,13 +160,13 @@ def _recipe(attention: Attention, exact: bool) -> Recipe:
     split = soft or split
     logits = {"careful": score, "partial": fast, "full": split.plain}
     if split.masked == simplify.FALSE:
-        return Recipe(attention, exact, logits)
+        return ScoreAnalysis(attention, exact, logits)
     band = masks.band_of(split)
     limit = masks.SOFT_SCORE / abs(simplify.scaled_score(fast)[1]) if soft else None
     mask = None if band else masks.mask_from(attention, split)
     if mask and (packed := _with_bits(fast, split, mask)):
         logits["packed"], mask = packed, replace(mask, packed=True)
-    return Recipe(attention, exact, logits, mask, band, limit)
+    return ScoreAnalysis(attention, exact, logits, mask, band, limit)
 
 
 def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:

@@ -45,11 +45,11 @@ def unsupported(attention: Attention, device: torch.device | None) -> str | None
     ):
         if operand.dtype not in OPERAND_TYPES:
             return f"the {name} is {operand.dtype}; kernels take float16, bfloat16 and float32"
-        if not 1 <= operand.width <= limit:
-            return f"the {name}'s head size is {operand.width}, outside the limit of 1 to {limit}"
-    if len(attention.captured) > MAX_CAPTURED:
-        return f"the score reads {len(attention.captured)} captured tensors, past the limit of {MAX_CAPTURED}"
-    for tensor in attention.captured:
+        if not 1 <= operand.head_dim <= limit:
+            return f"the {name}'s head size is {operand.head_dim}, outside the limit of 1 to {limit}"
+    if len(attention.aux) > MAX_CAPTURED:
+        return f"the score reads {len(attention.aux)} captured tensors, past the limit of {MAX_CAPTURED}"
+    for tensor in attention.aux:
         if tensor.dtype not in ELEMENTS:
             return f"the score reads a tensor of {tensor.dtype}, which kernels cannot load"
     depths: dict[Expr, int] = {}

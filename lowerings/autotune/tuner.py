@@ -27,7 +27,7 @@ LEAD_CYCLES = 300_000
 
 def work(call: Call) -> int:
     """Multiply-adds of the scores."""
-    return call.positions * call.queries * call.keys * call.recipe.attention.query.width
+    return call.positions * call.queries * call.keys * call.analysis.attention.query.head_dim
 
 
 def is_tiny(call: Call) -> bool:
@@ -42,8 +42,8 @@ def can_time(call: Call) -> bool:
 
 def density(call: Call) -> tuple[int, int]:
     """The shares of live and of partial blocks, in quarters. Waits for the device."""
-    if call.recipe.mask:
-        states = builder.states_of(call.tensors["MAP"], call.queries, call.keys, call.recipe.mask.packed).cpu()
+    if call.analysis.mask:
+        states = builder.states_of(call.tensors["MAP"], call.queries, call.keys, call.analysis.mask.packed).cpu()
     else:
         states = builder.band_states(call.scalars["LOW"], call.scalars["HIGH"], call.queries, call.keys)
     live, partial = int((states > 0).sum()), int((states == 1).sum())
@@ -152,9 +152,8 @@ class Tuner:
         names = [candidate.name for candidate in candidates]
         sizes = bucket(call.positions, call.queries, call.keys)
         versions = f"torch {torch.__version__}, triton {triton.__version__}, sources {cache.sources_digest()}"
-        key = (
-            f"{name} of {call.recipe.digest} on {call.card.name}; {sizes}; density {density(call)}; {names}; {versions}"
-        )
+        key = f"{name} of {call.analysis.digest} on {call.card.name}; {sizes}; density {density(call)}; "
+        key += f"{names}; {versions}"
         timings = cache.read(key)
         if timings is None:
             progress = _Progress(f"the {name} at {call.queries} x {call.keys}", len(candidates))

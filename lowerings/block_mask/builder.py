@@ -24,7 +24,7 @@ from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.ir import Attention
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMap, parts_of
 from inductor_ext.lowerings.block_mask.intervals import MapCode, is_dense, loads_of
 from inductor_ext.lowerings.codegen import compiler, source
@@ -53,7 +53,7 @@ _given_up: set[tuple[Mask, bool]] = set()
 
 def mask_of(attention: Attention) -> Mask | None:
     """What the site's block map depends on; None if it has no mask, or one whose tiles follow from two diagonals."""
-    return recipe_of(attention).mask
+    return analyse(attention).mask
 
 
 def block_map_size(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> int:

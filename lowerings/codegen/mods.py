@@ -11,7 +11,7 @@ from inductor_ext.ir.expr import BOOL, apply, const, simplify
 from inductor_ext.ir.expr.autodiff import gradients
 from inductor_ext.ir.expr.simplify import ZERO, variable
 from inductor_ext.lowerings.analysis.masks import without_fill
-from inductor_ext.lowerings.analysis.score import LOG2E, Recipe, plain_axis
+from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis, plain_axis
 from inductor_ext.lowerings.codegen import dropout
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
@@ -35,36 +35,36 @@ class TileCode:
 
     def __init__(
         self,
-        recipe: Recipe,
+        analysis: ScoreAnalysis,
         ns: str = "tl",
         wide: bool = False,
         outer: str = "i",
         ok: str | None = None,
         interpreted: bool = False,
     ) -> None:
-        self.recipe, self.outer, self.inner = recipe, outer, "j" if outer == "i" else "i"
-        dialect = Dialect(ns, interpreted, wide, fast_tanh=not (recipe.precise or interpreted))
-        self.printer = Printer(dialect, [tensor.dtype for tensor in recipe.attention.captured]).fork(**{outer: ok})
+        self.analysis, self.outer, self.inner = analysis, outer, "j" if outer == "i" else "i"
+        dialect = Dialect(ns, interpreted, wide, fast_tanh=not (analysis.precise or interpreted))
+        self.printer = Printer(dialect, [tensor.dtype for tensor in analysis.attention.aux]).fork(**{outer: ok})
         self.random: tuple[str, str] | None = None
 
     @property
     def arguments(self) -> list[str]:
-        attention = self.recipe.attention
-        names = load_arguments(self.recipe.loads) + [f"p{n}" for n in range(attention.params)]
+        attention = self.analysis.attention
+        names = load_arguments(self.analysis.loads) + [f"p{n}" for n in range(attention.params)]
         if attention.dropout:
             names.append("SEED")
-        if self.recipe.mask:
+        if self.analysis.mask:
             names += ["MAP", *(f"MAP_s{axis}" for axis in range(attention.batch_rank))]
         return names
 
     def map_base(self) -> str:
         """The block map's record for this batch position."""
-        assert self.recipe.mask is not None
+        assert self.analysis.mask is not None
         cast = f".to({self.printer.dialect.ns}.int64)" if self.printer.dialect.wide else ""
-        return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.recipe.mask.axes)])
+        return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.analysis.mask.axes)])
 
     def _hoist(self, changing: set[str]) -> None:
-        for expr in (self.recipe.logits["partial"], self.recipe.weight):
+        for expr in (self.analysis.logits["partial"], self.analysis.weight):
             for node in expr.walk():
                 if node.op not in ("const", "index") and not node.varies and not changing & names_in(node):
                     self.printer.emit(node)
@@ -72,7 +72,7 @@ class TileCode:
     def invariants(self) -> str:
         """Terms that the loop does not change."""
         self._hoist({self.inner, f"{self.inner}0"})
-        if self.recipe.attention.dropout:
+        if self.analysis.attention.dropout:
             self.random = dropout.print_outer(self.printer, self.outer)
         return self.printer.take()
 
@@ -85,27 +85,27 @@ class TileCode:
     def destination(self, slot: int, base: str, ok: str) -> tuple[str, str, str]:
         """Statements, pointers and their condition, to address the tensor `base` as `slot` is read."""
         scope = self.printer.fork(**{self.inner: ok})
-        pointer, real = scope.address(self.recipe.loads[slot], base)
+        pointer, real = scope.address(self.analysis.loads[slot], base)
         return scope.take(), pointer, real
 
     def sink(self) -> str:
         """Defines `z`, the sink's logit."""
-        assert self.recipe.sink is not None
+        assert self.analysis.sink is not None
         scope = self.printer.fork()
-        scope.define("z", self.recipe.sink)
+        scope.define("z", self.analysis.sink)
         return scope.take()
 
     def sink_gradients(self) -> str:
         """Reads `dz`. Defines `g{slot}` for the sink's tensors."""
-        assert self.recipe.sink is not None
-        scope, found = self.printer.fork(), gradients(self.recipe.sink, variable("dz"))
-        for slot in self.recipe.sink_slots:
-            scope.define(f"g{slot}", found.get(self.recipe.loads[slot], ZERO))
+        assert self.analysis.sink is not None
+        scope, found = self.printer.fork(), gradients(self.analysis.sink, variable("dz"))
+        for slot in self.analysis.sink_slots:
+            scope.define(f"g{slot}", found.get(self.analysis.loads[slot], ZERO))
         return scope.take()
 
     def tile(self, kind: str, ok: str | None = None, loaded: Mapping[int, str] | None = None) -> Tile:
         scope = self.printer.fork(**{self.inner: ok})
-        scope.names.update({self.recipe.loads[slot]: name for slot, name in (loaded or {}).items()})
+        scope.names.update({self.analysis.loads[slot]: name for slot, name in (loaded or {}).items()})
         return Tile(self, kind, scope)
 
 
@@ -113,9 +113,9 @@ class Tile:
     """One place in a kernel where a tile of one kind ("full", "partial" or "careful") is worked on."""
 
     def __init__(self, code: TileCode, kind: str, printer: Printer) -> None:
-        self.code, self.recipe, self.kind, self.printer = code, code.recipe, kind, printer
+        self.code, self.analysis, self.kind, self.printer = code, code.analysis, kind, printer
         self.ok = printer.bounds.get(code.inner)
-        self.score = self.recipe.logits[kind]
+        self.score = self.analysis.logits[kind]
         self.unscaled, factor = (self.score, 1.0) if kind == "careful" else simplify.peel_factor(self.score)
         self.factor = factor * LOG2E
 
@@ -127,7 +127,7 @@ class Tile:
         return self.printer.take()
 
     def _dropped(self, x: Expr) -> Expr:
-        rate = self.recipe.attention.dropout
+        rate = self.analysis.attention.dropout
         if not rate:
             return x
         if KEEP not in self.printer.names:
@@ -143,12 +143,12 @@ class Tile:
 
     def weights(self) -> str:
         """Reads `p`. Defines `pw`, which multiplies the values."""
-        self._define_real("pw", self._dropped(self.recipe.weight), self.recipe.weight != PROB)
+        self._define_real("pw", self._dropped(self.analysis.weight), self.analysis.weight != PROB)
         return self.printer.take()
 
     def rounded_weights(self) -> str:
         """Likewise, rounded to the values' type. Also defines `counted`: the probability that `pw` now stands for."""
-        weight, dtype = self.recipe.weight, self.recipe.attention.value.dtype
+        weight, dtype = self.analysis.weight, self.analysis.attention.value.dtype
         counted = nearest = variable(self.printer.let(self.printer.dialect.nearest(self.printer.emit(weight), dtype)))
         if weight != PROB:
             size, limits = apply("abs", weight), torch.finfo(dtype)
@@ -160,13 +160,13 @@ class Tile:
 
     def spoiled(self) -> str:
         """Defines `bad`: what `pw` would be if the probability were NaN."""
-        self._define_real("bad", simplify.substitute(self.recipe.weight, {PROB: const(torch.nan)}), True)
+        self._define_real("bad", simplify.substitute(self.analysis.weight, {PROB: const(torch.nan)}), True)
         return self.printer.take()
 
     def gradients(self, slots: Sequence[int] = ()) -> str:
         """Reads `p`, `dp` and `delta`, and in careful tiles `dlse`. Defines `pw`, `ds` and `g{slot}`."""
-        recipe, weights = self.recipe, self.weights()
-        of_weight = gradients(recipe.weight, simplify.mul(self._dropped(variable("dp")), const(recipe.keep_scale)))
+        analysis, weights = self.analysis, self.weights()
+        of_weight = gradients(analysis.weight, simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale)))
         excess = simplify.sub(of_weight.get(PROB, ZERO), variable("delta"))
         if self.kind == "careful":
             # Where one key has all the weight the two terms are equal, but they were summed in different orders.
@@ -175,12 +175,12 @@ class Tile:
         upstream = simplify.mul(PROB, excess)
         score = self.score if self.kind == "careful" else without_fill(self.score)
         of_score, (scaled, scale) = gradients(score, upstream), simplify.scaled_score(score)
-        ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / recipe.score_scale))
+        ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / analysis.score_scale))
         if ds == ZERO:
             ds = simplify.mul(PROB, ZERO)
-        self._define_real("ds", ds, ds != upstream or recipe.weight != PROB)
+        self._define_real("ds", ds, ds != upstream or analysis.weight != PROB)
         for slot in slots:
-            load = recipe.loads[slot]
+            load = analysis.loads[slot]
             total = simplify.add(of_score.get(load, ZERO), of_weight.get(load, ZERO))
             self._define_real(f"g{slot}", simplify.mul(PROB, ZERO) if total == ZERO else total, True)
         return f"{weights}\n{self.printer.take()}"

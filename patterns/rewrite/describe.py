@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import reference
-from inductor_ext.ir.attention import Attention, Captured, Operand
-from inductor_ext.ir.binding import Binding, Leaf, Use, View
+from inductor_ext.ir.attention import Attention, AuxTensor, Operand
+from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.index import KEY, QUERY, dynamic_size, param
-from inductor_ext.ir.reference import Program, Ref, Step
+from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
 from inductor_ext.patterns.arithmetic import call, number
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
@@ -33,7 +33,7 @@ _MAX_STEPS = 1000
 class Described:
     attention: Attention
     binding: Binding
-    program: Program
+    program: ReferenceGraph
     leaves: tuple[tuple[fx.Node, torch.dtype], ...]  # the op's tensors, and the types to pass them in
     sizes: tuple[sympy.Symbol, ...]  # the op's integers, as torch's symbols
     result: fx.Node
@@ -87,9 +87,9 @@ class _Describer:
 
         return View(self.shape(view.sizes), tuple(map(moves, view.steps)), moves(view.start))
 
-    def use(self, node: fx.Node, dtype: torch.dtype, view: View | None) -> Use:
+    def use(self, node: fx.Node, dtype: torch.dtype, view: View | None) -> InputView:
         self.leaves.setdefault(node, dtype)
-        return Use(list(self.leaves).index(node), view and self.view(view))
+        return InputView(list(self.leaves).index(node), view and self.view(view))
 
     def needs_grad(self, node: fx.Node) -> bool:
         return value(node).requires_grad and node not in self.only_compared
@@ -98,7 +98,7 @@ class _Describer:
         spans = tuple(bool(steps) for steps in source.view.steps[:-2])
         return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
 
-    def captured(self, load: Load) -> tuple[Captured, Use]:
+    def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
         known = value(load.node)
         dtype = FLOAT if known.dtype == torch.float64 else known.dtype
         if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.chain.shadow.input_storages:
@@ -107,7 +107,7 @@ class _Describer:
             if typical(known.stride[inner]) != 1:
                 self.orders[load.node] = (*(dim for dim in order if dim != inner), inner)
         dims = len(load.view.sizes) if load.view else rank(load.node)
-        return Captured(dtype, dims, self.needs_grad(load.node)), self.use(load.node, dtype, load.view)
+        return AuxTensor(dtype, dims, self.needs_grad(load.node)), self.use(load.node, dtype, load.view)
 
     def with_params(self, position: sympy.Expr) -> sympy.Expr:
         if position.is_Integer or position in self.walk.space.sizes:
@@ -196,7 +196,7 @@ class _Describer:
         found, walk, chain, space = self.found, self.walk, self.chain, self.walk.space
         sources = (found.query, found.key, found.value)
         query, key, values = (self.use(source.node, source.dtype, source.view) for source in sources)
-        captured = [self.captured(load) for load in walk.used_loads()]
+        captured = [self.aux(load) for load in walk.used_loads()]
         if len(self.stand_ins) < sum(bool(source.share) for source in sources) or self.stand_ins.keys() & self.leaves:
             raise Decline("a tensor that is split between softmaxes has two roles", chain.scores, "split it first")
         score, weight, sink = (expr and self.expression(expr) for expr in (walk.score, walk.weight, walk.sink))
@@ -209,10 +209,10 @@ class _Describer:
             self.operand(found.query),
             self.operand(found.key),
             self.operand(found.value),
-            score=score,
-            weight=weight,
+            score_mod=score,
+            prob_mod=weight,
             sink=sink,
-            captured=tuple(tensor for tensor, _ in captured),
+            aux=tuple(tensor for tensor, _ in captured),
             params=len(self.params),
             dropout=walk.dropout.args[1] if walk.dropout else 0.0,  # type: ignore[arg-type]
             zero_dead_rows=chain.anchor.zero_dead_rows,
@@ -224,7 +224,7 @@ class _Describer:
         )
         outputs = [found.result.node, *statistics]
         self.add_steps(outputs)
-        original = Program(
+        original = ReferenceGraph(
             tuple(self.steps),
             tuple(self.refs[node] for node in outputs),
             self.refs[chain.anchor.logits],
@@ -237,7 +237,9 @@ class _Describer:
         )
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
         binding = Binding(
-            tuple(Leaf(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.leaves),
+            tuple(
+                Input(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.leaves
+            ),
             self.shape(tuple(space.sizes[axis] for axis in space.outer)),
             self.size(space.sizes[QUERY]),
             self.size(space.keys),

@@ -81,8 +81,10 @@ class _Inputs:
     @cached_property
     def small(self) -> set[int]:
         """The leaves that are read for each query or for each key at most, such as lengths and padding."""
-        attention, captured = self.site.attention, self.site.binding.captured
-        nodes = (node for each in (attention.score, attention.weight, attention.sink) if each for node in each.walk())
+        attention, captured = self.site.attention, self.site.binding.aux
+        nodes = (
+            node for each in (attention.score_mod, attention.prob_mod, attention.sink) if each for node in each.walk()
+        )
         large = {captured[node.value].leaf for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
         return {use.leaf for use in captured} - large - self.operands
 

@@ -4,7 +4,7 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from tests.lowerings.harness import BF16, Site, check
 from tests.lowerings.variants import VARIANTS
 
@@ -16,17 +16,17 @@ def make_site(name, device="cpu", batch=(2, 3), queries=333, keys=400, width=64,
 def calls(site, thorough=False):
     """The forward and the backward call on sm_90."""
     attention = site.describe()
-    recipe = recipe_of(attention)
-    inputs = lowerings.Inputs(site.batch, site.query, site.key, site.value, site.captured, site.params)
+    analysis = analyse(attention)
+    inputs = lowerings.Inputs(site.batch, site.query, site.key, site.value, site.aux, site.params)
     if attention.dropout:
         inputs.seed = torch.zeros(1, dtype=torch.int64)
-    if recipe.mask:
-        size = lowerings.block_map_size(recipe.mask, site.batch, *site.lengths)
+    if analysis.mask:
+        size = lowerings.block_map_size(analysis.mask, site.batch, *site.lengths)
         inputs.block_map = torch.empty(size, dtype=torch.int32)
     outputs = site.outputs()
     return (
-        problem.forward_call(recipe, inputs, outputs, 90, thorough),
-        problem.backward_call(recipe, inputs, outputs.saved, site.gradients(), 90, thorough),
+        problem.forward_call(analysis, inputs, outputs, 90, thorough),
+        problem.backward_call(analysis, inputs, outputs.saved, site.gradients(), 90, thorough),
     )
 
 

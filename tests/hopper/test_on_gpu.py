@@ -50,7 +50,7 @@ def test_every_form(name):
     keys -= keys % 8 if name in BIASED else 0
     site = make_site(name, "cuda", queries=queries, keys=keys, width=width, dtype=dtype)
     if name in LEARNED_PER_ROW:
-        site.captured = [tensor.detach() for tensor in site.captured]
+        site.aux = [tensor.detach() for tensor in site.aux]
     check_on_hopper(site)
 
 
@@ -112,7 +112,7 @@ def test_a_stored_mask_is_read_as_bits(width, queries, keys):
     keep = torch.rand(2, queries, keys, device="cuda") > 0.5
     keep[0, :128], keep[1, :, 128:256], keep[1, 200] = True, False, False
     keep_only(site, site.read(keep, B0, ROW, COL), fill=-1e9)
-    assert check_on_hopper(site).recipe.mask.packed
+    assert check_on_hopper(site).analysis.mask.packed
 
 
 def test_operands_cut_from_one_projection():
@@ -187,8 +187,8 @@ def test_slow_loads_of_a_mask_change_no_bit(use_processors, width, value_width):
     """The reads of a fetched bias queue behind them, while the loader waits to fill that buffer again."""
     use_processors(132)
     site = make_site("top_k", "cuda", batch=(2, 8), queries=2048, keys=2048, width=width, value_width=value_width)
-    keep = site.captured[0]
-    site.captured[0] = keep.new_zeros(*keep.shape, 16384)[..., 0].copy_(keep)
+    keep = site.aux[0]
+    site.aux[0] = keep.new_zeros(*keep.shape, 16384)[..., 0].copy_(keep)
     first = fused(site, only="hopper")
     for _ in range(50):
         assert_same_bits(fused(site, only="hopper"), first)

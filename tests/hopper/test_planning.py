@@ -96,7 +96,7 @@ def test_a_bias_gradient_is_summed_if_it_is_shared_and_there_is_room(batch, widt
 
 def test_a_float32_bias_gets_a_shorter_step():
     site = make_site("learned_bias", width=128)
-    site.captured = [site.captured[0].detach().float()]
+    site.aux = [site.aux[0].detach().float()]
     assert hopper.forward_candidates(calls(site)[0])[0].name == "hopper 128x64"
 
 
@@ -110,7 +110,7 @@ def test_other_sizes_need_no_other_kernel():
 
 def test_both_steps_are_timed_where_the_best_is_in_doubt():
     site = make_site("additive_causal", width=128, keys=256)
-    site.captured = [site.captured[0].detach().float()]
+    site.aux = [site.aux[0].detach().float()]
     assert len(hopper.forward_candidates(calls(site)[0])) == 2
     assert [len(hopper.backward_candidates(calls(make_site(name))[1])) for name in ("causal", "alibi")] == [1, 2]
 

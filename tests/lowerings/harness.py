@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, Captured, Expr, Operand, batch_axis
+from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, AuxTensor, Expr, Operand, batch_axis
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
@@ -43,7 +43,7 @@ class Site:
     key: torch.Tensor
     value: torch.Tensor
     score: Expr = SCORE
-    captured: list = field(default_factory=list)
+    aux: list = field(default_factory=list)
     params: tuple = ()
     options: dict = field(default_factory=dict)
 
@@ -65,11 +65,11 @@ class Site:
     @property
     def tensors(self):
         named = {"query": self.query, "key": self.key, "value": self.value}
-        return {**named, **{f"t{slot}": tensor for slot, tensor in enumerate(self.captured)}}
+        return {**named, **{f"t{slot}": tensor for slot, tensor in enumerate(self.aux)}}
 
     def read(self, tensor, *indices):
-        self.captured.append(tensor)
-        return load(len(self.captured) - 1, tensor.dtype, *indices)
+        self.aux.append(tensor)
+        return load(len(self.aux) - 1, tensor.dtype, *indices)
 
     def learned(self, shape, *indices, dtype=None):
         tensor = torch.randn(shape, device=self.query.device, dtype=dtype or self.query.dtype, requires_grad=True)
@@ -77,24 +77,24 @@ class Site:
 
     def frozen(self):
         q, k, v, *captured = (tensor.detach() for tensor in self.tensors.values())
-        return replace(self, query=q, key=k, value=v, captured=captured)
+        return replace(self, query=q, key=k, value=v, aux=captured)
 
     def describe(self):
         def operand(x):
             spans = tuple(size == whole for size, whole in zip(x.shape[:-2], self.batch, strict=True))
             return Operand(x.dtype, x.shape[-1], spans, x.requires_grad)
 
-        captured = tuple(Captured(x.dtype, x.dim(), x.requires_grad) for x in self.captured)
+        captured = tuple(AuxTensor(x.dtype, x.dim(), x.requires_grad) for x in self.aux)
         operands = map(operand, (self.query, self.key, self.value))
-        return Attention(*operands, self.score, captured=captured, params=len(self.params), **self.options)
+        return Attention(*operands, self.score, aux=captured, params=len(self.params), **self.options)
 
     def inputs(self, seed=1234567890123):
         attention, device = self.describe(), self.query.device
-        inputs = Inputs(self.batch, self.query, self.key, self.value, self.captured, self.params)
+        inputs = Inputs(self.batch, self.query, self.key, self.value, self.aux, self.params)
         if attention.dropout:
             inputs.seed = torch.full((1,), seed, device=device)
         if mask := lowerings.mask_of(attention):
-            read = [self.captured[slot] for slot in mask.slots]
+            read = [self.aux[slot] for slot in mask.slots]
             inputs.block_map = lowerings.build_block_map(mask, read, self.params, self.batch, *self.lengths, device)
         return inputs
 
@@ -130,9 +130,7 @@ def fused(site, kernels=None, **options):
     if attention.needs_grad:
         gradients = site.gradients()
         kernels.backward(inputs, outputs.saved, gradients)
-        found.update(
-            zip(site.tensors, (gradients.query, gradients.key, gradients.value, *gradients.captured), strict=True)
-        )
+        found.update(zip(site.tensors, (gradients.query, gradients.key, gradients.value, *gradients.aux), strict=True))
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
@@ -147,14 +145,16 @@ def plain(site, exact):
     rows, cols = (torch.arange(length, device=device) for length in site.lengths)
     names, shape = positions(site.batch, rows, cols, site.params), (*site.batch, *site.lengths)
     names["score"] = (q @ k.transpose(-1, -2)).to(wide)
-    logits = evaluate(attention.score, names, captured, device, wide).expand(shape)
+    logits = evaluate(attention.score_mod, names, captured, device, wide).expand(shape)
     if attention.sink is not None:
         sink = evaluate(attention.sink, names, captured, device, wide)
         logits = torch.cat([logits, sink.expand(*shape[:-1], 1)], -1)
     dead = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_dead_rows
     safe = logits.masked_fill(dead, 0.0)
     names["prob"] = safe.softmax(-1).masked_fill(dead, 0.0)[..., : len(cols)]
-    weights = names["prob"] if attention.weight == PROB else evaluate(attention.weight, names, captured, device, wide)
+    weights = (
+        names["prob"] if attention.prob_mod == PROB else evaluate(attention.prob_mod, names, captured, device, wide)
+    )
     if rate := attention.dropout:
         flat = torch.arange(math.prod(site.batch), device=device).view(*site.batch, 1, 1)
         keep = lowerings.dropout_keep(site.inputs().seed, rate, flat, rows[:, None], cols, *site.lengths)

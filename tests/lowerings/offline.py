@@ -7,7 +7,7 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.backends.portable import backward, forward
 from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMap
@@ -31,21 +31,21 @@ SITES = {
 def compile_site(site, capability, repairs=False):
     """The names of the kernels that the site would run."""
     attention = site.describe()
-    recipe, planner = recipe_of(attention), Planner(library=False, thorough=False)
-    inputs = lowerings.Inputs(site.batch, site.query, site.key, site.value, site.captured, site.params)
+    analysis, planner = analyse(attention), Planner(library=False, thorough=False)
+    inputs = lowerings.Inputs(site.batch, site.query, site.key, site.value, site.aux, site.params)
     inputs.seed = torch.zeros(1, dtype=torch.int64) if attention.dropout else None
-    if mask := recipe.mask:
+    if mask := analysis.mask:
         inputs.block_map = torch.empty(lowerings.block_map_size(mask, site.batch, *site.lengths), dtype=torch.int32)
-        read = {f"T{n}": site.captured[slot] for n, slot in enumerate(mask.slots)}
+        read = {f"T{n}": site.aux[slot] for n, slot in enumerate(mask.slots)}
         direct = DirectMap(mask, list(read.values()), site.params, site.batch, *site.lengths)
         builder.plan(direct, {"MAP": inputs.block_map, **read}, problem.CARDS[capability])
     outputs = site.outputs()
-    call = problem.forward_call(recipe, inputs, outputs, capability)
+    call = problem.forward_call(analysis, inputs, outputs, capability)
     names = [planner.forward(call).name]
     if repairs:
         forward.build_repair(call)
     if attention.needs_grad:
-        call = problem.backward_call(recipe, inputs, outputs.saved, site.gradients(), capability)
+        call = problem.backward_call(analysis, inputs, outputs.saved, site.gradients(), capability)
         names.append(planner.backward(call).name)
         if repairs:
             backward.around_fast_path(call, problem.Candidate("none", lambda: print, accumulates=True)).build()

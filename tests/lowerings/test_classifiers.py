@@ -31,7 +31,7 @@ def neighbourhood(site, sides, reaches):
 
 def direct(site):
     mask = lowerings.mask_of(site.describe())
-    return DirectMap(mask, [site.captured[slot] for slot in mask.slots], site.params, site.batch, *site.lengths)
+    return DirectMap(mask, [site.aux[slot] for slot in mask.slots], site.params, site.batch, *site.lengths)
 
 
 @pytest.mark.gpu
@@ -114,5 +114,5 @@ def test_a_large_map_is_checked_on_a_sample(device, monkeypatch):
     site = VARIANTS["additive_causal"](Site.random(device, batch=(1,), queries=384, dtype=BF16))
     found, state = site.inputs().block_map, torch.get_rng_state()
     assert direct(site).agrees_with(found) and torch.equal(torch.get_rng_state(), state)
-    site.captured[0].fill_(-1.0)
+    site.aux[0].fill_(-1.0)
     assert not direct(site).agrees_with(found)

@@ -9,8 +9,8 @@ import torch
 import triton
 
 from inductor_ext import lowerings
-from inductor_ext.ir import SCORE, Captured
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.ir import SCORE, AuxTensor
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.codegen.mods import TileCode
 from tests.lowerings.harness import BF16, Site, op
@@ -62,8 +62,8 @@ def test_memcheck_is_clean_on_ragged_sizes():
 
 def test_printed_code():
     expecttest = pytest.importorskip("expecttest")
-    recipe = recipe_of(VARIANTS["top_k"](Site.random("cpu")).describe())
-    code = TileCode(recipe, outer="j", ok="ok", interpreted=True)
+    analysis = analyse(VARIANTS["top_k"](Site.random("cpu")).describe())
+    code = TileCode(analysis, outer="j", ok="ok", interpreted=True)
     parts = [code.invariants()]
     for tile in (code.tile("full"), code.tile("partial", "i < NQ")):
         parts += [f"# {tile.kind}, times {tile.factor:.4f}", tile.logits(), tile.gradients([1])]
@@ -127,11 +127,11 @@ def test_limits_are_named():
         if n < 16:
             sines = chain
     for changes, reason in [
-        ({"query": replace(attention.query, width=257)}, "head size is 257, outside the limit of 1 to 256"),
+        ({"query": replace(attention.query, head_dim=257)}, "head size is 257, outside the limit of 1 to 256"),
         ({"value": replace(attention.value, dtype=torch.float64)}, "the value is torch.float64"),
-        ({"captured": (Captured(torch.float32, 0),) * 17}, "17 captured tensors, past the limit of 16"),
-        ({"score": op.add(op.cos(SCORE), sines)}, "17 sines and cosines, past the limit of 16"),
-        ({"score": chain}, "expression size is 502"),
+        ({"aux": (AuxTensor(torch.float32, 0),) * 17}, "17 captured tensors, past the limit of 16"),
+        ({"score_mod": op.add(op.cos(SCORE), sines)}, "17 sines and cosines, past the limit of 16"),
+        ({"score_mod": chain}, "expression size is 502"),
     ]:
         assert reason in lowerings.unsupported(replace(attention, **changes), None)
     assert lowerings.unsupported(attention, None) is None

@@ -147,7 +147,7 @@ def test_exact_kernels_multiply_in_float32(device):
 
 def test_masked_keys_get_no_bias_gradient(device):
     site = VARIANTS["top_k"](Site.random(device, queries=30, dtype=BF16))
-    gradient, kept = fused(site)["t1"], site.captured[0]
+    gradient, kept = fused(site)["t1"], site.aux[0]
     assert gradient.shape == kept.shape and not gradient[~kept].any() and gradient[kept].any()
 
 
@@ -159,9 +159,7 @@ def test_one_query_against_each_number_of_visible_keys(device):
     add_mask(site, torch.arange(1000, device=device) < visible[:, None], ROW, COL)
     sites = [site]  # every count at once, as rows; then as single queries, which split the keys
     for row in range(0, len(visible), 1 if device == "cuda" else 45):
-        sites.append(
-            Site(site.query[:, row : row + 1], site.key, site.value, site.score, [site.captured[0][row : row + 1]])
-        )
+        sites.append(Site(site.query[:, row : row + 1], site.key, site.value, site.score, [site.aux[0][row : row + 1]]))
     for each in sites:
         got, want = fused(each)["out"], plain(each, exact=True)["out"]
         assert ((got - want).abs().amax(-1) < 0.01 * want.abs().amax(-1)).all()
@@ -193,7 +191,7 @@ def test_calls_from_several_threads(device):
 @pytest.mark.parametrize("name", ["left_padding", "bias_under_padding", "sinks", "soft_causal"])
 def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, monkeypatch):
     def fast_forward(call):
-        whole, floor = forward.candidates(call)[0][0].build(), call.recipe.floor
+        whole, floor = forward.candidates(call)[0][0].build(), call.analysis.floor
 
         def run(tensors):
             whole(tensors)
@@ -240,7 +238,7 @@ def test_more_elements_than_int32_counts(device):
 @pytest.mark.gpu
 def test_131072_tokens_in_linear_memory(device):
     site = VARIANTS["documents"](Site.random(device, batch=(1, 1), queries=2**17, width=64, dtype=BF16))
-    ids = site.captured[0].copy_(torch.arange(2**17, device=device) // 3000)
+    ids = site.aux[0].copy_(torch.arange(2**17, device=device) // 3000)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     got = fused(site)
@@ -262,7 +260,7 @@ def test_graph_replays_follow_the_mask_and_the_seed(device):
         inputs.seed = seed
         kernels.forward(inputs, outputs)
         kernels.backward(inputs, outputs.saved, gradients)
-    site.captured[0].copy_(site.captured[0].flip(0))
+    site.aux[0].copy_(site.aux[0].flip(0))
     seed -= 1
     graph.replay()
     want = plain(site, exact=True)

@@ -34,7 +34,7 @@ def test_one_large_value_channel_without_a_gradient(device, only, dtype):
 
 @families
 @pytest.mark.parametrize(
-    "options", [{"returns_lse": True}, {"dropout": 0.01}, {"weight": op.mul(PROB, 0.7)}], ids=lambda each: [*each][0]
+    "options", [{"returns_lse": True}, {"dropout": 0.01}, {"prob_mod": op.mul(PROB, 0.7)}], ids=lambda each: [*each][0]
 )
 def test_an_offset_of_the_values_stays_out_of_delta(device, only, options):
     """It would reach dQ through an offset of the keys. Eager with a float32 softmax has no such leak."""

@@ -13,7 +13,7 @@ from inductor_ext.ir.expr import index
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings import Kernels
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.block_mask import builder
 from tests.lowerings.harness import B0, B1, BF16, COL, FP16, ROW, Site, op
 from tests.lowerings.variants import VARIANTS, add_mask, grid, keep_only
@@ -26,7 +26,7 @@ def picture(site):
 def true_states(site):
     mask, device = lowerings.mask_of(site.describe()), site.query.device
     names = positions(site.batch, *(torch.arange(n, device=device) for n in site.lengths), site.params)
-    read = [site.captured[slot] for slot in mask.slots]
+    read = [site.aux[slot] for slot in mask.slots]
 
     def everywhere(expr):
         values = evaluate(expr, names, read, device).expand(*site.batch, *site.lengths).reshape(-1, *site.lengths)
@@ -72,8 +72,8 @@ def test_only_overwhelming_additions_are_skipped(device, dtype, fill, skipped):
 def test_a_fill_that_is_undone_later_is_no_mask(after):
     site = Site.random("cpu", queries=256)
     site.score = after(op.where(op.ge(ROW, COL), site.score, -1e9))
-    recipe = recipe_of(site.describe())
-    assert recipe.mask is None and recipe.band is None
+    analysis = analyse(site.describe())
+    assert analysis.mask is None and analysis.band is None
 
 
 def test_layers_share_a_mask_whatever_else_they_read():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.steps import job_of
 from tests.lowerings.harness import BF16, FP16, FP32, Site
@@ -17,7 +17,7 @@ from tests.lowerings.harness import BF16, FP16, FP32, Site
 def assert_sums(values, gradient):
     """Whole numbers, so that every order of summing gives the same bits. Returns the number of steps."""
     site, tensors = Site.random(values.device), {"VALUES": values, "GRADIENT": gradient}
-    call = replace(problem.forward_call(recipe_of(site.describe()), site.inputs(), site.outputs()), tensors=tensors)
+    call = replace(problem.forward_call(analyse(site.describe()), site.inputs(), site.outputs()), tensors=tensors)
     run = summed(call, "VALUES", values, "GRADIENT", gradient)
     run(dict(tensors))
     assert torch.equal(gradient, values.sum_to_size(gradient.shape).to(gradient.dtype))

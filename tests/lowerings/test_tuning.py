@@ -14,7 +14,7 @@ import torch
 from inductor_ext import lowerings
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.lowerings import Kernels, problem
-from inductor_ext.lowerings.analysis.score import recipe_of
+from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.autotune import cache, tuner
 from inductor_ext.lowerings.codegen import source
 from inductor_ext.lowerings.problem import Candidate
@@ -39,7 +39,7 @@ def pick(device, monkeypatch):
 
     def choose(*names, site=None):
         site = site or VARIANTS["causal"](Site.random(device))
-        call = problem.forward_call(recipe_of(site.describe()), site.inputs(), site.outputs())
+        call = problem.forward_call(analyse(site.describe()), site.inputs(), site.outputs())
         candidates = [Candidate(name, {"big": too_big, "0": lambda: refuse}.get(name, lambda: len)) for name in names]
         return tuner.Tuner().pick(call, "forward", candidates)[0].name
 
@@ -67,7 +67,7 @@ def test_nothing_fits(pick):
 def test_results_are_kept_by_shape_bucket_and_mask_density(pick, device):
     def padded(keys, visible):
         site = VARIANTS["padding"](Site.random(device, batch=(1,), keys=keys))
-        site.captured[0][:, :visible], site.captured[0][:, visible:] = 0, -torch.inf
+        site.aux[0][:, :visible], site.aux[0][:, visible:] = 0, -torch.inf
         return site
 
     for count, (keys, visible) in [(1, (512, 512)), (1, (500, 500)), (2, (512, 128)), (3, (1024, 1024))]:

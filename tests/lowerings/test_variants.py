@@ -31,7 +31,7 @@ def test_tiles_smaller_than_blocks(device, name, monkeypatch):
 def test_short_queries_split_the_keys_and_pack_the_heads(device, name):
     site = VARIANTS[name](Site.random(device, batch=(1, 3), queries=2, keys=700, kv_batch=(1, 1)))
     if name in ("left_padding", "dead_rows_as_zeros"):
-        site.captured[0][:, 0] = site.captured[0][0, 0, 0].item()
+        site.aux[0][:, 0] = site.aux[0][0, 0, 0].item()
     kernels = Kernels(site.describe(), library=False, thorough=False)
     check(site, kernels=kernels)
     assert kernels.name.endswith("packed split")

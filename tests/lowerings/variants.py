@@ -208,7 +208,7 @@ def sinks(site):
 
 @variant
 def head_mask(site):
-    site.options["weight"] = op.mul(PROB, site.learned((site.batch[1],), B1))
+    site.options["prob_mod"] = op.mul(PROB, site.learned((site.batch[1],), B1))
     site.options["dropout"] = 0.25
 
 
@@ -217,7 +217,7 @@ def zeroed_after_softmax(site):
     """Rows wholly at -inf are NaN, but a fill after the softmax hides that."""
     keep = site.read(left_padded_keep(site), B0, ROW, COL)
     keep_only(site, keep)
-    site.options["weight"] = op.where(keep, PROB, 0.0)
+    site.options["prob_mod"] = op.where(keep, PROB, 0.0)
 
 
 @variant

@@ -15,7 +15,7 @@ from torch import Tensor
 from inductor_ext import lowerings
 from inductor_ext.ir import reference
 from inductor_ext.ir.index import QUERY, evaluator
-from inductor_ext.ir.reference import Program, Ref, Step
+from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
 from inductor_ext.ir.shapes import Geometry
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.defa
 class Original:
     """A site's program with the arguments of one call."""
 
-    program: Program
+    program: ReferenceGraph
     geometry: Geometry
     leaves: Sequence[Tensor]
     dropout: float

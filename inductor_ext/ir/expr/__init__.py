@@ -26,7 +26,7 @@ LEAVES = {
     "prob",  # the softmax's result
     "const",  # `value` is a bool or a float
     "index",  # `value` is a sympy polynomial, with FloorDiv and Mod, in the symbols of `ir.index`
-    "load",  # `value` is a slot of `Attention.captured`; one int argument per dimension, none negative
+    "load",  # `value` is a slot of `Attention.aux`; one int argument per dimension, none negative
 }
 CONVERSIONS = {
     "cast",  # to `dtype`, as `Tensor.to`

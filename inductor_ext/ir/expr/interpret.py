@@ -52,7 +52,7 @@ def _index(value: sympy.Expr, names: Mapping[str, Tensor | int]) -> Tensor | int
 def evaluate(
     expr: Expr,
     names: Mapping[str, Tensor | int],
-    captured: Sequence[Tensor],
+    aux: Sequence[Tensor],
     device: torch.device,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
@@ -66,7 +66,7 @@ def evaluate(
         elif node.op in ("const", "index"):
             result = node.value if node.op == "const" else _index(node.value, names)
         elif node.op == "load":
-            tensor = captured[node.value]
+            tensor = aux[node.value]
             inside = (arg.clamp(0, size - 1)[None] for arg, size in zip(args, tensor.shape, strict=True))
             result = tensor[tuple(position[0] if position.dim() > 1 else position for position in inside)]
         elif node.op in ("cast", "wrap"):

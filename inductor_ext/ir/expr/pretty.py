@@ -58,9 +58,9 @@ def formula(expr: Expr) -> str:
 
 
 def formulas(attention: Attention) -> dict[str, str]:
-    found = {"score": formula(attention.score)}
-    if attention.weight != PROB:
-        found["weight"] = formula(attention.weight)
+    found = {"score": formula(attention.score_mod)}
+    if attention.prob_mod != PROB:
+        found["weight"] = formula(attention.prob_mod)
     if attention.sink is not None:
         found["sink"] = formula(attention.sink)
     if attention.dropout:

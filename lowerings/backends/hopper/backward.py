@@ -29,8 +29,8 @@ class BackwardConfig:
 
 
 def backward_width(call: Call) -> int:
-    attention = call.recipe.attention
-    return padded_width(max(attention.query.width, attention.value.width))
+    attention = call.analysis.attention
+    return padded_width(max(attention.query.head_dim, attention.value.head_dim))
 
 
 def _pair_tiles(call: Call, slot: int) -> Tiles | None:
@@ -42,7 +42,7 @@ def _pair_tiles(call: Call, slot: int) -> Tiles | None:
 
 def _with_bias(call: Call) -> BackwardConfig | None:
     """Summing a learned bias's gradient here spares the portable kernel that works out every score again."""
-    for slot in call.recipe.tile_slots:
+    for slot in call.analysis.tile_slots:
         sharers = call.positions * call.queries * call.keys // call.tensors[f"T{slot}"].numel()
         if f"DT{slot}" in call.tensors and sharers >= ENOUGH_SHARERS and _pair_tiles(call, slot):
             config = BackwardConfig(64, slot)
@@ -56,10 +56,10 @@ def backward_configs(call: Call) -> list[BackwardConfig]:
         return [BackwardConfig(64)]
     if config := _with_bias(call):
         return [config]
-    steps = (64, 128) if call.recipe.attention.dropout else (128, 64)  # dropout spills registers at 128
+    steps = (64, 128) if call.analysis.attention.dropout else (128, 64)  # dropout spills registers at 128
     configs = sorted(map(BackwardConfig, steps), key=lambda config: BackwardKernel(call, config).lacks_room)
     # A bias in every tile may spill too, so then both are timed.
-    in_doubt = call.recipe.slots("full") and not call.recipe.attention.dropout
+    in_doubt = call.analysis.slots("full") and not call.analysis.attention.dropout
     return configs if call.thorough or in_doubt else configs[:1]
 
 
@@ -76,7 +76,7 @@ class BackwardKernel(OverKeys):
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in call.tensors:
             half, stride = Block(torch.float32, (64, width // 2), width // 2), sum_stride(call)
-            shape = (call.positions, call.queries, call.recipe.attention.query.width)
+            shape = (call.positions, call.queries, call.analysis.attention.query.head_dim)
             self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (call.queries * stride, stride, 1))
         self.pair_slot = config.pair_slot
         if self.pair_slot is not None and (pairs := _pair_tiles(call, self.pair_slot)):
@@ -93,5 +93,5 @@ class BackwardKernel(OverKeys):
 def build_backward(call: Call, config: BackwardConfig) -> Run:
     steps = BackwardKernel(call, config).steps()
     if "DQ" in call.tensors:
-        steps.append(narrowing(call, "DQ", sum_stride(call), call.queries, call.recipe.score_scale))
+        steps.append(narrowing(call, "DQ", sum_stride(call), call.queries, call.analysis.score_scale))
     return compiler.chain(steps)

@@ -14,11 +14,11 @@ MIN_QUERIES = 33  # a consumer group works on 64
 
 
 def why_not_forward(call: Call) -> str | None:
-    attention = call.recipe.attention
+    attention = call.analysis.attention
     dtypes = {attention.query.dtype, attention.key.dtype, attention.value.dtype}
     if dtypes not in ({torch.bfloat16}, {torch.float16}):
         return "the operands are not all bfloat16 or all float16"
-    if any(width % 8 or width > 256 for width in (attention.query.width, attention.value.width)):
+    if any(width % 8 or width > 256 for width in (attention.query.head_dim, attention.value.head_dim)):
         return "a head size is not a multiple of 8 up to 256"
     if len(call.batch) > MAX_BATCH_AXES:
         return f"there are more than {MAX_BATCH_AXES} batch axes"
@@ -34,11 +34,11 @@ def why_not_forward(call: Call) -> str | None:
 
 def _why_not_captured(call: Call) -> str | None:
     """Consumers have no registers to spare for loading whole tiles, which only pays at the edge of a mask."""
-    recipe = call.recipe
-    if any(node.op == "load" and on_both_axes(node) for node in recipe.weight.walk()):
+    analysis = call.analysis
+    if any(node.op == "load" and on_both_axes(node) for node in analysis.weight.walk()):
         return "a tensor applied after the softmax varies with both the query and the key"
-    for slot in recipe.slots("full"):
-        if on_both_axes(recipe.loads[slot]) and not fetch_of(call, slot, "j", 128, 2):
+    for slot in analysis.slots("full"):
+        if on_both_axes(analysis.loads[slot]) and not fetch_of(call, slot, "j", 128, 2):
             return "a bias is gathered, or its rows are not contiguous and aligned to 16 bytes"
     return None
 
@@ -48,13 +48,13 @@ def _has_own_rows(tensor: torch.Tensor) -> bool:
 
 
 def why_not_backward(call: Call) -> str | None:
-    attention = call.recipe.attention
+    attention = call.analysis.attention
     if call.deterministic:
         return "its sums have no fixed order, and deterministic algorithms are on"
-    if max(attention.query.width, attention.value.width) > 128 and not {"DK", "DV"} & call.tensors.keys():
+    if max(attention.query.head_dim, attention.value.head_dim) > 128 and not {"DK", "DV"} & call.tensors.keys():
         return "a head size is above 128, and neither the key nor the value needs a gradient"
     if attention.key.spans != attention.value.spans or tuple(call.tensors["Q"].shape[:-2]) != call.batch:
         return "the query is shared along a batch axis, or the key and the value are shared along different ones"
-    if call.recipe.row_slots:
+    if call.analysis.row_slots:
         return "a captured tensor that does not vary with the key needs a gradient"
     return why_not_forward(call)

@@ -30,7 +30,7 @@ def fetch_of(call: Call, slot: int, inner: str, step: int, groups: int) -> Fetch
 
 def captured_tiles(call: Call, slot: int, tensor: Tensor, inner: str, step: int) -> Tiles | None:
     """How to copy a tensor that is indexed plainly and varies along `inner`, the position that steps advance."""
-    axes = call.recipe.direct_axes(slot)
+    axes = call.analysis.direct_axes(slot)
     if axes is None or inner not in axes:
         return None
     batch_axes = [axis for axis in axes if axis and axis not in ("i", "j")]

@@ -30,18 +30,18 @@ class ForwardConfig:
 
 def forward_configs(call: Call) -> list[ForwardConfig]:
     """Best guess first."""
-    attention = call.recipe.attention
-    width = padded_width(max(attention.query.width, attention.value.width))
+    attention = call.analysis.attention
+    width = padded_width(max(attention.query.head_dim, attention.value.head_dim))
     configs, count = [ForwardConfig(2, 128)] * (width <= 128) + [ForwardConfig(2, 64)], 1
-    if width <= 64 and call.recipe.mask is None:  # the block map has no rows of 192
+    if width <= 64 and call.analysis.mask is None:  # the block map has no rows of 192
         # A third group hides more of the softmax, but its copy of a long score overflows the instruction cache.
-        if attention.dropout or call.recipe.loads:
+        if attention.dropout or call.analysis.loads:
             configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
         else:
             configs, count = [ForwardConfig(3, 128), *configs], 2
-    if 64 < width <= 128 and not call.recipe.slots("full") and ForwardKernel(call, configs[0]).lacks_room:
+    if 64 < width <= 128 and not call.analysis.slots("full") and ForwardKernel(call, configs[0]).lacks_room:
         count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
-    if 64 < width <= 128 and call.recipe.band is not None and call.queries <= SHORT:
+    if 64 < width <= 128 and call.analysis.band is not None and call.queries <= SHORT:
         count = 2  # a shorter step wastes less along the diagonal
     configs.sort(key=lambda config: ForwardKernel(call, config).lacks_room)
     return configs if call.thorough else configs[:count]
@@ -51,7 +51,7 @@ class ForwardKernel(Kernel):
     direction, outer = "forward", "i"
 
     def __init__(self, call: Call, config: ForwardConfig) -> None:
-        mask = call.recipe.mask
+        mask = call.analysis.mask
         self.edge = "packed" if mask and mask.packed else "partial"
         super().__init__(call, config.groups, config.step)
         if mask and mask.packed:
@@ -87,9 +87,9 @@ class ForwardKernel(Kernel):
     @property
     def rounding(self) -> str | None:
         """PTX that rounds probabilities for both their sum and their product, where they are the weights."""
-        attention = self.recipe.attention
-        is_plain = self.recipe.weight == PROB and not attention.dropout
-        return ROUND_PAIR[attention.value.dtype] if is_plain and self.recipe.rounds_weights else None
+        attention = self.analysis.attention
+        is_plain = self.analysis.weight == PROB and not attention.dropout
+        return ROUND_PAIR[attention.value.dtype] if is_plain and self.analysis.rounds_weights else None
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}

@@ -56,23 +56,23 @@ class Kernel:
     shares = False  # whether an item runs over several positions of the fastest batch axis
 
     def __init__(self, call: Call, groups: int, step: int, readers: int | None = None) -> None:
-        self.call, self.recipe, self.groups, self.step = call, call.recipe, groups, step
+        self.call, self.analysis, self.groups, self.step = call, call.analysis, groups, step
         self.inner = "j" if self.outer == "i" else "i"
-        self.listed = self.recipe.mask is not None
+        self.listed = self.analysis.mask is not None
         self.tiles: dict[str, Tiles] = {}
         self.pointers: dict[str, Tensor] = {}
         self.scalars = {name: call.scalars[name] for name in ("NQ", "NK", "LOW", "HIGH")}
         self.scalars.update({f"B{axis}": size for axis, size in enumerate(call.batch)})
         self.ticket = ["tile", "first", "count", *(f"b{axis}" for axis in range(len(call.batch)))]
         self.readers = readers or groups  # the groups that read captured tensors
-        found = (fetch_of(call, slot, self.inner, step, self.readers) for slot in self.recipe.slots(self.edge))
+        found = (fetch_of(call, slot, self.inner, step, self.readers) for slot in self.analysis.slots(self.edge))
         self._fetches = [fetch for fetch in found if fetch]
         self.stages = Stages()
 
     def read_arguments(self, outer_ok: str | None, inner_ok: str | None) -> None:
         """Pass what the score reads, given the conditions under which each position is real."""
         self._outer_ok, self._inner_ok = outer_ok, inner_ok
-        for name in TileCode(self.recipe).arguments:
+        for name in TileCode(self.analysis).arguments:
             if name in self.call.tensors:
                 self.pointers[name] = self.call.tensors[name]
             else:
@@ -85,7 +85,7 @@ class Kernel:
 
     def schedule(self, tiles: int, positions: int, waves: float = 2) -> None:
         """Items that differ in length are handed out by a counter, in sections of `waves` for each program."""
-        self.balanced = self.listed or self.recipe.band is not None
+        self.balanced = self.listed or self.analysis.band is not None
         section = min(positions, math.ceil(waves * self.call.processors / tiles)) if self.balanced else 1
         self.items = tiles * positions
         self.scalars.update(ITEMS=self.items, TILES=tiles, POSITIONS=positions, SECTION=section)
@@ -127,7 +127,7 @@ class Kernel:
 
         def slowness(axis: int) -> tuple[bool, ...]:
             in_bias = any(dict(zip(bias.axes, bias.shape)).get(f"b{axis}", 1) > 1 for bias in biases)
-            return self.recipe.attention.key.spans[axis], in_bias
+            return self.analysis.attention.key.spans[axis], in_bias
 
         return sorted(reversed(range(len(self.call.batch))), key=slowness)
 
@@ -150,7 +150,7 @@ class Kernel:
 
     def fetches(self, kind: str) -> list[Fetch]:
         """Without a block map the loader does not know a step's kind, so it brings everything."""
-        slots = self.recipe.slots("full" if self.listed and kind == "full" else self.edge)
+        slots = self.analysis.slots("full" if self.listed and kind == "full" else self.edge)
         return [fetch for fetch in self._fetches if fetch.slot in slots]
 
     def fetch_bytes(self, kind: str) -> int:
@@ -167,12 +167,12 @@ class Kernel:
         tile.printer.sizes["bit"] = 2**25
         for fetch in self.fetches(kind) if fetched else ():
             held = tile.printer.held(f"raw{fetch.slot}", fetch.tiles.dtype)
-            tile.printer.names[self.recipe.loads[fetch.slot]] = held
+            tile.printer.names[self.analysis.loads[fetch.slot]] = held
         return tile
 
     def crosses_band(self, rows: int, columns: int) -> list[str]:
         """Conditions under which the tile at (i0, j0) is not wholly inside the band."""
-        if self.recipe.band is None:
+        if self.analysis.band is None:
             return []
         return [f"j0 - i0 < LOW + {rows - 1}", f"j0 - i0 > HIGH - {columns - 1}"]
 
@@ -188,7 +188,7 @@ class Kernel:
         return " | ".join(f"({condition})" for condition in self.partial_conditions(n))
 
     def source(self) -> str:
-        self.code = TileCode(self.recipe, "gl", outer=self.outer, ok=self._outer_ok)
+        self.code = TileCode(self.analysis, "gl", outer=self.outer, ok=self._outer_ok)
         return render(self.direction, k=self)
 
     def launcher(self) -> Launcher:

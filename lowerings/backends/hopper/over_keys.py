@@ -31,12 +31,12 @@ class OverKeys(Kernel):
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.keys, value_width)
         rows, vector = tensors["ROWS"], Block(torch.float32, (self.step,), self.step)
         self.tiles["ROWS"] = make_tiles("ROWS", "ROWS", vector, rows.shape, rows.stride())
-        self.pointers.update({f"G{slot}": tensors[f"G{slot}"] for slot in self.recipe.key_slots})
+        self.pointers.update({f"G{slot}": tensors[f"G{slot}"] for slot in self.analysis.key_slots})
         self.read_arguments("j < NK" if self.ragged_keys else None, "i < NQ" if self.ragged_queries else None)
 
     def divide_work(self, waves: float = 2) -> list[str]:
         """Returns the gradients that one item completes. The others are summed in float32 scratch."""
-        call, spans = self.call, self.recipe.attention.key.spans
+        call, spans = self.call, self.analysis.attention.key.spans
         self.key_position = flat_position([axis for axis, spanned in enumerate(spans) if spanned])
         share = self._choose_share()
         self.shares = share > 1
@@ -53,9 +53,9 @@ class OverKeys(Kernel):
 
     def _choose_share(self) -> int:
         """How many of the heads that share their keys one item takes: as many as leaves enough items."""
-        call, mask = self.call, self.recipe.mask
+        call, mask = self.call, self.analysis.mask
         axis = self.axis_order[0] if call.batch else None
-        if axis is None or self.recipe.attention.key.spans[axis] or (mask and axis in mask.axes):
+        if axis is None or self.analysis.attention.key.spans[axis] or (mask and axis in mask.axes):
             return 1
         most = call.positions * ceil_div(call.keys, self.keys) // (ENOUGH_WAVES * call.processors)
         return max((n for n in range(1, min(most, call.batch[axis]) + 1) if call.batch[axis] % n == 0), default=1)

@@ -69,10 +69,10 @@ def _as_heads(tensor: Tensor, rank: int) -> Tensor:
 
 def _meaning(call: Call) -> tuple[bool, float] | None:
     """Whether the site is causal, and its scale, if it is plain or causal attention and no more."""
-    recipe, attention = call.recipe, call.recipe.attention
-    extras = attention.dropout or attention.returns_lse or recipe.sink or recipe.mask
-    unscaled, scale = simplify.peel_factor(recipe.logits["full"])
-    if extras or recipe.precise or recipe.weight != PROB or unscaled.op != "score":
+    analysis, attention = call.analysis, call.analysis.attention
+    extras = attention.dropout or attention.returns_lse or analysis.sink or analysis.mask
+    unscaled, scale = simplify.peel_factor(analysis.logits["full"])
+    if extras or analysis.precise or analysis.weight != PROB or unscaled.op != "score":
         return None
     low, high = call.scalars["LOW"], call.scalars["HIGH"]
     causal = high == 0 and call.queries == call.keys
@@ -111,7 +111,7 @@ def build_backward(call: Call, fused: FusedBackward, causal: bool, scale: float)
 
 def _usable(call: Call, causal: bool, others: Sequence[str] = ()) -> list[str]:
     """The libraries that take the operands, and `others` of the call's tensors."""
-    attention, rank = call.recipe.attention, len(call.batch)
+    attention, rank = call.analysis.attention, len(call.batch)
     if call.device.type != "cuda" or call.capability == 0 or call.wide or call.queries < 128:
         return []
     operands = [call.tensors[name] for name in ("Q", "K", "V", *others)]
@@ -131,21 +131,21 @@ def _usable(call: Call, causal: bool, others: Sequence[str] = ()) -> list[str]:
         params = backends.SDPAParams(q, k, v, None, 0.0, causal, k.shape[1] != q.shape[1])
         usable = {
             "cudnn": backends.can_use_cudnn_attention(params),
-            "flash": backends.can_use_flash_attention(params) and attention.query.width % 8 == 0,
+            "flash": backends.can_use_flash_attention(params) and attention.query.head_dim % 8 == 0,
         }
     return [name for name, ok in usable.items() if ok and BACKENDS[name] in attention.backends]
 
 
 def candidates(call: Call) -> list[Candidate]:
     meaning, kernels = _meaning(call), {"cudnn": _cudnn, "flash": _flash}
-    if meaning is None or call.recipe.attention.needs_grad:
+    if meaning is None or call.analysis.attention.needs_grad:
         return []
     return [Candidate(name, partial(_build, call, kernels[name], *meaning)) for name in _usable(call, meaning[0])]
 
 
 def backward_candidates(call: Call) -> list[Candidate]:
-    attention, meaning = call.recipe.attention, _meaning(call)
-    if meaning is None or "DQ" not in call.tensors or attention.query.width != attention.value.width:
+    attention, meaning = call.analysis.attention, _meaning(call)
+    if meaning is None or "DQ" not in call.tensors or attention.query.head_dim != attention.value.head_dim:
         return []
     kernels, names = {"cudnn": _cudnn_backward, "flash": _flash_backward}, _usable(call, meaning[0], ("DO", "DQ"))
     return [Candidate(name, partial(build_backward, call, kernels[name], *meaning)) for name in names]

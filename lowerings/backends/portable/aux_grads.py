@@ -29,22 +29,22 @@ def _extents(call: Call) -> dict[str, int]:
 
 def _covering_axes(call: Call, slot: int) -> tuple[str | None, ...] | None:
     """The load's axes, if it reads each element of its tensor at exactly one place along them."""
-    axes, extents = call.recipe.direct_axes(slot), _extents(call)
+    axes, extents = call.analysis.direct_axes(slot), _extents(call)
     shape = call.tensors[f"T{slot}"].shape
     return axes if axes is not None and shape == tuple(extents[axis] if axis else 1 for axis in axes) else None
 
 
 def _read_shape(call: Call, slot: int) -> list[int]:
     """`[*batch, queries, keys]`, with 1 along the positions that the load ignores."""
-    read = {symbol.name for symbol in call.recipe.loads[slot].symbols}
+    read = {symbol.name for symbol in call.analysis.loads[slot].symbols}
     return [size if name in read else 1 for name, size in _extents(call).items()]
 
 
 def _scatterer(call: Call, slot: int) -> Callable[[Tensors, Tensor, Tensor, int], None]:
     """Adds values at `[*batch, rows from first, keys]` to a contiguous total, where the load reads them."""
-    load, batch, keys, device = call.recipe.loads[slot], call.batch, call.keys, call.device
-    params = [call.scalars[f"p{n}"] for n in range(call.recipe.attention.params)]
-    count, deterministic = len(call.recipe.attention.captured), call.deterministic
+    load, batch, keys, device = call.analysis.loads[slot], call.batch, call.keys, call.device
+    params = [call.scalars[f"p{n}"] for n in range(call.analysis.attention.params)]
+    count, deterministic = len(call.analysis.attention.aux), call.deterministic
 
     def scatter(tensors: Tensors, total: Tensor, values: Tensor, first: int) -> None:
         rows = torch.arange(first, first + values.shape[-2], device=device)
@@ -73,7 +73,7 @@ def _placed(call: Call, slot: int, name: str, values: Tensor) -> Run:
 
 def _line(call: Call, slot: int) -> Run:
     """Finishes a gradient that a pass has left for each row or for each key."""
-    name, along_keys = f"G{slot}", slot in call.recipe.key_slots
+    name, along_keys = f"G{slot}", slot in call.analysis.key_slots
     values = layout(*call.batch, *((1, call.keys) if along_keys else (call.queries, 1)))
     if _covering_axes(call, slot) is not None:
         return _placed(call, slot, name, values)
@@ -93,9 +93,9 @@ def _zero(name: str, tensors: Tensors) -> None:
 
 def build_lines(call: Call) -> Run:
     """All the gradients that do not vary with both the query and the key. Those that nothing reaches are zero."""
-    slots = [slot for slot in range(len(call.recipe.attention.captured)) if f"DT{slot}" in call.tensors]
+    slots = [slot for slot in range(len(call.analysis.attention.aux)) if f"DT{slot}" in call.tensors]
     lines = [_line(call, slot) for slot in slots if f"G{slot}" in call.tensors]
-    unreached = [slot for slot in slots if f"G{slot}" not in call.tensors and slot not in call.recipe.tile_slots]
+    unreached = [slot for slot in slots if f"G{slot}" not in call.tensors and slot not in call.analysis.tile_slots]
     return compiler.chain([*lines, *(partial(_zero, f"DT{slot}") for slot in unreached)])
 
 
@@ -104,7 +104,7 @@ class _Pairs:
 
     def __init__(self, call: Call, slot: int, tiling: Tiling) -> None:
         self.call, self.slot, self.tiling = call, slot, tiling
-        symbols = call.recipe.loads[slot].symbols
+        symbols = call.analysis.loads[slot].symbols
         self.shared = tuple(axis for axis in range(len(call.batch)) if batch_axis(axis) not in symbols)
         self.members = math.prod(call.batch[axis] for axis in self.shared)
         self.positions = call.positions // self.members

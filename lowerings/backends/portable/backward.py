@@ -56,14 +56,14 @@ def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulates:
 
 def shared_axes(call: Call) -> tuple[int, ...]:
     """The batch axes along which both keys and values are the same."""
-    attention = call.recipe.attention
+    attention = call.analysis.attention
     return tuple(n for n in range(len(call.batch)) if not (attention.key.spans[n] or attention.value.spans[n]))
 
 
 def build_keys(call: Call, tiling: Tiling) -> Run:
     """If the sums for dK and dV do not fit the registers together, each gets a launch."""
-    wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.recipe.attention
-    if not (wanted or call.recipe.key_slots):
+    wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.analysis.attention
+    if not (wanted or call.analysis.key_slots):
         return compiler.chain([])
     each_thread = tiling.outer * sum(padded_widths(attention)) // (32 * tiling.warps)
     groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
@@ -78,7 +78,7 @@ def _build_keys(call: Call, tiling: Tiling, names: Sequence[str]) -> Run:
     positions = call.positions // members
     programs = positions * ceil_div(call.keys, tiling.outer)
     # Few long programs leave the card idle, more so when a mask makes them uneven.
-    wanted = call.processors * (4 if call.recipe.mask or call.recipe.band else 1) * (128 // max(tiling.outer, 64))
+    wanted = call.processors * (4 if call.analysis.mask or call.analysis.band else 1) * (128 // max(tiling.outer, 64))
     splits = min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
     kept = [1 if axis in shared else size for axis, size in enumerate(call.batch)]
     targets = _Targets(call, names, kept, splits)
@@ -105,7 +105,7 @@ def joined(call: Call, queries: Candidate, keys: Candidate) -> Candidate:
 
 def can_repair(call: Call) -> bool:
     """Whether each gradient has one writer in the repair, which adds to it in place."""
-    attention = call.recipe.attention
+    attention = call.analysis.attention
     return attention.key.spans == attention.value.spans and call.tensors["Q"].shape[:-2] == call.batch
 
 

@@ -9,7 +9,7 @@ import torch
 
 from inductor_ext.ir import Attention
 from inductor_ext.ir.expr import simplify
-from inductor_ext.lowerings.analysis.score import Recipe
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.problem import Call, ceil_div
 
 
@@ -78,36 +78,36 @@ def padded_widths(attention: Attention) -> tuple[int, int]:
     Below 64 columns each width has a shared-memory swizzle of its own. When two swizzles share a buffer, ptxas 12.8
     can drop half of a tensor-core descriptor, and the kernel reads out of bounds. So such widths are made equal.
     """
-    key, value = padded(attention.key.width), padded(attention.value.width)
+    key, value = padded(attention.key.head_dim), padded(attention.value.head_dim)
     if max(key, value) > 256:  # their tiles have too few rows for the instructions that take descriptors
         return key, value
     least = min(64, max(key, value))
     return max(key, least), max(value, least)
 
 
-def product_type(recipe: Recipe, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if recipe.exact else dtype
+def product_type(analysis: ScoreAnalysis, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if analysis.exact else dtype
 
 
-def _product_types(recipe: Recipe) -> set[torch.dtype]:
-    return {product_type(recipe, part.dtype) for part in (recipe.attention.query, recipe.attention.value)}
+def _product_types(analysis: ScoreAnalysis) -> set[torch.dtype]:
+    return {product_type(analysis, part.dtype) for part in (analysis.attention.query, analysis.attention.value)}
 
 
-def _pair_bytes(recipe: Recipe, kind: str) -> int:
+def _pair_bytes(analysis: ScoreAnalysis, kind: str) -> int:
     """Bytes that the code of a tile loads for each of its elements."""
-    slots = (slot for slot in recipe.slots(kind) if simplify.on_both_axes(recipe.loads[slot]))
-    return sum(recipe.attention.captured[slot].dtype.itemsize for slot in slots)
+    slots = (slot for slot in analysis.slots(kind) if simplify.on_both_axes(analysis.loads[slot]))
+    return sum(analysis.attention.aux[slot].dtype.itemsize for slot in slots)
 
 
-def _shared_memory(recipe: Recipe, name: str, tiling: Tiling, kind: str = "full") -> int:
+def _shared_memory(analysis: ScoreAnalysis, name: str, tiling: Tiling, kind: str = "full") -> int:
     """An estimate; the compiler has the last word."""
-    attention = recipe.attention
+    attention = analysis.attention
     parts = zip(padded_widths(attention), (attention.key, attention.value), strict=True)
-    key, value = (width * product_type(recipe, part.dtype).itemsize for width, part in parts)
+    key, value = (width * product_type(analysis, part.dtype).itemsize for width, part in parts)
     streamed = tiling.inner + (tiling.outer if name == "pairs" else 0)
     resident = 0 if name == "pairs" else tiling.outer * (key if name in ("forward", "decode") else key + value)
-    pairs = tiling.outer * tiling.inner * _pair_bytes(recipe, kind)
-    if torch.float32 in _product_types(recipe):  # tiles are cut into three halves of their size
+    pairs = tiling.outer * tiling.inner * _pair_bytes(analysis, kind)
+    if torch.float32 in _product_types(analysis):  # tiles are cut into three halves of their size
         return (resident + streamed * (key + value)) * 3 // 2 + (tiling.stages - 1) * (streamed * (key + value) + pairs)
     return resident + tiling.stages * streamed * (key + value) + (tiling.stages - 1) * pairs
 
@@ -124,17 +124,17 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 
 
 def _fitted(call: Call, name: str, tiling: Tiling) -> Tiling:
-    recipe, room = call.recipe, call.card.shared_memory - 2048
+    analysis, room = call.analysis, call.card.shared_memory - 2048
     for option in (tiling, *_smaller(tiling)):
-        if _shared_memory(recipe, name, option) <= room:
+        if _shared_memory(analysis, name, option) <= room:
             break
-    if _pair_bytes(recipe, "partial") > _pair_bytes(recipe, "full") and name != "pairs":
+    if _pair_bytes(analysis, "partial") > _pair_bytes(analysis, "full") and name != "pairs":
         # Deep buffers for a dense mask would crowd out other programs for the sake of a few tiles. A bias is in all.
-        deepest = option.stages if recipe.mask is not None and recipe.mask.per_head else min(option.stages, 2)
+        deepest = option.stages if analysis.mask is not None and analysis.mask.per_head else min(option.stages, 2)
         depths = (
             n
             for n in range(deepest, 1, -1)
-            if _shared_memory(recipe, name, replace(option, stages=n), "partial") <= room
+            if _shared_memory(analysis, name, replace(option, stages=n), "partial") <= room
         )
         return replace(option, partial_stages=next(depths, 1))
     return option
@@ -145,9 +145,9 @@ def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
     if call.capability == 0:
         inner_length = call.queries if name == "keys" else call.keys
         return [Tiling(min(padded(outer_length), 128), min(padded(inner_length), 128), 4, 1)]
-    attention = call.recipe.attention
-    table = (SINGLE if torch.float32 in _product_types(call.recipe) else HALF)[name]
-    widest = max(attention.query.width, attention.value.width)
+    attention = call.analysis.attention
+    table = (SINGLE if torch.float32 in _product_types(call.analysis) else HALF)[name]
+    widest = max(attention.query.head_dim, attention.value.head_dim)
     options = next(row for width, row in table.items() if widest <= width)
     if name == "decode":
         options = [replace(option, outer=padded(min(outer_length, 32))) for option in options]

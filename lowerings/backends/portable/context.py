@@ -11,7 +11,7 @@ import torch
 
 from inductor_ext.ir import KEY, Operand
 from inductor_ext.ir.expr.pretty import type_name
-from inductor_ext.lowerings.analysis.score import LOG2E, Recipe
+from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, padded_widths, product_type
 from inductor_ext.lowerings.codegen import compiler, source
 from inductor_ext.lowerings.codegen.mods import Tile, TileCode
@@ -37,7 +37,7 @@ class Variant:
 
     template: str
     stage: str
-    recipe: Recipe
+    analysis: ScoreAnalysis
     tiling: Tiling
     interpreted: bool = False
     wide: bool = False
@@ -53,7 +53,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Width:
-    width: int
+    head_dim: int
     padded: int
 
 
@@ -63,18 +63,20 @@ class Context:
     log2e, ln2, finfo = LOG2E, math.log(2), torch.finfo
 
     def __init__(self, variant: Variant) -> None:
-        self.v, self.recipe, attention = variant, variant.recipe, variant.recipe.attention
+        self.v, self.analysis, attention = variant, variant.analysis, variant.analysis.attention
         self.outer, self.inner, self.inner_length = ("j", "i", "NQ") if "keys" in variant.template else ("i", "j", "NK")
         self.axes = range(attention.batch_rank)
-        self.query, self.value = map(Width, (attention.query.width, attention.value.width), padded_widths(attention))
+        self.query, self.value = map(
+            Width, (attention.query.head_dim, attention.value.head_dim), padded_widths(attention)
+        )
         ok = "ok" if variant.packed is None else None  # packed rows past the end repeat the first
-        self.code = TileCode(self.recipe, "tl", variant.wide, self.outer, ok, variant.interpreted)
+        self.code = TileCode(self.analysis, "tl", variant.wide, self.outer, ok, variant.interpreted)
         self.dialect = self.code.printer.dialect
         self.narrowed: dict[str, str] = {}
-        self.weighted = self.recipe.weight.op != "prob"
+        self.weighted = self.analysis.weight.op != "prob"
         is_apart = variant.interpreted or variant.stage == "repair"
         self.careful_size = variant.tiling.inner if is_apart else min(variant.tiling.inner, 32)
-        is_masked = self.recipe.mask or self.recipe.band
+        is_masked = self.analysis.mask or self.analysis.band
         # In the other order, ptxas serialises all matrix products when the partial loop is not pipelined.
         self.kinds = ("full", "partial") if is_masked or variant.ragged else ("full",)
 
@@ -83,7 +85,7 @@ class Context:
         tiling = self.v.tiling
         partial = tiling.partial_stages or tiling.stages
         # Triton cannot pipeline a load that waits for the scores, as that of `load_seen` does.
-        careful = min(partial, 2) if self.recipe.attention.reads_masked else 1
+        careful = min(partial, 2) if self.analysis.attention.reads_masked else 1
         depth = {"full": tiling.stages, "partial": partial, "careful": careful}[kind]
         return None if depth == tiling.stages else depth
 
@@ -101,7 +103,7 @@ class Context:
         return next((name for name in self.v.targets if name[1] == gradient[1]), None)
 
     def _operand(self, name: str) -> Operand:
-        return getattr(self.recipe.attention, ROLES[name])
+        return getattr(self.analysis.attention, ROLES[name])
 
     def _lanes(self, name: str) -> str:
         return "dv" if ROLES[name] == "value" else "dk"
@@ -136,7 +138,7 @@ class Context:
     def within(self, name: str, ok: str | None) -> str | None:
         """`ok`, and that the column is not padding."""
         size = self.value if ROLES[name] == "value" else self.query
-        conditions = [ok, f"({self._lanes(name)} < {size.width})" if size.width != size.padded else None]
+        conditions = [ok, f"({self._lanes(name)} < {size.head_dim})" if size.head_dim != size.padded else None]
         return " & ".join(filter(None, conditions)) or None
 
     def _offsets(self, name: str, rows: str) -> str:
@@ -146,7 +148,7 @@ class Context:
     def _read(self, variable: str, name: str, pointers: str, ok: str | None) -> str:
         mask, dtype = self.within(name, ok), self._operand(name).dtype
         text = f"tl.load({pointers}, mask={mask}, other=0.0)" if mask else f"tl.load({pointers})"
-        is_held = product_type(self.recipe, dtype) == dtype and not self.v.interpreted
+        is_held = product_type(self.analysis, dtype) == dtype and not self.v.interpreted
         return f"{variable} = {text if is_held else self.dialect.widen(text, dtype)}{self._split(variable, name)}"
 
     def load(self, variable: str, name: str, rows: str, ok: str) -> str:
@@ -167,9 +169,9 @@ class Context:
 
     def _parts(self, name: str) -> int:
         """Into how many bfloat16 parts float32 factors are cut. Two are already finer than TF32."""
-        if self.v.interpreted or product_type(self.recipe, self._operand(name).dtype) != torch.float32:
+        if self.v.interpreted or product_type(self.analysis, self._operand(name).dtype) != torch.float32:
             return 0
-        return 2 if self.recipe.attention.tf32 and not self.recipe.exact else 3
+        return 2 if self.analysis.attention.tf32 and not self.analysis.exact else 3
 
     def _split(self, variable: str, name: str) -> str:
         if not (count := self._parts(name)):
@@ -180,8 +182,8 @@ class Context:
 
     def weights(self, tile: Tile) -> str:
         """Reads `p`. Defines `pw`, which multiplies the values, and `counted`, which goes into the row's sum."""
-        attention = self.recipe.attention
-        if not self.recipe.rounds_weights:
+        attention = self.analysis.attention
+        if not self.analysis.rounds_weights:
             return f"counted = p\n{tile.weights()}"
         if self.v.interpreted or self.weighted or attention.dropout or tile.kind == "careful":
             return tile.rounded_weights()
@@ -200,7 +202,7 @@ class Context:
         before = f"{total} * {scale}" if scale else total
         if self._parts(name):  # tensor cores truncate as they add, which a long sum would show
             return f"{self._split(a, name)}\n{total} = {before} + {self._product(a, b, name)}"
-        dtype = product_type(self.recipe, self._operand(name).dtype)
+        dtype = product_type(self.analysis, self._operand(name).dtype)
         a = self.narrowed.pop(a, "") or self.dialect.narrow(a, dtype)
         if self.v.interpreted:
             return f'{total} = tl.dot({self.dialect.widen(a, dtype)}, {b}, {before}, input_precision="ieee")'
@@ -243,12 +245,12 @@ def kernel_of(variant: Variant) -> compiler.Kernel:
 def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields: object) -> Variant:
     inner_length = call.queries if "keys" in template else call.keys
     # With a block map, tiles past the end of the last block are visited too.
-    ragged = inner_length % (128 if call.recipe.mask else tiling.inner) != 0 and stage in ("whole", "split")
+    ragged = inner_length % (128 if call.analysis.mask else tiling.inner) != 0 and stage in ("whole", "split")
     has_dlse = "DLSE" in call.tensors
     return Variant(
         template,
         stage,
-        call.recipe,
+        call.analysis,
         tiling,
         call.capability == 0,
         call.wide,
@@ -260,7 +262,7 @@ def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields:
 
 
 def _target(call: Call) -> compiler.Target:
-    reads_keys = any(KEY in load.symbols for load in call.recipe.loads.values())
+    reads_keys = any(KEY in load.symbols for load in call.analysis.loads.values())
     return compiler.Target(call.device, call.card, call.wide, reads_keys)
 
 

@@ -18,7 +18,7 @@ L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running togeth
 def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str, int]:
     """The scalars of the templates' `schedule`. Without a mask all tiles are equally long."""
     section = 1
-    if call.recipe.mask or call.recipe.band:
+    if call.analysis.mask or call.analysis.band:
         total = sum(call.tensors[name].numel() * call.tensors[name].element_size() for name in streamed)
         section = ceil_div(positions, ceil_div(max(total, 1), L2_SHARE))
     return {"POSITIONS": positions, "SECTION": section}
@@ -26,7 +26,7 @@ def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str,
 
 def _packed_axis(call: Call) -> int | None:
     """A batch axis along which keys, values and the mask are all the same."""
-    attention, mask = call.recipe.attention, call.recipe.mask
+    attention, mask = call.analysis.attention, call.analysis.mask
     if call.queries > DECODE_QUERIES:
         return None
     for axis in reversed(range(len(call.batch))):
@@ -47,8 +47,8 @@ def _screens(call: Call) -> dict[str, int]:
 
 
 def build_screen(call: Call) -> Run:
-    """Bounds the scores, for a recipe with a `score_limit`."""
-    scalars, rows = _screens(call), min(128, 8192 // padded_widths(call.recipe.attention)[0])
+    """Bounds the scores, for a site with a `score_limit`."""
+    scalars, rows = _screens(call), min(128, 8192 // padded_widths(call.analysis.attention)[0])
     kernel = bind(
         call, variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1)), scalars["SCREENS"], scalars
     )
@@ -68,7 +68,7 @@ def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1
         return stage("whole", tiling)
     small = Tiling(16, min(tiling.inner, 32), 4, 1)
     steps = compiler.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
-    size = call.positions * call.queries * splits * (padded_widths(call.recipe.attention)[1] + 4)
+    size = call.positions * call.queries * splits * (padded_widths(call.analysis.attention)[1] + 4)
     return compiler.chain([Scratch(call.device, {"PARTS": [size]}), *steps])
 
 
@@ -97,14 +97,14 @@ def build_repair(call: Call) -> Run:
 
 
 def _build_probes(call: Call) -> Run:
-    rows = min(128, 8192 // max(padded_widths(call.recipe.attention)))
+    rows = min(128, 8192 // max(padded_widths(call.analysis.attention)))
     variant = variant_for(call, "unread_keys", "whole", Tiling(rows, 16, 4, 1))
     return bind(call, variant, call.positions * call.probes, {"PROBES": call.probes})
 
 
 def around_fast_path(call: Call, fast: Candidate) -> Candidate:
     """A forward that has only the fast path, with the search of unread keys before it and the repair after it."""
-    shapes = {} if call.recipe.attention.needs_grad else {"SUM": (*call.batch, call.queries)}
+    shapes = {} if call.analysis.attention.needs_grad else {"SUM": (*call.batch, call.queries)}
     builders: list[Callable[[], Run]] = [fast.build, partial(build_repair, call)]
     if call.spreads:
         shapes["TAINT"] = (call.positions, call.queries + call.probes)
