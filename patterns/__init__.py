@@ -2,10 +2,9 @@
 
 from inductor_ext.patterns import activations  # noqa: F401  (registers its rules)
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.pipeline import Finding, find_sites
-from inductor_ext.patterns.rewrite.describe import Described
-from inductor_ext.patterns.rewrite.mutation import changing_leaves
-from inductor_ext.patterns.rewrite.replace import Splicer
-from inductor_ext.patterns.trace.tracer import trace
+from inductor_ext.patterns.pipeline import MatchResult, find_sites
+from inductor_ext.patterns.rewrite.describe import MatchedSite
+from inductor_ext.patterns.rewrite.mutation import mutated_inputs
+from inductor_ext.patterns.rewrite.replace import Replacer
 
-__all__ = ["Decline", "Described", "Finding", "Splicer", "changing_leaves", "find_sites", "trace"]
+__all__ = ["Decline", "MatchResult", "MatchedSite", "Replacer", "find_sites", "mutated_inputs"]

@@ -57,11 +57,11 @@ def store(expr: Expr, dtype: torch.dtype) -> Expr:
     return expr if (expr.op, expr.value) == (kind, dtype) else Expr(kind, expr.dtype, (expr,), dtype)
 
 
-def absorb(expr: Expr, dtype: torch.dtype) -> Expr:
+def round_if_masked(expr: Expr, dtype: torch.dtype) -> Expr:
     return (
         expr
-        if dtype not in NARROW or (expr.op, expr.value) == ("absorb", dtype)
-        else Expr("absorb", FLOAT, (expr,), dtype)
+        if dtype not in NARROW or (expr.op, expr.value) == ("round_if_masked", dtype)
+        else Expr("round_if_masked", FLOAT, (expr,), dtype)
     )
 
 

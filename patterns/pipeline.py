@@ -11,24 +11,26 @@ from torch import fx
 from inductor_ext.patterns.decline import Decline, failure
 from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.score import Chain, no_rule
-from inductor_ext.patterns.match.softmax import Anchor, find_anchors
-from inductor_ext.patterns.match.solve import match
-from inductor_ext.patterns.rewrite.describe import Described, describe
+from inductor_ext.patterns.match.softmax import SoftmaxMatch, find_softmaxes
+from inductor_ext.patterns.match.solve import solve
+from inductor_ext.patterns.rewrite.describe import MatchedSite, describe
+from inductor_ext.patterns.rewrite.mutation import mark_checkpoints, materialize, smaller_forms
 from inductor_ext.patterns.rewrite.replace import require_arguments
 from inductor_ext.patterns.trace import dtensor, views
-from inductor_ext.patterns.trace.graph import Shadow, in_order, origin, packet, time, value
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, packet, time, value
 from inductor_ext.patterns.trace.provenance import call_kind, call_name
+from inductor_ext.patterns.trace.tracer import trace_graph
 
 aten = torch.ops.aten
 
 
 @dataclass
-class Finding:
+class MatchResult:
     """One site. Exactly one of `described` and `declined` is set."""
 
     call: fx.Node  # the Dynamo node of the softmax or library call
     kind: str
-    described: Described | None = None
+    matched: MatchedSite | None = None
     declined: Decline | None = None
     device: torch.device | None = None
     chain: list[str] = field(default_factory=list)
@@ -42,114 +44,132 @@ class _Taken:
     products: set[fx.Node] = field(default_factory=set)
 
 
-def find_sites(shadow: Shadow) -> list[list[Finding]]:
+def find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[list[MatchResult]]]]:
+    """Sites that would copy more of an input than they need are matched again, up to its smallest form."""
+    mark_checkpoints(graph)
+    found = [(aten_graph, _sites_of(aten_graph)) for aten_graph in trace_graph(graph)]
+    stops = [
+        {name for group in groups for each in group if each.matched for name in smaller_forms(aten_graph, each.matched)}
+        for aten_graph, groups in found
+    ]
+    if not any(stops):
+        return found
+    aten_graphs = trace_graph(graph)  # matching has changed the first ones
+    for aten_graph, names in zip(aten_graphs, stops, strict=True):
+        materialize(aten_graph, names)
+    return [(aten_graph, _sites_of(aten_graph)) for aten_graph in aten_graphs]
+
+
+def _sites_of(aten_graph: AtenGraph) -> list[list[MatchResult]]:
     """In the order of their results. The sites of one list add up to one output: they are fused all or none."""
-    groups = [[Finding(call, call_kind(call), declined=problem)] for call, problem in shadow.unreadable.items()]
-    by_product: dict[fx.Node, list[Anchor]] = defaultdict(list)
-    for anchor in find_anchors(shadow):
-        if origin(anchor.probs) in shadow.unreadable:
+    groups = [[MatchResult(call, call_kind(call), declined=problem)] for call, problem in aten_graph.unreadable.items()]
+    by_product: dict[fx.Node, list[SoftmaxMatch]] = defaultdict(list)
+    for softmax in find_softmaxes(aten_graph):
+        if origin(softmax.probs) in aten_graph.unreadable:
             continue
-        scores, mixed = matmuls.score_products(anchor), matmuls.value_products(anchor)
-        if scores and mixed:
-            by_product[mixed[0]].append(anchor)
-        elif (problem := _near_miss(anchor, scores, mixed)) is not None:
-            groups.append([_finding(anchor, declined=problem)])
+        qk, pv = matmuls.qk_candidates(softmax), matmuls.pv_candidates(softmax)
+        if qk and pv:
+            by_product[pv[0]].append(softmax)
+        elif (problem := _near_miss(softmax, qk, pv)) is not None:
+            groups.append([_result(softmax, declined=problem)])
     taken = _Taken()
     for product in in_order(by_product):
-        group = _match_group(shadow, product, by_product[product], taken)
-        for described in filter(None, (each.described for each in group)):
-            taken.results.add(described.result)
+        group = _match_group(aten_graph, product, by_product[product], taken)
+        for matched in filter(None, (each.matched for each in group)):
+            taken.results.add(matched.result)
             taken.products.add(product)
         groups.append(group)
-    order = {node: position for position, node in enumerate(shadow.source.graph.nodes)}
+    order = {node: position for position, node in enumerate(aten_graph.source.graph.nodes)}
     return sorted(filter(None, groups), key=lambda group: order[_last_call(group[-1])])
 
 
-def _last_call(finding: Finding) -> fx.Node:
-    return origin(finding.described.result) if finding.described else finding.call
+def _last_call(result: MatchResult) -> fx.Node:
+    return origin(result.matched.result) if result.matched else result.call
 
 
-def _finding(anchor: Anchor, described: Described | None = None, declined: Decline | None = None) -> Finding:
-    calls = dict.fromkeys(map(origin, described.chain if described else ()))
-    device = value(anchor.probs).device
-    return Finding(origin(anchor.probs), anchor.kind, described, declined, device, list(map(call_name, calls)))
+def _result(softmax: SoftmaxMatch, matched: MatchedSite | None = None, declined: Decline | None = None) -> MatchResult:
+    calls = dict.fromkeys(map(origin, matched.chain if matched else ()))
+    device = value(softmax.probs).device
+    return MatchResult(origin(softmax.probs), softmax.kind, matched, declined, device, list(map(call_name, calls)))
 
 
-def _talking_heads(anchor: Anchor) -> Decline | None:
-    layer = matmuls.mixed_by_layer(anchor)
+def _talking_heads(softmax: SoftmaxMatch) -> Decline | None:
+    layer = matmuls.head_mixing_layer(softmax)
     advice = "no fused kernel can mix heads: it sees one at a time"
     return None if layer is None else Decline("a linear layer mixes the heads (talking heads)", layer, advice)
 
 
-def _near_miss(anchor: Anchor, scores: list[fx.Node], mixed: list[fx.Node]) -> Decline | None:
+def _near_miss(softmax: SoftmaxMatch, qk: list[fx.Node], pv: list[fx.Node]) -> Decline | None:
     """Why a softmax without both products is still attention, or None if it is not."""
-    if anchor.problem is not None:
+    if softmax.problem is not None:
         return None
-    if anchor.kind == "flex" and not scores and (mixed or anchor.statistics):
-        return Decline("its `score_mod` does not depend on the score", anchor.probs)
-    if anchor.statistics and not mixed:
-        return Decline("only its statistics are used, and not its output", anchor.probs)
-    if (problem := _talking_heads(anchor)) is not None:
+    if softmax.kind == "flex" and not qk and (pv or softmax.statistics):
+        return Decline("its `score_mod` does not depend on the score", softmax.probs)
+    if softmax.statistics and not pv:
+        return Decline("only its statistics are used, and not its output", softmax.probs)
+    if (problem := _talking_heads(softmax)) is not None:
         return problem
     advice = "keep both products in one graph: look for a graph break"
-    if any(matmuls.is_batched(node) and matmuls.leaves_graph(anchor, node) for node in scores):
+    if any(matmuls.is_batched(node) and matmuls.leaves_graph(softmax, node) for node in qk):
         reason = "the attention weights leave the compiled graph before any product with values"
-        return Decline(reason, anchor.probs, advice)
-    if any(matmuls.is_batched(node) and matmuls.enters_graph(anchor, node) for node in mixed):
+        return Decline(reason, softmax.probs, advice)
+    if any(matmuls.is_batched(node) and matmuls.enters_graph(softmax, node) for node in pv):
         return Decline(
-            "the scores are computed outside the compiled graph or checkpointed region", anchor.probs, advice
+            "the scores are computed outside the compiled graph or checkpointed region", softmax.probs, advice
         )
-    node = matmuls.obstacle(anchor)
-    return None if node is None else no_rule(node, is_before=time(node) < time(anchor.probs))
+    node = matmuls.obstacle(softmax)
+    return None if node is None else no_rule(node, is_before=time(node) < time(softmax.probs))
 
 
-def _match_group(shadow: Shadow, product: fx.Node, anchors: list[Anchor], taken: _Taken) -> list[Finding]:
+def _match_group(
+    aten_graph: AtenGraph, product: fx.Node, softmaxes: list[SoftmaxMatch], taken: _Taken
+) -> list[MatchResult]:
     try:
-        _require_one_rank(shadow, anchors, product)
-        terms = [(anchor, path) for anchor in anchors for path in matmuls.weight_paths(anchor.probs, product)]
+        _require_one_rank(aten_graph, softmaxes, product)
+        terms = [(softmax, path) for softmax in softmaxes for path in matmuls.weight_paths(softmax.probs, product)]
         everyone = frozenset().union(*(path for _, path in terms))
-        described = [_match_one(shadow, anchor, product, path, everyone, taken) for anchor, path in terms]
-        if len({(each.result, each.binding.queries) for each in described}) > 1:
+        matched = [_match_one(aten_graph, softmax, product, path, everyone, taken) for softmax, path in terms]
+        if len({(each.result, each.binding.queries) for each in matched}) > 1:
             raise Decline("the softmaxes that are added up have different layouts", product)
     except Exception as error:
-        return [_finding(each, declined=failure(error)) for each in anchors if _looks_like_attention(each, product)]
-    if all(map(_is_router, described)):
+        return [_result(each, declined=failure(error)) for each in softmaxes if _looks_like_attention(each, product)]
+    if all(map(_is_router, matched)):
         return []
-    return [_finding(anchor, each) for (anchor, _), each in zip(terms, described, strict=True)]
+    return [_result(softmax, each) for (softmax, _), each in zip(terms, matched, strict=True)]
 
 
-def _require_one_rank(shadow: Shadow, anchors: list[Anchor], product: fx.Node) -> None:
-    for anchor in anchors if shadow.exchanging or dtensor.spread_of(origin(product)) else ():
-        for node in in_order(matmuls.between(matmuls.score_products(anchor)[0], product)):
-            if origin(node) in shadow.exchanging:
+def _require_one_rank(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch], product: fx.Node) -> None:
+    for softmax in softmaxes if aten_graph.exchanging or dtensor.sharding_of(origin(product)) else ():
+        for node in in_order(matmuls.between(matmuls.qk_candidates(softmax)[0], product)):
+            if origin(node) in aten_graph.exchanging:
                 raise dtensor.exchanges(call_name(origin(node)), node)
             if node.meta.get("own_part"):
                 reason = f"its scores are a replicated DTensor, which `{call_name(origin(node))}` then shards"
                 raise Decline(reason, node, "shard the queries over the heads or the batch too")
 
 
-def _looks_like_attention(anchor: Anchor, product: fx.Node) -> bool:
+def _looks_like_attention(softmax: SoftmaxMatch, product: fx.Node) -> bool:
     """A router's scores come from a plain matrix product, and its weights go into a batched one or a dense layer."""
-    batched = any(map(matmuls.is_batched, matmuls.score_products(anchor)))
-    return batched or (packet(product) is aten.mm and anchor.problem is None)
+    batched = any(map(matmuls.is_batched, matmuls.qk_candidates(softmax)))
+    return batched or (packet(product) is aten.mm and softmax.problem is None)
 
 
-def _is_router(site: Described) -> bool:
+def _is_router(site: MatchedSite) -> bool:
     """Each token weighs values of its own, the experts' outputs, by keys that are the model's and not the token's."""
-    attention, keys = site.attention, site.leaves[site.binding.key.leaf][0]
+    attention, keys = site.attention, site.inputs[site.binding.key.leaf][0]
     own_values = any(own and not keyed for own, keyed in zip(attention.value.spans, attention.key.spans, strict=True))
     return site.binding.queries == 1 and own_values and matmuls.is_stored(keys)
 
 
 def _match_one(
-    shadow: Shadow,
-    anchor: Anchor,
+    aten_graph: AtenGraph,
+    softmax: SoftmaxMatch,
     product: fx.Node,
     weights: frozenset[fx.Node],
     everyone: frozenset[fx.Node],
     taken: _Taken,
-) -> Described:
-    if (objection := anchor.problem or _talking_heads(anchor)) is not None:
+) -> MatchedSite:
+    if (objection := softmax.problem or _talking_heads(softmax)) is not None:
         raise objection
     matmuls.require_private(set(weights), {product, *everyone}, "weights")
     if (
@@ -164,23 +184,23 @@ def _match_one(
         ):
             raise Decline("the weights of two softmaxes are combined by more than a sum", node)
     problems = []
-    candidates = [node for node in matmuls.score_products(anchor) if node not in taken.products]
-    for scores in sorted(candidates, key=lambda node: _rearrangements(node, anchor)):
-        path = matmuls.between(scores, anchor.logits)
+    candidates = [node for node in matmuls.qk_candidates(softmax) if node not in taken.products]
+    for qk in sorted(candidates, key=lambda node: _rearrangements(node, softmax)):
+        path = matmuls.between(qk, softmax.logits)
         try:
             matmuls.require_private(
-                {*path, *anchor.inner}, {anchor.probs, *anchor.probs.meta.get("statistics", ())}, "scores"
+                {*path, *softmax.inner}, {softmax.probs, *softmax.probs.meta.get("statistics", ())}, "scores"
             )
-            chain = Chain(shadow, anchor, scores, product, frozenset(path), weights, everyone - weights)
-            described = describe(match(chain, taken.results))
-            require_arguments(described)
-            return described
+            chain = Chain(aten_graph, softmax, qk, product, frozenset(path), weights, everyone - weights)
+            matched = describe(solve(chain, taken.results))
+            require_arguments(matched)
+            return matched
         except Decline as problem:
             problems.append(problem)
-    raise problems[0] if problems else Decline("the scores are the output of another attention", anchor.probs)
+    raise problems[0] if problems else Decline("the scores are the output of another attention", softmax.probs)
 
 
-def _rearrangements(scores: fx.Node, anchor: Anchor) -> tuple[int, float]:
+def _rearrangements(qk: fx.Node, softmax: SoftmaxMatch) -> tuple[int, float]:
     """Orders candidate products: terms for relative positions are shifted or gathered, and come later."""
-    path = matmuls.between(scores, anchor.logits)
-    return sum(not views.keeps_all(node) or packet(node) in (aten.gather, aten.index) for node in path), time(scores)
+    path = matmuls.between(qk, softmax.logits)
+    return sum(not views.keeps_all(node) or packet(node) in (aten.gather, aten.index) for node in path), time(qk)

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, apply, const, index, value_type
-from inductor_ext.ir.expr.ties import share_at_tie
+from inductor_ext.ir.expr.ties import gradient_at_tie
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
 from inductor_ext.patterns.trace.graph import is_tensor, packet, value
 from inductor_ext.patterns.trace.symints import size_of
@@ -134,7 +134,7 @@ def _clamp_by_numbers(x: Expr, min: Expr | None = None, max: Expr | None = None)
     """A dynamic size is a number to torch, while the derivative takes all but constants for tensors."""
     for op, inside, bound in (("clamp_min", "gt", min), ("clamp_max", "lt", max)):
         if bound is not None:
-            is_mistaken = number(bound) is None and share_at_tie(op, True) == 0
+            is_mistaken = number(bound) is None and gradient_at_tie(op, True) == 0
             x = call(op, _gated(x, call(inside, x, bound)) if is_mistaken else x, bound)
     return x
 
@@ -146,7 +146,7 @@ def _gated(x: Expr, passes: Expr) -> Expr:
 
 def _clamp_by_tensors(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     """Torch has a formula of its own for two bounds. It is not that of two clamps where they meet, or at a NaN."""
-    x, splits_ties = convert(x, FLOAT), share_at_tie("clamp_min", False) == 0.5
+    x, splits_ties = convert(x, FLOAT), gradient_at_tie("clamp_min", False) == 0.5
     if min is None or max is None:
         if not splits_ties:
             return _clamp(x, min, max)
@@ -177,7 +177,7 @@ GRADIENT_RULES: dict[Any, Rule] = {
 
 
 def _ignoring_nan(name: str, extreme: str, wins: str, x: Expr, y: Expr) -> Expr:
-    either = where(call(wins, x, y), x, y) if share_at_tie(name, False) == 1 else call(extreme, x, y)
+    either = where(call(wins, x, y), x, y) if gradient_at_tie(name, False) == 1 else call(extreme, x, y)
     return where(call("ne", y, y), x, where(call("ne", x, x), y, either))
 
 
@@ -288,11 +288,11 @@ def _small_integer_type(node: fx.Node) -> torch.dtype | None:
 def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
     """The node's value before it is rounded to its type."""
     narrow, small, own = _operand_type(node), _small_integer_type(node), value(node).dtype
-    is_side = own in NARROW and not any(operand(source).varies for source in node.all_input_nodes)
+    is_narrow_bias = own in NARROW and not any(operand(source).varies for source in node.all_input_nodes)
 
     def prepared(arg: Any) -> Any:
         expr = operand(arg) if isinstance(arg, fx.Node) else expression(arg)
-        if is_side and isinstance(arg, fx.Node) and value(arg).shape and expr.dtype == INT:
+        if is_narrow_bias and isinstance(arg, fx.Node) and value(arg).shape and expr.dtype == INT:
             return store(expr, own)  # in a 16-bit bias, eager rounds the positions before it uses them
         if small and isinstance(expr, Expr) and expr.dtype == INT:
             # Sizes and positions fit int32, and must stay plain indices for the block map.

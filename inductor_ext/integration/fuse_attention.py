@@ -18,10 +18,9 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
-from inductor_ext.patterns import Decline, Described, Finding, Splicer, changing_leaves, find_sites, trace
+from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
-from inductor_ext.patterns.rewrite.mutation import keep_whole, mark_checkpoints, smaller_forms
-from inductor_ext.patterns.trace.graph import Shadow, origin, value
+from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import bodies, call_kind, locate, may_hold_attention, names_attention
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
@@ -43,96 +42,80 @@ class Rewrite:
         if not may_hold_attention(graph):
             return
         try:
-            found = _find(graph)
+            found = find_sites(graph)
         except Exception as error:
             found = []
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
-                self._decline(Finding(node, call_kind(node)), failure(error))
-        for shadow, groups in found:
+                self._decline(MatchResult(node, call_kind(node)), failure(error))
+        for aten_graph, groups in found:
             if groups:
-                self._rewrite(shadow, groups)
+                self._rewrite(aten_graph, groups)
 
-    def _rewrite(self, shadow: Shadow, groups: list[list[Finding]]) -> None:
-        splicer = Splicer(shadow)
+    def _rewrite(self, aten_graph: AtenGraph, groups: list[list[MatchResult]]) -> None:
+        replacer = Replacer(aten_graph)
         for group in groups:
             try:
-                if len(group) > 1 and self.settings.guard == "parity" and group[0].described:
+                if len(group) > 1 and self.settings.guard == "parity" and group[0].matched:
                     reason = "its softmaxes are fused apart, so their sum cannot be held to eager's values"
                     raise Decline(reason, advice='use guard="accuracy"')
                 for finding in group:
                     self._require_fusable(finding)
-                with splicer.edit():
-                    self.sites += self._splice(group, splicer) if self.fuse else list(map(self._record, group))
+                with replacer.edit():
+                    self.sites += self._replace(group, replacer) if self.fuse else list(map(self._record, group))
             except Exception as error:
                 for finding in group:
                     self._decline(finding, failure(error))
         if self.fuse:
-            splicer.finish()
+            replacer.finish()
 
-    def _require_fusable(self, finding: Finding) -> None:
+    def _require_fusable(self, finding: MatchResult) -> None:
         place = locate(finding.call)
         if (pattern := self.settings.excludes(place.source, place.module)) is not None:
             raise Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
         if finding.declined is not None:
             raise finding.declined
-        assert finding.described is not None
-        limit = lowerings.unsupported(finding.described.attention, None if self.any_device else finding.device)
+        assert finding.matched is not None
+        limit = lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
         if limit is not None:
             raise Decline(limit)
 
-    def _record(self, finding: Finding, *identity: Any) -> Site:
-        place, described = locate(finding.call), finding.described
+    def _record(self, finding: MatchResult, *identity: Any) -> Site:
+        place, matched = locate(finding.call), finding.matched
         site = Site("matched", "not run yet", place.source, code=place.code, module=place.module, kind=finding.kind)
         site.device, site.chain = str(finding.device or ""), finding.chain
-        if described is not None:
-            site.operands, site.formula = _operands(described), formulas(described.attention)
-            identity += (described.attention, described.binding, described.program)
+        if matched is not None:
+            site.operands, site.formula = _operands(matched), formulas(matched.attention)
+            identity += (matched.attention, matched.binding, matched.reference)
         name = digest(place, site.device, identity, self.settings, self.tuning, package_digest())
         self._counts[name] += 1
         site.id = f"{name}-{self._counts[name]}"
         return site
 
-    def _decline(self, finding: Finding, problem: Decline) -> None:
+    def _decline(self, finding: MatchResult, problem: Decline) -> None:
         site = self._record(finding, problem.reason)
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
         self.sites.append(site)
 
-    def _splice(self, group: list[Finding], splicer: Splicer) -> list[Site]:
+    def _replace(self, group: list[MatchResult], replacer: Replacer) -> list[Site]:
         total: list[fx.Node] = []
-        sites, descriptions = [], [finding.described for finding in group if finding.described]
+        sites, descriptions = [], [finding.matched for finding in group if finding.matched]
         dtype = descriptions[0].attention.value.dtype
         wide = len(group) > 1 and dtype != torch.float32
-        for finding, described in zip(group, descriptions, strict=True):
-            parts = (*(_unrounded(described) if wide else (described.attention, described.binding)), described.program)
+        for finding, matched in zip(group, descriptions, strict=True):
+            parts = (*(_unrounded(matched) if wide else (matched.attention, matched.binding)), matched.reference)
             fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.tuning))
             sites.append(fused.site)
-            outputs = _call_site(fused, described, splicer)
-            total = [splicer.call(operator.add, total[0], outputs[0])] if total else outputs
-        splicer.replace(
-            descriptions, [splicer.call(torch.ops.aten._to_copy.default, total[0], dtype=dtype)] if wide else total
+            outputs = _call_site(fused, matched, replacer)
+            total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
+        replacer.replace(
+            descriptions, [replacer.call(torch.ops.aten._to_copy.default, total[0], dtype=dtype)] if wide else total
         )
         return sites
 
 
-def _find(graph: fx.GraphModule) -> list[tuple[Shadow, list[list[Finding]]]]:
-    """Sites that would copy more of an input than they need are matched again, up to its smallest form."""
-    mark_checkpoints(graph)
-    found = [(shadow, find_sites(shadow)) for shadow in trace(graph)]
-    stops = [
-        {name for group in groups for each in group if each.described for name in smaller_forms(shadow, each.described)}
-        for shadow, groups in found
-    ]
-    if not any(stops):
-        return found
-    shadows = trace(graph)  # matching has changed the first ones
-    for shadow, names in zip(shadows, stops, strict=True):
-        keep_whole(shadow, names)
-    return [(shadow, find_sites(shadow)) for shadow in shadows]
-
-
-def _unrounded(term: Described) -> tuple[Attention, Binding]:
+def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     """Terms of a sum may cancel, so they are added before they are rounded.
 
     Kernels keep the unrounded output only for a backward, so one is asked for.
@@ -143,36 +126,36 @@ def _unrounded(term: Described) -> tuple[Attention, Binding]:
     return attention, replace(term.binding, wide_output=True)
 
 
-def _call_site(fused: FusedSite, described: Described, splicer: Splicer) -> list[fx.Node]:
-    tensors, sizes = splicer.arguments(described)
-    for number, contents in changing_leaves(splicer.shadow, described).items():
-        copy = partial(splicer.call, ops.snapshot, tensors[number])
-        tensors[number] = splicer.once((contents, splicer.spread, "snapshot"), copy)
-    binding, device, seed, blocks = described.binding, value(described.result).device, None, None
-    if described.dropout is not None:
-        seed = splicer.once((described.dropout, "seed"), lambda: _draw_seed(splicer, device))
+def _call_site(fused: FusedSite, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+    tensors, sizes = replacer.arguments(matched)
+    for number, contents in mutated_inputs(replacer.aten_graph, matched).items():
+        copy = partial(replacer.call, ops.snapshot, tensors[number])
+        tensors[number] = replacer.once((contents, replacer.sharding, "snapshot"), copy)
+    binding, device, seed, blocks = matched.binding, value(matched.result).device, None, None
+    if matched.dropout is not None:
+        seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
     if fused.mask is not None:
         uses = [binding.aux[slot] for slot in fused.mask.slots]
         read = [tensors[use.leaf] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
-        blocks = splicer.once(
-            (fused.mask, shape, *read), lambda: splicer.call(ops.block_map, fused.site.id, read, sizes, device)
+        blocks = replacer.once(
+            (fused.mask, shape, *read), lambda: replacer.call(ops.block_map, fused.site.id, read, sizes, device)
         )
-    results = splicer.call(ops.attention, fused.site.id, tensors, sizes, seed, blocks)
-    return [splicer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
+    results = replacer.call(ops.attention, fused.site.id, tensors, sizes, seed, blocks)
+    return [replacer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
 
 
-def _draw_seed(splicer: Splicer, device: torch.device) -> fx.Node:
+def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
     """In the graph, so that it follows the generator under checkpointing and CUDA graphs."""
-    seed = splicer.call(torch.randint, 2**62, (1,), device=device)
+    seed = replacer.call(torch.randint, 2**62, (1,), device=device)
     # Ranks that were seeded alike must not drop the same weights of different heads.
-    return seed if splicer.spread is None else splicer.call(operator.add, seed, splicer.spread.position)
+    return seed if replacer.sharding is None else replacer.call(operator.add, seed, replacer.sharding.position)
 
 
-def _operands(described: Described) -> dict[str, str]:
-    binding, found = described.binding, {}
+def _operands(matched: MatchedSite) -> dict[str, str]:
+    binding, found = matched.binding, {}
     roles = [("query", binding.query), ("key", binding.key), ("value", binding.value)]
     for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.aux)]:
-        node, dtype = described.leaves[use.leaf]
+        node, dtype = matched.inputs[use.leaf]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found

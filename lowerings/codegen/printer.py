@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Expr
-from inductor_ext.ir.expr import ABSORB_BELOW, BOOL, COMPARISONS, FLOAT, INT, apply, index, simplify
+from inductor_ext.ir.expr import BOOL, COMPARISONS, FLOAT, INT, MASKED_BELOW, apply, index, simplify
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import BLOCK, FloorDiv, Mod
 from inductor_ext.lowerings.analysis.score import plain_axis
@@ -150,7 +150,7 @@ class Printer:
             return self._index(uniform(node.value))
         if node.op == "load":
             return self._load(node)
-        if node.op in ("cast", "round_to", "absorb", "wrap"):
+        if node.op in ("cast", "round_to", "round_if_masked", "wrap"):
             return self._convert(node)
         if node.op == "where" and node.dtype == FLOAT and not self.dialect.interpreted and _is_tile(node.args[0]):
             return self._select(*node.args)
@@ -260,7 +260,7 @@ class Printer:
         if node.op == "wrap":
             return self.held(f"{x}.to({ns}.{type_name(node.value)})", node.value)
         nearest = self.dialect.widen(self.dialect.narrow(x, node.value), node.value)
-        return self.let(nearest if node.op == "round_to" else f"{ns}.where({x} <= {ABSORB_BELOW}, {nearest}, {x})")
+        return self.let(nearest if node.op == "round_to" else f"{ns}.where({x} <= {MASKED_BELOW}, {nearest}, {x})")
 
     def _as_difference(self, node: Expr) -> tuple[Expr, Expr] | None:
         """The two terms of `±(i - j)`, which convert to float exactly and as vectors."""

@@ -37,7 +37,7 @@ def is_biased(score: Expr) -> bool:
 
 def has_one_term(score: Expr) -> bool:
     """Whether `score` is the scaled product plus or minus one term."""
-    while score.op == "absorb":
+    while score.op == "round_if_masked":
         score = score.args[0]
     moving = [arg for arg in score.args if arg.varies]
     is_sum = score.op in ("add", "sub") and len(moving) == 1
@@ -46,7 +46,7 @@ def has_one_term(score: Expr) -> bool:
 
 def _before_division(expr: Expr, factor: Expr) -> Expr | None:
     """`x`, if `expr` is `x / factor`. Scaling any other masked score up again could overflow."""
-    expr = expr.args[0] if expr.op == "absorb" else expr
+    expr = expr.args[0] if expr.op == "round_if_masked" else expr
     return expr.args[0] if expr.op == "div" and expr.args[1] == factor and number(factor) else None
 
 
@@ -58,7 +58,7 @@ def _strip(expr: Expr) -> Expr | None:
     shifted = [arg for arg in expr.args if has_row_max(arg)]
     if len(shifted) != 1 or (inner := _strip(shifted[0])) is None:
         return None
-    if expr.op == "absorb":
+    if expr.op == "round_if_masked":
         return inner  # it would round other numbers without the shift
     others = [arg for arg in expr.args if arg is not shifted[0]]
     if expr.op == "mul" and (original := _before_division(inner, others[0])) is not None:
@@ -97,7 +97,7 @@ def without_inner_mask(score: Expr) -> Expr:
     def is_tame(node: Expr) -> bool:
         if node.op in ("mul", "tanh") or (node.op == "div" and not node.args[1].varies):
             return not node.symbols & {QUERY, KEY}
-        return node.op in ("score", "add", "sub", "neg", "where", "absorb", "clamp_min", "clamp_max")
+        return node.op in ("score", "add", "sub", "neg", "where", "round_if_masked", "clamp_min", "clamp_max")
 
     bare = inner.rewrite(unmasked)
     is_needless = all(is_tame(node) for node in bare.walk() if node.varies)

@@ -15,11 +15,11 @@ from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import call, convert, store, where
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.axes import Index, Space, broadcast, symbols
+from inductor_ext.patterns.trace.axes import Index, IterationSpace, broadcast, symbols
 from inductor_ext.patterns.trace.graph import (
     arg,
     first,
-    is_kept_whole,
+    must_materialize,
     name,
     opaque,
     origin,
@@ -49,10 +49,10 @@ class Load:
     axes: frozenset[sympy.Symbol]
 
 
-class Sides:
+class Inliner:
     """Expressions for values that do not depend on the scores. Their loads are numbered by `loads`."""
 
-    def __init__(self, space: Space, stops: set[fx.Node]) -> None:
+    def __init__(self, space: IterationSpace, stops: set[fx.Node]) -> None:
         self.space, self.stops, self.indexer = space, stops, space.indexer()
         self.loads: list[Load] = []
         self.inlined: set[fx.Node] = set()
@@ -86,7 +86,7 @@ class Sides:
 
     def _may_inline(self, node: fx.Node, position: Index) -> bool:
         known = value(node)
-        if node in self.stops or is_kept_whole(node) or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
+        if node in self.stops or must_materialize(node) or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
             return known.constant is not None
         if views.is_layout(node):
             # A gradient is written through a view, which must then reach the whole tensor.

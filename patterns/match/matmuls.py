@@ -12,7 +12,7 @@ from torch import fx
 from inductor_ext.ir import reference
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.match.softmax import Anchor
+from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.graph import (
     first,
@@ -139,19 +139,19 @@ def _users(node: fx.Node) -> list[fx.Node]:
     return in_order(node.users)
 
 
-def score_products(anchor: Anchor) -> list[fx.Node]:
+def qk_candidates(softmax: SoftmaxMatch) -> list[fx.Node]:
     """Products that could be of the queries and the keys. Relative positions often add others."""
-    if not is_product(anchor.logits) and not _passable(anchor.logits):
+    if not is_product(softmax.logits) and not _passable(softmax.logits):
         return []
-    found = _search(anchor.logits, _inputs, lambda node: _passable(node) or (packet(node) is aten.baddbmm))
+    found = _search(softmax.logits, _inputs, lambda node: _passable(node) or (packet(node) is aten.baddbmm))
     return sorted((node for node in found if not is_linear_layer(node)), key=lambda node: packet(node) is aten.mm)
 
 
-def value_products(anchor: Anchor) -> list[fx.Node]:
-    return [node for node in _search(anchor.probs, _users, _passable) if not is_linear_layer(node)]
+def pv_candidates(softmax: SoftmaxMatch) -> list[fx.Node]:
+    return [node for node in _search(softmax.probs, _users, _passable) if not is_linear_layer(node)]
 
 
-def obstacle(anchor: Anchor) -> fx.Node | None:
+def obstacle(softmax: SoftmaxMatch) -> fx.Node | None:
     """An operation of no known kind that keeps the scores' shape, and parts a softmax from the products around it."""
 
     def crossed(node: fx.Node) -> bool:
@@ -161,13 +161,13 @@ def obstacle(anchor: Anchor) -> fx.Node | None:
         found = _search(start, neighbours, through) if is_product(start) or through(start) else ()
         return next((node for node in found if is_batched(node) and not is_linear_layer(node)), None)
 
-    scores = nearest(anchor.logits, _inputs, crossed)
+    qk = nearest(softmax.logits, _inputs, crossed)
     # Weights that go on into another softmax are a bias of that one.
-    mixed = nearest(anchor.probs, _users, lambda node: node is anchor.probs or (crossed(node) and not _weighs(node)))
-    if scores is None or mixed is None or shape(anchor.logits)[anchor.dim] not in shape(scores)[1:]:
+    pv = nearest(softmax.probs, _users, lambda node: node is softmax.probs or (crossed(node) and not _weighs(node)))
+    if qk is None or pv is None or shape(softmax.logits)[softmax.dim] not in shape(qk)[1:]:
         return None
-    ends = {scores, anchor.probs, mixed, *anchor.inner}
-    path = (between(scores, anchor.logits) | between(anchor.probs, mixed)) - ends
+    ends = {qk, softmax.probs, pv, *softmax.inner}
+    path = (between(qk, softmax.logits) | between(softmax.probs, pv)) - ends
     return next((node for node in in_order(path) if not _passable(node)), None)
 
 
@@ -175,9 +175,9 @@ def _weighs(node: fx.Node) -> bool:
     return packet(node) in (aten._softmax, aten._safe_softmax, aten._log_softmax)
 
 
-def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
+def head_mixing_layer(softmax: SoftmaxMatch) -> fx.Node | None:
     """A linear layer between a softmax and the products around it, as in talking heads."""
-    keys = shape(anchor.logits)[anchor.dim]
+    keys = shape(softmax.logits)[softmax.dim]
 
     def beyond(start: fx.Node, neighbours: Neighbours, fits: Callable[[fx.Node], bool]) -> tuple[bool, fx.Node | None]:
         near = list(_search(start, neighbours, _passable))
@@ -188,8 +188,8 @@ def mixed_by_layer(anchor: Anchor) -> fx.Node | None:
                 return True, layer
         return False, None
 
-    before = beyond(anchor.logits, _inputs, lambda node: is_batched(node) and shape(node)[-1] == keys)
-    after = beyond(anchor.probs, _users, lambda node: packet(node) is aten.bmm and shape(first(node))[-1] == keys)
+    before = beyond(softmax.logits, _inputs, lambda node: is_batched(node) and shape(node)[-1] == keys)
+    after = beyond(softmax.probs, _users, lambda node: packet(node) is aten.bmm and shape(first(node))[-1] == keys)
     return (before[1] or after[1]) if before[0] and after[0] else None
 
 
@@ -250,19 +250,19 @@ def _returns(node: fx.Node) -> bool:
     return copies and any(map(_returns, node.users))
 
 
-def leaves_graph(anchor: Anchor, scores: fx.Node) -> bool:
+def leaves_graph(softmax: SoftmaxMatch, qk: fx.Node) -> bool:
     """Whether the weights are an output of the graph. A classifier's `einsum` has one matrix for the whole batch."""
-    sizes = shape(anchor.logits)
-    is_classifier = len(sizes) == 3 and shape(scores)[0] == 1 != sizes[0]
-    return anchor.dim == len(sizes) - 1 and not is_classifier and any(map(_returns, anchor.probs.users))
+    sizes = shape(softmax.logits)
+    is_classifier = len(sizes) == 3 and shape(qk)[0] == 1 != sizes[0]
+    return softmax.dim == len(sizes) - 1 and not is_classifier and any(map(_returns, softmax.probs.users))
 
 
-def enters_graph(anchor: Anchor, mixed: fx.Node) -> bool:
+def enters_graph(softmax: SoftmaxMatch, pv: fx.Node) -> bool:
     """Whether the scores are an input of the graph, but for pointwise operations, with several rows for each head."""
-    sizes = shape(anchor.logits)
-    if len(sizes) < 3 or sizes[-2] == 1 or anchor.dim != len(sizes) - 1 or 1 in shape(mixed)[1:]:
+    sizes = shape(softmax.logits)
+    if len(sizes) < 3 or sizes[-2] == 1 or softmax.dim != len(sizes) - 1 or 1 in shape(pv)[1:]:
         return False
-    nodes = list(_reach(anchor.logits, _inputs, _passable))
+    nodes = list(_reach(softmax.logits, _inputs, _passable))
     inputs = (node for node in nodes if origin(node).op == "placeholder" and is_tensor(node))
     return any(shape(node) == sizes and not is_stored(node) for node in inputs) and not any(map(is_product, nodes))
 

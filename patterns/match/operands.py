@@ -11,17 +11,26 @@ from torch import fx
 
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.arithmetic import NARROW
-from inductor_ext.patterns.match.slices import Share, find_share
+from inductor_ext.patterns.match.slices import OperandSlice, find_slice
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, Indexer
-from inductor_ext.patterns.trace.graph import Shadow, first, is_kept_whole, is_tensor, origin, packet, shape, value
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    first,
+    is_tensor,
+    must_materialize,
+    origin,
+    packet,
+    shape,
+    value,
+)
 from inductor_ext.patterns.trace.symints import expression_of, surely
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Source:
+class OperandSource:
     """The kernel reads `node`, cast to `dtype`, through `view`. That stands for the operand divided by `scale`."""
 
     node: fx.Node
@@ -29,7 +38,7 @@ class Source:
     view: View
     scale: float = 1.0
     passed: tuple[fx.Node, ...] = ()  # the operations that the kernel makes needless
-    share: Share | None = None  # if `node` is cut out of a larger tensor
+    operand_slice: OperandSlice | None = None  # if `node` is cut out of a larger tensor
 
 
 def _constant_factor(node: fx.Node) -> float | None:
@@ -54,7 +63,7 @@ def _is_cast(node: fx.Node, dtype: torch.dtype) -> bool:
     return value(node).dtype in (dtype, torch.float32) and value(first(node)).dtype in (*NARROW, torch.float32)
 
 
-def _unit_stride(source: Source) -> bool:
+def _unit_stride(source: OperandSource) -> bool:
     """Whether the last axis is contiguous, as fast loads need."""
     steps = source.view.steps[-1]
     return not steps or (steps[0][1] == 1 and surely(value(source.node).stride[steps[0][0]] == 1))
@@ -68,15 +77,15 @@ def find_source(
     dtype: torch.dtype,
     stops: set[fx.Node],
     fold_scale: bool,
-    shadow: Shadow | None = None,
-) -> Source | None:
+    aten_graph: AtenGraph | None = None,
+) -> OperandSource | None:
     """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys.
 
     With a `shadow` to add it to, that may be a share of a tensor.
     """
     narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
-    found: list[Source] = []
-    partly_read: list[tuple[Source, Index]] = []
+    found: list[OperandSource] = []
+    partly_read: list[tuple[OperandSource, Index]] = []
     passed: list[fx.Node] = []
     scale = 1.0
     while True:
@@ -84,12 +93,12 @@ def find_source(
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
         # Kernels broadcast over batch axes only. Behind an `expand` of the length or the width, elements are missing.
         if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
-            source = Source(node, dtype, view, scale, tuple(passed))
+            source = OperandSource(node, dtype, view, scale, tuple(passed))
             if views.covers(view, shape(node), indexer.zeros):
                 found.append(source)
             else:
                 partly_read.append((source, position))
-        if node in stops or is_kept_whole(node):
+        if node in stops or must_materialize(node):
             break
         if views.keeps_all(node) and (moved := views.pull(node, position, indexer)) is not None:
             position = moved
@@ -100,18 +109,26 @@ def find_source(
         passed.append(node)
         node = first(node)
     for source, position in reversed(partly_read) if not found else ():
-        if shadow is not None and (share := find_share(shadow, source.node, position, axes, indexer)) is not None:
-            return replace(source, node=share.node, view=share.view, share=share)
+        if (
+            aten_graph is not None
+            and (operand_slice := find_slice(aten_graph, source.node, position, axes, indexer)) is not None
+        ):
+            return replace(source, node=operand_slice.node, view=operand_slice.view, operand_slice=operand_slice)
     # A copy that the model makes to get a contiguous last axis is worth keeping.
     fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
     return (fast or found)[-1] if found else None
 
 
 def find_result(
-    shadow: Shadow, node: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer, dtype: torch.dtype
-) -> Source | None:
+    aten_graph: AtenGraph,
+    node: fx.Node,
+    position: Index,
+    axes: tuple[sympy.Symbol, ...],
+    indexer: Indexer,
+    dtype: torch.dtype,
+) -> OperandSource | None:
     """The last rearrangement of the product that the kernel can write directly, which saves a copy."""
-    found: list[Source] = []
+    found: list[OperandSource] = []
     passed: list[fx.Node] = []
     call = origin(node)
     while True:
@@ -119,11 +136,11 @@ def find_result(
         # A view made inside a later call is of no use: that call has work of its own to do.
         replaceable = origin(node) is call or value(node).visible is origin(node)
         if view and replaceable and value(node).dtype == dtype and views.covers(view, shape(node), indexer.zeros):
-            found.append(Source(node, dtype, view, passed=tuple(passed)))
+            found.append(OperandSource(node, dtype, view, passed=tuple(passed)))
         user = next(iter(node.users), None)
         if len(node.users) != 1 or user is None or not is_tensor(user):
             break
-        if user.meta.get("in_place") or (value(node).visible is not None and shadow.overwriter(node) is not None):
+        if user.meta.get("in_place") or (value(node).visible is not None and aten_graph.overwriter(node) is not None):
             break  # a write must reach both this tensor and its views
         if (target := views.push(user, position, indexer)) is not None:
             position = target

@@ -13,7 +13,7 @@ from inductor_ext.ir import reference
 from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, value_type
 from inductor_ext.ir.index import KEY
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.arithmetic import NARROW, absorb, call, convert, number
+from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, round_if_masked
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import (
     ROW_MAX,
@@ -24,12 +24,12 @@ from inductor_ext.patterns.match.facts import (
     without_inner_mask,
     without_row_max,
 )
-from inductor_ext.patterns.match.inline import Load, Sides
+from inductor_ext.patterns.match.inline import Inliner, Load
 from inductor_ext.patterns.match.matmuls import describe_call, factors, is_bypassed
-from inductor_ext.patterns.match.softmax import Anchor
+from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.axes import ZERO, Index, Space, broadcast, product, same_size, symbols
-from inductor_ext.patterns.trace.graph import Shadow, arg, first, opaque, packet, rank, shape, value
+from inductor_ext.patterns.trace.axes import ZERO, Index, IterationSpace, broadcast, product, same_size, symbols
+from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, opaque, packet, rank, shape, value
 
 aten = torch.ops.aten
 
@@ -40,21 +40,21 @@ _MAX_DEPTH = 150  # each operation takes about five of Python's 1000 frames
 class Chain:
     """One softmax with its two products."""
 
-    shadow: Shadow
-    anchor: Anchor
-    scores: fx.Node  # queries @ keys
-    mixed: fx.Node  # weights @ values
+    aten_graph: AtenGraph
+    softmax: SoftmaxMatch
+    qk: fx.Node  # queries @ keys
+    pv: fx.Node  # weights @ values
     score_path: frozenset[fx.Node]
     weight_path: frozenset[fx.Node]  # from the softmax up to `mixed`, which is not in it
     others: frozenset[fx.Node]  # the weights of other softmaxes that are added to these
 
     @property
     def weights_first(self) -> bool:
-        return factors(self.mixed)[0] in self.weight_path
+        return factors(self.pv)[0] in self.weight_path
 
     @property
     def weights(self) -> fx.Node:
-        return factors(self.mixed)[0 if self.weights_first else 1]
+        return factors(self.pv)[0 if self.weights_first else 1]
 
 
 def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.Expr, plain: bool = True) -> Index:
@@ -72,21 +72,21 @@ def no_rule(node: fx.Node, is_before: bool) -> Decline:
     return Decline(f"{what} has no rule", node, advice)
 
 
-class Walk:
-    def __init__(self, chain: Chain, space: Space, stops: set[fx.Node]) -> None:
-        self.chain, self.space, self.sides = chain, space, Sides(space, stops)
-        self.absorbing: set[fx.Node] = set()
+class ScoreBuilder:
+    def __init__(self, chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> None:
+        self.chain, self.space, self.inliner = chain, space, Inliner(space, stops)
+        self.rounded_if_masked: set[fx.Node] = set()
         self.dropout: fx.Node | None = None
-        self.score: Expr = SCORE
+        self.score_mod: Expr = SCORE
         self.sink: Expr | None = None
         self.logits_at: Index | None = None
-        self.scores_at: Index | None = None
+        self.qk_at: Index | None = None
         self._key_at: sympy.Expr = ZERO  # the key's position along the softmax's dimension
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
         self._depth = 0
         self._indexers = {True: space.indexer(rows=True), False: space.indexer()}
-        self.weight = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
-        if not is_linear(self.weight):
+        self.prob_mod = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
+        if not is_linear(self.prob_mod):
             advice = "after the softmax, only multiply by a factor or fill with zeros"
             raise Decline(
                 "the weights are changed in a way that is not linear after the softmax", chain.weights, advice
@@ -94,25 +94,25 @@ class Walk:
 
     def used_slots(self) -> list[int]:
         """The loads that are left in the final expressions, in order of appearance."""
-        expressions = (self.score, self.weight, self.sink or SCORE)
+        expressions = (self.score_mod, self.prob_mod, self.sink or SCORE)
         return list(dict.fromkeys(node.value for expr in expressions for node in expr.walk() if node.op == "load"))
 
     def used_loads(self) -> list[Load]:
-        return [self.sides.loads[slot] for slot in self.used_slots()]
+        return [self.inliner.loads[slot] for slot in self.used_slots()]
 
     def only_compared(self) -> set[fx.Node]:
         """The tensors that reach the result through booleans and integers alone. Eager gives them no gradient."""
-        queue = [self.score, self.weight, self.sink or SCORE]
+        queue = [self.score_mod, self.prob_mod, self.sink or SCORE]
         seen = set(queue)
         for node in queue:
             queue.extend(fresh := {arg for arg in node.args if arg.dtype == FLOAT} - seen)
             seen |= fresh
-        moving = {self.sides.loads[node.value].node for node in seen if node.op == "load"}
+        moving = {self.inliner.loads[node.value].node for node in seen if node.op == "load"}
         return {load.node for load in self.used_loads()} - moving
 
     def _at(self, node: fx.Node, position: Index) -> Expr:
         if node not in self.chain.score_path and node not in self.chain.weight_path:
-            return const(0.0) if node in self.chain.others else self.sides.at(node, position)
+            return const(0.0) if node in self.chain.others else self.inliner.at(node, position)
         if (node, position) not in self._known:
             if value(node).dtype == torch.float64:
                 raise Decline("it runs in float64", node, "use float32 or a 16-bit type")
@@ -125,9 +125,9 @@ class Walk:
         return self._known[node, position]
 
     def _on_path(self, node: fx.Node, position: Index) -> Expr:
-        if node is self.chain.anchor.probs:
+        if node is self.chain.softmax.probs:
             return self._softmax(position)
-        if node is self.chain.scores:
+        if node is self.chain.qk:
             return self._product(node, position)
         if (source := views.pull(node, position, self._indexers[node in self.chain.weight_path])) is not None:
             return self._at(first(node), source)
@@ -146,7 +146,7 @@ class Walk:
                 return inner
             raise Decline("the gradient is cut off in mid-attention", node, "detach the operands or the output instead")
         if kind in (aten.tril, aten.triu):
-            return self.sides.triangle(node, position, self._at(first(node), position))
+            return self.inliner.triangle(node, position, self._at(first(node), position))
         if pointwise.is_pointwise(node):
             result = pointwise.evaluate(node, lambda each: self._at(each, broadcast(position, shape(each))))
             if result is not None:
@@ -167,41 +167,41 @@ class Walk:
         adds = kind in (aten.add, aten.sub, aten.rsub, aten.addcmul, aten.baddbmm, aten.addmm)
         overflows = kind in (aten.mul, aten.div) and dtype == torch.float16
         if node in self.chain.score_path and (adds or overflows or kind is aten._to_copy) and is_biased(result):
-            self.absorbing.add(node)
-            return absorb(result, dtype) if dtype in NARROW and result.varies else result
+            self.rounded_if_masked.add(node)
+            return round_if_masked(result, dtype) if dtype in NARROW and result.varies else result
         return result
 
     def _softmax(self, position: Index) -> Expr:
-        anchor = self.chain.anchor
+        softmax = self.chain.softmax
         if self.logits_at is not None:
-            raise Decline("the weights are combined with a rearranged copy of themselves", anchor.probs)
-        along, across = position[anchor.dim], position[: anchor.dim] + position[anchor.dim + 1 :]
-        offset, columns = along - self.space.position[2], shape(anchor.logits)[anchor.dim]
+            raise Decline("the weights are combined with a rearranged copy of themselves", softmax.probs)
+        along, across = position[softmax.dim], position[: softmax.dim] + position[softmax.dim + 1 :]
+        offset, columns = along - self.space.position[2], shape(softmax.logits)[softmax.dim]
         spare = 0 if same_size(columns, self.space.keys, self.space.zeros) else sympy.expand(columns - self.space.keys)
         if KEY in symbols(across) or offset not in (0, 1):
             advice = "attention normalises along the axis that the product with the values sums over"
             raise Decline(
-                "the softmax runs over another axis than the keys, or its weights are rearranged", anchor.probs, advice
+                "the softmax runs over another axis than the keys, or its weights are rearranged", softmax.probs, advice
             )
         if spare not in (0, 1) or offset > spare:
-            raise Decline("the softmax has more columns than the keys and one sink", anchor.probs)
+            raise Decline("the softmax has more columns than the keys and one sink", softmax.probs)
         self.logits_at, self._key_at = position, along
-        self.score = without_inner_mask(without_row_max(self._at(anchor.logits, position), anchor.logits))
+        self.score_mod = without_inner_mask(without_row_max(self._at(softmax.logits, position), softmax.logits))
         if spare == 1:
             self._known.clear()  # the row maximum is walked again, at the sink
             self._key_at = ZERO if offset == 1 else self.space.keys
-            sink = self._at(anchor.logits, (*across[: anchor.dim], self._key_at, *across[anchor.dim :]))
-            self.sink = without_row_max(sink, anchor.logits)
+            sink = self._at(softmax.logits, (*across[: softmax.dim], self._key_at, *across[softmax.dim :]))
+            self.sink = without_row_max(sink, softmax.logits)
             if self.sink.varies:
-                raise Decline("a column of the scores is dropped after the softmax", anchor.probs)
+                raise Decline("a column of the scores is dropped after the softmax", softmax.probs)
         return PROB
 
     def _product(self, node: fx.Node, position: Index) -> Expr:
-        if self.scores_at not in (None, position):
-            if self.scores_at and KEY not in symbols(position) and self.space.keys != 1:
+        if self.qk_at not in (None, position):
+            if self.qk_at and KEY not in symbols(position) and self.space.keys != 1:
                 return SCORE  # the supposed sink, which is declined for it
             raise Decline("the scores are combined with a rearranged copy of themselves", node)
-        self.scores_at = position
+        self.qk_at = position
         if packet(node) not in (aten.baddbmm, aten.addmm):
             return SCORE
         alpha, beta = (pointwise.expression(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
@@ -216,7 +216,7 @@ class Walk:
         inner = self._at(first(node), position)
         if node in self.chain.score_path:
             raise Decline("dropout comes before the softmax", node, "drop the weights after it")
-        if self.dropout is not None or own != whole or is_bypassed(node, self.chain.anchor.probs, self.chain.weights):
+        if self.dropout is not None or own != whole or is_bypassed(node, self.chain.softmax.probs, self.chain.weights):
             reason = "dropout is applied more than once or to part of the weights, or its mask is shared"
             raise Decline(reason, node, "drop the weights once, right before their product with the values")
         self.dropout = node
@@ -242,7 +242,7 @@ class Walk:
         dims = [dims] if isinstance(dims, int) else dims
         while packet(source) is aten.detach:
             source = first(source)  # a shift of the whole row has no gradient anyway
-        if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.anchor.logits)[self.chain.anchor.dim]:
+        if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.softmax.logits)[self.chain.softmax.dim]:
             raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node)
         dim = dims[0] % rank(source)
         after = position[dim + 1 :] if arg(node, 2, "keepdim", False) else position[dim:]

@@ -15,23 +15,23 @@ from torch import fx
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import ONE, Index, Indexer, product, ratio
-from inductor_ext.patterns.trace.graph import Shadow, origin, shape, time, value
+from inductor_ext.patterns.trace.graph import AtenGraph, origin, shape, time, value
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Share:
+class OperandSlice:
     node: fx.Node
     view: View
     whole: fx.Node
     # From `node` to a stand-in for `whole`, for the original operations. They drop what the other shares give.
-    spread: tuple[fx.Node, ...]
+    stand_in: tuple[fx.Node, ...]
 
 
-def find_share(
-    shadow: Shadow, whole: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer
-) -> Share | None:
+def find_slice(
+    aten_graph: AtenGraph, whole: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer
+) -> OperandSlice | None:
     """Cuts one dimension into `[outer, count, inner]`, such that the site reads one entry of the middle."""
     sizes, indexer = shape(whole), replace(indexer, splittable=frozenset())
     view = views.strided(position, axes, indexer)
@@ -45,12 +45,12 @@ def find_share(
         at = indexer.reshape(position, sizes, (*sizes[:dim], outer, count, inner, *sizes[dim + 1 :]))
         rest = views.strided((*at[: dim + 1], *at[dim + 2 :]), axes, indexer)
         if at[dim + 1].is_Integer and rest and views.covers(rest, (*sizes[:dim], outer, inner, *sizes[dim + 1 :])):
-            node, *spread = _cut(shadow, whole, dim, int(count), int(inner), int(at[dim + 1]))
-            return Share(node, rest, whole, tuple(spread))
+            node, *stand_in = _cut(aten_graph, whole, dim, int(count), int(inner), int(at[dim + 1]))
+            return OperandSlice(node, rest, whole, tuple(stand_in))
     return None
 
 
-def _cut(shadow: Shadow, whole: fx.Node, dim: int, count: int, inner: int, which: int) -> list[fx.Node]:
+def _cut(aten_graph: AtenGraph, whole: fx.Node, dim: int, count: int, inner: int, which: int) -> list[fx.Node]:
     known, nodes = replace(value(whole), visible=None), [whole]
 
     def add(target: Any, args: Any, sizes: list[Any], strides: list[Any]) -> None:
@@ -59,7 +59,7 @@ def _cut(shadow: Shadow, whole: fx.Node, dim: int, count: int, inner: int, which
             shape=(*known.shape[:dim], *sizes, *known.shape[dim + 1 :]),
             stride=(*known.stride[:dim], *strides, *known.stride[dim + 1 :]),
         )
-        nodes.append(shadow.add(target, (nodes[-1], *(args or [list(part.shape)])), {}, origin(whole), part))
+        nodes.append(aten_graph.add(target, (nodes[-1], *(args or [list(part.shape)])), {}, origin(whole), part))
         nodes[-1].meta["time"] = time(whole) + len(nodes) / 10
 
     size, step = known.shape[dim], known.stride[dim]

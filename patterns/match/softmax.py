@@ -15,7 +15,7 @@ from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.normalize.division import divide_before_products, keeps_fractions
 from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
 from inductor_ext.patterns.trace.graph import (
-    Shadow,
+    AtenGraph,
     arg,
     first,
     is_tensor,
@@ -35,7 +35,7 @@ SOFTMAXES = PatternMatcherPass(pass_name="inductor_ext_softmaxes")
 
 
 @dataclass(frozen=True)
-class Anchor:
+class SoftmaxMatch:
     """`probs` is the softmax of `logits` along `dim`, by way of the `inner` nodes."""
 
     probs: fx.Node
@@ -64,7 +64,7 @@ class Anchor:
         return tuple(found) if any(node.users for node in found) else ()
 
 
-Rule = Callable[[fx.Node], "Anchor | None"]
+Rule = Callable[[fx.Node], "SoftmaxMatch | None"]
 # Rules look through these, and `_spoils` then says whether one changes anything.
 _COPIES = (aten._to_copy, aten.detach)
 
@@ -80,18 +80,18 @@ def _spoils(node: fx.Node) -> Decline | None:
     return None
 
 
-def _checked(anchor: Anchor) -> Anchor:
-    problem = anchor.problem or next(filter(None, map(_spoils, anchor.inner)), None)
-    if problem is None and shape(anchor.probs) != shape(anchor.logits):
-        problem = Decline("the row sums are broadcast beyond the scores", anchor.probs, "expand the queries instead")
-    return replace(anchor, problem=problem)
+def _checked(softmax: SoftmaxMatch) -> SoftmaxMatch:
+    problem = softmax.problem or next(filter(None, map(_spoils, softmax.inner)), None)
+    if problem is None and shape(softmax.probs) != shape(softmax.logits):
+        problem = Decline("the row sums are broadcast beyond the scores", softmax.probs, "expand the queries instead")
+    return replace(softmax, problem=problem)
 
 
 def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         def note(match: Match, *args: Any, **kwargs: Any) -> None:
             node = match.output_node()
-            node.meta["anchor"] = (anchor := rule(node)) and _checked(anchor)
+            node.meta["anchor"] = (softmax := rule(node)) and _checked(softmax)
 
         register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=SOFTMAXES)(note)  # type: ignore[arg-type]
         return rule
@@ -105,9 +105,11 @@ def _dim(node: fx.Node, dims: Any) -> int | None:
 
 
 @_pattern(aten._softmax.default, aten._safe_softmax.default)
-def softmax(node: fx.Node) -> Anchor | None:
+def aten_softmax(node: fx.Node) -> SoftmaxMatch | None:
     dim = _dim(node, node.args[1])
-    return None if dim is None else Anchor(node, first(node), dim, zero_dead_rows=packet(node) is aten._safe_softmax)
+    return (
+        None if dim is None else SoftmaxMatch(node, first(node), dim, zero_dead_rows=packet(node) is aten._safe_softmax)
+    )
 
 
 def _behind(node: fx.Node, passed: list[fx.Node], *kinds: Any) -> fx.Node:
@@ -131,7 +133,7 @@ def _row_reduction(node: Any, kind: Any, passed: list[fx.Node]) -> tuple[fx.Node
     return (source, dim) if fits else None
 
 
-def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
+def _normalised(powers: fx.Node, user: fx.Node) -> SoftmaxMatch | None:
     """`user` as `powers / powers.sum()` or `powers * (1 / powers.sum())`."""
     passed = [powers]
     if packet(user) not in (aten.div, aten.mul) or user.kwargs.get("rounding_mode"):
@@ -146,7 +148,7 @@ def _normalised(powers: fx.Node, user: fx.Node) -> Anchor | None:
         passed.append(total)
         total = first(total)
     found = _row_reduction(total, aten.sum, passed)
-    return Anchor(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
+    return SoftmaxMatch(user, first(powers), found[1], tuple(passed)) if found and found[0] is powers else None
 
 
 def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
@@ -169,26 +171,26 @@ def _is_summed(node: fx.Node, steps: int = 2) -> bool:
 
 
 @_pattern(aten.exp.default)
-def exponential(node: fx.Node) -> Anchor | None:
+def exponential(node: fx.Node) -> SoftmaxMatch | None:
     """`e / e.sum()`, `exp(log_softmax(x))` and `exp(x - logsumexp(x))`."""
     passed: list[fx.Node] = []
     source = _behind(first(node), passed, *_COPIES)
     if packet(source) is aten._log_softmax and (dim := _dim(source, source.args[1])) is not None:
-        return Anchor(node, first(source), dim, (*passed, source))
+        return SoftmaxMatch(node, first(source), dim, (*passed, source))
     if packet(source) is aten.sub and source.kwargs.get("alpha", 1) == 1:
         found = _log_sum(source.args[1], passed)
         if found and found[0] is source.args[0]:
-            return Anchor(node, *found, (*passed, source))
+            return SoftmaxMatch(node, *found, (*passed, source))
     for user in node.users:
-        if anchor := _normalised(node, user):
-            return anchor
+        if softmax := _normalised(node, user):
+            return softmax
     if _is_summed(node):
         reason = "the exponentials are not divided by exactly their row sum"
-        return Anchor(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
+        return SoftmaxMatch(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
     return None
 
 
-def _hidden(node: fx.Node) -> Anchor | None:
+def _hidden(node: fx.Node) -> SoftmaxMatch | None:
     """The result of a call that has the softmax inside, so that the site is declined and not overlooked."""
     if not (is_tensor(node) and rank(node) > 2 and node.all_input_nodes):
         return None
@@ -198,12 +200,14 @@ def _hidden(node: fx.Node) -> Anchor | None:
         return None
     reason = "its softmax is inside an `autograd.Function` or a checkpoint, and its products are outside"
     problem = Decline(reason, node, "use torch's own softmax, and checkpoint the whole attention")
-    return Anchor(node, logits[0], rank(node) - 1, problem=problem)
+    return SoftmaxMatch(node, logits[0], rank(node) - 1, problem=problem)
 
 
-def find_anchors(shadow: Shadow) -> list[Anchor]:
-    merge_repeated_exponentials(shadow)
-    divide_before_products(shadow)
-    SOFTMAXES.apply(shadow.module)
-    found = (_hidden(node) if node.target is opaque else node.meta.get("anchor") for node in shadow.module.graph.nodes)
-    return sorted(filter(None, found), key=lambda anchor: time(anchor.probs))
+def find_softmaxes(aten_graph: AtenGraph) -> list[SoftmaxMatch]:
+    merge_repeated_exponentials(aten_graph)
+    divide_before_products(aten_graph)
+    SOFTMAXES.apply(aten_graph.module)
+    found = (
+        _hidden(node) if node.target is opaque else node.meta.get("anchor") for node in aten_graph.module.graph.nodes
+    )
+    return sorted(filter(None, found), key=lambda softmax: time(softmax.probs))

@@ -14,9 +14,19 @@ from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import has_one_term
 from inductor_ext.patterns.match.matmuls import factors
-from inductor_ext.patterns.match.operands import Source, find_result, find_source
-from inductor_ext.patterns.match.score import Chain, Walk, as_operand
-from inductor_ext.patterns.trace.axes import MAX_BATCH_AXES, ONE, WIDTH, ZERO, Index, Space, Split, ratio, symbols
+from inductor_ext.patterns.match.operands import OperandSource, find_result, find_source
+from inductor_ext.patterns.match.score import Chain, ScoreBuilder, as_operand
+from inductor_ext.patterns.trace.axes import (
+    HEAD_DIM,
+    MAX_BATCH_AXES,
+    ONE,
+    ZERO,
+    Index,
+    IterationSpace,
+    SplitAxis,
+    ratio,
+    symbols,
+)
 from inductor_ext.patterns.trace.graph import name, packet, shape, value
 from inductor_ext.patterns.trace.symints import fixed, guarded_zeros, size_of
 
@@ -27,70 +37,70 @@ _RESHUFFLED_ADVICE = "rearrange the queries and keys before their product, or ad
 
 
 @dataclass(frozen=True)
-class Match:
-    walk: Walk
-    query: Source
-    key: Source
-    value: Source
-    result: Source
+class Solution:
+    builder: ScoreBuilder
+    query: OperandSource
+    key: OperandSource
+    value: OperandSource
+    result: OperandSource
 
 
 class _Retry(Exception):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: IterationSpace) -> None:
         self.space = space
 
 
-def match(chain: Chain, stops: set[fx.Node]) -> Match:
+def solve(chain: Chain, stops: set[fx.Node]) -> Solution:
     """`stops` are nodes that must be read as they are."""
-    for product in (chain.scores, chain.mixed):
+    for product in (chain.qk, chain.pv):
         if value(product).dtype not in (*NARROW, torch.float32):
             raise Decline(f"it runs in {type_name(value(product).dtype)}", product, "use float32 or a 16-bit type")
-    if packet(chain.mixed) not in (aten.bmm, aten.mm):
-        reason = f"the product with the values is `{name(chain.mixed)}`, which can also scale and add"
-        raise Decline(reason, chain.mixed, "use `@`, and scale or add after it")
+    if packet(chain.pv) not in (aten.bmm, aten.mm):
+        reason = f"the product with the values is `{name(chain.pv)}`, which can also scale and add"
+        raise Decline(reason, chain.pv, "use `@`, and scale or add after it")
     # Kernels are built per head size, so it cannot stay dynamic.
-    left, right = factors(chain.scores)
-    for node, dim in ((left, -1), (right, -2), (chain.mixed, -1 if chain.weights_first else -2)):
+    left, right = factors(chain.qk)
+    for node, dim in ((left, -1), (right, -2), (chain.pv, -1 if chain.weights_first else -2)):
         fixed(value(node).shape[dim], "head size")
     *batch, rows, keys = shape(chain.weights)
     rows, keys = (rows, keys) if chain.weights_first else (keys, rows)
     row_sizes, query = ((), None) if rows == 1 else ((rows,), 0)
-    space = Space(tuple(size for size in batch if size != 1), row_sizes, query, keys, guarded_zeros())
+    space = IterationSpace(tuple(size for size in batch if size != 1), row_sizes, query, keys, guarded_zeros())
     if 0 in (*batch, rows, keys):
-        raise Decline("it has no elements", chain.mixed)
+        raise Decline("it has no elements", chain.pv)
     stops = set(stops)
     while True:
         try:
             found = _attempt(chain, space, stops)
-        except Split as split:
+        except SplitAxis as split:
             space = space.split(split.axis, split.inner)
             space = _likeliest_query(space) if split.axis == QUERY else space
         except _Retry as retry:
             space = retry.space
         else:
             # Beside other terms a soft mask rules out no tile, so it is better read than computed.
-            unhelpful = set() if has_one_term(found.walk.score) else found.walk.sides.soft_masks
+            unhelpful = set() if has_one_term(found.builder.score_mod) else found.builder.inliner.soft_masks
             if not (conflicts := (_conflicts(found) | unhelpful) - stops):
                 return found
             stops |= conflicts
 
 
-def _likeliest_query(space: Space, barred: frozenset[sympy.Symbol] = frozenset()) -> Space:
+def _likeliest_query(space: IterationSpace, barred: frozenset[sympy.Symbol] = frozenset()) -> IterationSpace:
     """When rows hold heads as well as queries: a dynamic axis, or else the longest."""
     free = [at for at, axis in enumerate(space.row_axes) if axis not in barred]
     best = max(reversed(free), key=lambda at: space.rows[at] if space.rows[at].is_Integer else sympy.oo, default=None)
     return replace(space, query=best)
 
 
-def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
-    walk = Walk(chain, space, stops)
-    if walk.scores_at is None or not walk.score.varies:
-        raise Decline("the softmax does not depend on the product of queries and keys", chain.anchor.probs)
-    batch, row, column, keys_last = _roles(chain, space, walk.scores_at)
-    narrow = chain.anchor.operand_dtype or value(chain.mixed).dtype
-    left, right = factors(chain.scores)
-    width = shape(left)[-1]
-    inner = WIDTH if width != 1 else ZERO
+def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Solution:
+    builder = ScoreBuilder(chain, space, stops)
+    if builder.qk_at is None or not builder.score_mod.varies:
+        raise Decline("the softmax does not depend on the product of queries and keys", chain.softmax.probs)
+    batch, row, column, keys_last = _roles(chain, space, builder.qk_at)
+    narrow = chain.softmax.operand_dtype or value(chain.pv).dtype
+    left, right = factors(chain.qk)
+    head_dim = shape(left)[-1]
+    inner = HEAD_DIM if head_dim != 1 else ZERO
     positions = {
         "query": (left, as_operand(left, batch, row, inner))
         if keys_last
@@ -100,66 +110,68 @@ def _attempt(chain: Chain, space: Space, stops: set[fx.Node]) -> Match:
         else (left, as_operand(left, batch, column, inner)),
     }
 
-    def pair(dtype: torch.dtype) -> list[Source | None]:
+    def pair(dtype: torch.dtype) -> list[OperandSource | None]:
         lengths = {"query": QUERY, "key": KEY}
-        indexer, shadow = space.indexer(width), chain.shadow if chain.others else None
+        indexer, aten_graph = space.indexer(head_dim), chain.aten_graph if chain.others else None
         return [
-            find_source(*positions[role], (*space.outer, lengths[role], WIDTH), indexer, dtype, stops, True, shadow)
+            find_source(
+                *positions[role], (*space.outer, lengths[role], HEAD_DIM), indexer, dtype, stops, True, aten_graph
+            )
             for role in lengths
         ]
 
     # 16-bit operands that are widened for their product need not be: the kernel accumulates in float32.
-    query, key = pair(narrow) if value(chain.scores).dtype == torch.float32 else (None, None)
+    query, key = pair(narrow) if value(chain.qk).dtype == torch.float32 else (None, None)
     if query is None or key is None:
-        query, key = pair(value(chain.scores).dtype)
-    values = factors(chain.mixed)[1 if chain.weights_first else 0]
-    width = size_of(value(chain.mixed).shape[-1 if chain.weights_first else -2])
-    inner, indexer, (batch, row, column) = WIDTH if width != 1 else ZERO, space.indexer(width), space.position
+        query, key = pair(value(chain.qk).dtype)
+    values = factors(chain.pv)[1 if chain.weights_first else 0]
+    head_dim = size_of(value(chain.pv).shape[-1 if chain.weights_first else -2])
+    inner, indexer, (batch, row, column) = HEAD_DIM if head_dim != 1 else ZERO, space.indexer(head_dim), space.position
     at = as_operand(values, batch, column, inner, chain.weights_first)
-    source = find_source(values, at, (*space.outer, KEY, WIDTH), indexer, narrow, stops, False)
-    at = as_operand(chain.mixed, batch, row, inner, chain.weights_first)
-    result = find_result(chain.shadow, chain.mixed, at, (*space.outer, QUERY, WIDTH), indexer, narrow)
+    source = find_source(values, at, (*space.outer, KEY, HEAD_DIM), indexer, narrow, stops, False)
+    at = as_operand(chain.pv, batch, row, inner, chain.weights_first)
+    result = find_result(chain.aten_graph, chain.pv, at, (*space.outer, QUERY, HEAD_DIM), indexer, narrow)
     if query is None or key is None or source is None or result is None:
-        raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
-    return Match(walk, query, key, source, result)
+        raise Decline(_RESHUFFLED, chain.softmax.logits, _RESHUFFLED_ADVICE)
+    return Solution(builder, query, key, source, result)
 
 
-def _roles(chain: Chain, space: Space, position: Index) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr, bool]:
+def _roles(chain: Chain, space: IterationSpace, position: Index) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr, bool]:
     """The batch, query and key positions in the product of queries and keys, and whether its columns are the keys.
 
     The last two may hold batch axes too: `einsum` folds in those that only one factor has.
     """
     batch, row, column = (ZERO, *position)[-3:]
-    keys_last = KEY in column.free_symbols if space.keys != 1 else shape(chain.scores)[-1] == ONE
+    keys_last = KEY in column.free_symbols if space.keys != 1 else shape(chain.qk)[-1] == ONE
     row, column = (row, column) if keys_last else (column, row)
     if QUERY in column.free_symbols or KEY in symbols((batch, row)):
-        raise Decline(_RESHUFFLED, chain.anchor.logits, _RESHUFFLED_ADVICE)
+        raise Decline(_RESHUFFLED, chain.softmax.logits, _RESHUFFLED_ADVICE)
     if space.sizes[QUERY] != 1 and QUERY not in symbols((batch, row)):
         reason = "the scores of one query are broadcast over several rows"
-        raise Decline(reason, chain.anchor.logits, "expand the query before its product with the keys")
+        raise Decline(reason, chain.softmax.logits, "expand the query before its product with the keys")
     if QUERY in batch.free_symbols:
         # The keys change along the rows of the second product, so part of those rows is a batch axis.
         cuts = (each.args[1] for each in batch.atoms(FloorDiv) if each.args[0] == QUERY)
         inner = next((cut for cut in cuts if ratio(space.sizes[QUERY], cut) not in (None, 1)), None)
         if len(space.outer) >= MAX_BATCH_AXES:
-            raise Decline(f"it has more than {MAX_BATCH_AXES} batch axes", chain.scores, "flatten some of them")
+            raise Decline(f"it has more than {MAX_BATCH_AXES} batch axes", chain.qk, "flatten some of them")
         if inner is not None:
             raise _Retry(space.split(QUERY, inner))
         raise _Retry(_likeliest_query(space, frozenset(batch.free_symbols)))
     return batch, row, column, keys_last
 
 
-def _conflicts(found: Match) -> set[fx.Node]:
+def _conflicts(found: Solution) -> set[fx.Node]:
     """Nodes to stop at, so that the original operations can be run from the op's tensors alone.
 
     A tensor that one role reads must not be looked through by another, or be read in another type.
     """
     sources = (found.query, found.key, found.value)
-    sides = found.walk.sides
+    inliner = found.builder.inliner
     read = [(source.node, source.dtype) for source in sources] + [
-        (load.node, value(load.node).dtype) for load in found.walk.used_loads()
+        (load.node, value(load.node).dtype) for load in found.builder.used_loads()
     ]
-    passed = sides.inlined.union(*(source.passed for source in sources))
+    passed = inliner.inlined.union(*(source.passed for source in sources))
     conflicts = {node for node, _ in read if node in passed and value(node).requires_grad}
     for source in sources:
         if source.dtype != value(source.node).dtype and any(n is source.node and t != source.dtype for n, t in read):

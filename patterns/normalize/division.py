@@ -16,7 +16,7 @@ from inductor_ext.ir import reference
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, Indexer, broadcast
-from inductor_ext.patterns.trace.graph import Shadow, arg, first, is_tensor, origin, packet, rank, shape, time, value
+from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, is_tensor, origin, packet, rank, shape, time, value
 from inductor_ext.patterns.trace.provenance import call_name
 
 aten = torch.ops.aten
@@ -74,12 +74,14 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
     return None
 
 
-def _move(shadow: Shadow, division: fx.Node, powers: fx.Node, dim: int, user: fx.Node) -> None:
-    known = replace(value(powers), visible=None, storage=-shadow.count)
+def _move(aten_graph: AtenGraph, division: fx.Node, powers: fx.Node, dim: int, user: fx.Node) -> None:
+    known = replace(value(powers), visible=None, storage=-aten_graph.count)
     row = (*known.shape[:dim], 1, *known.shape[dim + 1 :])
-    with shadow.module.graph.inserting_before(powers.next):
-        total = shadow.add(aten.sum.dim_IntList, (powers, [dim], True), {}, origin(powers), replace(known, shape=row))
-        probs = shadow.add(aten.div.Tensor, (powers, total), {}, origin(powers), known)
+    with aten_graph.module.graph.inserting_before(powers.next):
+        total = aten_graph.add(
+            aten.sum.dim_IntList, (powers, [dim], True), {}, origin(powers), replace(known, shape=row)
+        )
+        probs = aten_graph.add(aten.div.Tensor, (powers, total), {}, origin(powers), known)
     total.meta["time"], probs.meta["time"] = time(powers) + 0.25, time(powers) + 0.5
     probs.meta["division"] = origin(division)
     user.replace_input_with(powers, probs)
@@ -87,15 +89,15 @@ def _move(shadow: Shadow, division: fx.Node, powers: fx.Node, dim: int, user: fx
     division.args, division.meta["kept_whole"] = (first(division), 1), True
 
 
-def divide_before_products(shadow: Shadow) -> None:
-    for node in shadow.module.graph.find_nodes(op="call_function", target=aten.div.Tensor):
+def divide_before_products(aten_graph: AtenGraph) -> None:
+    for node in aten_graph.module.graph.find_nodes(op="call_function", target=aten.div.Tensor):
         call = origin(node)
         is_plain = "div" in call_name(call) and len(call.args) == 2 and all(map(is_tensor, node.args))
-        if is_plain and shadow.held.get(arg(call, 1)) is node.args[1]:
+        if is_plain and aten_graph.held.get(arg(call, 1)) is node.args[1]:
             try:
                 found = _powers(node)
             except Decline:  # a size that cannot be read: the site is declined as it stands
                 continue
             if found is not None:
-                _move(shadow, node, *found)
-    shadow.drop_unused()
+                _move(aten_graph, node, *found)
+    aten_graph.drop_unused()

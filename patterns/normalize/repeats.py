@@ -14,7 +14,7 @@ from torch import fx
 
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.graph import Shadow, in_order, is_kept_whole, is_tensor, packet, shape, value
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, is_tensor, must_materialize, packet, shape, value
 from inductor_ext.patterns.trace.symints import expression_of
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ _MAX_PAIRS = 64
 def _is_pure(node: fx.Node) -> bool:
     known = packet(node) in _PURE or packet(node) in pointwise.RULES or node.target is operator.getitem
     # A hook on one of two equal tensors sees only its own gradient.
-    return (known or views.is_layout(node)) and not is_kept_whole(node) and not node.meta.get("in_place")
+    return (known or views.is_layout(node)) and not must_materialize(node) and not node.meta.get("in_place")
 
 
 def _literal(node: fx.Node) -> Any:
@@ -64,8 +64,8 @@ def _exponentials(node: fx.Node, steps: int = 8) -> list[fx.Node]:
     return [x for each in node.all_input_nodes for x in _exponentials(each, steps - 1)] if passable and steps else []
 
 
-def merge_repeated_exponentials(shadow: Shadow) -> None:
-    graph = shadow.module.graph
+def merge_repeated_exponentials(aten_graph: AtenGraph) -> None:
+    graph = aten_graph.module.graph
     if len(graph.find_nodes(op="call_function", target=aten.exp.default)) < 2:
         return
     for node in graph.nodes:
@@ -74,4 +74,4 @@ def merge_repeated_exponentials(shadow: Shadow) -> None:
                 earlier, later = in_order(pair)
                 if earlier is not later and len(later.users) == 1 and _same(earlier, later, set()):
                     later.replace_all_uses_with(earlier)
-    shadow.drop_unused()
+    aten_graph.drop_unused()

@@ -18,8 +18,8 @@ from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
 from inductor_ext.patterns.arithmetic import call, number
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
-from inductor_ext.patterns.match.operands import Source
-from inductor_ext.patterns.match.solve import Match
+from inductor_ext.patterns.match.operands import OperandSource
+from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.trace.axes import product
 from inductor_ext.patterns.trace.graph import in_order, is_tensor, opaque, origin, python_number, rank, shape, value
 from inductor_ext.patterns.trace.symints import size_of, typical
@@ -30,11 +30,11 @@ _MAX_STEPS = 1000
 
 
 @dataclass(frozen=True)
-class Described:
+class MatchedSite:
     attention: Attention
     binding: Binding
-    program: ReferenceGraph
-    leaves: tuple[tuple[fx.Node, torch.dtype], ...]  # the op's tensors, and the types to pass them in
+    reference: ReferenceGraph
+    inputs: tuple[tuple[fx.Node, torch.dtype], ...]  # the op's tensors, and the types to pass them in
     sizes: tuple[sympy.Symbol, ...]  # the op's integers, as torch's symbols
     result: fx.Node
     statistics: tuple[fx.Node, ...]
@@ -52,24 +52,24 @@ def memory_order(node: fx.Node) -> tuple[int, ...]:
 
 
 class _Describer:
-    def __init__(self, found: Match) -> None:
-        self.found, self.walk, self.chain = found, found.walk, found.walk.chain
-        self.leaves: dict[fx.Node, torch.dtype] = {}
+    def __init__(self, found: Solution) -> None:
+        self.found, self.builder, self.chain = found, found.builder, found.builder.chain
+        self.inputs: dict[fx.Node, torch.dtype] = {}
         self.orders: dict[fx.Node, tuple[int, ...]] = {}
         self.sizes: dict[sympy.Symbol, sympy.Symbol] = {}
         self.params: dict[sympy.Expr, sympy.Symbol] = {}
         self.steps: list[Step] = []
         self.refs: dict[fx.Node, Ref] = {}
         sources = (found.query, found.key, found.value, found.result)
-        shares = [source.share for source in sources if source.share]
-        self.stand_ins = {share.whole: share.spread[-1] for share in shares}
-        self.only_compared = self.walk.only_compared() - {source.node for source in sources}
+        slices = [source.operand_slice for source in sources if source.operand_slice]
+        self.stand_ins = {operand_slice.whole: operand_slice.stand_in[-1] for operand_slice in slices}
+        self.only_compared = self.builder.only_compared() - {source.node for source in sources}
         self.on_path = {
-            *(node for share in shares for node in share.spread),
+            *(node for operand_slice in slices for node in operand_slice.stand_in),
             *self.chain.score_path,
             *self.chain.weight_path,
-            *self.chain.anchor.inner,
-            *self.chain.anchor.statistics,
+            *self.chain.softmax.inner,
+            *self.chain.softmax.statistics,
             *(node for source in sources for node in (source.node, *source.passed)),
         }
 
@@ -88,20 +88,20 @@ class _Describer:
         return View(self.shape(view.sizes), tuple(map(moves, view.steps)), moves(view.start))
 
     def use(self, node: fx.Node, dtype: torch.dtype, view: View | None) -> InputView:
-        self.leaves.setdefault(node, dtype)
-        return InputView(list(self.leaves).index(node), view and self.view(view))
+        self.inputs.setdefault(node, dtype)
+        return InputView(list(self.inputs).index(node), view and self.view(view))
 
     def needs_grad(self, node: fx.Node) -> bool:
         return value(node).requires_grad and node not in self.only_compared
 
-    def operand(self, source: Source) -> Operand:
+    def operand(self, source: OperandSource) -> Operand:
         spans = tuple(bool(steps) for steps in source.view.steps[:-2])
         return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
 
     def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
         known = value(load.node)
         dtype = FLOAT if known.dtype == torch.float64 else known.dtype
-        if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.chain.shadow.input_storages:
+        if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.chain.aten_graph.input_storages:
             # Computed in the graph, so it can as well be computed with its keys adjacent.
             inner, order = load.view.steps[-1][0][0], memory_order(load.node)
             if typical(known.stride[inner]) != 1:
@@ -110,14 +110,14 @@ class _Describer:
         return AuxTensor(dtype, dims, self.needs_grad(load.node)), self.use(load.node, dtype, load.view)
 
     def with_params(self, position: sympy.Expr) -> sympy.Expr:
-        if position.is_Integer or position in self.walk.space.sizes:
+        if position.is_Integer or position in self.builder.space.sizes:
             return position
-        if position.is_Symbol or not position.free_symbols & self.walk.space.sizes.keys():
+        if position.is_Symbol or not position.free_symbols & self.builder.space.sizes.keys():
             return self.params.setdefault(position, param(len(self.params)))
         return position.func(*map(self.with_params, position.args))
 
     def expression(self, expr: Expr) -> Expr:
-        slots = {slot: number for number, slot in enumerate(self.walk.used_slots())}
+        slots = {slot: number for number, slot in enumerate(self.builder.used_slots())}
         scale = const(self.found.query.scale * self.found.key.scale)
 
         def finish(node: Expr) -> Expr:
@@ -140,17 +140,17 @@ class _Describer:
 
     def step(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Step:
         sizes, dtype = (
-            (self.shape(shape(node)), self.leaves.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
+            (self.shape(shape(node)), self.inputs.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
         )
         keywords = tuple((key, self.argument(arg)) for key, arg in kwargs.items())
-        flags = (node in self.on_path, node in self.walk.absorbing, node.target is python_number)
+        flags = (node in self.on_path, node in self.builder.rounded_if_masked, node.target is python_number)
         return Step(target, self.argument(args), keywords, sizes, dtype, *flags)
 
     def literal(self, node: fx.Node) -> float | None:
         """The value of a node that the program need not be given."""
         if node in self.chain.others and node not in self.chain.weight_path:
             return 0.0
-        if not is_tensor(node) or node in self.leaves:
+        if not is_tensor(node) or node in self.inputs:
             return None
         known = value(node)
         return known.constant if known.number is None else float(known.number)
@@ -158,7 +158,7 @@ class _Describer:
     def add_steps(self, outputs: list[fx.Node]) -> None:
         needed, queue = set(outputs), list(outputs)
         for node in queue:
-            if node in self.leaves or self.literal(node) is not None:
+            if node in self.inputs or self.literal(node) is not None:
                 continue
             if node.target is opaque:
                 self.use(node, value(node).dtype, None)  # folded out of the expression, yet read by eager
@@ -167,10 +167,10 @@ class _Describer:
             queue.extend(fresh := [each for each in inputs if each not in needed])
             needed.update(fresh)
             if len(needed) > _MAX_STEPS:
-                raise Decline(f"its masks and biases take more than {_MAX_STEPS} operations", self.chain.anchor.probs)
+                raise Decline(f"its masks and biases take more than {_MAX_STEPS} operations", self.chain.softmax.probs)
         for node in in_order(needed):
-            if node in self.leaves:
-                step = self.step(node, reference.leaf, (list(self.leaves).index(node),), {})
+            if node in self.inputs:
+                step = self.step(node, reference.leaf, (list(self.inputs).index(node),), {})
             elif (fill := self.literal(node)) is not None:
                 where = {"dtype": value(node).dtype, "device": value(node).device}
                 step = self.step(node, aten.full.default, (value(node).shape, fill), where)
@@ -179,46 +179,51 @@ class _Describer:
             self.refs[node] = Ref(len(self.steps))
             self.steps.append(step)
 
-    def shortcut(self) -> tuple[Ref, Step] | None:
+    def library_call(self) -> tuple[Ref, Step] | None:
         for node in self.refs:
             target, args, kwargs = node.meta.get("shortcut", (None, (), {}))
             if target and node in self.on_path and all(arg is None or arg in self.refs for arg in args):
                 inside = any(
-                    origin(leaf) is origin(node) and leaf not in args and value(leaf).requires_grad
-                    for leaf in self.leaves
+                    origin(site_input) is origin(node) and site_input not in args and value(site_input).requires_grad
+                    for site_input in self.inputs
                 )
                 return (
-                    None if inside or node in self.leaves else (self.refs[node], self.step(node, target, args, kwargs))
+                    None if inside or node in self.inputs else (self.refs[node], self.step(node, target, args, kwargs))
                 )
         return None
 
-    def describe(self) -> Described:
-        found, walk, chain, space = self.found, self.walk, self.chain, self.walk.space
+    def describe(self) -> MatchedSite:
+        found, builder, chain, space = self.found, self.builder, self.chain, self.builder.space
         sources = (found.query, found.key, found.value)
         query, key, values = (self.use(source.node, source.dtype, source.view) for source in sources)
-        captured = [self.aux(load) for load in walk.used_loads()]
-        if len(self.stand_ins) < sum(bool(source.share) for source in sources) or self.stand_ins.keys() & self.leaves:
-            raise Decline("a tensor that is split between softmaxes has two roles", chain.scores, "split it first")
-        score, weight, sink = (expr and self.expression(expr) for expr in (walk.score, walk.weight, walk.sink))
-        assert score is not None and weight is not None
-        statistics, device = chain.anchor.statistics, value(chain.mixed).device
-        backends, is_sdpa = chain.shadow.backends[origin(chain.anchor.probs)], chain.anchor.kind == "sdpa"
+        aux = [self.aux(load) for load in builder.used_loads()]
+        if (
+            len(self.stand_ins) < sum(bool(source.operand_slice) for source in sources)
+            or self.stand_ins.keys() & self.inputs
+        ):
+            raise Decline("a tensor that is split between softmaxes has two roles", chain.qk, "split it first")
+        score_mod, prob_mod, sink = (
+            expr and self.expression(expr) for expr in (builder.score_mod, builder.prob_mod, builder.sink)
+        )
+        assert score_mod is not None and prob_mod is not None
+        statistics, device = chain.softmax.statistics, value(chain.pv).device
+        backends, is_sdpa = chain.aten_graph.backends[origin(chain.softmax.probs)], chain.softmax.kind == "sdpa"
         # The switch is for matmuls. SDPA's kernels do not follow it.
         tf32 = device.type == "cuda" and FLOAT in (found.query.dtype, found.value.dtype) and not is_sdpa
         attention = Attention(
             self.operand(found.query),
             self.operand(found.key),
             self.operand(found.value),
-            score_mod=score,
-            prob_mod=weight,
+            score_mod=score_mod,
+            prob_mod=prob_mod,
             sink=sink,
-            aux=tuple(tensor for tensor, _ in captured),
+            aux=tuple(tensor for tensor, _ in aux),
             params=len(self.params),
-            dropout=walk.dropout.args[1] if walk.dropout else 0.0,  # type: ignore[arg-type]
-            zero_dead_rows=chain.anchor.zero_dead_rows,
+            dropout=builder.dropout.args[1] if builder.dropout else 0.0,  # type: ignore[arg-type]
+            zero_dead_rows=chain.softmax.zero_dead_rows,
             returns_lse=bool(statistics),
             tf32=tf32 and _allows_tf32(),
-            reads_masked=chain.anchor.reads_masked,
+            reads_masked=chain.softmax.reads_masked,
             backends=backends,
             exact=is_sdpa and backends == ("MATH",),
         )
@@ -227,18 +232,18 @@ class _Describer:
         original = ReferenceGraph(
             tuple(self.steps),
             tuple(self.refs[node] for node in outputs),
-            self.refs[chain.anchor.logits],
-            self.refs[chain.mixed],
+            self.refs[chain.softmax.logits],
+            self.refs[chain.pv],
             chain.weights_first,
             space.batch_axes,
             space.row_axes,
-            None if attention.exact else chain.anchor.operand_dtype,
-            self.shortcut(),
+            None if attention.exact else chain.softmax.operand_dtype,
+            self.library_call(),
         )
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
         binding = Binding(
             tuple(
-                Input(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.leaves
+                Input(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.inputs
             ),
             self.shape(tuple(space.sizes[axis] for axis in space.outer)),
             self.size(space.sizes[QUERY]),
@@ -246,28 +251,28 @@ class _Describer:
             query,
             key,
             values,
-            tuple(use for _, use in captured),
+            tuple(use for _, use in aux),
             self.shape(tuple(self.params)),
             self.shape(shape(found.result.node)),
             memory_order(found.result.node),
             self.view(found.result.view),
             self.shape(shape(statistics[0])) if statistics else (),
         )
-        middle = {*chain.score_path, *chain.weight_path, *chain.anchor.inner, chain.mixed}
-        leaves = tuple(self.leaves.items())
-        return Described(
+        middle = {*chain.score_path, *chain.weight_path, *chain.softmax.inner, chain.pv}
+        inputs = tuple(self.inputs.items())
+        return MatchedSite(
             attention,
             binding,
             original,
-            leaves,
+            inputs,
             tuple(self.sizes),
             found.result.node,
             statistics,
-            walk.dropout,
-            chain.anchor.probs.meta.get("division"),
+            builder.dropout,
+            chain.softmax.probs.meta.get("division"),
             tuple(in_order(middle)),
             frozenset({*middle, *found.result.passed, found.result.node}),
-            frozenset(walk.sides.inlined.union(*(source.passed for source in sources))),
+            frozenset(builder.inliner.inlined.union(*(source.passed for source in sources))),
         )
 
 
@@ -288,5 +293,5 @@ def _one_scale(node: Expr) -> Expr:
     return call("mul", SCORE, const(by)) if scaled == SCORE else node
 
 
-def describe(found: Match) -> Described:
+def describe(found: Solution) -> MatchedSite:
     return _Describer(found).describe()

@@ -18,9 +18,9 @@ from torch import fx
 
 from inductor_ext.ir import KEY, QUERY
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.rewrite.describe import Described
+from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor, views
-from inductor_ext.patterns.trace.graph import Shadow, first, is_kept_whole, origin, packet, value
+from inductor_ext.patterns.trace.graph import AtenGraph, first, must_materialize, origin, packet, value
 from inductor_ext.patterns.trace.provenance import bodies, call_name
 from inductor_ext.patterns.trace.recorder import storage_id
 from inductor_ext.patterns.trace.symints import typical
@@ -51,13 +51,13 @@ def _is_form(node: fx.Node) -> bool:
     return len(node.all_input_nodes) == 1 and (_is_alias(node) or pointwise.is_pointwise(node))
 
 
-def _path_from_input(shadow: Shadow, leaf: fx.Node) -> list[fx.Node]:
+def _path_from_input(aten_graph: AtenGraph, site_input: fx.Node) -> list[fx.Node]:
     """From the input that the leaf stands for to the leaf. Empty if the graph computes a tensor of its own."""
-    path, may_compute = [leaf], leaf.meta.get(_SMALLER_FORM, False)
+    path, may_compute = [site_input], site_input.meta.get(_SMALLER_FORM, False)
     while True:
         node = path[0]
-        is_input = value(node).storage in shadow.input_storages
-        if is_input and (shadow.writes.get(value(node).storage) or not _is_alias(node)):
+        is_input = value(node).storage in aten_graph.input_storages
+        if is_input and (aten_graph.writes.get(value(node).storage) or not _is_alias(node)):
             return path
         if not (_is_alias(node) or (may_compute and _is_form(node))):
             return []
@@ -73,51 +73,51 @@ def _is_static(source: fx.Node) -> bool:
 class _Inputs:
     """What one site reads of its graph's inputs."""
 
-    def __init__(self, shadow: Shadow, site: Described) -> None:
-        self.shadow, self.site, self.chain = shadow, site, set(site.chain)
+    def __init__(self, aten_graph: AtenGraph, site: MatchedSite) -> None:
+        self.aten_graph, self.site, self.chain = aten_graph, site, set(site.chain)
         self.operands = {use.leaf for use in (site.binding.query, site.binding.key, site.binding.value)}
         self.library = next((node for node in site.chain if node.meta.get("kind") in ("sdpa", "flex")), None)
 
     @cached_property
     def small(self) -> set[int]:
         """The leaves that are read for each query or for each key at most, such as lengths and padding."""
-        attention, captured = self.site.attention, self.site.binding.aux
+        attention, aux = self.site.attention, self.site.binding.aux
         nodes = (
             node for each in (attention.score_mod, attention.prob_mod, attention.sink) if each for node in each.walk()
         )
-        large = {captured[node.value].leaf for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
-        return {use.leaf for use in captured} - large - self.operands
+        large = {aux[node.value].leaf for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
+        return {use.leaf for use in aux} - large - self.operands
 
-    def changing(self) -> Iterator[tuple[int, list[fx.Node]]]:
+    def mutated(self) -> Iterator[tuple[int, list[fx.Node]]]:
         """The number of each leaf to copy, and its path from the input."""
-        if not any(leaf.needs_grad for leaf in self.site.binding.leaves):
+        if not any(site_input.needs_grad for site_input in self.site.binding.leaves):
             return
-        for number, (leaf, _) in enumerate(self.site.leaves):
-            path = _path_from_input(self.shadow, leaf)
-            if path and (self.shadow.overwriter(path[0]) is not None or self._may_be_refilled(number, path)):
+        for number, (site_input, _) in enumerate(self.site.inputs):
+            path = _path_from_input(self.aten_graph, site_input)
+            if path and (self.aten_graph.overwriter(path[0]) is not None or self._may_be_refilled(number, path)):
                 yield number, path
 
     def _may_be_refilled(self, number: int, path: list[fx.Node]) -> bool:
-        source, leaf = path[0], path[-1]
-        if value(leaf).requires_grad or (value(source).is_parameter and not value(source).requires_grad):
+        source, site_input = path[0], path[-1]
+        if value(site_input).requires_grad or (value(source).is_parameter and not value(source).requires_grad):
             return False
-        if number in self.small or leaf.meta.get(_SMALLER_FORM):
+        if number in self.small or site_input.meta.get(_SMALLER_FORM):
             return True
-        if self.shadow.source.meta.get(_CHECKPOINTED):
+        if self.aten_graph.source.meta.get(_CHECKPOINTED):
             return False  # eager reads it again too
-        if self._is_read_as_it_is(leaf, number in self.operands):
+        if self._is_read_as_it_is(site_input, number in self.operands):
             return number not in self.operands and self._library_makes_a_copy(source)
-        entries = [node for node in self._made_from(leaf) if self.chain & node.users.keys()]
+        entries = [node for node in self._made_from(site_input) if self.chain & node.users.keys()]
         if self.library or number in self.operands or any(value(node).dtype != torch.bool for node in entries):
             return True
         # Stock Inductor makes a boolean mask again from its input, unless that is twice as large and costs memory.
-        return not _is_static(source) and _bytes(source) >= 2 * _bytes(self.smallest_form(leaf))
+        return not _is_static(source) and _bytes(source) >= 2 * _bytes(self.smallest_form(site_input))
 
     def _users(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if user in self.site.bypassed or user in self.chain]
 
-    def _made_from(self, leaf: fx.Node) -> list[fx.Node]:
-        found = [leaf]
+    def _made_from(self, site_input: fx.Node) -> list[fx.Node]:
+        found = [site_input]
         for node in found:
             found += [user for user in self._users(node) if user not in self.chain and user not in found]
         return found
@@ -144,9 +144,9 @@ class _Inputs:
         saved = (getattr(output.grad_fn, name, None) for name in ("_saved_attn_mask", "_saved_attn_bias"))
         return all(each is None or storage_id(each) != storage_id(given) for each in saved)
 
-    def smallest_form(self, leaf: fx.Node) -> fx.Node:
+    def smallest_form(self, site_input: fx.Node) -> fx.Node:
         """Of the slices, casts and comparisons through which the site reads all that it reads of the leaf."""
-        forms = [leaf]
+        forms = [site_input]
         while len(users := self._users(forms[-1])) == 1 and users[0] not in self.chain and _is_form(users[0]):
             forms.append(users[0])
         return min(forms, key=_bytes)
@@ -158,7 +158,7 @@ def mark_checkpoints(graph: fx.GraphModule) -> None:
             operator.attrgetter(call.args[0].target)(body).meta[_CHECKPOINTED] = True
 
 
-def changing_leaves(shadow: Shadow, site: Described) -> dict[int, Hashable]:
+def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashable]:
     """The numbers of the op's tensors that its backward needs a copy of, each with a name for its contents.
 
     Layers that each cut or compare one input in the same way get the same name.
@@ -168,24 +168,24 @@ def changing_leaves(shadow: Shadow, site: Described) -> dict[int, Hashable]:
         return node.target, str(fx.node.map_arg((node.args, node.kwargs), lambda _: None))
 
     return {
-        number: (path[0], *map(step, path[1:]), site.leaves[number][1])
-        for number, path in _Inputs(shadow, site).changing()
+        number: (path[0], *map(step, path[1:]), site.inputs[number][1])
+        for number, path in _Inputs(aten_graph, site).mutated()
     }
 
 
-def smaller_forms(shadow: Shadow, site: Described) -> Iterator[str]:
+def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
     """The names of the nodes that the site had better stop at, since they are less to copy than its leaves."""
-    inputs = _Inputs(shadow, site)
-    query = site.leaves[site.binding.query.leaf][0]
-    for number, (*_, leaf) in inputs.changing():
-        is_trifle = number in inputs.small and _elements(leaf) <= _elements(query)
-        if not (is_trifle or value(leaf).requires_grad or is_kept_whole(leaf)):
-            if (form := inputs.smallest_form(leaf)) is not leaf:
+    inputs = _Inputs(aten_graph, site)
+    query = site.inputs[site.binding.query.leaf][0]
+    for number, (*_, site_input) in inputs.mutated():
+        is_trifle = number in inputs.small and _elements(site_input) <= _elements(query)
+        if not (is_trifle or value(site_input).requires_grad or must_materialize(site_input)):
+            if (form := inputs.smallest_form(site_input)) is not site_input:
                 yield form.name
 
 
-def keep_whole(shadow: Shadow, names: Collection[str]) -> None:
+def materialize(aten_graph: AtenGraph, names: Collection[str]) -> None:
     """Makes sites stop at these nodes. They are those of `smaller_forms`, in another shadow of the same graph."""
-    for node in shadow.module.graph.nodes:
+    for node in aten_graph.module.graph.nodes:
         if node.name in names:
             node.meta.update({"kept_whole": True, _SMALLER_FORM: True})

@@ -14,9 +14,9 @@ from torch import fx
 from inductor_ext.ir import reference
 from inductor_ext.ir.index import FOLDS
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.rewrite.describe import Described
+from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import Shadow, is_tensor, opaque, origin, python_number, value
+from inductor_ext.patterns.trace.graph import AtenGraph, is_tensor, opaque, origin, python_number, value
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, size_of
 
@@ -27,27 +27,27 @@ def _hidden(node: fx.Node) -> Decline:
     return Decline(f"it reads a tensor that exists only inside `{call_name(origin(node))}`", node)
 
 
-def require_arguments(site: Described) -> None:
+def require_arguments(site: MatchedSite) -> None:
     """Declines a site whose tensors the Dynamo graph cannot give."""
-    queue, spread = [node for node, _ in site.leaves], dtensor.spread_of(origin(site.result))
-    if spread is not None:
-        _require_shards(site, spread)
+    queue, sharding = [node for node, _ in site.inputs], dtensor.sharding_of(origin(site.result))
+    if sharding is not None:
+        _require_shards(site, sharding)
     for node in queue:
         if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
             if node.target in (opaque, reference.dropout):
                 raise _hidden(node)
             queue.extend(node.all_input_nodes)
-        elif spread is not None and (visible := value(node).visible) is not None:
-            if dtensor.spread_of(visible) is not None:
-                spread.require(visible.meta["example_value"])
+        elif sharding is not None and (visible := value(node).visible) is not None:
+            if dtensor.sharding_of(visible) is not None:
+                sharding.require(visible.meta["example_value"])
             elif value(node).requires_grad:
                 raise Decline("a plain tensor that needs a gradient is mixed with DTensors", node, "make it a DTensor")
 
 
-def _require_shards(site: Described, spread: dtensor.Spread) -> None:
-    spread.require(origin(site.result).meta["example_value"])
+def _require_shards(site: MatchedSite, sharding: dtensor.Sharding) -> None:
+    sharding.require(origin(site.result).meta["example_value"])
     # The weights can be replicas though the result is not, as when only the values are sharded.
-    if site.dropout is not None and (dtensor.spread_of(origin(site.dropout)) or spread).has_replicas:
+    if site.dropout is not None and (dtensor.sharding_of(origin(site.dropout)) or sharding).has_replicas:
         reason = "it has dropout, and replicas of its DTensors might draw different masks"
         raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
     if site.division is not None:
@@ -59,18 +59,18 @@ def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
     return next((dim for dim, size in sizes if isinstance(size, torch.SymInt) and expression_of(size) == symbol), None)
 
 
-class Splicer:
+class Replacer:
     """Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`."""
 
-    def __init__(self, shadow: Shadow) -> None:
-        self.shadow, self.graph = shadow, shadow.source.graph
+    def __init__(self, aten_graph: AtenGraph) -> None:
+        self.aten_graph, self.graph = aten_graph, aten_graph.source.graph
         self._made: dict[Any, fx.Node] = {}  # by shadow node, symbol, or a tuple of those
         self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
         self._needless: set[fx.Node] = set()
-        self._writers = {write.origin for writes in shadow.writes.values() for write in writes}
+        self._writers = {write.origin for writes in aten_graph.writes.values() for write in writes}
         self._added: list[fx.Node] = []
         self._before: Any = None  # where calls go
-        self.spread: dtensor.Spread | None = None  # of the site at hand, if it has DTensors
+        self.sharding: dtensor.Sharding | None = None  # of the site at hand, if it has DTensors
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
@@ -100,14 +100,14 @@ class Splicer:
             self._made[key] = make()
         return self._made[key]
 
-    def arguments(self, site: Described) -> tuple[list[fx.Node], list[fx.Node]]:
+    def arguments(self, site: MatchedSite) -> tuple[list[fx.Node], list[fx.Node]]:
         """The op's tensors and integers. Calls made from now on go where the first of the site's results was."""
         self._before = min(map(origin, (site.result, *site.statistics)))
-        self.spread = dtensor.spread_of(origin(site.result))
+        self.sharding = dtensor.sharding_of(origin(site.result))
         device = value(site.result).device
-        return [self._leaf(node, dtype, device) for node, dtype in site.leaves], [self._size(s) for s in site.sizes]
+        return [self._input(node, dtype, device) for node, dtype in site.inputs], [self._size(s) for s in site.sizes]
 
-    def replace(self, sites: list[Described], outputs: list[fx.Node]) -> None:
+    def replace(self, sites: list[MatchedSite], outputs: list[fx.Node]) -> None:
         """`outputs` stand for the result and the statistics that the sites share."""
         given = dict(zip((sites[0].result, *sites[0].statistics), outputs, strict=True))
         calls = set(map(origin, given))
@@ -119,7 +119,7 @@ class Splicer:
                 given[node] = self._repeat(node, after) if inside else self._tensor(node)
             return given[node]
 
-        held = self.shadow.held
+        held = self.aten_graph.held
         holders = [holder for call in calls for holder in ([call] if call in held else call.users)]
         new = {
             each: self._placed_like(each, after(held[each]))
@@ -136,11 +136,11 @@ class Splicer:
             self._discard(site)
 
     def _placed_like(self, holder: fx.Node, shard: fx.Node) -> fx.Node:
-        if (spread := dtensor.spread_of(holder)) is None:
+        if (sharding := dtensor.sharding_of(holder)) is None:
             return shard
         whole = holder.meta["example_value"]
         shape, stride = ([self._size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
-        return self.call(spread.wrapper(), shard, shape, stride)
+        return self.call(sharding.wrapper(), shard, shape, stride)
 
     def _divide_by_one(self, division: fx.Node) -> None:
         """The divisor keeps its type, which the result may take."""
@@ -148,7 +148,7 @@ class Splicer:
         one = self._insert(division, torch.ones, (1,) * known.dim(), dtype=known.dtype, device=known.device)
         division.update_arg(1, one)
 
-    def _discard(self, site: Described) -> None:
+    def _discard(self, site: MatchedSite) -> None:
         self._needless.update(map(origin, site.replaced))
         self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
         # Dead code that draws random numbers would be kept, and with it the scores.
@@ -164,9 +164,9 @@ class Splicer:
             if not node.users:
                 self.graph.erase_node(node)
         self.graph.lint()
-        self.shadow.source.recompile()
+        self.aten_graph.source.recompile()
 
-    def _leaf(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
+    def _input(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
         def make() -> fx.Node:
             tensor = self._tensor(node)
             if value(node).device != device and not value(node).shape:
@@ -176,17 +176,17 @@ class Splicer:
                 return self.call(aten._to_copy.default, tensor, dtype=dtype, device=device)
             return tensor
 
-        return self.once((node, dtype, self.spread), make)
+        return self.once((node, dtype, self.sharding), make)
 
     def _tensor(self, node: fx.Node) -> fx.Node:
-        return self.once((node, self.spread), lambda: self._make(node))
+        return self.once((node, self.sharding), lambda: self._make(node))
 
     def _make(self, node: fx.Node) -> fx.Node:
         known = value(node) if is_tensor(node) else None
         if known is not None and known.visible is not None:
             tensor = self._as_it_was(node, self._renamed.get(known.visible, known.visible))
-            placed = dtensor.spread_of(known.visible)
-            return tensor if placed is None else self.call((self.spread or placed).unwrapper(), tensor)
+            placed = dtensor.sharding_of(known.visible)
+            return tensor if placed is None else self.call((self.sharding or placed).unwrapper(), tensor)
         if known is not None and known.constant is not None:
             return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
         if known is not None and node.target is python_number:
@@ -196,7 +196,7 @@ class Splicer:
 
     def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
         """A copy, if the tensor is written over later. It only names the old value, and Inductor removes it."""
-        write = self.shadow.overwriter(node)
+        write = self.aten_graph.overwriter(node)
         if write is None:
             return held
         if write.origin > self._before or write.grad_enabled or not value(node).requires_grad:
@@ -241,6 +241,8 @@ class Splicer:
                 return node  # type: ignore[no-any-return]
             if (dim := _dimension(example, symbol)) is not None:
                 return self.call(aten.sym_size.int, node, dim)
-            if (spread := dtensor.spread_of(node)) and (dim := _dimension(dtensor.local(example), symbol)) is not None:
-                return self.call(aten.sym_size.int, self.call(spread.unwrapper(), node), dim)
+            if (sharding := dtensor.sharding_of(node)) and (
+                dim := _dimension(dtensor.local(example), symbol)
+            ) is not None:
+                return self.call(aten.sym_size.int, self.call(sharding.unwrapper(), node), dim)
         raise Decline(f"the dynamic size {symbol} is not available in this graph", advice="compile with dynamic=False")

@@ -18,12 +18,12 @@ from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod, batch_axis
 Index = tuple[sympy.Expr, ...]
 Sizes = tuple[tuple[sympy.Symbol, sympy.Expr], ...]
 
-WIDTH = sympy.Symbol("d", integer=True, nonnegative=True)
+HEAD_DIM = sympy.Symbol("d", integer=True, nonnegative=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 MAX_BATCH_AXES = 5
 
 
-class Split(Exception):
+class SplitAxis(Exception):
     """Start again with `axis` cut in two, the inner part having size `inner`."""
 
     def __init__(self, axis: sympy.Symbol, inner: sympy.Expr) -> None:
@@ -31,7 +31,7 @@ class Split(Exception):
 
 
 @dataclass(frozen=True)
-class Space:
+class IterationSpace:
     """The dimensions of `weights @ values`, each factored into axes. One of the rows' axes is the query."""
 
     batch: tuple[sympy.Expr, ...]
@@ -67,7 +67,7 @@ class Space:
         """Batch, row and key."""
         return flatten(self.batch_axes, self.batch), flatten(self.row_axes, self.rows), KEY if self.keys != 1 else ZERO
 
-    def split(self, axis: sympy.Symbol, inner: sympy.Expr) -> Space:
+    def split(self, axis: sympy.Symbol, inner: sympy.Expr) -> IterationSpace:
         parts = (ratio(self.sizes[axis], inner), inner)
         if axis in self.batch_axes:
             at = self.batch_axes.index(axis)
@@ -76,10 +76,10 @@ class Space:
         query = self.query if self.query is None or self.query < at else self.query + 1
         return replace(self, rows=(*self.rows[:at], *parts, *self.rows[at + 1 :]), query=query)
 
-    def indexer(self, width: sympy.Expr = ONE, rows: bool = False) -> Indexer:
+    def indexer(self, head_dim: sympy.Expr = ONE, rows: bool = False) -> Indexer:
         splittable = self.outer + ((QUERY,) if rows else ())
         room = len(self.outer) < MAX_BATCH_AXES
-        return Indexer((*self.sizes.items(), (WIDTH, width)), frozenset(splittable if room else ()), self.zeros)
+        return Indexer((*self.sizes.items(), (HEAD_DIM, head_dim)), frozenset(splittable if room else ()), self.zeros)
 
 
 def flatten(positions: Index, sizes: Index) -> sympy.Expr:
@@ -179,7 +179,7 @@ class Indexer:
             rest += coefficient * part
             inner = ratio(size, coefficient) if part in self.splittable else None
             if inner is not None and inner.is_positive and ratio(self.size[part], inner) not in (None, 1):
-                raise Split(part, inner)
+                raise SplitAxis(part, inner)
         if self.within(rest, size):
             return quotient, rest
         return quotient + FloorDiv(rest, size), Mod(rest, size)

@@ -317,7 +317,7 @@ def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kw
     return dtensor.placed_like(example, function(recorder, *args, **kwargs))
 
 
-SPELLED_OUT: dict[Any, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     F.dropout: dropout,
     **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _aten_dropout),
     torch.dropout_: functools.partial(_aten_dropout, inplace=True),

@@ -88,7 +88,7 @@ def _require_even(shape: Any, mesh: Any, placed: Iterable[Any]) -> None:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Sharding:
     """How a site's result lies on its mesh."""
 
     mesh: Any
@@ -139,15 +139,15 @@ class Spread:
         return from_local
 
 
-def spread_of(call: fx.Node) -> Spread | None:
+def sharding_of(call: fx.Node) -> Sharding | None:
     """None if the call's result is no DTensor."""
     example = call.meta.get("example_value")
-    return Spread(example.device_mesh, placements(example)) if is_dtensor(example) else None  # type: ignore[union-attr]
+    return Sharding(example.device_mesh, placements(example)) if is_dtensor(example) else None  # type: ignore[union-attr]
 
 
 def is_cut_further(operand: fx.Node, call: fx.Node) -> bool:
     """Whether ranks that hold the same operand compute different parts of the call's result."""
-    before, after = spread_of(operand), spread_of(call)
+    before, after = sharding_of(operand), sharding_of(call)
     if before is None or after is None:
         return False
     return any(now and not then for then, now in zip(before.cut, after.cut, strict=False))

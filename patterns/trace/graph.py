@@ -53,7 +53,7 @@ class Write:
 
 
 @dataclass
-class Shadow:
+class AtenGraph:
     source: fx.GraphModule
     module: fx.GraphModule = field(default_factory=lambda: fx.GraphModule(torch.nn.Module(), fx.Graph()))
     writes: dict[int, list[Write]] = field(default_factory=lambda: defaultdict(list))
@@ -103,7 +103,7 @@ def time(node: fx.Node) -> float:
     return float(node.meta["time"])
 
 
-def is_kept_whole(node: fx.Node) -> bool:
+def must_materialize(node: fx.Node) -> bool:
     """Whether a site must read this very tensor, and not look through it to what it was made from."""
     return bool(node.meta.get("kept_whole"))
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import Shadow, Value, Write, is_tensor, opaque, python_number, time, value
+from inductor_ext.patterns.trace.graph import AtenGraph, Value, Write, is_tensor, opaque, python_number, time, value
 from inductor_ext.patterns.trace.symints import surely
 
 aten = torch.ops.aten
@@ -50,9 +50,9 @@ def _pure_twin(op: Any) -> Any:
 class Recorder(TorchDispatchMode):
     """Its tensors never require gradients: which values would is worked out here."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, aten_graph: AtenGraph) -> None:
         super().__init__()
-        self.shadow = shadow
+        self.aten_graph = aten_graph
         self.origin: Any = None  # the Dynamo node being run
         self.grad_enabled = True  # at that node: a library call may turn gradients off inside, and supply its own
         self.numbers: dict[Any, fx.Node] = {}  # Dynamo nodes of symbolic floats, by expression
@@ -74,7 +74,7 @@ class Recorder(TorchDispatchMode):
         own = storage_id(tensor)
         storage = self._storages.setdefault(own, own if storage is None else storage)
         known = Value(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device, False, storage)
-        node = self.shadow.add(target, args, kwargs or {}, self.origin, known)
+        node = self.aten_graph.add(target, args, kwargs or {}, self.origin, known)
         if target is aten.detach.default:
             self._detached.add(storage)
         flows = (tensor.is_floating_point() or tensor.is_complex()) and target is not aten.detach.default
@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
         if id(tensor) not in self._nodes:
             return self._bind_literal(tensor)
         node = self._nodes[id(tensor)][1]
-        writes = self.shadow.writes.get(value(node).storage)
+        writes = self.aten_graph.writes.get(value(node).storage)
         if not writes or time(writes[-1].node) <= time(node):
             return node
         written = writes[-1].node
@@ -109,13 +109,13 @@ class Recorder(TorchDispatchMode):
         if "detached" not in node.meta:
             self._detached.add(value(node).storage)
             known = replace(value(node), requires_grad=False, visible=None)
-            node.meta["detached"] = self.shadow.add(aten.detach.default, (node,), {}, self.origin, known)
+            node.meta["detached"] = self.aten_graph.add(aten.detach.default, (node,), {}, self.origin, known)
         detached: fx.Node = node.meta["detached"]
         return detached
 
     def note_write(self, tensor: Tensor, node: fx.Node) -> None:
         storage = value(self._nodes[id(tensor)][1]).storage
-        self.shadow.writes[storage].append(Write(node, self.origin, self.grad_enabled))
+        self.aten_graph.writes[storage].append(Write(node, self.origin, self.grad_enabled))
 
     def _bind_literal(self, tensor: Tensor) -> fx.Node:
         """A tensor made from Python numbers, as by `torch.tensor(-1e9)`."""
@@ -144,7 +144,7 @@ class Recorder(TorchDispatchMode):
         nodes, keywords = tree_map_only(Tensor, self.operand, (args, kwargs))
         result = op(*args, **kwargs)
         if op.namespace in dtensor.COLLECTIVES:
-            self.shadow.exchanging.add(self.origin)
+            self.aten_graph.exchanging.add(self.origin)
             for part in tree_leaves(result):
                 if isinstance(part, Tensor):
                     self.bind(part, opaque, tree_leaves((nodes, keywords)))
@@ -155,7 +155,7 @@ class Recorder(TorchDispatchMode):
         elif op.overloadpacket in (aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
             self._record_parts(op, nodes, keywords, result)
         elif isinstance(result, (tuple, list)):
-            whole = self.shadow.add(op, nodes, keywords, self.origin, None)
+            whole = self.aten_graph.add(op, nodes, keywords, self.origin, None)
             for position, part in enumerate(result):
                 if isinstance(part, Tensor):
                     self.bind(part, operator.getitem, (whole, position))
@@ -179,8 +179,8 @@ class Recorder(TorchDispatchMode):
             args = (args[0], self._number(args[1], result.device), *args[2:])
         if kind in _ADDING_PRODUCTS and kwargs.get("beta", 1) == 0 and not value(args[0]).requires_grad:
             # The addend is ignored, NaNs and all, and is often uninitialised memory.
-            zero = Value((), (), result.dtype, result.device, False, -self.shadow.count)
-            args = (self.shadow.add(aten.full.default, ([], 0), where, self.origin, zero), *args[1:])
+            zero = Value((), (), result.dtype, result.device, False, -self.aten_graph.count)
+            args = (self.aten_graph.add(aten.full.default, ([], 0), where, self.origin, zero), *args[1:])
         return self.bind(result, op, args, kwargs)
 
     def _record_parts(self, op: Any, args: Any, kwargs: Any, parts: list[Tensor]) -> None:
@@ -194,8 +194,8 @@ class Recorder(TorchDispatchMode):
                 self.bind(part, aten.slice.Tensor, (args[0], dim, start, start := start + part.shape[dim]))
 
     def _number(self, number: torch.SymFloat, device: torch.device) -> fx.Node:
-        known = Value((), (), torch.float32, device, False, -self.shadow.count, number=number)
-        node = self.shadow.add(python_number, (), {}, self.origin, known)
+        known = Value((), (), torch.float32, device, False, -self.aten_graph.count, number=number)
+        node = self.aten_graph.add(python_number, (), {}, self.origin, known)
         node.meta["number"] = self.numbers[number.node.expr]
         return node
 

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor, sdpa_backends, views
-from inductor_ext.patterns.trace.decompositions import SPELLED_OUT, on_shards
-from inductor_ext.patterns.trace.graph import Shadow, is_tensor, opaque, origin, value
+from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards
+from inductor_ext.patterns.trace.graph import AtenGraph, is_tensor, opaque, origin, value
 from inductor_ext.patterns.trace.provenance import call_name, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
 from inductor_ext.patterns.trace.symints import expression_of, is_data_dependent
@@ -65,7 +65,7 @@ def _is_transparent(node: fx.Node) -> bool:
     """Whether running the call shows all that it does. Others' functions may hide a custom backward."""
     if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS or _converts(node):
         return False
-    if node.op == "call_method" or node.target in SPELLED_OUT:
+    if node.op == "call_method" or node.target in DECOMPOSITIONS:
         return True
     if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(node.target).startswith("aten.")
@@ -74,19 +74,21 @@ def _is_transparent(node: fx.Node) -> bool:
 
 
 class Tracer:
-    def __init__(self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], Shadow], in_loop: bool) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], AtenGraph], in_loop: bool
+    ) -> None:
         self.graph, self.visit, self.in_loop = graph, visit, in_loop
-        self.shadow = Shadow(graph)
-        self.recorder = Recorder(self.shadow)
+        self.aten_graph = AtenGraph(graph)
+        self.recorder = Recorder(self.aten_graph)
         self.env: dict[fx.Node, Any] = {}
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
         self.transforms = 0
 
-    def run(self) -> Shadow:
+    def run(self) -> AtenGraph:
         backends = sdpa_backends.allowed()
         for node in self.graph.graph.nodes:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
-            self.shadow.backends[node] = backends
+            self.aten_graph.backends[node] = backends
             result = self.env[node] = self._evaluate(node)
             if call_name(node) == "_sdpa_kernel":
                 backends = sdpa_backends.allowed()
@@ -95,15 +97,17 @@ class Tracer:
             elif isinstance(result, torch.SymFloat):
                 self.recorder.numbers.setdefault(expression_of(result), node)
         # Writes to the graph's inputs are outputs too.
-        self._use([w.node for storage in self.shadow.input_storages for w in self.shadow.writes.get(storage, ())])
-        self.shadow.drop_unused()
-        return self.shadow
+        self._use(
+            [w.node for storage in self.aten_graph.input_storages for w in self.aten_graph.writes.get(storage, ())]
+        )
+        self.aten_graph.drop_unused()
+        return self.aten_graph
 
     def _hold(self, node: fx.Node, tensor: Tensor) -> None:
-        held = self.shadow.held[node] = self.recorder.read(tensor)
+        held = self.aten_graph.held[node] = self.recorder.read(tensor)
         known, example = value(held), node.meta.get("example_value")
         known.visible = known.visible or node
-        if node in self.shadow.exchanging:
+        if node in self.aten_graph.exchanging:
             held.meta["kept_whole"] = True  # what lies behind it is on other ranks too
         if isinstance(example, Tensor) and _is_readable(example):
             self.aliases.setdefault(storage_id(dtensor.local(example)), known.storage)
@@ -111,11 +115,11 @@ class Tracer:
             unwritten = not example.is_inference() and example._version == 0
             known.requires_grad |= unwritten and example.grad_fn is not None
         if node.op in ("placeholder", "get_attr"):
-            self.shadow.input_storages.add(known.storage)
+            self.aten_graph.input_storages.add(known.storage)
             known.requires_grad |= self.in_loop and known.dtype.is_floating_point
 
     def _use(self, nodes: list[fx.Node]) -> fx.Node:
-        use = self.shadow.add(opaque, nodes, {}, self.recorder.origin, None)
+        use = self.aten_graph.add(opaque, nodes, {}, self.recorder.origin, None)
         use.meta["keep"] = True
         return use
 
@@ -170,21 +174,23 @@ class Tracer:
         with self.recorder:
             if node.op == "call_method":
                 return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-            if node.target in SPELLED_OUT:
-                return SPELLED_OUT[node.target](self.recorder, *args, **kwargs)
+            if node.target in DECOMPOSITIONS:
+                return DECOMPOSITIONS[node.target](self.recorder, *args, **kwargs)
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target in SPELLED_OUT:
+        if node.target in DECOMPOSITIONS:
             with self.recorder:
-                result = on_shards(SPELLED_OUT[node.target], self.recorder, *args, **kwargs)
+                result = on_shards(DECOMPOSITIONS[node.target], self.recorder, *args, **kwargs)
         else:
             result = self._call(node, args, kwargs)
         ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
         if any(dtensor.placements(a) != dtensor.placements(b) for a, b in zip(ours, theirs, strict=False)):
             raise Decline("DTensor places its result in more than one way", advice=dtensor.ADVICE)
         shards_a_replica = any(dtensor.is_cut_further(source, node) for source in node.all_input_nodes)
-        for made in itertools.takewhile(lambda each: origin(each) is node, reversed(self.shadow.module.graph.nodes)):
+        for made in itertools.takewhile(
+            lambda each: origin(each) is node, reversed(self.aten_graph.module.graph.nodes)
+        ):
             if is_tensor(made) and not views.keeps_all(made):
                 # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
                 made.meta.update(own_part=shards_a_replica, kept_whole=value(made).requires_grad)
@@ -198,7 +204,7 @@ class Tracer:
 
     def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
         if names_attention(node):
-            self.shadow.unreadable[node] = Decline(reason, advice=advice)
+            self.aten_graph.unreadable[node] = Decline(reason, advice=advice)
 
     def _stand_in(self, node: fx.Node, example: Any, inputs: list[Any], writes: bool) -> Any:
         """New tensors like the node's results, of which nothing else is known."""
@@ -233,17 +239,17 @@ def _may_write(node: fx.Node) -> bool:
     return node.op != "output" and call_name(node) not in _READ_ONLY and not _converts(node)
 
 
-def trace(graph: fx.GraphModule) -> list[Shadow]:
+def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
     """The shadows of a graph and of the bodies that it calls, such as checkpointed regions."""
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
-    shadows: dict[fx.GraphModule, Shadow] = {}
+    aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
 
-    def visit(body: fx.GraphModule, in_loop: bool) -> Shadow:
-        if body not in shadows:
+    def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
+        if body not in aten_graphs:
             with torch.set_grad_enabled(torch.is_grad_enabled()):
-                shadows[body] = Tracer(body, visit, in_loop).run()
-        return shadows[body]
+                aten_graphs[body] = Tracer(body, visit, in_loop).run()
+        return aten_graphs[body]
 
     with contextlib.ExitStack() as stack:
         grad = torch.is_grad_enabled()
@@ -261,4 +267,4 @@ def trace(graph: fx.GraphModule) -> list[Shadow]:
         if shape_env is not None:
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         visit(graph, False)
-    return list(shadows.values())
+    return list(aten_graphs.values())

@@ -32,7 +32,7 @@ def to_float(x):
 
 
 def absorb(x, dtype):
-    return x if dtype == FP32 else Expr("absorb", FLOAT, (x,), dtype)
+    return x if dtype == FP32 else Expr("round_if_masked", FLOAT, (x,), dtype)
 
 
 @dataclass

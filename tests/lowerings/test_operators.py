@@ -86,7 +86,7 @@ def test_selections_and_conversions(device):
     exprs = [op.where(condition, x, y) for condition in conditions]
     exprs += [
         Expr(name, FLOAT, (op.mul(x, 4999.3),), dtype)
-        for name in ("round_to", "absorb")
+        for name in ("round_to", "round_if_masked")
         for dtype in (torch.bfloat16, torch.half)
     ]
     exprs += [Expr("cast", BOOL, (x,)), Expr("cast", FLOAT, (index(KEY - QUERY),)), Expr("cast", INT, (op.gt(x, y),))]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_ext.ir.expr import ABSORB_BELOW
+from inductor_ext.ir.expr import MASKED_BELOW
 
 # float32 swallows a score only from here on; above it, rounding the truth would just add noise.
-_ABSORB_BELOW_FLOAT32 = -1e8
+_MASKED_BELOW_FLOAT32 = -1e8
 
 
 class _WithValue(torch.autograd.Function):
@@ -31,7 +31,7 @@ def with_value(smooth: Tensor, value: Tensor) -> Tensor:
 
 def absorbed(scores: Tensor, dtype: torch.dtype) -> Tensor:
     """A row wholly at a large mask is uniform in eager. That is its meaning, not an error of eager's."""
-    limit, plain = _ABSORB_BELOW_FLOAT32 if dtype == torch.float32 else ABSORB_BELOW, scores.detach()
+    limit, plain = _MASKED_BELOW_FLOAT32 if dtype == torch.float32 else MASKED_BELOW, scores.detach()
     return with_value(scores, torch.where(plain <= limit, plain.to(dtype).to(plain.dtype), plain))
 
 

@@ -1,7 +1,7 @@
 """Pointwise expressions over a score, its position and captured tensors.
 
 A value is a bool, an int64 or a float32. What eager does in narrower types is spelled out with
-`round_to`, `absorb` and `wrap`. Operators mean what the torch function of the same name means, NaNs
+`round_to`, `round_if_masked` and `wrap`. Operators mean what the torch function of the same name means, NaNs
 and gradients included. Their operands share one type, except for the condition of `where`.
 """
 
@@ -18,8 +18,8 @@ import torch
 
 BOOL, INT, FLOAT = torch.bool, torch.int64, torch.float32
 
-# A masked score at or below this is rounded as eager rounds it: see `absorb`.
-ABSORB_BELOW = -4096.0
+# A masked score at or below this is rounded as eager rounds it: see `round_if_masked`.
+MASKED_BELOW = -4096.0
 
 LEAVES = {
     "score",  # the raw product q . k, not scaled
@@ -31,7 +31,7 @@ LEAVES = {
 CONVERSIONS = {
     "cast",  # to `dtype`, as `Tensor.to`
     "round_to",  # to the nearest number of the 16-bit type in `value`; the gradient passes
-    "absorb",  # `round_to` at or below ABSORB_BELOW: in eager a large mask swallows the score added to it
+    "round_if_masked",  # `round_to` at or below MASKED_BELOW: in eager a large mask swallows the score added to it
     "wrap",  # into the range of the integer type in `value`
     "detach",
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import FLOAT, apply, const
 from inductor_ext.ir.expr.simplify import ONE, ZERO, add, both, div, mul, number, sub, where
-from inductor_ext.ir.expr.ties import share_at_tie
+from inductor_ext.ir.expr.ties import gradient_at_tie
 
 # (upstream gradient, result, *operands) -> one gradient per operand; None where nothing flows.
 Rule = Callable[..., Sequence[Expr | None]]
@@ -37,7 +37,7 @@ def _extreme(loses: str) -> Rule:
 
 def _clamp(op: str, passes: str) -> Rule:
     def rule(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
-        share, tie = share_at_tie(op, b.op == "const"), apply("eq", a, b)
+        share, tie = gradient_at_tie(op, b.op == "const"), apply("eq", a, b)
         first, second = (where(tie, mul(g, const(part)), ZERO) if part else ZERO for part in (share, 1 - share))
         return where(apply(passes, a, b), g, first), where(apply(passes, b, a), g, second)
 
@@ -45,7 +45,7 @@ def _clamp(op: str, passes: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("cast", "round_to", "absorb"), lambda g, y, x: (g,)),
+    **dict.fromkeys(("cast", "round_to", "round_if_masked"), lambda g, y, x: (g,)),
     "neg": lambda g, y, x: (_neg(g),),
     "abs": lambda g, y, x: (mul(g, apply("sign", x)),),
     "sqrt": lambda g, y, x: (div(g, mul(y, const(2.0))),),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Expr
-from inductor_ext.ir.expr import ABSORB_BELOW, FLOAT
+from inductor_ext.ir.expr import FLOAT, MASKED_BELOW
 from inductor_ext.ir.index import FloorDiv, Mod
 
 INDEX_FUNCTIONS: dict[Any, Callable[[Any, Any], Any]] = {
@@ -71,11 +71,11 @@ def evaluate(
             result = tensor[tuple(position[0] if position.dim() > 1 else position for position in inside)]
         elif node.op in ("cast", "wrap"):
             result = args[0].to(node.value or kind)
-        elif node.op in ("round_to", "absorb"):
+        elif node.op in ("round_to", "round_if_masked"):
             x = args[0].detach()
             nearest = x.to(node.value).to(kind)
             moved = torch.where(x.isfinite(), args[0] - x, 0.0) + nearest  # the gradient passes
-            result = moved if node.op == "round_to" else torch.where(x <= ABSORB_BELOW, moved, args[0])
+            result = moved if node.op == "round_to" else torch.where(x <= MASKED_BELOW, moved, args[0])
         elif node.op in ("clamp_min", "clamp_max") and node.args[1].op == "const":
             result = getattr(torch, node.op)(args[0], node.args[1].value)  # its gradient at a tie may differ
         else:

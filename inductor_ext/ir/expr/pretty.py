@@ -41,7 +41,7 @@ def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
             return str(node.value), 2 if re.search(r"[ *]", str(node.value)) else _ATOM
         case "load":
             return f"t{node.value}[{', '.join(texts)}]" if texts else f"t{node.value}", _ATOM
-        case "absorb" | "cast" | "wrap":
+        case "round_if_masked" | "cast" | "wrap":
             return parts[0]
         case "round_to":
             return f"{type_name(node.value)}({texts[0]})", _ATOM

@@ -12,7 +12,7 @@ from inductor_ext.ir import KEY, QUERY, SCORE, Expr
 from inductor_ext.ir.expr import BOOL, FLOAT, apply, const
 
 TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0.0), const(1.0)
-ROUNDINGS = ("round_to", "absorb")
+ROUNDINGS = ("round_to", "round_if_masked")
 
 
 def variable(name: str) -> Expr:
@@ -127,7 +127,7 @@ def split_terms(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
 @lru_cache(maxsize=4096)
 def without_absorb(node: Expr) -> Expr:
     """Drop the roundings that only touch logits far below the maximum of any row that the fast path keeps."""
-    if node.op == "absorb":
+    if node.op == "round_if_masked":
         return without_absorb(node.args[0])
     if node.varies and node.op in ("add", "where", "maximum", "clamp_min", "minimum", "clamp_max"):
         first = node.op == "where"

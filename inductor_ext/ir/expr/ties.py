@@ -9,7 +9,7 @@ import torch
 
 
 @cache
-def share_at_tie(op: str, constant_bound: bool) -> float:
+def gradient_at_tie(op: str, constant_bound: bool) -> float:
     """What a clamp, `fmax` or `fmin` passes to a first operand that equals the second."""
 
     def ask() -> float:
