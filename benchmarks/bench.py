@@ -15,7 +15,7 @@ import torch
 
 import inductor_ext
 from benchmarks import timing
-from inductor_ext.runtime.runner import FusedSite
+from inductor_ext.runtime.runner import SiteRunner
 
 Row = dict[str, Any]
 
@@ -64,8 +64,8 @@ def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
 
         return call
 
-    ops = {name: timed(name, getattr(FusedSite, name)) for name in ("block_map", "forward", "backward")}
-    with mock.patch.multiple(FusedSite, **ops), torch.autograd.set_multithreading_enabled(False):  # type: ignore[call-overload]
+    ops = {name: timed(name, getattr(SiteRunner, name)) for name in ("block_map", "forward", "backward")}
+    with mock.patch.multiple(SiteRunner, **ops), torch.autograd.set_multithreading_enabled(False):  # type: ignore[call-overload]
         timing.host_ms(step, calls)
     return {name: statistics.median(each) * 1e6 for name, each in times.items()}
 

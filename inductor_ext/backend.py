@@ -21,9 +21,9 @@ from inductor_ext.integration import lowering  # noqa: F401  (registers the lowe
 from inductor_ext.integration.block_stock_fusion import shielded
 from inductor_ext.integration.fuse_attention import Rewrite
 from inductor_ext.integration.partition import with_faithful_backward
+from inductor_ext.ir.spec import Tuning
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
-from inductor_ext.runtime.runner import Tuning
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ _explaining = threading.local()
 
 def _state() -> Hashable:
     """All that decides what a compile does, apart from the arguments of torch.compile."""
-    return resolve(None)[0], registry.epoch(), _fusing
+    return resolve(None)[0], registry.resets(), _fusing
 
 
 def _compile(

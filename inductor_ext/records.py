@@ -4,9 +4,28 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal
 
 Status = Literal["matched", "fused", "rejected", "declined"]
+
+
+class NoteKind(Enum):
+    FELL_BACK = auto()  # to a more exact kernel
+    CUDA_GRAPH = auto()
+    NO_GRADIENT = auto()
+    OUT_OF_MEMORY = auto()
+
+
+class Note(str):
+    """A remark on a site. Users read it as a string, and code goes by its `kind`."""
+
+    kind: NoteKind | None
+
+    def __new__(cls, text: str, kind: NoteKind | None = None) -> Note:
+        note = super().__new__(cls, text)
+        note.kind = kind
+        return note
 
 
 @dataclass
@@ -55,4 +74,4 @@ class Site:
     latest: dict[str, Check] = field(default_factory=dict)  # by tensor
     worst: dict[str, Check] = field(default_factory=dict)
     history: list[Check] = field(default_factory=list)  # bounded: older entries are thinned
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)

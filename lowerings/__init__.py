@@ -5,7 +5,6 @@ from inductor_ext.lowerings.analysis.saved_tensors import saved_shapes
 from inductor_ext.lowerings.analysis.support import unsupported
 from inductor_ext.lowerings.block_mask.builder import block_map_size, build_block_map, mask_of
 from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
-from inductor_ext.lowerings.codegen.dropout import dropout_keep
 from inductor_ext.lowerings.kernels import Kernels, clear_caches
 
 __all__ = [
@@ -17,7 +16,6 @@ __all__ = [
     "block_map_size",
     "build_block_map",
     "clear_caches",
-    "dropout_keep",
     "mask_of",
     "saved_shapes",
     "unsupported",

@@ -10,6 +10,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 
 import inductor_ext
+from inductor_ext.records import NoteKind
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FULL_ZOO = os.environ.get("ZOO") == "all"
@@ -83,7 +84,7 @@ def statuses():
 def assert_fused(count=1):
     """Fused, with the kernel that was chosen first."""
     found = [
-        (site.status, site.reason, [note for note in site.notes if note.startswith("Gave up")]) for site in sites()
+        (site.status, site.reason, [note for note in site.notes if note.kind is NoteKind.FELL_BACK]) for site in sites()
     ]
     assert len(found) == count and all(status == "fused" and not notes for status, _, notes in found), found
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inductor_ext.guard import sampling
 from inductor_ext.guard.reference import indexing
-from inductor_ext.guard.reference.fallback import Original, isolated
+from inductor_ext.guard.reference.eager import Original, isolated
 from inductor_ext.guard.reference.gradients import Expected, Gradients
 from inductor_ext.guard.reference.indexing import Position
 from inductor_ext.guard.reference.sampled import Reference
@@ -35,7 +35,7 @@ def _row_peaks(tensor: Tensor) -> Tensor:
 
 
 def _draw(
-    attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, chance: random.Random
+    attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, rng: random.Random
 ) -> Sample:
     """`signals` are the results' sizes. They lead only where they are not finite."""
     ranked = [signals[0].nan_to_num(math.inf)] if not _is_finite(signals[0]) else []
@@ -43,7 +43,7 @@ def _draw(
         row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
     signals = [*ranked, _row_peaks(original.geometry.views(original.leaves)[0]), *signals]
-    return sampling.draw(original.geometry, max(attention.key.head_dim, attention.value.head_dim), signals, chance)
+    return sampling.draw(original.geometry, max(attention.key.head_dim, attention.value.head_dim), signals, rng)
 
 
 def _places(original: Original, drawn: Sample, count: int) -> list[Position]:
@@ -75,10 +75,10 @@ def _expected_outputs(
 
 
 def outputs(
-    attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, chance: random.Random
+    attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, rng: random.Random
 ) -> list[Comparison]:
     with isolated(fused[0].device):
-        drawn = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, chance)
+        drawn = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
         kept, places = _kept(original, drawn), _places(original, drawn, len(fused))
         sampled = [tensor[place].double() for tensor, place in zip(fused, places, strict=True)]
         eager, truth, logit = _expected_outputs(original, kept, places, cleaned=False)
@@ -104,7 +104,7 @@ def gradients(
     fused: Sequence[Tensor],
     saved: Sequence[Tensor],
     backward: Backward,
-    chance: random.Random,
+    rng: random.Random,
 ) -> Iterator[Comparison]:
     """One at a time, to spare memory. There are none if the incoming gradient is zero or has overflowed.
 
@@ -117,7 +117,7 @@ def gradients(
         if not 0 < float(peaks.max()) < math.inf:
             return
         results = _row_peaks(saved[0])
-        drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], chance)
+        drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
         places, kept = _places(original, drawn, len(grads)), _kept(original, drawn)
         for relief in (1.0, _RELIEF, _RELIEF**2):
             cotangents = [grad[place] * relief for grad, place in zip(grads, places, strict=True)]

@@ -37,7 +37,7 @@ class Sample:
         return tuple(unravel(self.positions * geometry.queries + self.rows, geometry.lse_shape))
 
 
-def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], chance: random.Random) -> Sample:
+def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:
     """Each signal has a number per row; the rows where it is largest, or NaN, are sampled. Earlier ones come first."""
     total, queries, keys = math.prod(geometry.batch), geometry.queries, geometry.keys
     count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * width)))
@@ -47,20 +47,20 @@ def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], chance: rand
     heights, places = torch.stack([peak.values for peak in peaks]), torch.stack([peak.indices for peak in peaks])
     # At least one position is left to chance, so that every head is reached in time.
     chosen = list(dict.fromkeys([*heights.argmax(1).tolist(), total - 1, 0]))[: count - 1]
-    chosen += [each for each in chance.sample(range(total), min(total, 2 * count)) if each not in chosen][
+    chosen += [each for each in rng.sample(range(total), min(total, 2 * count)) if each not in chosen][
         : count - len(chosen)
     ]
-    rows = [_rows(queries, length, hard, chance) for hard in places[:, chosen].T.tolist()]
+    rows = [_rows(queries, length, hard, rng) for hard in places[:, chosen].T.tolist()]
     device = signals[0].device
     return Sample(torch.tensor(chosen, device=device).view(-1, 1, 1), torch.tensor(rows, device=device).unsqueeze(2))
 
 
-def _rows(queries: int, length: int, hard: list[int], chance: random.Random) -> list[int]:
+def _rows(queries: int, length: int, hard: list[int], rng: random.Random) -> list[int]:
     if length == queries:
         return list(range(queries))
     chosen = {0, queries - 1, *hard}
     strata = length - len(chosen)
-    chosen.update(chance.randrange(n * queries // strata, (n + 1) * queries // strata) for n in range(strata))
+    chosen.update(rng.randrange(n * queries // strata, (n + 1) * queries // strata) for n in range(strata))
     while len(chosen) < length:
-        chosen.add(chance.randrange(queries))
+        chosen.add(rng.randrange(queries))
     return sorted(chosen)

@@ -18,13 +18,14 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
+from inductor_ext.ir.spec import SiteSpec, Tuning
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import bodies, call_kind, locate, may_hold_attention, names_attention
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
-from inductor_ext.runtime.runner import FusedSite, Tuning
+from inductor_ext.runtime.runner import SiteRunner
 
 
 @dataclass
@@ -105,8 +106,9 @@ class Rewrite:
         wide = len(group) > 1 and dtype != torch.float32
         for finding, matched in zip(group, descriptions, strict=True):
             parts = (*(_unrounded(matched) if wide else (matched.attention, matched.binding)), matched.reference)
-            fused = registry.enrol(FusedSite(self._record(finding), *parts, self.settings, self.tuning))
-            sites.append(fused.site)
+            spec = SiteSpec(*parts, self.settings, self.tuning)
+            fused = registry.enrol(SiteRunner(spec, self._record(finding), registry.add))
+            sites.append(fused.log.record)
             outputs = _call_site(fused, matched, replacer)
             total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
         replacer.replace(
@@ -126,7 +128,7 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     return attention, replace(term.binding, wide_output=True)
 
 
-def _call_site(fused: FusedSite, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+def _call_site(fused: SiteRunner, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
     tensors, sizes = replacer.arguments(matched)
     for number, contents in mutated_inputs(replacer.aten_graph, matched).items():
         copy = partial(replacer.call, ops.snapshot, tensors[number])
@@ -139,9 +141,9 @@ def _call_site(fused: FusedSite, matched: MatchedSite, replacer: Replacer) -> li
         read = [tensors[use.leaf] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
         blocks = replacer.once(
-            (fused.mask, shape, *read), lambda: replacer.call(ops.block_map, fused.site.id, read, sizes, device)
+            (fused.mask, shape, *read), lambda: replacer.call(ops.block_map, fused.log.record.id, read, sizes, device)
         )
-    results = replacer.call(ops.attention, fused.site.id, tensors, sizes, seed, blocks)
+    results = replacer.call(ops.attention, fused.log.record.id, tensors, sizes, seed, blocks)
     return [replacer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
 
 

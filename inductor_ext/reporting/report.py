@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, get_args
 
-from inductor_ext.records import Site, Status
+from inductor_ext.records import Note, Site, Status
 from inductor_ext.reporting.groups import fold, short_path
 
 JSON_VERSION = 1
@@ -20,12 +20,14 @@ def _snapshot(site: Site) -> Site:
     return Site(**{name: copy.copy(value) for name, value in vars(site).items()})
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+def _plain(value: Any) -> Any:
+    """The value in JSON's own types. It has no NaN or infinity, so they become null."""
+    if isinstance(value, Note):
+        return str(value)
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
+        return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -59,7 +61,7 @@ class Report:
         return scalars
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION, "sites": [_finite(asdict(site)) for site in self.sites]}
+        return {"version": JSON_VERSION, "sites": [_plain(asdict(site)) for site in self.sites]}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)

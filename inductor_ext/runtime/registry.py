@@ -8,12 +8,12 @@ from inductor_ext.errors import InductorExtError
 from inductor_ext.records import Site
 
 if TYPE_CHECKING:
-    from inductor_ext.runtime.runner import FusedSite
+    from inductor_ext.runtime.runner import SiteRunner
 
 _sites: dict[str, Site] = {}
 # Compiled graphs name these by id, so they outlive `reset`.
-_fused: dict[str, FusedSite] = {}
-_epoch = 0
+_runners: dict[str, SiteRunner] = {}
+_resets = 0
 
 
 def sites() -> list[Site]:
@@ -24,18 +24,18 @@ def add(site: Site) -> None:
     _sites[site.id] = site
 
 
-def enrol(fresh: FusedSite) -> FusedSite:
+def enrol(fresh: SiteRunner) -> SiteRunner:
     """A site that is compiled again keeps its verdict, and is checked again."""
-    known = _fused.get(fresh.site.id)
-    if known is None or known.site.id not in _sites:
-        known = _fused[fresh.site.id] = fresh
+    known = _runners.get(fresh.log.record.id)
+    if known is None or known.log.record.id not in _sites:
+        known = _runners[fresh.log.record.id] = fresh
     known.schedule.recheck()
     return known
 
 
-def fused(site_id: str) -> FusedSite:
+def fused(site_id: str) -> SiteRunner:
     try:
-        return _fused[site_id]
+        return _runners[site_id]
     except KeyError:
         raise InductorExtError(
             "this graph calls a fused attention site that was compiled in another process. "
@@ -43,22 +43,24 @@ def fused(site_id: str) -> FusedSite:
         ) from None
 
 
-def epoch() -> int:
-    """Changes with each `reset`."""
-    return _epoch
+def resets() -> int:
+    """How often `reset` was called."""
+    return _resets
 
 
 def reset() -> None:
-    global _epoch
-    _epoch += 1
+    global _resets
+    _resets += 1
+    for site_id in _sites.keys() & _runners.keys():  # the others have not run since the last reset
+        _runners[site_id].reset()
     _sites.clear()
 
 
 def recheck() -> None:
-    for each in list(_fused.values()):
+    for each in list(_runners.values()):
         each.schedule.recheck()
 
 
 def kernel_source(site_id: str) -> str | None:
     """Of the portable template, also for a site that was rejected or has not run."""
-    return _fused[site_id].source() if site_id in _fused else None
+    return _runners[site_id].source() if site_id in _runners else None

@@ -2,292 +2,281 @@
 
 from __future__ import annotations
 
-import logging
+import copy
 import random
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from inductor_ext import lowerings
-from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.flags import Settings
-from inductor_ext.guard import compare, verdicts
-from inductor_ext.guard.reference import fallback
-from inductor_ext.guard.schedule import Schedule, backward_pass
-from inductor_ext.guard.tolerance import Comparison, judge
-from inductor_ext.ir.attention import Attention
-from inductor_ext.ir.binding import Binding
-from inductor_ext.ir.reference import ReferenceGraph
+from inductor_ext.compat.torch import backward_pass, retains_graph, without_dispatch_modes
+from inductor_ext.errors import KernelBuildError
+from inductor_ext.guard import compare
+from inductor_ext.guard.check import Outcome, Verdict, check
+from inductor_ext.guard.reference import eager
+from inductor_ext.guard.schedule import Schedule
+from inductor_ext.guard.tolerance import Comparison
+from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings.block_mask.builder import block_map_job
-from inductor_ext.records import Check, Site
-from inductor_ext.runtime import registry
+from inductor_ext.records import Site
+from inductor_ext.runtime.fallback import Tier, fallback_order, next_tier
 from inductor_ext.runtime.launcher import Call, Launcher, allocate
+from inductor_ext.runtime.log import SiteLog
 from inductor_ext.runtime.shortcut import Shortcuts, Traced
 
-log = logging.getLogger(__name__)
-
-_CAPTURED = "Captured in a CUDA graph: calls before the capture are checked, replays are not."
-_UNCHECKED_GRADIENTS = "The latest check of gradients was put off: the incoming gradient was zero or not finite."
+# A pass's results on one tier's kernels, and the guard's verdict if it checked them.
+Attempt = tuple[list[Tensor], Verdict | None]
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """What Inductor's own switches say about the choice of kernels."""
+class SiteRunner:
+    """The mutable state of one site, and its operators' implementation. `publish` puts a record in the report."""
 
-    thorough: bool = False  # max_autotune
-    deterministic: bool = False
+    def __init__(self, spec: SiteSpec, blank: Site, publish: Callable[[Site], None]) -> None:
+        self.spec, self._blank, self._publish = spec, blank, publish
+        self.launcher = Launcher(spec.attention, spec.binding)
+        self.mask = lowerings.mask_of(spec.attention)
+        self._lock = threading.RLock()
+        self._on_cuda = blank.device.startswith("cuda")
+        self._aux_inputs = [use.leaf for use in spec.binding.aux]
+        self._forwards, self._backwards, self._maps = (Shortcuts(blank.device) for _ in range(3))
+        # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
+        self._ran_eager = False
+        self.reset()
 
+    def reset(self) -> None:
+        """Back to the state before the first call."""
+        settings = self.spec.settings
+        self.log = SiteLog(copy.deepcopy(self._blank), settings)
+        self._guarded = settings.guard != "off"
+        self.schedule = Schedule(settings.check_every if self._guarded else 0, count_layers=self._guarded)
+        self._rng = random.Random(0)
+        self._failure: Verdict | None = None  # on the tier before this one
+        self._saved_by_failed_tier = False  # whether a backward that is still to come may get such tensors
+        self._enter(fallback_order(self.spec)[0])
+        self._started = False
 
-class FusedSite:
-    def __init__(
-        self,
-        site: Site,
-        attention: Attention,
-        binding: Binding,
-        program: ReferenceGraph,
-        settings: Settings,
-        tuning: Tuning,
-    ) -> None:
-        self.attention, self.program, self.settings, self.tuning = attention, program, settings, tuning
-        self.launcher = Launcher(attention, binding)
-        self.mask = lowerings.mask_of(attention)
-        self._blank, self._lock = site, threading.RLock()
-        self._on_card = site.device.startswith("cuda")
-        # The original operations save nothing for a kernel, which a backward after `reset` would then want.
-        self._fell_back = False
-        self._captured = [use.leaf for use in binding.aux]
-        self._forwards, self._backwards, self._maps = (Shortcuts(site.device) for _ in range(3))
-        self._start()
+    def _enter(self, tier: Tier) -> None:
+        self._tier, self._kernels = tier, None if tier is Tier.EAGER else self._kernels_of(tier)
+
+    def _kernels_of(self, tier: Tier) -> lowerings.Kernels:
+        return lowerings.Kernels(
+            self.spec.attention,
+            library=tier is Tier.TUNED,
+            exact=tier is Tier.FP32_MATMUL,
+            thorough=self.spec.tuning.max_autotune,
+            deterministic=self.spec.tuning.deterministic,
+        )
 
     def _start(self) -> None:
-        """As before the first call."""
-        blank, settings = self._blank, self.settings
-        self.site = replace(blank, latest={}, worst={}, history=[], notes=list(blank.notes))
-        self._epoch, self._guarded = registry.epoch(), settings.guard != "off"
-        self.schedule, self._chance = Schedule(settings.check_every * self._guarded), random.Random(0)
-        # Each is tried when the guard rejects the one before.
-        library = settings.kernel == "auto" and not self.launcher.binding.wide_output
-        self._rungs: list[dict[str, Any]] = [{"library": True}] * library + [{"library": False}]
-        self._rungs += [{"library": False, "exact": True}] * (settings.guard == "accuracy" and not self.attention.exact)
-        self.kernels: lowerings.Kernels | None = self._next_kernels()
-        self._failure = ""  # why the kernel before this one was given up
-        self._stale = False  # whether pending backwards were saved for by a kernel since given up
+        settings, self._started = self.spec.settings, True
+        self.log.started()
+        self._publish(self.log.record)
+        if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
+            self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
 
-    def _next_kernels(self) -> lowerings.Kernels | None:
-        return lowerings.Kernels(self.attention, **asdict(self.tuning), **self._rungs.pop(0)) if self._rungs else None
-
-    def _enter(self) -> None:
-        if self._epoch != registry.epoch():
-            self._start()
-            registry.add(self.site)
-
-    def _sizes(self, leaves: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Hashable, ...]:
-        return (*sizes, *[leaves[number].shape for number in self._captured])
-
-    def forward(
-        self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
-    ) -> list[Tensor]:
-        self._enter()
-        self.site.calls += 1
-        self._stale = self._stale and backward_pass() != -1
-        if self.site.status == "matched":
-            self._first_call()
-        layer, kernels = self.schedule.count_call(), self.kernels
-        tensors = [tensor for tensor in (*leaves, seed, block_map) if tensor is not None]
-        kind, shortcut, addresses = self._forwards.find(tensors, kernels, self._sizes(leaves, sizes))
-        if shortcut and (self._is_captured() or not self.schedule.forward_is_wanted(layer, shortcut.choice)):
-            return shortcut(addresses)
-        call = self.launcher.call(leaves, sizes, seed, block_map)
-        results = self._guarded_forward(call, layer)
-        if kernels is not None and kernels is self.kernels:
-            trace = partial(self.launcher.trace_forward, kernels, call, results)
-            self._forwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
-        return results
-
-    def _guarded_forward(self, call: Call, layer: Hashable | None) -> list[Tensor]:
-        while (kernels := self.kernels) is not None:
-            try:
-                results, row_max = self.launcher.forward(kernels, call)
-            except KernelBuildError as error:
-                self._give_up(error)
-                break
-            # Asked after the launch, which may have brought in a new kernel.
-            choice = kernels.choice(call.inputs)
-            if self._is_captured() or not self.schedule.forward_is_due(layer, choice):
-                return results
-            comparisons = partial(compare.outputs, fused=results[: self.launcher.visible], row_max=row_max)
-            if (verdict := self._check(kernels, call, comparisons)) is not False:
-                self.schedule.forward_checked(layer, choice, told=bool(verdict))
-                return results
-        self._fell_back = True
-        results = allocate(call.layouts, call.leaves[0].device)
-        eager = fallback.forward(self._original(call), self.launcher.binding.wide_output)
-        for result, values in zip(results, eager, strict=False):
-            result.copy_(values)
-        return results
+    def _sizes(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Hashable, ...]:
+        return (*sizes, *[inputs[number].shape for number in self._aux_inputs])
 
     @property
-    def _saves_again(self) -> bool:
-        return self._stale or self._fell_back
+    def _trusts_saved(self) -> bool:
+        """If not, the backward runs the forward again for what it needs."""
+        return not (self._saved_by_failed_tier or self._ran_eager)
+
+    def _is_capturing(self) -> bool:
+        """Whether a CUDA graph is being recorded. Nothing can then be read back from the device."""
+        return self._on_cuda and torch.cuda.is_current_stream_capturing()
+
+    def forward(
+        self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
+    ) -> list[Tensor]:
+        self.log.called()
+        if not self._started:
+            self._start()
+        if self._saved_by_failed_tier and backward_pass() == -1:
+            self._saved_by_failed_tier = False
+        counted, kernels, capturing = self.schedule.count_call(), self._kernels, self._is_capturing()
+        tensors = [tensor for tensor in (*inputs, seed, block_map) if tensor is not None]
+        kind, shortcut, addresses = self._forwards.find(tensors, kernels, self._sizes(inputs, sizes))
+        if shortcut and (capturing or not self.schedule.forward_is_wanted(counted, shortcut.choice)):
+            results = shortcut(addresses)
+        else:
+            call = self.launcher.call(inputs, sizes, seed, block_map)
+            results = self._guarded_forward(call, counted)
+            if kernels is not None and kernels is self._kernels:
+                trace = partial(self.launcher.trace_forward, kernels, call, results)
+                self._forwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
+        if capturing:
+            self._log_capture()
+        return results
 
     def backward(
         self,
-        leaves: Sequence[Tensor],
+        inputs: Sequence[Tensor],
         sizes: Sequence[int],
         seed: Tensor | None,
         block_map: Tensor | None,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
     ) -> list[Tensor]:
-        self._enter()
-        kernels, captured = self.kernels, self._is_captured()
+        if not self._started:
+            self._start()
+        kernels, capturing = self._kernels, self._is_capturing()
+        if capturing:
+            self._log_capture()
         # Whether `saved` is read for the last time. A CUDA graph's backward may be replayed twice.
-        donate = not (captured or torch._C._autograd._get_current_graph_task_keep_graph())
-        tensors = [tensor for tensor in (*leaves, seed, block_map, *saved, *grads) if tensor is not None]
-        kind, shortcut, addresses = self._backwards.find(tensors, kernels, donate, self._sizes(leaves, sizes))
-        if shortcut and not self._saves_again and (captured or not self.schedule.backward_is_wanted(shortcut.choice)):
+        donate = not (capturing or retains_graph())
+        tensors = [tensor for tensor in (*inputs, seed, block_map, *saved, *grads) if tensor is not None]
+        kind, shortcut, addresses = self._backwards.find(tensors, kernels, donate, self._sizes(inputs, sizes))
+        if shortcut and self._trusts_saved and (capturing or not self.schedule.backward_is_wanted(shortcut.choice)):
             return shortcut(addresses)
-        call = self.launcher.call(leaves, sizes, seed, block_map)
+        call = self.launcher.call(inputs, sizes, seed, block_map)
         results = self._guarded_backward(call, saved, grads, donate)
-        if kernels is not None and kernels is self.kernels and not self._saves_again:
+        if kernels is not None and kernels is self._kernels and self._trusts_saved:
             trace = partial(self.launcher.trace_backward, kernels, call, saved, grads, donate, results)
             self._backwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
+        return results
+
+    def _log_capture(self) -> None:
+        if (kernels := self._kernels) is not None:
+            self.log.captured(kernels.name)
+
+    def _first_accepted(self, attempt: Callable[[lowerings.Kernels], Attempt]) -> list[Tensor] | None:
+        """The results of the first tier whose kernels build and do not fail a check. None if that leaves `EAGER`."""
+        while (kernels := self._kernels) is not None:
+            try:
+                results, verdict = attempt(kernels)
+            except KernelBuildError as error:
+                self._give_up(error)
+                break
+            if verdict is None or not verdict.failed:
+                return results
+            self._fall_back(kernels, verdict)
+        return None
+
+    def _guarded_forward(self, call: Call, counted: bool) -> list[Tensor]:
+        results = self._first_accepted(partial(self._try_forward, call, counted))
+        if results is not None:
+            return results
+        self._ran_eager = True
+        results = allocate(call.layouts, call.leaves[0].device)
+        outputs = eager.forward(self._original(call), self.spec.binding.wide_output)
+        for result, output in zip(results, outputs, strict=False):
+            result.copy_(output)
         return results
 
     def _guarded_backward(
         self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool
     ) -> list[Tensor]:
+        if self.spec.binding.wide_output:
+            grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
+        results = self._first_accepted(partial(self._try_backward, call, saved, grads, donate))
+        if results is not None:
+            return results
+        found = eager.backward(self._original(call), self.launcher.wanted, grads)
+        return [new.copy_(grad) for new, grad in zip(self.launcher.new_gradients(call).values(), found, strict=True)]
+
+    def _try_forward(self, call: Call, counted: bool, kernels: lowerings.Kernels) -> Attempt:
+        results, row_max = self.launcher.forward(kernels, call)
+        choice = kernels.choice(call.inputs)  # after the launch, which may have brought in a new kernel
+        if self._is_capturing() or not self.schedule.forward_is_due(counted, choice):
+            return results, None
+        outputs = results[: self.launcher.visible]
+        verdict = self._check(kernels, call, partial(compare.outputs, fused=outputs, row_max=row_max))
+        if not verdict.failed:
+            self.schedule.forward_checked(counted, choice, verdict.conclusive)
+        return results, verdict
+
+    def _try_backward(
+        self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool, kernels: lowerings.Kernels
+    ) -> Attempt:
         launcher = self.launcher
-        if launcher.binding.wide_output:
-            grads = [grads[0].to(self.attention.value.dtype), *grads[1:]]
-        while (kernels := self.kernels) is not None:
-            donate = donate and not self.schedule.backward_is_wanted(kernels.choice(call.inputs))
-            try:
-                if self._saves_again:
-                    saved = launcher.save_again(kernels, call)
-                results = launcher.backward(kernels, call, saved, grads, donate)
-            except KernelBuildError as error:
-                self._give_up(error)
-                break
-            choice = kernels.choice(call.inputs)
-            if self._is_captured() or not self.schedule.backward_is_due(choice):
-                return results
-            if donate:  # the launch brought in a new kernel, and a check reads `saved`
-                donate, saved = False, launcher.save_again(kernels, call)
-            again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
-            comparisons = partial(
-                compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again
-            )
-            if (verdict := self._check(kernels, call, comparisons)) is not False:
-                self.schedule.backward_checked(choice, told=bool(verdict))
-                if verdict:
-                    verdicts.note(self.site, _UNCHECKED_GRADIENTS, holds=False)
-                return results
-        eager = fallback.backward(self._original(call), launcher.wanted, grads)
-        return [new.copy_(grad) for new, grad in zip(launcher.new_gradients(call).values(), eager, strict=True)]
+        donate = donate and not self.schedule.backward_is_wanted(kernels.choice(call.inputs))
+        if not self._trusts_saved:
+            saved = launcher.save_again(kernels, call)
+        results = launcher.backward(kernels, call, saved, grads, donate)
+        choice = kernels.choice(call.inputs)
+        if self._is_capturing() or not self.schedule.backward_is_due(choice):
+            return results, None
+        if donate:  # the launch brought in a new kernel, and a check reads `saved`
+            saved = launcher.save_again(kernels, call)
+        again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
+        comparisons = partial(compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again)
+        verdict = self._check(kernels, call, comparisons)
+        if not verdict.failed:
+            self.schedule.backward_checked(choice, verdict.conclusive)
+        if verdict.outcome is Outcome.PASSED:
+            self.log.gradients_passed()
+        return results, verdict
 
-    def _original(self, call: Call) -> fallback.Original:
-        dropout, seed = self.attention.dropout, call.inputs.seed
-        return fallback.Original(self.program, call.geometry, call.leaves, dropout, seed, self.attention.reads_masked)
-
-    def _first_call(self) -> None:
-        settings = self.settings
-        self.site.status = "fused"
-        self.site.reason = "not checked yet" if self._guarded else "not checked: the guard is off"
-        if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
-            self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
-
-    def _is_captured(self) -> bool:
-        """Nothing can be read back from the card while a CUDA graph is being recorded."""
-        captured = self._on_card and torch.cuda.is_current_stream_capturing()
-        if captured and self.kernels is not None:
-            self.site.kernel = self.kernels.name
-            verdicts.note(self.site, _CAPTURED)
-        return bool(captured)
+    def _original(self, call: Call) -> eager.Original:
+        spec, seed = self.spec, call.inputs.seed
+        return eager.Original(
+            spec.reference, call.geometry, call.leaves, spec.attention.dropout, seed, spec.attention.reads_masked
+        )
 
     def _check(
         self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[..., Iterable[Comparison]]
-    ) -> bool | None:
-        """None if this call could not tell. After False, `self.kernels` is what to try next."""
+    ) -> Verdict:
+        """Asks the guard, and brings the site's record up to date."""
         # A check is not the model's work, and torch runs a graph's first call under a slow dispatch mode.
-        with self._lock, _disable_current_modes():
-            site = self.site
-            site.kernel, site.candidates = kernels.name, list(kernels.candidates)
+        with self._lock, without_dispatch_modes():
+            self.log.chose(kernels.name, list(kernels.candidates))
             if 0 in (*call.geometry.batch, call.geometry.queries, call.geometry.keys):
-                return True
-            site.tiles, site.tile_picture = kernels.tiles(call.inputs)
+                return Verdict(Outcome.SKIPPED)
+            self.log.saw_tiles(*kernels.tiles(call.inputs))
             if not self._guarded:
-                return True
-            try:
-                found = comparisons(self.attention, self._original(call), chance=self._chance)
-                checks = list(map(partial(judge, settings=self.settings, step=self.schedule.step), found))
-            except torch.OutOfMemoryError:
-                verdicts.note(site, "A check was put off for want of memory.")
-                return None
-            except Exception as error:  # what cannot be checked is not trusted
-                log.debug("the check failed", exc_info=True)
-                self._reject(f"it could not be checked ({type(error).__name__}: {error}); please report this")
-                return False
-            if not checks:
-                verdicts.note(site, _UNCHECKED_GRADIENTS)
-                return None
-            verdicts.record(site, checks)
-            worst = max(checks, key=Check.severity)
-            if not worst.passed and kernels is self.kernels:
-                self._step_down(kernels, verdicts.explain(worst))
-            elif worst.passed and site.status == "fused":
-                site.reason = f"within tolerance ({self.settings.guard})"
-            return worst.passed
+                return Verdict(Outcome.SKIPPED)
+            line_up = partial(comparisons, self.spec.attention, self._original(call), rng=self._rng)
+            verdict = check(line_up, self.spec.settings, self.schedule.step)
+            self.log.checked(verdict)
+            return verdict
 
-    def _step_down(self, kernels: lowerings.Kernels, reason: str) -> None:
-        if self._rungs[:1] == [{"library": False}] and not kernels.uses_library:
-            self._rungs.pop(0)  # it would be the same kernel again
-        if not self._rungs:
-            self._reject(reason)
-            return
-        verdicts.note(self.site, f"Gave up {kernels.name} for a more exact kernel: {reason}.")
-        self.kernels, self._stale, self._failure = self._next_kernels(), True, reason
-        self.schedule.recheck()
+    def _fall_back(self, kernels: lowerings.Kernels, verdict: Verdict) -> None:
+        with self._lock:
+            if kernels is not self._kernels:  # another thread has given them up already
+                return
+            tier = next_tier(self.spec, self._tier, kernels.uses_library)
+            if tier is Tier.EAGER or verdict.outcome is Outcome.ERROR:
+                self._reject(verdict.reason)
+                return
+            self.log.fell_back(kernels.name, verdict.reason)
+            self._failure, self._saved_by_failed_tier = verdict, True
+            self.schedule.recheck()
+            self._enter(tier)
 
     def _reject(self, reason: str) -> None:
-        self.kernels = None
-        self.site.status, self.site.reason, self.site.kernel = "rejected", reason, None
-        verdicts.announce(self.site, self.settings)
+        self._enter(Tier.EAGER)
+        self.log.rejected(reason)
 
     def _give_up(self, error: KernelBuildError) -> None:
-        if self._failure:
-            self._reject(self._failure)
-            return
-        self.kernels = None
-        self.site.status, self.site.reason, self.site.kernel = "declined", f"no kernel could be built: {error}", None
-        message = f"inductor_ext: the site at {self.site.source} runs its original operations: {self.site.reason}"
-        warnings.warn(message, InductorExtWarning, stacklevel=2)
+        """If the guard asked for the kernel that does not build, this is a rejection."""
+        if self._failure is not None:
+            self._reject(self._failure.reason)
+        else:
+            self._enter(Tier.EAGER)
+            self.log.declined(f"no kernel could be built: {error}")
 
     def source(self) -> str:
-        return (self.kernels or lowerings.Kernels(self.attention, library=False, thorough=False)).source()
+        return (self._kernels or self._kernels_of(Tier.OWN_KERNELS)).source()
 
-    def block_map(self, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
-        """`leaves` has one tensor for each of the mask's slots."""
+    def block_map(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+        """`inputs` has one tensor for each of the mask's slots."""
         assert self.mask is not None
-        kind, shortcut, addresses = self._maps.find(leaves, device, *sizes, *map(Tensor.size, leaves))
+        kind, shortcut, addresses = self._maps.find(inputs, device, *sizes, *map(Tensor.size, inputs))
         if shortcut:
             return shortcut(addresses)[0]
         geometry = self.launcher.geometry(sizes)
-        windows = (geometry.uses[3 + slot][1] for slot in self.mask.slots)
-        views = [window(leaf) if window else leaf for window, leaf in zip(windows, leaves, strict=True)]
+        strided = (geometry.uses[3 + slot][1] for slot in self.mask.slots)
+        views = [view(tensor) if view else tensor for view, tensor in zip(strided, inputs, strict=True)]
         mask, lengths = self.mask, (geometry.queries, geometry.keys)
         result = lowerings.build_block_map(mask, views, geometry.params, geometry.batch, *lengths, device)
 
         def trace() -> Traced:
             job = block_map_job(mask, views, result, (*geometry.batch, *lengths, *geometry.params))
-            return job, [*zip(views, leaves), (result, result)]
+            return job, [*zip(views, inputs), (result, result)]
 
-        self._maps.learn(kind, leaves, [result], trace)
+        self._maps.learn(kind, inputs, [result], trace)
         return result

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
+from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.lowerings import kernels, pipeline
 from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.runtime import runner, shortcut
@@ -65,11 +66,11 @@ class Choices:
     @contextlib.contextmanager
     def installed(self):
         pick, plan_key, generation = tuner.Tuner.pick, kernels._plan_key, shortcut.generation
-        start, take_shortcut, make_kernels = runner.FusedSite._start, shortcut.Shortcut.__call__, lowerings.Kernels
+        start, take_shortcut, make_kernels = runner.SiteRunner.reset, shortcut.Shortcut.__call__, lowerings.Kernels
 
         def start_unguarded(site):
             # A site that was compiled for the guard saves what it does by default, but nothing checks it.
-            site.settings = replace(site.settings, guard="off")
+            site.spec = replace(site.spec, settings=replace(site.spec.settings, guard="off"))
             start(site)
 
         def counted(*args):
@@ -85,7 +86,7 @@ class Choices:
             (kernels, "_plan_key", lambda *args: (self._current, plan_key(*args))),
             (shortcut, "generation", lambda: (self._current, generation())),
             (shortcut.Shortcut, "__call__", counted),
-            (runner.FusedSite, "_start", start_unguarded),
+            (runner.SiteRunner, "reset", start_unguarded),
             (lowerings, "Kernels", with_tier),
             (flex, "_validate_device", lambda *tensors: None),  # stock flex has no backward on the CPU
         ]
@@ -101,4 +102,4 @@ def dropout_factors(share, shape, seed, device):
     word = torch.randint(2**62, (1,), device=device)
     positions = torch.arange(shape.batch * shape.heads, device=device).view(shape.batch, shape.heads, 1, 1)
     rows, keys = (torch.arange(length, device=device) for length in shape.along("ij"))
-    return lowerings.dropout_keep(word, share, positions, rows[:, None], keys, *shape.along("ij")) / (1 - share)
+    return keep_mask(word, share, positions, rows[:, None], keys) / (1 - share)

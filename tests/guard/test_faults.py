@@ -10,6 +10,7 @@ import inductor_ext
 from inductor_ext import FusionRejectedError, FusionRejectedWarning
 from inductor_ext.ir.expr import apply
 from inductor_ext.patterns.trace import views
+from inductor_ext.records import NoteKind
 from inductor_ext.runtime.launcher import Launcher
 from tests.attention import (
     DEVICE,
@@ -100,7 +101,7 @@ def test_a_nan_that_comes_and_goes_costs_the_kernel_its_place(monkeypatch):
     assert_agrees(evaluate(compiled(plain), args), evaluate(plain, args), evaluate(plain, args, wide=True))
     (site,) = sites()
     assert site.status == "fused" and len(site.notes) == 1
-    assert site.notes[0].startswith("Gave up") and "grad_key has NaN" in site.notes[0]
+    assert site.notes[0].kind is NoteKind.FELL_BACK and "grad_key has NaN" in site.notes[0]
 
 
 def test_another_dropout_mask_in_the_backward(plant):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext.runtime.launcher import Launcher
-from inductor_ext.runtime.runner import FusedSite
+from inductor_ext.runtime.runner import SiteRunner
 from inductor_ext.runtime.shortcut import Shortcut
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, plain, qkv, rand
 
@@ -89,8 +89,8 @@ def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
         given_up.append(donate)
         return results
 
-    long_way, given_up = FusedSite._guarded_backward, []
-    monkeypatch.setattr(FusedSite, "_guarded_backward", spoil_what_is_given_up)  # as only the Hopper kernels do
+    long_way, given_up = SiteRunner._guarded_backward, []
+    monkeypatch.setattr(SiteRunner, "_guarded_backward", spoil_what_is_given_up)  # as only the Hopper kernels do
     run, args = compiled(plain), qkv(2, HEADS, LENGTH, WIDTH, dtype=BF16)
     for _ in range(3):
         want = evaluate(run, args)[1:]

@@ -7,8 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext import lowerings
-from inductor_ext.guard import compare
-from inductor_ext.guard.callers import Callers
+from inductor_ext.guard import compare, schedule
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
 
 
@@ -57,19 +56,34 @@ def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     assert counts == [[4 * count, 4], [0, 0], [0, 0], [4 * count, 4], [0, 0]]
 
 
-def test_callers_are_told_apart_wherever_they_lie_on_the_stack():
-    class Calls(torch.nn.Module):
-        def forward(self, then):
-            return then()
+@pytest.mark.parametrize(("train", "repeats"), [(True, 1), (False, 1), (False, 2)])
+def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch, train, repeats):
+    class Caller(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(repeats):
+                x = attend(x)
+            return x
 
-    def deep(count, then):
-        return deep(count - 1, then) if count else then()
+    reads, read = [], schedule.calling_modules
+    monkeypatch.setattr(schedule, "calling_modules", lambda: reads.append(0) or read())
+    attend, counts = compiled(lambda x: plain(x, x, x)), []
+    model = torch.nn.Sequential(Caller(), Caller(), Caller())
+    for _ in range(3):
+        evaluate(model, [rand(1, 8, 16, grad=train)])
+        counts.append((len(reads), sum(name == "outputs" for name, _ in checks)))
+        reads.clear(), checks.clear()
+    assert_fused()
+    # Without a backward, only the next step's first call shows that the first is over.
+    assert counts == [(3 * repeats, 3), (0 if train else 1, 0), (0, 0)]
 
-    callers, a, b = Callers(), Calls(), Calls()
-    ask = lambda: callers()  # noqa: E731
-    for _ in range(2):
-        assert [a(ask), b(ask), ask(), deep(3, ask)] == [(id(a),), (id(b),), (), ()]
-        assert [a(lambda: b(ask)), deep(9, lambda: b(ask)), b(ask)] == [(id(b), id(a)), (id(b),), (id(b),)]
+
+def test_layers_that_were_not_counted_are_reached_in_turn():
+    plan, reached = schedule.Schedule(120), []
+    for call in range(6 * 120):
+        if plan.forward_is_due(plan.count_call(), "kernel"):
+            plan.forward_checked(True, "kernel", conclusive=True)
+            reached.append(call % 6)
+    assert len(reached) == 7 and set(reached) == set(range(6))
 
 
 def test_gradients_are_checked_inside_a_higher_order_operator():

@@ -7,6 +7,7 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, AuxTensor, Expr, Operand, batch_axis
+from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
@@ -157,7 +158,7 @@ def plain(site, exact):
     )
     if rate := attention.dropout:
         flat = torch.arange(math.prod(site.batch), device=device).view(*site.batch, 1, 1)
-        keep = lowerings.dropout_keep(site.inputs().seed, rate, flat, rows[:, None], cols, *site.lengths)
+        keep = keep_mask(site.inputs().seed, rate, flat, rows[:, None], cols)
         weights = weights * keep * (1 / (1 - rate) if rate < 1 else 0.0)
     found = {"out": weights.to(v.dtype) @ v}
     if attention.returns_lse:

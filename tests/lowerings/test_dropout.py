@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from inductor_ext.lowerings import dropout_keep
+from inductor_ext.ir.dropout import keep_mask
 from tests.lowerings.harness import Site, check
 
 
 def mask(p, seed=5):
     at = torch.arange(512)
-    return dropout_keep(torch.tensor([seed]), p, at[:8, None, None], at[:, None], at, 512, 512).double()
+    return keep_mask(torch.tensor([seed]), p, at[:8, None, None], at[:, None], at).double()
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.999])
@@ -37,7 +37,7 @@ def test_two_rows_or_columns_are_rarely_alike():
     """Among 512 random 30-bit words two are in a small ratio for 0.3% of seeds. A weak mix makes that 9%."""
     at, alike = torch.arange(512), 0
     for seed in torch.randint(2**63 - 1, (100, 1)):
-        signs = 2 * dropout_keep(seed, 0.5, at[0], at[:, None], at, 512, 512).float() - 1
+        signs = 2 * keep_mask(seed, 0.5, at[0], at[:, None], at).float() - 1
         alike += any((x @ x.t() / 512 - torch.eye(512)).abs().max() > 0.27 for x in (signs, signs.t()))
     assert alike <= 2
 

@@ -34,7 +34,7 @@ def errors(fn, args):
 
 
 def descriptions():
-    return [registry.fused(site.id).attention for site in sites()]
+    return [registry.fused(site.id).spec.attention for site in sites()]
 
 
 @pytest.mark.parametrize("place", ["inside", "around", "first of several"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.guard.reference import indexing
-from inductor_ext.guard.reference.fallback import Original
+from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.reference.indexing import Position
 from inductor_ext.guard.reference.sampled import Reference
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.guard.reference import indexing
-from inductor_ext.guard.reference.fallback import Original, fill, references, run_step
+from inductor_ext.guard.reference.eager import Original, fill, references, run_step
 from inductor_ext.guard.reference.indexing import Position, along, constant_along
 from inductor_ext.guard.reference.rounding import absorbed, rounded_product, with_value
 from inductor_ext.ir import reference

@@ -12,14 +12,14 @@ import sympy
 import torch
 from torch import Tensor
 
-from inductor_ext import lowerings
+from inductor_ext.compat.torch import allows_saved_tensors_hooks, with_autograd
 from inductor_ext.ir import reference
+from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.index import QUERY, evaluator
 from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
 from inductor_ext.ir.shapes import Geometry
 
 aten = torch.ops.aten
-_AUTOGRAD = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
 
 # Inductor may lay the operands out otherwise than eager did, so that a view needs a copy.
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -39,9 +39,8 @@ class Original:
     def kept(self, positions: Tensor, rows: Tensor) -> Tensor:
         """The kernel's dropout mask for these rows, along a last dimension of keys."""
         assert self.seed is not None
-        sizes = self.geometry.queries, self.geometry.keys
-        keys = torch.arange(sizes[1], device=rows.device)
-        return lowerings.dropout_keep(self.seed, self.dropout, positions, rows, keys, *sizes)
+        keys = torch.arange(self.geometry.keys, device=rows.device)
+        return keep_mask(self.seed, self.dropout, positions, rows, keys)
 
     def drop(self, weights: Tensor, kept: Tensor) -> Tensor:
         return weights * kept * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
@@ -54,10 +53,9 @@ def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
     with torch.autocast(device.type, enabled=False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
         if grad:
             # Where hooks are disabled, the caller has none either.
-            if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+            if allows_saved_tensors_hooks():
                 stack.enter_context(hooks)
-            for key in _AUTOGRAD:  # they are off inside a higher-order operator or a dispatch mode
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            stack.enter_context(with_autograd())
         yield
 
 

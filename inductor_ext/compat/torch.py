@@ -1,0 +1,63 @@
+"""One-line uses of torch's private functions.
+
+Those on the path of every call are bound directly, so they cost no extra Python call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def _without_cuda(*arguments: object) -> int:
+    raise RuntimeError("this build of torch has no CUDA")
+
+
+without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
+num_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+# The index of the current CUDA device, and the raw handle of the current stream on the device with an index.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _without_cuda)
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _without_cuda)
+# A number for the backward pass that is running, or -1 outside one.
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+# Whether the running backward pass retains its graph. True outside one.
+retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# False under `disable_saved_tensors_hooks`, as in `torch.func.grad`.
+allows_saved_tensors_hooks: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`torch.empty_strided` on the current device, without the dispatcher, as Inductor's own code allocates."""
+    return getattr(guards, f"_empty_strided_{device.type}")
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turns on autograd's dispatch keys, which are off inside a higher-order operator or a dispatch mode."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield
+
+
+def calling_modules() -> tuple[tuple[int, ...], object | None]:
+    """The ids of the modules on Python's stack, innermost first, and a token for this call of the outermost one."""
+    ids, outermost = [], None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            ids.append(id(frame.f_locals["self"]))
+            outermost = frame
+        frame = frame.f_back
+    # The token lives in the frame, since a reference to the frame would keep its tensors alive.
+    return tuple(ids), outermost.f_locals.setdefault("inductor_ext_call", object()) if outermost else None

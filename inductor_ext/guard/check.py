@@ -1,0 +1,72 @@
+"""One check of a fused call. It returns a verdict, and leaves acting on it to the caller."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+import torch
+
+from inductor_ext.flags import Settings
+from inductor_ext.guard.tolerance import Comparison, judge
+from inductor_ext.records import Check
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(Enum):
+    PASSED = auto()
+    SKIPPED = auto()  # there is nothing to check: the call is empty, or the guard is off
+    NO_GRADIENT = auto()  # the incoming gradient is zero or not finite
+    OUT_OF_MEMORY = auto()
+    OUT_OF_TOLERANCE = auto()
+    ERROR = auto()  # the reference could not be run
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    checks: tuple[Check, ...] = ()  # one for each tensor that was compared
+    reason: str = ""  # of a failure, for the user
+
+    @property
+    def failed(self) -> bool:
+        """Whether the call's results must not be used. What cannot be checked is not trusted."""
+        return self.outcome in (Outcome.OUT_OF_TOLERANCE, Outcome.ERROR)
+
+    @property
+    def conclusive(self) -> bool:
+        """False if a later call has to be checked in this one's place."""
+        return self.outcome not in (Outcome.NO_GRADIENT, Outcome.OUT_OF_MEMORY)
+
+
+def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step: int) -> Verdict:
+    """The verdict on the tensors that `compare` lines up with their references."""
+    try:
+        # `map` lets go of each comparison before the next is made, which a loop's variable would not.
+        checks = tuple(map(partial(judge, settings=settings, step=step), compare()))
+    except torch.OutOfMemoryError:
+        return Verdict(Outcome.OUT_OF_MEMORY)
+    except Exception as error:
+        log.debug("the check failed", exc_info=True)
+        reason = f"it could not be checked ({type(error).__name__}: {error}); please report this"
+        return Verdict(Outcome.ERROR, reason=reason)
+    if not checks:
+        return Verdict(Outcome.NO_GRADIENT)
+    worst = max(checks, key=Check.severity)
+    if worst.passed:
+        return Verdict(Outcome.PASSED, checks)
+    return Verdict(Outcome.OUT_OF_TOLERANCE, checks, _explain(worst))
+
+
+def _explain(failed: Check) -> str:
+    if failed.measure == "non-finite":
+        return f"{failed.tensor} has NaN or infinity where eager has none, or the reverse (step {failed.step})"
+    subject = "differs from eager by" if failed.policy == "parity" else "has an error against float64 of"
+    return (
+        f"{failed.tensor} {subject} {failed.error:.3g} ({failed.measure}), where eager's own error is "
+        f"{failed.eager_error:.3g} and the limit is {failed.limit:.3g} (step {failed.step})"
+    )

@@ -1,0 +1,41 @@
+"""The dropout mask: a counter hash, defined here in torch. Kernels compute the same.
+
+A pair is kept where `row_word * key_word * batch_word`, modulo 2^31, reaches a threshold. The words are odd and
+each depends on one position, so a tile costs one multiplication and one comparison an element, in any layout.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+WORD = 2**32 - 1
+# Odd multipliers below 2^31, so that they are int32 literals and products fit int64.
+MIXERS = (0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D)
+STRIDES = {"i": 0x61C88647, "j": 0x3C6EF373, "bi": 0x297A2D39}
+
+
+def threshold(p: float) -> int:
+    return round(p * 2**31)
+
+
+def _mixed(x: Tensor) -> Tensor:
+    for multiplier in MIXERS:
+        x = (x ^ (x >> 16)) * multiplier & WORD
+    return x ^ (x >> 16)
+
+
+def keep_mask(seed: Tensor, p: float, batch_index: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
+    """The kernels' mask at the given int64 positions. It does not depend on the lengths."""
+    seed = seed.reshape(())
+    row_key = _mixed(seed & WORD)
+    col_key = _mixed((seed >> 32 & WORD) ^ row_key)
+
+    def word(position: Tensor, axis: str, key: Tensor) -> Tensor:
+        x = ((position & WORD) * STRIDES[axis] + key) & WORD
+        return (_mixed(x) if axis == "bi" else x ^ (x * x >> 32 & WORD)) | 1
+
+    def times(a: Tensor, b: Tensor) -> Tensor:
+        return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
+
+    product = times(times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
+    return product & (WORD >> 1) >= threshold(p)

@@ -1,0 +1,96 @@
+"""Writes what happens to a fused site into its record, and tells the user of a fallback."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
+from inductor_ext.flags import Settings
+from inductor_ext.guard.check import Outcome, Verdict
+from inductor_ext.records import Check, Note, NoteKind, Site
+
+_HISTORY = 512
+
+_CUDA_GRAPH = Note(
+    "Captured in a CUDA graph: calls before the capture are checked, replays are not.", NoteKind.CUDA_GRAPH
+)
+_NO_GRADIENT = Note(
+    "The latest check of gradients was put off: the incoming gradient was zero or not finite.", NoteKind.NO_GRADIENT
+)
+_OUT_OF_MEMORY = Note("A check was put off for want of memory.", NoteKind.OUT_OF_MEMORY)
+
+
+class SiteLog:
+    """The writer of one site's record. Only reports read the record: no decision depends on it."""
+
+    def __init__(self, record: Site, settings: Settings) -> None:
+        self.record, self._settings = record, settings
+
+    def started(self) -> None:
+        self.record.status = "fused"
+        self.record.reason = "not checked: the guard is off" if self._settings.guard == "off" else "not checked yet"
+
+    def called(self) -> None:
+        self.record.calls += 1
+
+    def chose(self, kernel: str, candidates: list[dict[str, Any]]) -> None:
+        self.record.kernel, self.record.candidates = kernel, candidates
+
+    def saw_tiles(self, counts: dict[str, int], picture: list[str]) -> None:
+        self.record.tiles, self.record.tile_picture = counts, picture
+
+    def captured(self, kernel: str) -> None:
+        self.record.kernel = kernel
+        self._note(_CUDA_GRAPH)
+
+    def checked(self, verdict: Verdict) -> None:
+        self._add_checks(verdict.checks)
+        if verdict.outcome is Outcome.NO_GRADIENT:
+            self._note(_NO_GRADIENT)
+        elif verdict.outcome is Outcome.OUT_OF_MEMORY:
+            self._note(_OUT_OF_MEMORY)
+        elif verdict.outcome is Outcome.PASSED and self.record.status == "fused":  # another thread may have rejected it
+            self.record.reason = f"within tolerance ({self._settings.guard})"
+
+    def gradients_passed(self) -> None:
+        self.record.notes = [note for note in self.record.notes if note is not _NO_GRADIENT]
+
+    def fell_back(self, kernel: str, reason: str) -> None:
+        self._note(Note(f"Gave up {kernel} for a more exact kernel: {reason}.", NoteKind.FELL_BACK))
+
+    def rejected(self, reason: str) -> None:
+        """Also warns or raises, as `on_reject` says."""
+        self.record.status, self.record.reason, self.record.kernel = "rejected", reason, None
+        flags = "`atol` or `rtol`" if self._settings.guard == "parity" else "`error_factor`"
+        message = (
+            f"inductor_ext rejected the fusion at {self.record.source}: {reason}. The site runs its original "
+            f'operations from this call on. To accept a larger difference, raise {flags}; `guard="off"` skips the '
+            "check."
+        )
+        if self._settings.on_reject == "raise":
+            raise FusionRejectedError(message)
+        if self._settings.on_reject == "warn":
+            warnings.warn(message, FusionRejectedWarning, stacklevel=2)
+
+    def declined(self, reason: str) -> None:
+        """Also warns."""
+        self.record.status, self.record.reason, self.record.kernel = "declined", reason, None
+        message = f"inductor_ext: the site at {self.record.source} runs its original operations: {reason}"
+        warnings.warn(message, InductorExtWarning, stacklevel=2)
+
+    def _note(self, note: Note) -> None:
+        if note not in self.record.notes:
+            self.record.notes.append(note)
+
+    def _add_checks(self, checks: tuple[Check, ...]) -> None:
+        site = self.record
+        for check in checks:
+            site.latest[check.tensor] = check
+            site.worst[check.tensor] = max(site.worst.get(check.tensor, check), check, key=Check.severity)
+        site.history += checks
+        if len(site.history) > _HISTORY:
+            steps = sorted({check.step for check in site.history})
+            older, newer = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+            thinned = {*older[::2], *newer}
+            site.history = [check for check in site.history if check.step in thinned][-_HISTORY:]
