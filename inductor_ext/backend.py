@@ -18,7 +18,7 @@ from inductor_ext.compat import dynamo
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
-from inductor_ext.integration.block_stock_fusion import shielded
+from inductor_ext.integration.block_stock_fusion import without_stock_fusion
 from inductor_ext.integration.fuse_attention import Rewrite
 from inductor_ext.integration.partition import with_faithful_backward
 from inductor_ext.ir.spec import Tuning
@@ -56,7 +56,7 @@ def _compile(
     rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
     rewrite.run(rewritten)
     after = rewritten.print_readable(print_output=False) if observers else ""
-    patches = shielded(patches)  # also without a declined site: the matcher does not see into every call
+    patches = without_stock_fusion(patches)  # also without a declined site: the matcher does not see into every call
     patches = with_faithful_backward(patches) if rewrite.sites else patches
 
     def publish() -> None:

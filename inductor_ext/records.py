@@ -30,7 +30,7 @@ class Note(str):
 
 @dataclass
 class Check:
-    """The guard's verdict on one tensor at one step. Errors are shares of the reference's size."""
+    """The guard's finding on one tensor at one step. Errors are relative to the reference's size."""
 
     step: int
     tensor: str  # "output", "lse", "grad_query", "grad_key", "grad_value", "grad_t0", ...
@@ -42,12 +42,14 @@ class Check:
     passed: bool
 
     def severity(self) -> float:
-        """The error as a share of its limit."""
+        """The error as a fraction of its limit."""
         return self.error / self.limit if self.limit else math.inf if self.error else 0.0
 
 
 @dataclass
 class Site:
+    """One site's record, as reports show it."""
+
     status: Status
     reason: str
     source: str  # file:line of the softmax, or of the SDPA or flex call

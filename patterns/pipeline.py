@@ -156,7 +156,7 @@ def _looks_like_attention(softmax: SoftmaxMatch, product: fx.Node) -> bool:
 
 def _is_router(site: MatchedSite) -> bool:
     """Each token weighs values of its own, the experts' outputs, by keys that are the model's and not the token's."""
-    attention, keys = site.attention, site.inputs[site.binding.key.leaf][0]
+    attention, keys = site.attention, site.inputs[site.binding.key.input][0]
     own_values = any(own and not keyed for own, keyed in zip(attention.value.spans, attention.key.spans, strict=True))
     return site.binding.queries == 1 and own_values and matmuls.is_stored(keys)
 

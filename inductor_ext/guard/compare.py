@@ -26,7 +26,10 @@ _RELIEF = 2.0**-6
 
 
 def _precision(attention: Attention, dtype: torch.dtype) -> torch.dtype:
-    types = [attention.query.dtype, attention.value.dtype, dtype, *[torch.float16] * attention.tf32]
+    """The coarsest type that goes into a result. TF32 has float16's precision."""
+    types = [attention.query.dtype, attention.value.dtype, dtype]
+    if attention.tf32:
+        types.append(torch.float16)
     return max(types, key=lambda each: torch.finfo(each).eps)
 
 
@@ -37,21 +40,21 @@ def _row_peaks(tensor: Tensor) -> Tensor:
 def _draw(
     attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, rng: random.Random
 ) -> Sample:
-    """`signals` are the results' sizes. They lead only where they are not finite."""
+    """The sample for one check. `signals` are the results' sizes by row, and rank first only if not finite."""
     ranked = [signals[0].nan_to_num(math.inf)] if not _is_finite(signals[0]) else []
     if row_max is not None:
         row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
-    signals = [*ranked, _row_peaks(original.geometry.views(original.leaves)[0]), *signals]
+    signals = [*ranked, _row_peaks(original.geometry.views(original.inputs)[0]), *signals]
     return sampling.draw(original.geometry, max(attention.key.head_dim, attention.value.head_dim), signals, rng)
 
 
-def _places(original: Original, drawn: Sample, count: int) -> list[Position]:
-    return [drawn.in_output(original.geometry)] + [drawn.in_statistics(original.geometry) for _ in range(count - 1)]
+def _places(original: Original, sample: Sample, count: int) -> list[Position]:
+    return [sample.in_output(original.geometry)] + [sample.in_statistics(original.geometry) for _ in range(count - 1)]
 
 
-def _kept(original: Original, drawn: Sample) -> Tensor | None:
-    return original.kept(drawn.positions, drawn.rows) if original.dropout else None
+def _keep_mask(original: Original, sample: Sample) -> Tensor | None:
+    return original.keep_mask(sample.positions, sample.rows) if original.dropout else None
 
 
 def _is_spared(fused: Tensor, truth: Tensor) -> Tensor:
@@ -63,12 +66,12 @@ def _is_spared(fused: Tensor, truth: Tensor) -> Tensor:
 
 
 def _expected_outputs(
-    original: Original, kept: Tensor | None, places: list[Position], cleaned: bool
+    original: Original, keep_mask: Tensor | None, places: list[Position], cleaned: bool
 ) -> tuple[list[Tensor], list[Tensor], float]:
     """Eager's, the truth, and the size of the largest logits."""
-    references = [Reference(original, kept, exact, cleaned=cleaned) for exact in (False, True)]
+    references = [Reference(original, keep_mask, exact, cleaned=cleaned) for exact in (False, True)]
     eager, truth = (
-        [reference.at(ref, place).double() for ref, place in zip(original.program.outputs, places, strict=True)]
+        [reference.at(ref, place).double() for ref, place in zip(original.graph.outputs, places, strict=True)]
         for reference in references
     )
     return eager, truth, references[1].largest_logit()
@@ -77,13 +80,14 @@ def _expected_outputs(
 def outputs(
     attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, rng: random.Random
 ) -> list[Comparison]:
+    """A comparison for the output, and for the statistics if the site returns them."""
     with isolated(fused[0].device):
-        drawn = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
-        kept, places = _kept(original, drawn), _places(original, drawn, len(fused))
+        sample = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
+        keep_mask, places = _keep_mask(original, sample), _places(original, sample, len(fused))
         sampled = [tensor[place].double() for tensor, place in zip(fused, places, strict=True)]
-        eager, truth, logit = _expected_outputs(original, kept, places, cleaned=False)
+        eager, truth, logit = _expected_outputs(original, keep_mask, places, cleaned=False)
         if any(_is_spared(*pair).any() for pair in zip(sampled, truth, strict=True)):
-            *cleaned, _ = _expected_outputs(original, kept, places, cleaned=True)
+            *cleaned, _ = _expected_outputs(original, keep_mask, places, cleaned=True)
             spared = list(map(_is_spared, sampled, truth))
             eager, truth = ([*map(torch.where, spared, *pair)] for pair in zip(cleaned, (eager, truth), strict=True))
         found = []
@@ -106,7 +110,9 @@ def gradients(
     backward: Backward,
     rng: random.Random,
 ) -> Iterator[Comparison]:
-    """One at a time, to spare memory. There are none if the incoming gradient is zero or has overflowed.
+    """A comparison for each gradient, made one at a time to spare memory.
+
+    There are none if the incoming gradient is zero or has overflowed.
 
     A key's gradient sums over all rows. So the kernel runs again with the incoming gradient zeroed outside the
     sample, and then all that it returns has a reference.
@@ -117,23 +123,23 @@ def gradients(
         if not 0 < float(peaks.max()) < math.inf:
             return
         results = _row_peaks(saved[0])
-        drawn = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
-        places, kept = _places(original, drawn, len(grads)), _kept(original, drawn)
+        sample = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
+        places, keep_mask = _places(original, sample, len(grads)), _keep_mask(original, sample)
         for relief in (1.0, _RELIEF, _RELIEF**2):
             cotangents = [grad[place] * relief for grad, place in zip(grads, places, strict=True)]
-            expected = Gradients(original, kept, list(names), places, cotangents)
+            expected = Gradients(original, keep_mask, list(names), places, cotangents)
             if not expected.eager_overflows():
                 break
         spoiled = expected.spoiled
-        cleaned = Gradients(original, kept, list(names), places, cotangents, cleaned=True) if spoiled else None
+        cleaned = Gradients(original, keep_mask, list(names), places, cotangents, cleaned=True) if spoiled else None
         faulty = [False] * len(names)
         if not spoiled and not all(map(_is_finite, fused)):
             # An overflow goes away with a smaller incoming gradient. A fault does not.
             faulty = [not _is_finite(again) for again in backward([grad * _RELIEF**2 for grad in grads])]
         sampled = zip(grads, places, cotangents, strict=True)
         probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in sampled]))
-    for (leaf, name), is_faulty in zip(names.items(), faulty, strict=True):
-        found = _line_up(attention, name, probes.pop(0), expected.of(leaf), cleaned.of(leaf) if cleaned else None)
+    for (number, name), is_faulty in zip(names.items(), faulty, strict=True):
+        found = _line_up(attention, name, probes.pop(0), expected.of(number), cleaned.of(number) if cleaned else None)
         if is_faulty:
             found.fused.fill_(math.nan)
         yield found
@@ -147,7 +153,7 @@ def _is_finite(tensor: Tensor) -> bool:
 def _line_up(
     attention: Attention, name: str, probe: Tensor, expected: Expected, cleaned: Expected | None
 ) -> Comparison:
-    """`cleaned` is given if the original operations give NaNs."""
+    """The comparison for one gradient. `cleaned` is given if the original operations give NaNs."""
     place = tuple(indexing.unravel(expected.offsets, probe.shape))
     values = probe[place].flatten().clone()
     # Every other element must be zero: the largest of them is compared too, in the spare last place.

@@ -21,6 +21,8 @@ MIN_ROWS = 16
 
 @dataclass(frozen=True)
 class Sample:
+    """Some query rows at some batch positions."""
+
     positions: Tensor  # [positions, 1, 1]: batch positions, counted in row-major order
     rows: Tensor  # [positions, rows, 1]: distinct within each position
 
@@ -28,8 +30,8 @@ class Sample:
         device = self.rows.device
         axes = [*unravel(self.positions, geometry.batch), self.rows, along(geometry.out.shape[-1], 2, device)]
         position = [torch.zeros_like(self.positions[:1])] * len(geometry.out_shape)
-        for at, steps in zip(axes, geometry.out.steps, strict=True):
-            for dim, amount in steps:
+        for at, move in zip(axes, geometry.out.moves, strict=True):
+            for dim, amount in move:
                 position[dim] = position[dim] + at * amount
         return tuple(position)
 
@@ -37,10 +39,10 @@ class Sample:
         return tuple(unravel(self.positions * geometry.queries + self.rows, geometry.lse_shape))
 
 
-def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:
-    """Each signal has a number per row; the rows where it is largest, or NaN, are sampled. Earlier ones come first."""
+def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:
+    """A sample with the rows where each signal, a number per row, is largest or NaN. Earlier signals come first."""
     total, queries, keys = math.prod(geometry.batch), geometry.queries, geometry.keys
-    count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * width)))
+    count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * head_dim)))
     length = min(queries, max(MIN_ROWS, SCORES // (count * keys)))
     flat = [signal.float().expand(*geometry.batch, queries).reshape(total, queries) for signal in signals]
     peaks = [signal.nan_to_num(math.inf, math.inf, -math.inf).max(1) for signal in flat]
@@ -50,15 +52,15 @@ def draw(geometry: Geometry, width: int, signals: Sequence[Tensor], rng: random.
     chosen += [each for each in rng.sample(range(total), min(total, 2 * count)) if each not in chosen][
         : count - len(chosen)
     ]
-    rows = [_rows(queries, length, hard, rng) for hard in places[:, chosen].T.tolist()]
+    rows = [_rows(queries, length, suspects, rng) for suspects in places[:, chosen].T.tolist()]
     device = signals[0].device
     return Sample(torch.tensor(chosen, device=device).view(-1, 1, 1), torch.tensor(rows, device=device).unsqueeze(2))
 
 
-def _rows(queries: int, length: int, hard: list[int], rng: random.Random) -> list[int]:
+def _rows(queries: int, length: int, suspects: list[int], rng: random.Random) -> list[int]:
     if length == queries:
         return list(range(queries))
-    chosen = {0, queries - 1, *hard}
+    chosen = {0, queries - 1, *suspects}
     strata = length - len(chosen)
     chosen.update(rng.randrange(n * queries // strata, (n + 1) * queries // strata) for n in range(strata))
     while len(chosen) < length:

@@ -12,14 +12,14 @@ from inductor_ext.flags import Settings
 from inductor_ext.records import Check
 
 _EPS = torch.finfo(torch.float32).eps
-# What rounding alone may add, as a share of the tensor's norm and of its largest element. A 16-bit result
+# What rounding alone may add, relative to the tensor's norm and to its largest element. A 16-bit result
 # is rounded once; a float32 one carries the error of its exponentials and of long sums.
 FLOORS = {
     torch.bfloat16: (2.0**-9, 2.0**-7),
     torch.float16: (2.0**-12, 2.0**-10),
     torch.float32: (16 * _EPS, 48 * _EPS),
 }
-# Under parity: `rtol`, and `atol` as a share of the largest element.
+# Under parity: `rtol`, and `atol` relative to the largest element.
 PARITY = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 
 
@@ -36,17 +36,17 @@ class Comparison:
     # For a sum that cancels: the root of its terms' squares, and the error that float32 leaves in any kernel.
     terms: Tensor | None = None
     noise: Tensor | None = None
-    # The size of the largest logits. Their last bit is an error of that share in the weights.
+    # The size of the largest logits. Their last bit is a relative error of that size in the weights.
     logit: float = 0.0
 
 
 def judge(found: Comparison, settings: Settings, step: int) -> Check:
-    def verdict(measure: str, error: float, eager_error: float, limit: float) -> Check:
+    def checked(measure: str, error: float, eager_error: float, limit: float) -> Check:
         return Check(step, found.tensor, settings.guard, measure, error, eager_error, limit, error <= limit)
 
     finite = found.fused.isfinite() & found.eager.isfinite()
     if not finite.all() and _strays(found):
-        return verdict("non-finite", math.inf, 0.0, 0.0)
+        return checked("non-finite", math.inf, 0.0, 0.0)
     finite &= found.truth.isfinite()
     truth = torch.where(finite, found.truth, 0)
 
@@ -65,7 +65,7 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
         tolerance = PARITY[found.precision]
         atol = tolerance * peaks[3] + peaks[4] if settings.atol is None else settings.atol
         rtol = tolerance if settings.rtol is None else settings.rtol
-        return verdict("max", *_parity(known(found.fused).double(), known(found.eager).double(), truth, atol, rtol))
+        return checked("max", *_parity(known(found.fused).double(), known(found.eager).double(), truth, atol, rtol))
     # The norm of a few elements is as much a matter of luck as their maximum.
     few = 1 + 4 / math.sqrt(max(1, truth.numel()))
     smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
@@ -76,7 +76,7 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
     ):
         limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
         limit, size = limit + (floor + _EPS * found.logit) * terms + noise + grain, size or 1.0
-        checks.append(verdict(measure, error / size, eagers / size, limit / size))
+        checks.append(checked(measure, error / size, eagers / size, limit / size))
     return max(checks, key=Check.severity)
 
 

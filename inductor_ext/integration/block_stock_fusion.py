@@ -49,7 +49,7 @@ class _Passes(CustomGraphPass):
         return None if None in names else (package_digest(), *names)
 
 
-def shielded(patches: dict[str, Any]) -> dict[str, Any]:
+def without_stock_fusion(patches: dict[str, Any]) -> dict[str, Any]:
     """Inductor's config patches with the barriers added. The user's own passes never see one."""
 
     def theirs(name: str) -> list[Any]:

@@ -125,7 +125,7 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     attention = term.attention
     if not attention.needs_grad:
         attention = replace(attention, value=replace(attention.value, needs_grad=True))
-    return attention, replace(term.binding, wide_output=True)
+    return attention, replace(term.binding, fp32_output=True)
 
 
 def _call_site(fused: SiteRunner, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
@@ -138,7 +138,7 @@ def _call_site(fused: SiteRunner, matched: MatchedSite, replacer: Replacer) -> l
         seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
     if fused.mask is not None:
         uses = [binding.aux[slot] for slot in fused.mask.slots]
-        read = [tensors[use.leaf] for use in uses]
+        read = [tensors[use.input] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
         blocks = replacer.once(
             (fused.mask, shape, *read), lambda: replacer.call(ops.block_map, fused.log.record.id, read, sizes, device)
@@ -158,6 +158,6 @@ def _operands(matched: MatchedSite) -> dict[str, str]:
     binding, found = matched.binding, {}
     roles = [("query", binding.query), ("key", binding.key), ("value", binding.value)]
     for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.aux)]:
-        node, dtype = matched.inputs[use.leaf]
+        node, dtype = matched.inputs[use.input]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found

@@ -42,21 +42,21 @@ def _call(op: Any, *args: Any) -> Any:
 
 @register_lowering(ops.forward, type_promotion_kind=None)
 def _lower_forward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
-    return _call(ops.forward, site, _leaves(tensors, registry.fused(site).launcher.binding.leaves), *rest)
+    return _call(ops.forward, site, _leaves(tensors, registry.fused(site).launcher.binding.inputs), *rest)
 
 
 @register_lowering(ops.backward, type_promotion_kind=None)
 def _lower_backward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding, (grad, *others) = registry.fused(site).launcher.binding, rest[-1]
     grads = [_laid_out(grad, binding.out_order), *others]
-    return _call(ops.backward, site, _leaves(tensors, binding.leaves), *rest[:-1], grads)
+    return _call(ops.backward, site, _leaves(tensors, binding.inputs), *rest[:-1], grads)
 
 
 @register_lowering(ops.block_map, type_promotion_kind=None)
 def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
     fused = registry.fused(site)
     binding = fused.launcher.binding
-    leaves = [binding.leaves[binding.aux[slot].leaf] for slot in (fused.mask.slots if fused.mask else ())]
+    leaves = [binding.inputs[binding.aux[slot].input] for slot in (fused.mask.slots if fused.mask else ())]
     return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
 
 

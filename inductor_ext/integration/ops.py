@@ -132,7 +132,7 @@ class _Attention(torch.autograd.Function):
 def _attention(
     site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None
 ) -> list[Tensor]:
-    leaves = registry.fused(site).launcher.binding.leaves
+    leaves = registry.fused(site).launcher.binding.inputs
     tensors = [
         t.detach() if t.requires_grad and not leaf.needs_grad else t for t, leaf in zip(tensors, leaves, strict=True)
     ]

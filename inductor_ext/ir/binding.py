@@ -16,7 +16,7 @@ class View:
 
     sizes: tuple[sympy.Expr, ...]
     # For each dimension of the view: by how much one step moves along which dimensions of the tensor.
-    steps: tuple[tuple[tuple[int, sympy.Expr], ...], ...]
+    moves: tuple[tuple[tuple[int, sympy.Expr], ...], ...]
     start: tuple[tuple[int, sympy.Expr], ...] = ()
 
 
@@ -24,7 +24,7 @@ class View:
 class InputView:
     """One of the op's tensors in one role. Without a view the kernel takes it as it is."""
 
-    leaf: int
+    input: int  # its number in `Binding.inputs`
     view: View | None
 
 
@@ -40,7 +40,9 @@ class Input:
 
 @dataclass(frozen=True)
 class Binding:
-    leaves: tuple[Input, ...]
+    """A site's sizes, and the views through which its kernels read the inputs and write the output."""
+
+    inputs: tuple[Input, ...]
     batch: tuple[sympy.Expr, ...]
     queries: sympy.Expr
     keys: sympy.Expr
@@ -55,4 +57,4 @@ class Binding:
     out: View
     lse_shape: tuple[sympy.Expr, ...] = ()
     # The result is one term of a sum that may cancel, so it is left in float32.
-    wide_output: bool = False
+    fp32_output: bool = False

@@ -13,30 +13,30 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 @dataclass(frozen=True)
 class Ref:
-    """The result of an earlier step."""
+    """The result of an earlier node."""
 
-    step: int
+    node: int
 
 
-def leaf(number: int) -> torch.Tensor:
-    """As a step's target: one of the op's tensors."""
-    raise NotImplementedError("a marker, resolved by whoever runs the program")
+def site_input(number: int) -> torch.Tensor:
+    """As a node's target: one of the op's tensors."""
+    raise NotImplementedError("a marker, resolved by whoever runs the graph")
 
 
 def dropout(weights: torch.Tensor, p: float) -> torch.Tensor:
-    """As a step's target: dropout, for which the kernel's own mask stands in."""
-    raise NotImplementedError("a marker, resolved by whoever runs the program")
+    """As a node's target: dropout, for which the kernel's own mask stands in."""
+    raise NotImplementedError("a marker, resolved by whoever runs the graph")
 
 
 def sdpa(*tensors: torch.Tensor | None, backends: Sequence[str], **options: Any) -> torch.Tensor:
-    """As a step's target: SDPA, with the backends that it had to choose from where it was traced."""
+    """As a node's target: SDPA, with the backends that it had to choose from where it was traced."""
     with sdpa_kernel([getattr(SDPBackend, name) for name in backends]):
         return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Step:
-    """Arguments are constants, `Ref`s, sympy sizes, and lists of those."""
+class Node:
+    """One operation. Its arguments are constants, `Ref`s, sympy sizes, and lists of those."""
 
     target: Any
     args: tuple[Any, ...]
@@ -51,7 +51,9 @@ class Step:
 
 @dataclass(frozen=True)
 class ReferenceGraph:
-    steps: tuple[Step, ...]
+    """The operations in order, from the op's inputs to its outputs."""
+
+    nodes: tuple[Node, ...]
     outputs: tuple[Ref, ...]  # the output, then the log-sum-exp and the largest score if the site returns them
     logits: Ref  # what the softmax is taken of
     product: Ref  # weights @ values
@@ -59,8 +61,8 @@ class ReferenceGraph:
     # The product's batch and row dimensions, as mixed-radix numbers of the description's axes, outermost first.
     batch_axes: tuple[sympy.Symbol, ...]
     row_axes: tuple[sympy.Symbol, ...]
-    # SDPA and flex have no operations of their own: the steps spell them out in float32, and what eager's
+    # SDPA and flex have no operations of their own: the nodes spell them out in float32, and what eager's
     # kernels lose is that products round their operands to this type.
     operand_dtype: torch.dtype | None = None
-    # Where there is one, the library call that eager makes for a step's result.
-    shortcut: tuple[Ref, Step] | None = None
+    # Where there is one, the library call that eager makes for a node's result.
+    library_call: tuple[Ref, Node] | None = None

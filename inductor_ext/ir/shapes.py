@@ -19,10 +19,10 @@ def resolve(sizes: Sequence[sympy.Expr], values: Sequence[Any]) -> tuple[Any, ..
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
     strides: list[Any] = [1] * len(shape)
-    step: Any = 1
+    stride: Any = 1
     for dim in reversed(order):
-        strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
+        strides[dim] = stride
+        stride = stride * torch.sym_max(shape[dim], 1)
     return tuple(strides)
 
 
@@ -31,7 +31,7 @@ class StridedView:
 
     def __init__(self, view: View, values: Sequence[int]) -> None:
         self.shape = resolve(view.sizes, values)
-        self.steps = [[(dim, evaluator(amount)(values)) for dim, amount in steps] for steps in view.steps]
+        self.moves = [[(dim, evaluator(amount)(values)) for dim, amount in move] for move in view.moves]
         self.start = [(dim, evaluator(amount)(values)) for dim, amount in view.start]
         self._strides: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
 
@@ -40,7 +40,7 @@ class StridedView:
         if (known := self._strides.get(own)) is None:
             if len(self._strides) >= 16:
                 self._strides.clear()
-            strides = tuple([sum([own[dim] * amount for dim, amount in steps]) for steps in self.steps])
+            strides = tuple([sum([own[dim] * amount for dim, amount in move]) for move in self.moves])
             known = self._strides[own] = strides, sum([own[dim] * amount for dim, amount in self.start])
         if known[0] == own and not known[1] and tensor.shape == self.shape:
             return tensor
@@ -50,6 +50,8 @@ class StridedView:
 
 
 class Geometry:
+    """A `Binding` at given sizes."""
+
     def __init__(self, binding: Binding, values: Sequence[int]) -> None:
         self.values = tuple(values)
         self.batch: tuple[int, ...] = resolve(binding.batch, values)
@@ -58,11 +60,11 @@ class Geometry:
         self.out = StridedView(binding.out, values)
         self.out_shape = resolve(binding.out_shape, values)
         self.lse_shape = resolve(binding.lse_shape, values)
-        # The query, the key, the value, then the captured tensors.
+        # The query, the key, the value, then the aux tensors.
         self.uses = [
-            (use.leaf, StridedView(use.view, values) if use.view else None)
+            (use.input, StridedView(use.view, values) if use.view else None)
             for use in (binding.query, binding.key, binding.value, *binding.aux)
         ]
 
-    def views(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        return [window(leaves[leaf]) if window else leaves[leaf] for leaf, window in self.uses]
+    def views(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [view(inputs[number]) if view else inputs[number] for number, view in self.uses]

@@ -34,6 +34,8 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 @dataclass
 class Group:
+    """Sites that differ only in their layer's number."""
+
     sites: list[Site]
 
     @property
@@ -91,7 +93,12 @@ class Group:
         """Rows under `CANDIDATE_COLUMNS`."""
         timed = next((site.candidates for site in self.sites if site.candidates), [])
         return [
-            (c["pass"], c["name"], "not timed" if c["ms"] is None else f"{c['ms']:.3g}", "chosen" * c["chosen"])
+            (
+                c["pass"],
+                c["name"],
+                "not timed" if c["ms"] is None else f"{c['ms']:.3g}",
+                "chosen" if c["chosen"] else "",
+            )
             for c in timed
         ]
 
@@ -137,4 +144,5 @@ def headline(groups: Sequence[Group]) -> str:
     if not counts:
         return NO_SITES
     total = counts.total()
-    return f"{total} attention site{'s' * (total != 1)}: " + ", ".join(f"{n} {status}" for status, n in counts.items())
+    statuses = ", ".join(f"{n} {status}" for status, n in counts.items())
+    return f"{total} attention {'site' if total == 1 else 'sites'}: {statuses}"

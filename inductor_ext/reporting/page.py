@@ -19,33 +19,35 @@ WIDTH, HEIGHT = 380, 180
 
 @dataclass
 class Chart:
-    """Each tensor's error as a share of its limit, by step, in pixels."""
+    """Each tensor's error as a fraction of its limit, by step, in pixels."""
 
     lines: dict[str, list[tuple[float, float]]]
     steps: dict[int, float]  # the labelled steps, and where they are
     levels: dict[str, float]
 
 
-def _height(share: float) -> float:
+def _height(fraction: float) -> float:
     low, high = DECADES
-    decade = min(max(math.log10(share), low), high) if share > 0 else low
+    decade = min(max(math.log10(fraction), low), high) if fraction > 0 else low
     return round(HEIGHT * (high - decade) / (high - low), 1)
 
 
 def _chart(group: Group) -> Chart | None:
-    shares: dict[str, dict[int, float]] = {}
+    fractions: dict[str, dict[int, float]] = {}
     for check in (check for site in group.sites for check in site.history):
-        by_step = shares.setdefault(check.tensor, {})
+        by_step = fractions.setdefault(check.tensor, {})
         by_step[check.step] = max(by_step.get(check.step, 0.0), check.severity())
-    if not shares:
+    if not fractions:
         return None
-    first, last = min(map(min, shares.values())), max(map(max, shares.values()))
+    first, last = min(map(min, fractions.values())), max(map(max, fractions.values()))
 
     def across(step: int) -> float:
         return round(WIDTH * ((step - first) / (last - first) if last > first else 0.5), 1)
 
     return Chart(
-        lines={name: [(across(s), _height(by_step[s])) for s in sorted(by_step)] for name, by_step in shares.items()},
+        lines={
+            name: [(across(s), _height(by_step[s])) for s in sorted(by_step)] for name, by_step in fractions.items()
+        },
         steps={step: across(step) for step in (first, last)},
         levels={f"{10.0**n:g}" if n else "limit": _height(10.0**n) for n in range(DECADES[0], DECADES[1] + 1)},
     )

@@ -19,7 +19,7 @@ class Tier(Enum):
 def fallback_order(spec: SiteSpec) -> list[Tier]:
     """The tiers of a site. It starts at the first, and the last is always `EAGER`."""
     tiers = []
-    if spec.settings.kernel == "auto" and not spec.binding.wide_output:
+    if spec.settings.kernel == "auto" and not spec.binding.fp32_output:
         tiers.append(Tier.TUNED)
     tiers.append(Tier.OWN_KERNELS)
     if spec.settings.guard == "accuracy" and not spec.attention.exact:

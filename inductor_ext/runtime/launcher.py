@@ -50,8 +50,8 @@ class Launcher:
     def __init__(self, attention: Attention, binding: Binding) -> None:
         self.attention, self.binding = attention, binding
         self.visible = 3 if attention.returns_lse else 1
-        self.wanted = [number for number, leaf in enumerate(binding.leaves) if leaf.needs_grad]
-        used = {use.leaf for use in (binding.query, binding.key, binding.value, *binding.aux)}
+        self.wanted = [number for number, leaf in enumerate(binding.inputs) if leaf.needs_grad]
+        used = {use.input for use in (binding.query, binding.key, binding.value, *binding.aux)}
         self._unused = [number for number in self.wanted if number not in used]
         self._plan: Callable[[tuple[int, ...]], Any] = functools.lru_cache(maxsize=64)(
             lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
@@ -63,7 +63,7 @@ class Launcher:
 
     def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
-        dtype = torch.float32 if binding.wide_output else self.attention.value.dtype
+        dtype = torch.float32 if binding.fp32_output else self.attention.value.dtype
         layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
         layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
         if self.attention.needs_grad:
@@ -73,7 +73,7 @@ class Launcher:
 
     def gradient_layouts(self, shapes: Sequence[Sequence[Any]], types: Sequence[torch.dtype]) -> dict[int, Layout]:
         """By leaf, from each leaf's shape and type."""
-        leaves = self.binding.leaves
+        leaves = self.binding.inputs
         return {n: (tuple(shapes[n]), dense_strides(shapes[n], leaves[n].order), types[n]) for n in self.wanted}
 
     def new_gradients(self, call: Call) -> dict[int, Tensor]:
@@ -107,7 +107,7 @@ class Launcher:
         """The results, and each row's largest score if the kernel keeps it."""
         results = allocate(call.layouts, call.leaves[0].device)
         outputs = self._outputs(call, results)
-        out, wide = outputs.out, self.binding.wide_output
+        out, wide = outputs.out, self.binding.fp32_output
         if wide:
             outputs.out = torch.empty_like(outputs.saved[0], dtype=self.attention.value.dtype)
         row_max = kernels.forward(call.inputs, outputs)
@@ -153,7 +153,7 @@ class Launcher:
     def trace_forward(self, kernels: lowerings.Kernels, call: Call, results: Sequence[Tensor]) -> Traced:
         outputs = self._outputs(call, results)
         views = [outputs.out, *[outputs.lse, outputs.row_max][: self.visible - 1], *outputs.saved]
-        job = None if self.binding.wide_output else kernels.forward_job(call.inputs, outputs)
+        job = None if self.binding.fp32_output else kernels.forward_job(call.inputs, outputs)
         return job, [*_input_pairs(call), *zip(views, results, strict=True)]
 
     def trace_backward(
@@ -167,7 +167,7 @@ class Launcher:
     ) -> Traced:
         totals = dict(zip(self.wanted, results, strict=True))
         found, extras = self._gradients(call, grads, totals)
-        if extras or self._unused or self.binding.wide_output:
+        if extras or self._unused or self.binding.fp32_output:
             return None, ()
         views = (found.query, found.key, found.value, *found.aux)
         pairs = [(view, totals.get(leaf)) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
@@ -179,5 +179,5 @@ class Launcher:
         roles = {"query": binding.query, "key": binding.key, "value": binding.value}
         roles.update({f"t{slot}": use for slot, use in enumerate(binding.aux)})
         return {
-            n: "grad_" + next((name for name, use in roles.items() if use.leaf == n), f"input{n}") for n in self.wanted
+            n: "grad_" + next((name for name, use in roles.items() if use.input == n), f"input{n}") for n in self.wanted
         }

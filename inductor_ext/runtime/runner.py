@@ -40,7 +40,7 @@ class SiteRunner:
         self.mask = lowerings.mask_of(spec.attention)
         self._lock = threading.RLock()
         self._on_cuda = blank.device.startswith("cuda")
-        self._aux_inputs = [use.leaf for use in spec.binding.aux]
+        self._aux_inputs = [use.input for use in spec.binding.aux]
         self._forwards, self._backwards, self._maps = (Shortcuts(blank.device) for _ in range(3))
         # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
         self._ran_eager = False
@@ -162,7 +162,7 @@ class SiteRunner:
             return results
         self._ran_eager = True
         results = allocate(call.layouts, call.leaves[0].device)
-        outputs = eager.forward(self._original(call), self.spec.binding.wide_output)
+        outputs = eager.forward(self._original(call), self.spec.binding.fp32_output)
         for result, output in zip(results, outputs, strict=False):
             result.copy_(output)
         return results
@@ -170,7 +170,7 @@ class SiteRunner:
     def _guarded_backward(
         self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool
     ) -> list[Tensor]:
-        if self.spec.binding.wide_output:
+        if self.spec.binding.fp32_output:
             grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
         results = self._first_accepted(partial(self._try_backward, call, saved, grads, donate))
         if results is not None:

@@ -65,7 +65,7 @@ def _is_cast(node: fx.Node, dtype: torch.dtype) -> bool:
 
 def _unit_stride(source: OperandSource) -> bool:
     """Whether the last axis is contiguous, as fast loads need."""
-    steps = source.view.steps[-1]
+    steps = source.view.moves[-1]
     return not steps or (steps[0][1] == 1 and surely(value(source.node).stride[steps[0][0]] == 1))
 
 

@@ -38,7 +38,7 @@ def find_slice(
     count = view and ratio(product(sizes), product(view.sizes))
     if not view or not count or not count.is_Integer:
         return None
-    moves = [(dim, step * size) for steps, size in zip(view.steps, view.sizes, strict=True) for dim, step in steps]
+    moves = [(dim, step * size) for steps, size in zip(view.moves, view.sizes, strict=True) for dim, step in steps]
     for dim, inner in [(dim, ONE) for dim in range(len(sizes))] + moves:
         if not inner.is_Integer or (outer := ratio(sizes[dim], count * inner)) is None:
             continue

@@ -14,7 +14,7 @@ from inductor_ext.ir.attention import Attention, AuxTensor, Operand
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.index import KEY, QUERY, dynamic_size, param
-from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
+from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
 from inductor_ext.patterns.arithmetic import call, number
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
@@ -58,7 +58,7 @@ class _Describer:
         self.orders: dict[fx.Node, tuple[int, ...]] = {}
         self.sizes: dict[sympy.Symbol, sympy.Symbol] = {}
         self.params: dict[sympy.Expr, sympy.Symbol] = {}
-        self.steps: list[Step] = []
+        self.steps: list[Node] = []
         self.refs: dict[fx.Node, Ref] = {}
         sources = (found.query, found.key, found.value, found.result)
         slices = [source.operand_slice for source in sources if source.operand_slice]
@@ -85,7 +85,7 @@ class _Describer:
         def moves(pairs: tuple[tuple[int, sympy.Expr], ...]) -> tuple[tuple[int, sympy.Expr], ...]:
             return tuple((dim, self.size(amount)) for dim, amount in pairs)
 
-        return View(self.shape(view.sizes), tuple(map(moves, view.steps)), moves(view.start))
+        return View(self.shape(view.sizes), tuple(map(moves, view.moves)), moves(view.start))
 
     def use(self, node: fx.Node, dtype: torch.dtype, view: View | None) -> InputView:
         self.inputs.setdefault(node, dtype)
@@ -95,7 +95,7 @@ class _Describer:
         return value(node).requires_grad and node not in self.only_compared
 
     def operand(self, source: OperandSource) -> Operand:
-        spans = tuple(bool(steps) for steps in source.view.steps[:-2])
+        spans = tuple(bool(steps) for steps in source.view.moves[:-2])
         return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
 
     def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
@@ -103,7 +103,7 @@ class _Describer:
         dtype = FLOAT if known.dtype == torch.float64 else known.dtype
         if load.view and {QUERY, KEY} <= load.axes and known.storage not in self.chain.aten_graph.input_storages:
             # Computed in the graph, so it can as well be computed with its keys adjacent.
-            inner, order = load.view.steps[-1][0][0], memory_order(load.node)
+            inner, order = load.view.moves[-1][0][0], memory_order(load.node)
             if typical(known.stride[inner]) != 1:
                 self.orders[load.node] = (*(dim for dim in order if dim != inner), inner)
         dims = len(load.view.sizes) if load.view else rank(load.node)
@@ -138,13 +138,13 @@ class _Describer:
             return float(arg) if isinstance(arg, torch.SymFloat) else bool(arg)
         return self.refs[self.stand_ins.get(arg, arg)] if isinstance(arg, fx.Node) else arg
 
-    def step(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+    def step(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
         sizes, dtype = (
             (self.shape(shape(node)), self.inputs.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
         )
         keywords = tuple((key, self.argument(arg)) for key, arg in kwargs.items())
         flags = (node in self.on_path, node in self.builder.rounded_if_masked, node.target is python_number)
-        return Step(target, self.argument(args), keywords, sizes, dtype, *flags)
+        return Node(target, self.argument(args), keywords, sizes, dtype, *flags)
 
     def literal(self, node: fx.Node) -> float | None:
         """The value of a node that the program need not be given."""
@@ -170,7 +170,7 @@ class _Describer:
                 raise Decline(f"its masks and biases take more than {_MAX_STEPS} operations", self.chain.softmax.probs)
         for node in in_order(needed):
             if node in self.inputs:
-                step = self.step(node, reference.leaf, (list(self.inputs).index(node),), {})
+                step = self.step(node, reference.site_input, (list(self.inputs).index(node),), {})
             elif (fill := self.literal(node)) is not None:
                 where = {"dtype": value(node).dtype, "device": value(node).device}
                 step = self.step(node, aten.full.default, (value(node).shape, fill), where)
@@ -179,7 +179,7 @@ class _Describer:
             self.refs[node] = Ref(len(self.steps))
             self.steps.append(step)
 
-    def library_call(self) -> tuple[Ref, Step] | None:
+    def library_call(self) -> tuple[Ref, Node] | None:
         for node in self.refs:
             target, args, kwargs = node.meta.get("shortcut", (None, (), {}))
             if target and node in self.on_path and all(arg is None or arg in self.refs for arg in args):

@@ -75,7 +75,7 @@ class _Inputs:
 
     def __init__(self, aten_graph: AtenGraph, site: MatchedSite) -> None:
         self.aten_graph, self.site, self.chain = aten_graph, site, set(site.chain)
-        self.operands = {use.leaf for use in (site.binding.query, site.binding.key, site.binding.value)}
+        self.operands = {use.input for use in (site.binding.query, site.binding.key, site.binding.value)}
         self.library = next((node for node in site.chain if node.meta.get("kind") in ("sdpa", "flex")), None)
 
     @cached_property
@@ -85,12 +85,12 @@ class _Inputs:
         nodes = (
             node for each in (attention.score_mod, attention.prob_mod, attention.sink) if each for node in each.walk()
         )
-        large = {aux[node.value].leaf for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
-        return {use.leaf for use in aux} - large - self.operands
+        large = {aux[node.value].input for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
+        return {use.input for use in aux} - large - self.operands
 
     def mutated(self) -> Iterator[tuple[int, list[fx.Node]]]:
         """The number of each leaf to copy, and its path from the input."""
-        if not any(site_input.needs_grad for site_input in self.site.binding.leaves):
+        if not any(site_input.needs_grad for site_input in self.site.binding.inputs):
             return
         for number, (site_input, _) in enumerate(self.site.inputs):
             path = _path_from_input(self.aten_graph, site_input)
@@ -176,7 +176,7 @@ def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashab
 def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
     """The names of the nodes that the site had better stop at, since they are less to copy than its leaves."""
     inputs = _Inputs(aten_graph, site)
-    query = site.inputs[site.binding.query.leaf][0]
+    query = site.inputs[site.binding.query.input][0]
     for number, (*_, site_input) in inputs.mutated():
         is_trifle = number in inputs.small and _elements(site_input) <= _elements(query)
         if not (is_trifle or value(site_input).requires_grad or must_materialize(site_input)):

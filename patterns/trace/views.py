@@ -143,13 +143,13 @@ def strided(index: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer) -> V
 
 def covers(view: View, sizes: Index, zeros: frozenset[sympy.Expr] = frozenset()) -> bool:
     """Whether the view has each element of a tensor exactly once, so that it can be written through."""
-    if any(offset != ZERO for _, offset in view.start) or any(len(steps) > 1 for steps in view.steps):
+    if any(offset != ZERO for _, offset in view.start) or any(len(steps) > 1 for steps in view.moves):
         return False
     for dim, size in enumerate(sizes):
         digits = {
-            steps[0][1]: n for steps, n in zip(view.steps, view.sizes, strict=True) if steps and steps[0][0] == dim
+            steps[0][1]: n for steps, n in zip(view.moves, view.sizes, strict=True) if steps and steps[0][0] == dim
         }
-        if len(digits) != sum(bool(steps) and steps[0][0] == dim for steps in view.steps):
+        if len(digits) != sum(bool(steps) and steps[0][0] == dim for steps in view.moves):
             return False
         reached = ONE
         while reached in digits:

@@ -22,7 +22,7 @@ def checks(monkeypatch):
             compare,
             name,
             lambda a, original, *rest, **named: (
-                made.append((name, original.leaves[0])) or real(a, original, *rest, **named)
+                made.append((name, original.inputs[0])) or real(a, original, *rest, **named)
             ),
         )
 

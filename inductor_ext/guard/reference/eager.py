@@ -16,7 +16,7 @@ from inductor_ext.compat.torch import allows_saved_tensors_hooks, with_autograd
 from inductor_ext.ir import reference
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.index import QUERY, evaluator
-from inductor_ext.ir.reference import Ref, ReferenceGraph, Step
+from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
 from inductor_ext.ir.shapes import Geometry
 
 aten = torch.ops.aten
@@ -27,23 +27,23 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.defa
 
 @dataclass(frozen=True)
 class Original:
-    """A site's program with the arguments of one call."""
+    """A site's reference graph with the arguments of one call."""
 
-    program: ReferenceGraph
+    graph: ReferenceGraph
     geometry: Geometry
-    leaves: Sequence[Tensor]
+    inputs: Sequence[Tensor]
     dropout: float
     seed: Tensor | None
     reads_masked: bool  # see `Attention`
 
-    def kept(self, positions: Tensor, rows: Tensor) -> Tensor:
+    def keep_mask(self, positions: Tensor, rows: Tensor) -> Tensor:
         """The kernel's dropout mask for these rows, along a last dimension of keys."""
         assert self.seed is not None
         keys = torch.arange(self.geometry.keys, device=rows.device)
         return keep_mask(self.seed, self.dropout, positions, rows, keys)
 
-    def drop(self, weights: Tensor, kept: Tensor) -> Tensor:
-        return weights * kept * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
+    def drop(self, weights: Tensor, keep_mask: Tensor) -> Tensor:
+        return weights * keep_mask * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
 
 
 def fill(arg: Any, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
-    """A step's argument, with its references and sizes filled in."""
+    """A node's argument, with its references and sizes filled in."""
     if isinstance(arg, Ref):
         return result(arg)
     if isinstance(arg, tuple):
@@ -68,21 +68,22 @@ def fill(arg: Any, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
     return evaluator(arg)(sizes) if isinstance(arg, sympy.Expr) else arg
 
 
-def references(step: Step) -> list[Ref]:
+def references(node: Node) -> list[Ref]:
+    """The earlier nodes that this one reads."""
     found: list[Ref] = []
-    for arg in (*step.args, *(value for _, value in step.kwargs)):
+    for arg in (*node.args, *(value for _, value in node.kwargs)):
         found.extend(each for each in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(each, Ref))
     return found
 
 
-def run_step(steps: Sequence[Step], step: Step, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
-    args, kwargs = fill(step.args, sizes, result), {key: fill(arg, sizes, result) for key, arg in step.kwargs}
-    if step.target in _VIEWS:
+def run_node(nodes: Sequence[Node], node: Node, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
+    args, kwargs = fill(node.args, sizes, result), {key: fill(arg, sizes, result) for key, arg in node.kwargs}
+    if node.target in _VIEWS:
         return args[0].reshape(args[1])
-    if any(steps[ref.step].python_number for ref in references(step)) and args[0].dtype != torch.float64:
+    if any(nodes[ref.node].python_number for ref in references(node)) and args[0].dtype != torch.float64:
         # A Python float is not rounded to the tensor's type first.
-        return step.target(args[0].float(), *args[1:], **kwargs).to(step.dtype)
-    return step.target(*args, **kwargs)
+        return node.target(args[0].float(), *args[1:], **kwargs).to(node.dtype)
+    return node.target(*args, **kwargs)
 
 
 class _Scores(torch.autograd.Function):
@@ -109,61 +110,62 @@ def _without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
 
 def _dropout_mask(original: Original) -> Tensor:
     """Shaped as the weights in their product with the values."""
-    geometry, plan, device = original.geometry, original.program, original.leaves[0].device
+    geometry, graph, device = original.geometry, original.graph, original.inputs[0].device
     positions = math.prod(geometry.batch)
     rows = torch.arange(geometry.queries, device=device)[:, None]
     # In pieces, since the hash is worked out in 64 bits.
     pieces = torch.arange(positions, device=device).split(max(1, 2**24 // max(1, geometry.queries * geometry.keys)))
-    kept = torch.cat([original.kept(piece[:, None, None], rows) for piece in pieces])
-    kept = kept.view(*geometry.batch, geometry.queries, geometry.keys)
-    if QUERY in plan.row_axes:
-        kept = kept.movedim(-2, len(plan.batch_axes) + plan.row_axes.index(QUERY))
-    kept = kept.reshape(math.prod(geometry.batch[: len(plan.batch_axes)]), -1, geometry.keys)
-    return kept if plan.weights_first else kept.mT
+    keep_mask = torch.cat([original.keep_mask(piece[:, None, None], rows) for piece in pieces])
+    keep_mask = keep_mask.view(*geometry.batch, geometry.queries, geometry.keys)
+    if QUERY in graph.row_axes:
+        keep_mask = keep_mask.movedim(-2, len(graph.batch_axes) + graph.row_axes.index(QUERY))
+    keep_mask = keep_mask.reshape(math.prod(geometry.batch[: len(graph.batch_axes)]), -1, geometry.keys)
+    return keep_mask if graph.weights_first else keep_mask.mT
 
 
-def run(original: Original, leaves: Sequence[Tensor], wide_output: bool = False) -> list[Tensor]:
-    plan, sizes = original.program, original.geometry.values
-    steps = list(plan.steps)
-    if plan.shortcut is not None:
-        steps[plan.shortcut[0].step] = plan.shortcut[1]
-    last_use = dict.fromkeys(plan.outputs, len(steps))
-    for number in reversed(range(len(steps))):
+def run(original: Original, inputs: Sequence[Tensor], fp32_output: bool = False) -> list[Tensor]:
+    """The graph's outputs. Each value is freed after its last use."""
+    graph, sizes = original.graph, original.geometry.values
+    nodes = list(graph.nodes)
+    if graph.library_call is not None:
+        nodes[graph.library_call[0].node] = graph.library_call[1]
+    last_use = dict.fromkeys(graph.outputs, len(nodes))
+    for number in reversed(range(len(nodes))):
         if Ref(number) in last_use:
-            last_use.update({ref: number for ref in references(steps[number]) if ref not in last_use})
+            last_use.update({ref: number for ref in references(nodes[number]) if ref not in last_use})
     results: dict[Ref, Any] = {}
-    for number, step in enumerate(steps):
+    for number, node in enumerate(nodes):
         if Ref(number) not in last_use:
             continue
-        if Ref(number) == plan.product and original.dropout:
-            # Dropout commutes with the linear steps before this product, where the mask's layout is known.
-            weights = step.args[0 if plan.weights_first else 1]
+        if Ref(number) == graph.product and original.dropout:
+            # Dropout commutes with the linear nodes before this product, where the mask's layout is known.
+            weights = node.args[0 if graph.weights_first else 1]
             results[weights] = original.drop(results[weights], _dropout_mask(original).view_as(results[weights]))
-        if step.target is reference.leaf:
-            results[Ref(number)] = leaves[step.args[0]]
-        elif step.target is reference.dropout:
-            results[Ref(number)] = results[step.args[0]]
-        elif step.on_path and step.target is aten.bmm.default and not original.reads_masked:
-            results[Ref(number)] = _without_masked(Ref(number) == plan.product, *map(results.__getitem__, step.args))
-        elif Ref(number) == plan.product and wide_output:
-            results[Ref(number)] = run_step(steps, step, sizes, lambda ref: results[ref].float())
+        if node.target is reference.site_input:
+            results[Ref(number)] = inputs[node.args[0]]
+        elif node.target is reference.dropout:
+            results[Ref(number)] = results[node.args[0]]
+        elif node.on_path and node.target is aten.bmm.default and not original.reads_masked:
+            results[Ref(number)] = _without_masked(Ref(number) == graph.product, *map(results.__getitem__, node.args))
+        elif Ref(number) == graph.product and fp32_output:
+            results[Ref(number)] = run_node(nodes, node, sizes, lambda ref: results[ref].float())
         else:
-            results[Ref(number)] = run_step(steps, step, sizes, results.__getitem__)
-        for ref in references(step):
+            results[Ref(number)] = run_node(nodes, node, sizes, results.__getitem__)
+        for ref in references(node):
             if last_use[ref] == number:
                 results.pop(ref, None)
-    return [results[ref] for ref in plan.outputs]
+    return [results[ref] for ref in graph.outputs]
 
 
-def forward(original: Original, wide_output: bool) -> list[Tensor]:
-    with isolated(original.leaves[0].device):
-        return run(original, original.leaves, wide_output)
+def forward(original: Original, fp32_output: bool) -> list[Tensor]:
+    with isolated(original.inputs[0].device):
+        return run(original, original.inputs, fp32_output)
 
 
 def backward(original: Original, wanted: Sequence[int], grads: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients of the leaves numbered in `wanted`."""
-    with isolated(original.leaves[0].device, grad=True):
-        leaves = [leaf.detach().requires_grad_(number in wanted) for number, leaf in enumerate(original.leaves)]
-        live = [(out, grad) for out, grad in zip(run(original, leaves), grads, strict=False) if out.requires_grad]
+    """The gradients of the inputs numbered in `wanted`."""
+    with isolated(original.inputs[0].device, grad=True):
+        inputs = [each.detach().requires_grad_(number in wanted) for number, each in enumerate(original.inputs)]
+        live = [(out, grad) for out, grad in zip(run(original, inputs), grads, strict=False) if out.requires_grad]
         outputs, cotangents = zip(*live, strict=True)
-        return list(torch.autograd.grad(outputs, [leaves[n] for n in wanted], cotangents, materialize_grads=True))
+        return list(torch.autograd.grad(outputs, [inputs[n] for n in wanted], cotangents, materialize_grads=True))

@@ -20,7 +20,7 @@ _CANCELLATION = 16 * torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class Expected:
-    """At the elements of one leaf that the sample reads, and one more place that holds zero. See `Comparison`."""
+    """One input's reference gradients at the elements that the sample reads, then a zero. See `Comparison`."""
 
     offsets: Tensor  # row-major
     eager: Tensor
@@ -45,11 +45,13 @@ def _differentiate(
     reference: Reference, places: list[Position], cotangents: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """The output; and the gradient of each read, then that of the weights if they have one."""
-    outputs = reference.original.program.outputs
+    outputs = reference.original.graph.outputs
     results = [reference.at(ref, place) for ref, place in zip(outputs, places, strict=False)]
     loss = sum((result * grad.to(result.dtype)).sum() for result, grad in zip(results, cotangents, strict=True))
     assert isinstance(loss, Tensor) and reference.weights is not None
-    inputs = [read.values for read in reference.reads] + [reference.weights] * reference.weights.requires_grad
+    inputs = [read.values for read in reference.reads]
+    if reference.weights.requires_grad:
+        inputs.append(reference.weights)
     reference.forget()
     grads = torch.autograd.grad(loss, inputs, retain_graph=reference.exact, materialize_grads=True)
     return results[0].detach(), list(grads)
@@ -67,12 +69,12 @@ def _noise(reference: Reference, weight_grad: Tensor) -> list[Tensor]:
 
 
 class Gradients:
-    """Both references read the same elements in the same order, so their gradients line up by read."""
+    """Eager's and the float64 gradients. Both runs read the same elements in one order, so they line up by read."""
 
     def __init__(
         self,
         original: Original,
-        kept: Tensor | None,
+        keep_mask: Tensor | None,
         wanted: Sequence[int],
         places: list[Position],
         cotangents: list[Tensor],
@@ -80,7 +82,7 @@ class Gradients:
     ) -> None:
         self.original = original
         with torch.enable_grad():
-            reference = partial(Reference, original, kept, wanted=frozenset(wanted), cleaned=cleaned)
+            reference = partial(Reference, original, keep_mask, wanted=frozenset(wanted), cleaned=cleaned)
             out, eager = _differentiate(reference(exact=False), places, cotangents)
             exact = reference(exact=True)
             _, truth = _differentiate(exact, places, cotangents)
@@ -88,18 +90,18 @@ class Gradients:
         # The model's own operations give NaNs, even in float64 where nothing overflows.
         self.spoiled = not all(bool(each.isfinite().all()) for each in (out, *truth[: len(exact.reads)]))
         self.logit = exact.largest_logit()
-        self.reads = [(read.leaf, read.position) for read in exact.reads]
+        self.reads = [(read.input, read.position) for read in exact.reads]
         self.eager, self.truth = eager[: len(self.reads)], truth[: len(self.reads)]
 
     def eager_overflows(self) -> bool:
         """Whether a float16 gradient of eager's is infinite where the truth is not."""
-        narrow = any(step.dtype == torch.float16 for step in self.original.program.steps)
-        sums = map(self.of, {leaf for leaf, _ in self.reads} if narrow else ())
+        has_fp16 = any(node.dtype == torch.float16 for node in self.original.graph.nodes)
+        sums = map(self.of, {number for number, _ in self.reads} if has_fp16 else ())
         return any(bool((~each.eager.isfinite() & each.truth.isfinite()).any()) for each in sums)
 
-    def of(self, leaf: int) -> Expected:
-        own = [number for number, read in enumerate(self.reads) if read[0] == leaf]
-        tensor = self.original.leaves[leaf]
+    def of(self, site_input: int) -> Expected:
+        own = [number for number, read in enumerate(self.reads) if read[0] == site_input]
+        tensor = self.original.inputs[site_input]
         zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=tensor.device)
         flats = [indexing.ravel(self.reads[n][1], tensor.shape, zero) for n in own]
         offsets, inverse = torch.cat([flat.flatten() for flat in flats] or [zero.flatten()]).unique(return_inverse=True)

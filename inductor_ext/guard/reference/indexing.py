@@ -90,7 +90,7 @@ def reshape(position: Position, old: Sequence[int], new: Sequence[int], zero: Te
 
 @lru_cache(maxsize=1024)
 def _addresses(target: Any, args: Any, kwargs: Any, source: tuple[int, ...]) -> list[tuple[list[int], int]]:
-    """For each dimension of the operand: how its index steps along those of the result, and where it starts.
+    """For each dimension of the operand: its index's strides along those of the result, and where it starts.
 
     Asks the operator itself, once per dimension, on a tensor whose address is that dimension's index.
     """
@@ -98,8 +98,8 @@ def _addresses(target: Any, args: Any, kwargs: Any, source: tuple[int, ...]) -> 
     for dim, size in enumerate(source):
         probe = torch.empty_strided(source, [int(each == dim) for each in range(len(source))], device="meta")
         view = target(probe, *args, **dict(kwargs))
-        steps = [0 if 1 in (n, size) else step for step, n in zip(view.stride(), view.shape, strict=True)]
-        found.append((steps, view.storage_offset()))
+        strides = [0 if 1 in (n, size) else stride for stride, n in zip(view.stride(), view.shape, strict=True)]
+        found.append((strides, view.storage_offset()))
     return found
 
 
@@ -111,8 +111,10 @@ def _strided(
     target: Any, args: list[Any], kwargs: dict[str, Any], position: Position, source: Sequence[int], zero: Tensor
 ) -> Position:
     found = []
-    for steps, start in _addresses(target, _frozen(args), _frozen([*kwargs.items()]), tuple(source)):
-        at = next((at if step == 1 else at * step for at, step in zip(position, steps, strict=True) if step), zero)
+    for strides, start in _addresses(target, _frozen(args), _frozen([*kwargs.items()]), tuple(source)):
+        at = next(
+            (at if stride == 1 else at * stride for at, stride in zip(position, strides, strict=True) if stride), zero
+        )
         found.append(at + start if start else at)
     return tuple(found)
 
