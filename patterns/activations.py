@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from inductor_ext.ir.expr import FLOAT, Expr, const
-from inductor_ext.patterns.arithmetic import call, convert, number, where
+from inductor_ext.ir.expr.constants import constant_value
+from inductor_ext.patterns.arithmetic import call, convert, where
 from inductor_ext.patterns.pointwise import Rule, rule
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ def _hardtanh(x: Expr, min_val: Expr | None = None, max_val: Expr = _ONE) -> Exp
     low = min_val or const(-1.0)
     # Unlike clamp, it passes no gradient at its limits.
     result = where(call("le", x, low), call("minimum", low, max_val), where(call("ge", x, max_val), max_val, x))
-    has_nan_limit = any(math.isnan(number(limit) or 0) for limit in (low, max_val))
+    has_nan_limit = any(math.isnan(constant_value(limit) or 0) for limit in (low, max_val))
     return call("add", result, const(math.nan)) if has_nan_limit else result
 
 
@@ -131,7 +132,7 @@ def _logaddexp2(x: Expr, y: Expr) -> Expr:
 def _logit(x: Expr, eps: Expr | None = None) -> Expr | None:
     x = convert(x, FLOAT)
     if eps is not None:
-        if number(eps) is None or not 0 <= number(eps) < 0.5:
+        if constant_value(eps) is None or not 0 <= constant_value(eps) < 0.5:
             return None
         high = call("sub", _ONE, eps)
         x = where(call("lt", x, eps), eps, where(call("gt", x, high), high, x))

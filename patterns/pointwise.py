@@ -15,8 +15,9 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, apply, const, index, value_type
+from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.expr.ties import gradient_at_tie
-from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, store, where
+from inductor_ext.patterns.arithmetic import NARROW, call, convert, store, where
 from inductor_ext.patterns.trace.graph import is_tensor, packet, value
 from inductor_ext.patterns.trace.symints import size_of
 
@@ -68,7 +69,7 @@ RULES.update(dict.fromkeys((aten.__rshift__, aten.bitwise_right_shift), _plain("
 
 
 def _times(x: Expr, factor: Expr | None) -> Expr:
-    return x if factor is None or number(factor) == 1 else call("mul", x, factor)
+    return x if factor is None or constant_value(factor) == 1 else call("mul", x, factor)
 
 
 @rule(aten.add)
@@ -105,7 +106,7 @@ def _round(x: Expr, decimals: Expr | None = None) -> Expr | None:
 
 @rule(aten.pow)
 def _pow(x: Expr, y: Expr) -> Expr | None:
-    power = number(y)
+    power = constant_value(y)
     if power in (1, 2, 3):
         x = convert(x, FLOAT) if y.dtype == FLOAT else x
         return x if power == 1 else call("mul", x, x if power == 2 else call("mul", x, x))
@@ -134,14 +135,14 @@ def _clamp_by_numbers(x: Expr, min: Expr | None = None, max: Expr | None = None)
     """A dynamic size is a number to torch, while the derivative takes all but constants for tensors."""
     for op, inside, bound in (("clamp_min", "gt", min), ("clamp_max", "lt", max)):
         if bound is not None:
-            is_mistaken = number(bound) is None and gradient_at_tie(op, True) == 0
+            is_mistaken = constant_value(bound) is None and gradient_at_tie(op, True) == 0
             x = call(op, _gated(x, call(inside, x, bound)) if is_mistaken else x, bound)
     return x
 
 
 def _gated(x: Expr, passes: Expr) -> Expr:
     """`x`, with a gradient only where `passes`."""
-    return x if number(x) is not None else where(passes, x, apply("detach", x))
+    return x if constant_value(x) is not None else where(passes, x, apply("detach", x))
 
 
 def _clamp_by_tensors(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
@@ -297,7 +298,7 @@ def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
         if small and isinstance(expr, Expr) and expr.dtype == INT:
             # Sizes and positions fit int32, and must stay plain indices for the block map.
             is_wider = not isinstance(arg, fx.Node) or value(arg).dtype.itemsize > small.itemsize
-            is_position = small == torch.int32 and expr.op == "index" and number(expr) is None
+            is_position = small == torch.int32 and expr.op == "index" and constant_value(expr) is None
             return store(expr, small) if is_wider and not is_position and packet(node) is not aten._to_copy else expr
         if narrow not in NARROW or not isinstance(expr, Expr) or expr.varies or expr.dtype == BOOL:
             return expr

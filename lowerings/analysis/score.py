@@ -175,7 +175,7 @@ def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None
     stored = {node for node in split.clear.walk() if node.op == "load" and needed <= set(direct_axes(node) or ())}
     if not stored or mask.per_head:
         return None
-    is_clear = Expr("ne", BOOL, (Expr("score", INT, value="bit"), index(0)))
+    is_clear = Expr("ne", BOOL, (simplify.variable("bit", INT), index(0)))
     packed = simplify.substitute(
         score, {split.clear: is_clear, simplify.negate(split.clear): simplify.negate(is_clear)}
     )

@@ -7,7 +7,7 @@ from functools import cache
 
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import BOOL, INT, apply, index, simplify
-from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate
+from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, variable
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import plain_axis
@@ -84,17 +84,13 @@ class MapCode:
         if (axis := plain_axis(node)) and not self.printer.dialect.wide:
             last = f"tl.minimum({axis}0 + {BLOCK - 1}, {'NQ' if axis == 'i' else 'NK'} - 1)"
             first, end = (self.printer.let(text, NARROW) for text in (f"{axis}0", last))
-            return Expr("score", INT, value=first), Expr("score", INT, value=end)
+            return variable(first, INT), variable(end, INT)
         printer, name = self.printer, self.printer.emit(node)
 
         def extreme(function: str) -> Expr:
             if node.dtype == BOOL:
-                return Expr(
-                    "score", BOOL, value=printer.let(f"tl.{function}({name}.to(tl.int32), 1, keep_dims=True) != 0")
-                )
-            return Expr(
-                "score", INT, value=printer.let(f"tl.{function}({name}, 1, keep_dims=True)", printer.sizes[name])
-            )
+                return variable(printer.let(f"tl.{function}({name}.to(tl.int32), 1, keep_dims=True) != 0"), BOOL)
+            return variable(printer.let(f"tl.{function}({name}, 1, keep_dims=True)", printer.sizes[name]), INT)
 
         return extreme("min"), extreme("max")
 
@@ -114,10 +110,13 @@ class MapCode:
             return negate(known[0][1]), negate(known[0][0])
         if not all(arg.dtype == INT for arg in node.args):
             return None
-        for arg, (low, high) in zip(node.args, known, strict=True) if node.op in ("add", "sub", "abs") else ():
-            if any(part.op == "load" and self.mask.dtypes[part.value].itemsize == 8 for part in arg.walk()):
+        for arg, (low, high) in zip(node.args, known, strict=True):
+            if node.op in ("add", "sub", "abs") and self._reads_int64(arg):
                 self.no_wrap += [apply("gt", low, index(-HUGE)), apply("lt", high, index(HUGE))]
         return _of_integers(node.op, *known)
+
+    def _reads_int64(self, node: Expr) -> bool:
+        return any(part.op == "load" and self.mask.dtypes[part.value].itemsize == 8 for part in node.walk())
 
 
 def _of_integers(op: str, x: Span, y: Span | None = None) -> Span | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, apply, const, index
+from inductor_ext.ir.expr.operators import OPERATORS
 from inductor_ext.ir.expr.simplify import ONE, ZERO, add, both, either, mul, number, sub, where
 
 INF, NAN = const(math.inf), const(math.nan)
@@ -133,15 +134,14 @@ FLOATS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: apply("div", ONE, add(apply("exp", apply("neg", x)), ONE)),
     "trunc_divide": lambda a, b: _trunc(apply("div", a, b)),
 }
-BOOLS = {"add": "or", "maximum": "or", "clamp_min": "or", "mul": "and", "minimum": "and", "clamp_max": "and"}
 
 
 def spelled_out(node: Expr) -> Expr | None:
     """`node` in terms of simpler operators, or None if it is primitive."""
     if node.dtype != FLOAT and node.op in ("floor", "ceil", "trunc", "round"):
         return node.args[0]
-    if node.dtype == BOOL and node.op in BOOLS:
-        return apply(BOOLS[node.op], *node.args)
+    if node.dtype == BOOL and (logical := OPERATORS[node.op].on_bools):
+        return apply(logical, *node.args)
     if node.dtype == BOOL and node.op in ("abs", "sign"):
         return node.args[0]
     if node.op in ("lt", "le", "gt", "ge") and node.args[0].dtype == BOOL:

@@ -13,6 +13,7 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, Expr
 from inductor_ext.ir.expr import BOOL, COMPARISONS, FLOAT, INT, MASKED_BELOW, apply, index, simplify
+from inductor_ext.ir.expr.operators import DIVISIONS, OPERATORS
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import BLOCK, FloorDiv, Mod
 from inductor_ext.lowerings.analysis.score import plain_axis
@@ -20,11 +21,11 @@ from inductor_ext.lowerings.codegen.decompose import spelled_out
 
 NARROW = 2**22  # unless a call is wide, positions and parameters are smaller than this
 DEEP = 40
-INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "trunc_divide": "//", "fmod": "%"},
-    **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+# Triton's `//` and `%` round towards zero, as in C. The operators that Python spells so are decomposed.
+INFIX = {name: entry.infix.sign for name, entry in OPERATORS.items() if entry.infix and name not in DIVISIONS}
+INFIX |= {"trunc_divide": "//", "fmod": "%", "shift_left": "<<", "shift_right": ">>"}
+# Triton, Gluon and the interpreter all have these, under the same names.
+FUNCTIONS = {"abs", "floor", "ceil", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "where"}
 EXTREMES = {"maximum": "maximum", "clamp_min": "maximum", "minimum": "minimum", "clamp_max": "minimum"}
 STARTS = {
     QUERY: sympy.Symbol("i0", integer=True, nonnegative=True),
@@ -97,7 +98,7 @@ class Printer:
     """One scope. Each node is printed once; `fork` opens an inner scope that reuses what is already there."""
 
     dialect: Dialect
-    dtypes: Sequence[torch.dtype]  # of the captured tensors
+    dtypes: Sequence[torch.dtype]  # of the aux tensors
     # By position: the condition under which its lanes are real. Loads that depend on it are masked by that.
     bounds: dict[str, str] = field(default_factory=dict)
     names: dict[Expr, str] = field(default_factory=dict)
@@ -143,7 +144,9 @@ class Printer:
         if (simpler := spelled_out(node)) is not None:
             return self.emit(simpler)
         if node.op in ("score", "prob"):
-            return node.value or {"score": "s", "prob": "p"}[node.op]
+            return "s" if node.op == "score" else "p"
+        if node.op == "variable":
+            return str(node.value)
         if node.op == "const":
             return self._constant(node.value)
         if node.op == "index":
@@ -202,6 +205,8 @@ class Printer:
         if op in EXTREMES:
             nan = ", propagate_nan=tl.PropagateNan.ALL" if dtype == FLOAT else ""
             return f"{ns}.{EXTREMES[op]}({args[0]}, {args[1]}{nan})"
+        if op not in FUNCTIONS:
+            raise NotImplementedError(f"the operator `{op}` has no spelling in a kernel")
         return f"{ns}.{op}({', '.join(args)})"
 
     def _constant(self, value: float) -> str:
@@ -219,13 +224,14 @@ class Printer:
 
     def _integer(self, op: str, args: list[str]) -> str:
         """Integer arithmetic: in int32 where the result provably fits, else in int64."""
-        sizes = [self.sizes[arg] for arg in args[op == "where" :]]
+        condition, numbers = (args[:1], args[1:]) if op == "where" else ([], args)
+        sizes = [self.sizes[arg] for arg in numbers]
         if op in ("add", "sub", "mul", "shift_left", "shift_right"):
             size = sum(sizes) if op in ("add", "sub") else math.prod(sizes) if op == "mul" else math.inf
         else:
             size = max(sizes) * (2 if op in ("and", "or", "xor", "not") else 1)
         if not size < 2**31:
-            size, args = math.inf, [arg if op == "where" and not n else self._long(arg) for n, arg in enumerate(args)]
+            size, args = math.inf, [*condition, *map(self._long, numbers)]
         return self.let(self._operator(op, INT, args), size)
 
     def _index(self, value: sympy.Expr) -> str:
@@ -237,8 +243,8 @@ class Printer:
             return self._long(value.name) if self.dialect.wide else value.name
         if isinstance(value, (FloorDiv, Mod)):
             plain = value.args[0].is_nonnegative and value.args[1].is_nonnegative
-            ops = ("trunc_divide", "floor_divide") if isinstance(value, FloorDiv) else ("fmod", "remainder")
-            return self.emit(apply(ops[not plain], *map(index, value.args)))
+            cheap, general = ("trunc_divide", "floor_divide") if isinstance(value, FloorDiv) else ("fmod", "remainder")
+            return self.emit(apply(cheap if plain else general, *map(index, value.args)))
         if value.is_Pow:
             return self.emit(apply("pow", *map(index, value.args)))
         # Scalars first, then each axis, so that as few operations as possible touch a whole tile.

@@ -7,16 +7,13 @@ import math
 from torch import fx
 
 from inductor_ext.ir.expr import FLOAT, Expr
+from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import KEY, QUERY
-from inductor_ext.patterns.arithmetic import number
 from inductor_ext.patterns.decline import Decline
-
-# The largest value of its operand in each row. It exists only until `without_row_max` has removed it.
-ROW_MAX = Expr("load", FLOAT, value="row max")
 
 
 def is_row_max(expr: Expr) -> bool:
-    return (expr.op, expr.value) == (ROW_MAX.op, ROW_MAX.value)
+    return expr.op == "row_max"
 
 
 def has_row_max(expr: Expr) -> bool:
@@ -29,7 +26,9 @@ def is_biased(score: Expr) -> bool:
     def brings_mask(node: Expr) -> bool:
         fixed = [arg for arg in node.args if not arg.varies and arg.dtype == FLOAT and not is_row_max(arg)]
         return (
-            node.varies and node.op in ("add", "sub", "where") and any(abs(number(arg) or 1e9) > 1e3 for arg in fixed)
+            node.varies
+            and node.op in ("add", "sub", "where")
+            and any(abs(constant_value(arg) or 1e9) > 1e3 for arg in fixed)
         )
 
     return any(map(brings_mask, score.walk()))
@@ -47,7 +46,7 @@ def has_one_term(score: Expr) -> bool:
 def _before_division(expr: Expr, factor: Expr) -> Expr | None:
     """`x`, if `expr` is `x / factor`. Scaling any other masked score up again could overflow."""
     expr = expr.args[0] if expr.op == "round_if_masked" else expr
-    return expr.args[0] if expr.op == "div" and expr.args[1] == factor and number(factor) else None
+    return expr.args[0] if expr.op == "div" and expr.args[1] == factor and constant_value(factor) else None
 
 
 def _strip(expr: Expr) -> Expr | None:
@@ -65,11 +64,11 @@ def _strip(expr: Expr) -> Expr | None:
         return original
     by_key = any(other.varies or KEY in other.symbols for other in others)
     scales = expr.op == "mul" or (expr.op == "div" and expr.args[0] is shifted[0])
-    fills = expr.op == "where" and expr.args[0] is not shifted[0] and (number(others[1]) or 0) < -1e30
+    fills = expr.op == "where" and expr.args[0] is not shifted[0] and (constant_value(others[1]) or 0) < -1e30
     if not (expr.op in ("add", "sub", "neg") or (scales and not by_key) or fills):
         return None
     # The shift brings a wholly masked row back to zero, where what comes next is no longer rounded away.
-    if is_biased(inner) and (scales or (by_key and not (fills and number(others[1]) == -math.inf))):
+    if is_biased(inner) and (scales or (by_key and not (fills and constant_value(others[1]) == -math.inf))):
         reason = "the row maximum is subtracted after a mask or bias, and before another or a scale"
         raise Decline(reason, advice="subtract it right before the softmax, or leave it out")
     return Expr(expr.op, expr.dtype, tuple(inner if arg is shifted[0] else arg for arg in expr.args))
@@ -86,12 +85,12 @@ def without_row_max(score: Expr, node: fx.Node) -> Expr:
 
 def without_inner_mask(score: Expr) -> Expr:
     """`where(c, f(where(c, x, 0)), fill)` as `where(c, f(x), fill)`, if the slope of `f` is finite wherever `x` is."""
-    if score.op != "where" or number(score.args[2]) != -math.inf:
+    if score.op != "where" or constant_value(score.args[2]) != -math.inf:
         return score
     condition, inner, fill = score.args
 
     def unmasked(node: Expr) -> Expr:
-        hides = node.op == "where" and node.args[0] == condition and number(node.args[2]) == 0
+        hides = node.op == "where" and node.args[0] == condition and constant_value(node.args[2]) == 0
         return node.args[1] if hides else node
 
     def is_tame(node: Expr) -> bool:
@@ -112,7 +111,7 @@ def is_linear(weight: Expr) -> bool:
     if not moving or not all(map(is_linear, moving)):
         return False
     if weight.op in ("add", "sub", "where"):
-        return all(arg.varies or number(arg) == 0 for arg in weight.args[-2:])
+        return all(arg.varies or constant_value(arg) == 0 for arg in weight.args[-2:])
     return weight.op == "neg" or (
         len(moving) == 1 and (weight.op == "mul" or (weight.op == "div" and weight.args[0].varies))
     )

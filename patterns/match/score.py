@@ -11,12 +11,12 @@ from torch import fx
 
 from inductor_ext.ir import reference
 from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, value_type
+from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import KEY
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.arithmetic import NARROW, call, convert, number, round_if_masked
+from inductor_ext.patterns.arithmetic import NARROW, call, convert, round_if_masked
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import (
-    ROW_MAX,
     has_row_max,
     is_biased,
     is_linear,
@@ -206,7 +206,7 @@ class ScoreBuilder:
             return SCORE
         alpha, beta = (pointwise.expression(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
         addend = self._at(first(node), broadcast(position, shape(first(node))))
-        if number(beta) == 0 and number(addend) != 0:
+        if constant_value(beta) == 0 and constant_value(addend) != 0:
             raise Decline("a tensor that needs a gradient is added with beta=0", node, "pass a tensor without one")
         return self._rounded(node, call("add", call("mul", SCORE, alpha), call("mul", addend, beta)))
 
@@ -246,4 +246,4 @@ class ScoreBuilder:
             raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node)
         dim = dims[0] % rank(source)
         after = position[dim + 1 :] if arg(node, 2, "keepdim", False) else position[dim:]
-        return Expr(ROW_MAX.op, FLOAT, (self._at(source, (*position[:dim], self._key_at, *after)),), ROW_MAX.value)
+        return Expr("row_max", FLOAT, (self._at(source, (*position[:dim], self._key_at, *after)),))

@@ -13,9 +13,10 @@ from inductor_ext.ir import reference
 from inductor_ext.ir.attention import Attention, AuxTensor, Operand
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
+from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import KEY, QUERY, dynamic_size, param
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
-from inductor_ext.patterns.arithmetic import call, number
+from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
 from inductor_ext.patterns.match.operands import OperandSource
@@ -285,11 +286,11 @@ def _one_scale(node: Expr) -> Expr:
     if node.op not in ("mul", "div"):
         return node
     scaled, factor = node.args[::-1] if node.op == "mul" and node.args[1].varies else node.args
-    if not number(factor) or not 1e-30 < abs(number(factor)) < 1e30:
+    if not constant_value(factor) or not 1e-30 < abs(constant_value(factor)) < 1e30:
         return node
-    by = number(factor) if node.op == "mul" else 1 / number(factor)
-    if scaled.op == "mul" and scaled.args[0] == SCORE and number(scaled.args[1]) is not None:
-        return call("mul", SCORE, const(number(scaled.args[1]) * by))
+    by = constant_value(factor) if node.op == "mul" else 1 / constant_value(factor)
+    if scaled.op == "mul" and scaled.args[0] == SCORE and constant_value(scaled.args[1]) is not None:
+        return call("mul", SCORE, const(constant_value(scaled.args[1]) * by))
     return call("mul", SCORE, const(by)) if scaled == SCORE else node
 
 

@@ -1,8 +1,8 @@
-"""Pointwise expressions over a score, its position and captured tensors.
+"""Pointwise expressions over a score, its position and aux tensors.
 
 A value is a bool, an int64 or a float32. What eager does in narrower types is spelled out with
-`round_to`, `round_if_masked` and `wrap`. Operators mean what the torch function of the same name means, NaNs
-and gradients included. Their operands share one type, except for the condition of `where`.
+`round_to`, `round_if_masked` and `wrap`. Each operator means what its torch function in `operators` means, NaNs
+and gradients included. Its operands share one type, except for the condition of `where`.
 """
 
 from __future__ import annotations
@@ -16,43 +16,15 @@ from typing import Any
 import sympy
 import torch
 
-BOOL, INT, FLOAT = torch.bool, torch.int64, torch.float32
+from inductor_ext.ir.expr.operators import BOOL, COMPARISONS, FLOAT, INT, MASKED_BELOW, OPERATORS, Result
 
-# A masked score at or below this is rounded as eager rounds it: see `round_if_masked`.
-MASKED_BELOW = -4096.0
-
-LEAVES = {
-    "score",  # the raw product q . k, not scaled
-    "prob",  # the softmax's result
-    "const",  # `value` is a bool or a float
-    "index",  # `value` is a sympy polynomial, with FloorDiv and Mod, in the symbols of `ir.index`
-    "load",  # `value` is a slot of `Attention.aux`; one int argument per dimension, none negative
-}
-CONVERSIONS = {
-    "cast",  # to `dtype`, as `Tensor.to`
-    "round_to",  # to the nearest number of the 16-bit type in `value`; the gradient passes
-    "round_if_masked",  # `round_to` at or below MASKED_BELOW: in eager a large mask swallows the score added to it
-    "wrap",  # into the range of the integer type in `value`
-    "detach",
-}
-UNARY = {
-    *("neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "rsqrt"),
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"),
-    "not",  # logical on bools, bitwise on ints, like "and", "or" and "xor"
-}
-BINARY = {
-    *("add", "sub", "mul", "div", "pow", "floor_divide", "trunc_divide", "remainder", "fmod"),
-    *("maximum", "minimum"),  # a tie halves the gradient
-    *("clamp_min", "clamp_max"),  # a tie is treated as this torch's `clamp` treats it
-    *("and", "or", "xor", "shift_left", "shift_right"),
-}
-COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-OPERATORS = LEAVES | CONVERSIONS | UNARY | BINARY | COMPARISONS | {"where"}
+__all__ = ["BOOL", "COMPARISONS", "FLOAT", "INT", "MASKED_BELOW", "PROB", "SCORE", "Expr"]
+__all__ += ["apply", "const", "index", "load", "value_type"]
 
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """One node. Equal trees compare and hash equal, in time linear in their distinct nodes."""
+    """One node of an expression. Equal trees compare and hash equal, in time linear in their distinct nodes."""
 
     op: str
     dtype: torch.dtype
@@ -61,7 +33,9 @@ class Expr:
     digest: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        assert self.op in OPERATORS and self.dtype in (BOOL, INT, FLOAT), (self.op, self.dtype)
+        assert self.dtype in (BOOL, INT, FLOAT), (self.op, self.dtype)
+        assert OPERATORS[self.op].arity in (None, len(self.args)), (self.op, len(self.args))
+        assert self.op not in ("score", "prob") or self.value is None, "a named value is a `variable`"
         text = f"{self.op} {self.dtype} {self.value!r} {[arg.digest for arg in self.args]}"
         object.__setattr__(self, "digest", hashlib.blake2b(text.encode(), digest_size=12).hexdigest())
 
@@ -103,8 +77,8 @@ class Expr:
 
     @cached_property
     def varies(self) -> bool:
-        """Whether the value depends on the score or the probability."""
-        return self.op in ("score", "prob") or any(arg.varies for arg in self.args)
+        """Whether the value depends on the score, the probability or a variable of the kernel."""
+        return self.op in ("score", "prob", "variable") or any(arg.varies for arg in self.args)
 
 
 SCORE = Expr("score", FLOAT)
@@ -123,13 +97,15 @@ def index(value: sympy.Expr | int) -> Expr:
 
 
 def load(slot: int, dtype: torch.dtype, *indices: Expr) -> Expr:
-    """An element of the captured tensor in `slot`, whose own type is `dtype`."""
+    """An element of the aux tensor in `slot`, whose own type is `dtype`."""
     return Expr("load", value_type(dtype), indices, slot)
 
 
 def apply(op: str, *args: Expr) -> Expr:
     """An operator on operands that already share a type."""
-    return Expr(op, BOOL if op in COMPARISONS else args[-1].dtype, args)
+    entry = OPERATORS[op]
+    assert entry.result is not Result.OWN and not entry.narrows, f"`{op}` needs a type too"
+    return Expr(op, BOOL if entry.result is Result.BOOL else args[-1].dtype, args)
 
 
 def value_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,88 +1,73 @@
-"""Reverse-mode differentiation of expressions, with autograd's conventions at ties and kinks."""
+"""Reverse-mode differentiation of expressions, by the derivatives in the table of operators."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
-from inductor_ext.ir import Expr
-from inductor_ext.ir.expr import FLOAT, apply, const
-from inductor_ext.ir.expr.simplify import ONE, ZERO, add, both, div, mul, number, sub, where
-from inductor_ext.ir.expr.ties import gradient_at_tie
-
-# (upstream gradient, result, *operands) -> one gradient per operand; None where nothing flows.
-Rule = Callable[..., Sequence[Expr | None]]
+from inductor_ext.ir.expr import FLOAT, Expr, apply, const, simplify
+from inductor_ext.ir.expr.operators import FLAT, OPERATORS
 
 
-def _neg(x: Expr) -> Expr:
-    return apply("neg", x)
+@dataclass(frozen=True)
+class Term:
+    """An expression with Python's signs and a method for each operator, in which derivatives are written."""
+
+    expr: Expr
+
+    @property
+    def number(self) -> float | None:
+        return simplify.number(self.expr)
+
+    def apply(self, op: str, *others: Term | float) -> Term:
+        return Term(apply(op, self.expr, *map(_expr, others)))
+
+    def __getattr__(self, op: str) -> Callable[..., Term]:
+        if op not in OPERATORS:
+            raise AttributeError(op)
+        return partial(self.apply, op)
+
+    def where(self, yes: Term | float, no: Term | float) -> Term:
+        return Term(simplify.where(self.expr, _expr(yes), _expr(no)))
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+    def __and__(self, other: Term) -> Term:
+        return Term(simplify.both(self.expr, other.expr))
+
+    def __add__(self, other: Term | float) -> Term:
+        return Term(simplify.add(self.expr, _expr(other)))
+
+    def __sub__(self, other: Term | float) -> Term:
+        return Term(simplify.sub(self.expr, _expr(other)))
+
+    def __rsub__(self, other: float) -> Term:
+        return Term(simplify.sub(const(other), self.expr))
+
+    def __mul__(self, other: Term | float) -> Term:
+        return Term(simplify.mul(self.expr, _expr(other)))
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return Term(simplify.div(self.expr, _expr(other)))
 
 
-def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr | None]:
-    exponent = number(b)
-    if exponent is not None:
-        return (mul(g, mul(apply("pow", a, const(exponent - 1.0)), b)) if exponent else None, None)
-    of_base = where(apply("eq", b, ZERO), ZERO, mul(g, mul(b, apply("pow", a, sub(b, ONE)))))
-    flat = both(apply("eq", a, ZERO), apply("ge", b, ZERO))
-    return of_base, mul(g, where(flat, ZERO, mul(y, apply("log", a))))
-
-
-def _extreme(loses: str) -> Rule:
-    def rule(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
-        share = where(apply("eq", a, b), mul(g, const(0.5)), g)
-        return where(apply(loses, a, b), ZERO, share), where(apply(loses, b, a), ZERO, share)
-
-    return rule
-
-
-def _clamp(op: str, passes: str) -> Rule:
-    def rule(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
-        share, tie = gradient_at_tie(op, b.op == "const"), apply("eq", a, b)
-        first, second = (where(tie, mul(g, const(part)), ZERO) if part else ZERO for part in (share, 1 - share))
-        return where(apply(passes, a, b), g, first), where(apply(passes, b, a), g, second)
-
-    return rule
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("cast", "round_to", "round_if_masked"), lambda g, y, x: (g,)),
-    "neg": lambda g, y, x: (_neg(g),),
-    "abs": lambda g, y, x: (mul(g, apply("sign", x)),),
-    "sqrt": lambda g, y, x: (div(g, mul(y, const(2.0))),),
-    "rsqrt": lambda g, y, x: (mul(mul(g, const(-0.5)), mul(y, mul(y, y))),),
-    "exp": lambda g, y, x: (mul(g, y),),
-    "exp2": lambda g, y, x: (mul(mul(g, y), const(math.log(2))),),
-    "expm1": lambda g, y, x: (mul(g, add(y, ONE)),),
-    "log": lambda g, y, x: (div(g, x),),
-    "log2": lambda g, y, x: (div(g, mul(x, const(math.log(2)))),),
-    "log1p": lambda g, y, x: (div(g, add(x, ONE)),),
-    "tanh": lambda g, y, x: (mul(g, sub(ONE, mul(y, y))),),
-    "sigmoid": lambda g, y, x: (mul(g, mul(y, sub(ONE, y))),),
-    "sin": lambda g, y, x: (mul(g, apply("cos", x)),),
-    "cos": lambda g, y, x: (_neg(mul(g, apply("sin", x))),),
-    "erf": lambda g, y, x: (mul(g, mul(apply("exp", _neg(mul(x, x))), const(2 / math.sqrt(math.pi)))),),
-    "add": lambda g, y, a, b: (g, g),
-    "sub": lambda g, y, a, b: (g, _neg(g)),
-    "mul": lambda g, y, a, b: (mul(g, b), mul(g, a)),
-    "div": lambda g, y, a, b: (div(g, b), _neg(mul(g, div(y, b)))),
-    "pow": _power,
-    "remainder": lambda g, y, a, b: (g, _neg(mul(g, apply("floor_divide", a, b)))),
-    "fmod": lambda g, y, a, b: (g, _neg(mul(g, apply("trunc_divide", a, b)))),
-    "maximum": _extreme("lt"),
-    "minimum": _extreme("gt"),
-    "clamp_min": _clamp("clamp_min", "gt"),
-    "clamp_max": _clamp("clamp_max", "lt"),
-    "where": lambda g, y, c, a, b: (None, where(c, g, ZERO), where(c, ZERO, g)),
-}
+def _expr(value: Term | float) -> Expr:
+    return value.expr if isinstance(value, Term) else const(value)
 
 
 def gradients(expr: Expr, upstream: Expr) -> dict[Expr, Expr]:
-    """The gradient at each float node of `expr` that one reaches. Operators without a rule are flat."""
+    """The gradient at each float node of `expr` that one reaches."""
     found = {expr: upstream}
     for node in reversed(list(expr.walk())):
-        if node not in found or node.op not in RULES:
+        derivative = OPERATORS[node.op].derivative
+        if node not in found or derivative is FLAT:
             continue
-        for arg, gradient in zip(node.args, RULES[node.op](found[node], node, *node.args), strict=True):
-            if gradient is not None and arg.dtype == FLOAT:
-                found[arg] = add(found.get(arg, ZERO), gradient)
+        if derivative is None:
+            raise NotImplementedError(f"the operator `{node.op}` has no derivative")
+        parts = derivative(Term(found[node]), Term(node), *map(Term, node.args))
+        for arg, part in zip(node.args, parts, strict=True):
+            if part is not None and arg.dtype == FLOAT:
+                found[arg] = simplify.add(found.get(arg, simplify.ZERO), part.expr)
     return found

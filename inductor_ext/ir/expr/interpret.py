@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir import Expr
-from inductor_ext.ir.expr import FLOAT, MASKED_BELOW
+from inductor_ext.ir.expr import FLOAT
+from inductor_ext.ir.expr.operators import OPERATORS
 from inductor_ext.ir.index import FloorDiv, Mod
 
 INDEX_FUNCTIONS: dict[Any, Callable[[Any, Any], Any]] = {
@@ -21,15 +22,6 @@ INDEX_FUNCTIONS: dict[Any, Callable[[Any, Any], Any]] = {
     sympy.Pow: operator.pow,
     FloorDiv: operator.floordiv,
     Mod: operator.mod,
-}
-RENAMED: dict[str, Callable[..., Tensor]] = {
-    "not": torch.bitwise_not,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
-    "shift_left": torch.bitwise_left_shift,
-    "shift_right": torch.bitwise_right_shift,
-    "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
 }
 
 
@@ -49,6 +41,11 @@ def _index(value: sympy.Expr, names: Mapping[str, Tensor | int]) -> Tensor | int
     return reduce(INDEX_FUNCTIONS[value.func], (_index(arg, names) for arg in value.args))
 
 
+def _load(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    inside = (at.clamp(0, size - 1)[None] for at, size in zip(indices, tensor.shape, strict=True))
+    return tensor[tuple(position[0] if position.dim() > 1 else position for position in inside)]
+
+
 def evaluate(
     expr: Expr,
     names: Mapping[str, Tensor | int],
@@ -56,30 +53,26 @@ def evaluate(
     device: torch.device,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`names` holds the positions, and "score" or "prob" if they are read. Floats are computed in `dtype`."""
+    """The value of `expr`, with floats in `dtype`. `names` holds the positions, variables, "score" and "prob"."""
     done: dict[Expr, Tensor] = {}
     for node in expr.walk():
         args, kind = [done[arg] for arg in node.args], dtype if node.dtype == FLOAT else node.dtype
         result: Tensor | float
-        if node.op in ("score", "prob"):
-            result = names[node.op]
+        entry = OPERATORS[node.op]
+        if node.op in ("score", "prob", "variable"):
+            result = names[node.value or node.op]
         elif node.op in ("const", "index"):
             result = node.value if node.op == "const" else _index(node.value, names)
         elif node.op == "load":
-            tensor = aux[node.value]
-            inside = (arg.clamp(0, size - 1)[None] for arg, size in zip(args, tensor.shape, strict=True))
-            result = tensor[tuple(position[0] if position.dim() > 1 else position for position in inside)]
-        elif node.op in ("cast", "wrap"):
-            result = args[0].to(node.value or kind)
-        elif node.op in ("round_to", "round_if_masked"):
-            x = args[0].detach()
-            nearest = x.to(node.value).to(kind)
-            moved = torch.where(x.isfinite(), args[0] - x, 0.0) + nearest  # the gradient passes
-            result = moved if node.op == "round_to" else torch.where(x <= MASKED_BELOW, moved, args[0])
-        elif node.op in ("clamp_min", "clamp_max") and node.args[1].op == "const":
-            result = getattr(torch, node.op)(args[0], node.args[1].value)  # its gradient at a tie may differ
+            result = _load(aux[node.value], args)
+        elif entry.function is None:
+            raise NotImplementedError(f"the operator `{node.op}` is not pointwise")
+        elif entry.narrows:
+            result = entry.function(*args, node.value)
+        elif node.op in ("clamp_min", "clamp_max") and node.dtype == FLOAT and node.args[1].op == "const":
+            result = entry.function(args[0], node.args[1].value)  # with a number, the gradient at a tie may differ
         else:
-            result = (RENAMED.get(node.op) or getattr(torch, node.op))(*args)
+            result = entry.function(*args)
         done[node] = (
             result.to(kind) if isinstance(result, Tensor) else torch.full((), result, dtype=kind, device=device)
         )

@@ -8,13 +8,8 @@ import torch
 
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.expr import PROB, Expr
+from inductor_ext.ir.expr.operators import OPERATORS
 
-_INFIX = {
-    **{"or": ("|", 1), "xor": ("^", 1), "and": ("&", 1)},
-    **{"eq": ("==", 0), "ne": ("!=", 0), "lt": ("<", 0), "le": ("<=", 0), "gt": (">", 0), "ge": (">=", 0)},
-    **{"add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3)},
-    **{"floor_divide": ("//", 3), "remainder": ("%", 3)},
-}
 _ATOM = 9
 
 
@@ -25,8 +20,8 @@ def type_name(dtype: torch.dtype) -> str:
 def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
     """The node's text and how tightly it binds, from its operands'."""
     texts = [text for text, _ in parts]
-    if node.op in _INFIX:
-        sign, level = _INFIX[node.op]
+    if (infix := OPERATORS[node.op].infix) is not None:
+        sign, level = infix.sign, infix.precedence
         (left, left_level), (right, right_level) = parts
         left = f"({left})" if left_level < level or left_level == level <= 1 else left
         return f"{left} {sign} {f'({right})' if right_level <= level else right}", level
@@ -35,6 +30,8 @@ def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
             return "q.k", _ATOM
         case "prob":
             return "p", _ATOM
+        case "variable":
+            return node.value, _ATOM
         case "const":
             return (f"{node.value:.6g}" if isinstance(node.value, float) else str(node.value)), _ATOM
         case "index":
@@ -49,7 +46,10 @@ def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
 
 
 def formula(expr: Expr) -> str:
-    """`i` is the query, `j` the key, `b0`.. are batch axes, `t0`.. captured tensors and `p0`.. run-time integers."""
+    """`expr` as one line of text.
+
+    `i` is the query, `j` the key, `b0`.. are batch axes, `t0`.. aux tensors and `p0`.. run-time integers.
+    """
     done: dict[Expr, tuple[str, int]] = {}
     for node in expr.walk():
         text, level = _text(node, [done[arg] for arg in node.args])

@@ -1,4 +1,4 @@
-"""Constructors of expressions that fold constants, and the rewrites that prepare a score for a kernel."""
+"""Algebraic rewrites for kernels. Unlike `constants`, they may regroup factors and drop branches."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, SCORE, Expr
 from inductor_ext.ir.expr import BOOL, FLOAT, apply, const
+from inductor_ext.ir.expr.constants import constant_value, fold_constants
 
 TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0.0), const(1.0)
 ROUNDINGS = ("round_to", "round_if_masked")
 
 
-def variable(name: str) -> Expr:
-    """A float tile that the kernel's own code defines under `name`."""
-    return Expr("score", FLOAT, value=name)
+def variable(name: str, dtype: torch.dtype = FLOAT) -> Expr:
+    """A tile that the kernel's own code defines under `name`."""
+    return Expr("variable", dtype, value=name)
 
 
 def number(node: Expr) -> float | None:
     """The value of a float constant."""
-    return node.value if node.op == "const" and node.dtype == FLOAT else None
+    return constant_value(node) if node.dtype == FLOAT else None
 
 
 def rounded(value: float, dtype: torch.dtype = torch.float32) -> float:
@@ -34,25 +35,28 @@ def on_both_axes(node: Expr) -> bool:
 
 
 def negate(x: Expr) -> Expr:
-    if x.op == "const":
-        return const(not x.value)
-    return x.args[0] if x.op == "not" else apply("not", x)
+    return fold_constants(apply("not", x))
+
+
+def _join(op: str, terms: tuple[Expr, ...], neutral: Expr, decisive: Expr) -> Expr:
+    kept = list(dict.fromkeys(term for term in terms if term != neutral))
+    if decisive in kept:
+        return decisive
+    return reduce(lambda a, b: apply(op, a, b), kept) if kept else neutral
 
 
 def both(*terms: Expr) -> Expr:
-    kept = list(dict.fromkeys(term for term in terms if term != TRUE))
-    return FALSE if FALSE in kept else reduce(lambda a, b: apply("and", a, b), kept) if kept else TRUE
+    return _join("and", terms, neutral=TRUE, decisive=FALSE)
 
 
 def either(*terms: Expr) -> Expr:
-    kept = list(dict.fromkeys(term for term in terms if term != FALSE))
-    return TRUE if TRUE in kept else reduce(lambda a, b: apply("or", a, b), kept) if kept else FALSE
+    return _join("or", terms, neutral=FALSE, decisive=TRUE)
 
 
 def where(condition: Expr, a: Expr, b: Expr) -> Expr:
     if condition.op == "const":
         return a if condition.value else b
-    return a if a == b else apply("where", condition, a, b)
+    return fold_constants(apply("where", condition, a, b))
 
 
 def add(a: Expr, b: Expr) -> Expr:
@@ -100,13 +104,7 @@ def _fold(node: Expr) -> Expr:
         return negate(*node.args) if node.op == "not" else (both if node.op == "and" else either)(*node.args)
     if node.op == "where":
         return where(*node.args)
-    if node.op == "cast" and node.args[0].dtype == node.dtype:
-        return node.args[0]
-    if node.op == "cast" and node.dtype == FLOAT and not node.symbols and node.args[0].op in ("const", "index"):
-        return const(float(node.args[0].value))
-    if node.op == "round_to" and (value := number(node.args[0])) is not None:
-        return const(rounded(value, node.value))
-    return node
+    return fold_constants(node) if node.op in ("cast", "round_to") else node
 
 
 def fold(expr: Expr) -> Expr:
@@ -130,8 +128,7 @@ def without_absorb(node: Expr) -> Expr:
     if node.op == "round_if_masked":
         return without_absorb(node.args[0])
     if node.varies and node.op in ("add", "where", "maximum", "clamp_min", "minimum", "clamp_max"):
-        first = node.op == "where"
-        args = (*node.args[:first], *(without_absorb(arg) if arg.varies else arg for arg in node.args[first:]))
+        args = tuple(without_absorb(arg) if arg.varies and arg.dtype == FLOAT else arg for arg in node.args)
         return Expr(node.op, node.dtype, args)
     return node
 
