@@ -21,7 +21,7 @@ from inductor_ext.integration import lowering  # noqa: F401  (registers the lowe
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
 from inductor_ext.integration.fuse_attention import Rewrite
 from inductor_ext.integration.partition import with_faithful_backward
-from inductor_ext.ir.spec import Tuning
+from inductor_ext.ir.spec import SiteSpec, Tuning
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
 
@@ -43,19 +43,27 @@ def _state() -> Hashable:
     return resolve(None)[0], registry.resets(), _fusing
 
 
+def _readable(graph: fx.GraphModule, specs: Sequence[SiteSpec]) -> str:
+    """The graph's code, with each site's id in place of its spec."""
+    code = graph.print_readable(print_output=False)
+    for spec in specs:
+        code = code.replace(repr(spec.json), repr(spec.new_record().id))
+    return code
+
+
 def _compile(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
 ) -> Any:
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
-    before = graph.print_readable(print_output=False) if observers else ""
+    before = _readable(graph, []) if observers else ""
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten = graph if _fusing else copy.deepcopy(graph)
     tuning = Tuning(*(bool(patches.get(name, getattr(config, name))) for name in ("max_autotune", "deterministic")))
     rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
     rewrite.run(rewritten)
-    after = rewritten.print_readable(print_output=False) if observers else ""
+    after = _readable(rewritten, rewrite.specs) if observers else ""
     patches = without_stock_fusion(patches)  # also without a declined site: the matcher does not see into every call
     patches = with_faithful_backward(patches) if rewrite.sites else patches
 

@@ -21,6 +21,8 @@ def _without_cuda(*arguments: object) -> int:
     raise RuntimeError("this build of torch has no CUDA")
 
 
+OpOverload = torch._ops.OpOverload
+
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
 num_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms

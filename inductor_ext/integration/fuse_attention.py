@@ -6,7 +6,6 @@ import operator
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import fx
@@ -14,30 +13,31 @@ from torch import fx
 from inductor_ext import lowerings
 from inductor_ext.flags import Settings
 from inductor_ext.integration import ops
+from inductor_ext.ir import serialize
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
-from inductor_ext.ir.digest import digest, package_digest
+from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
-from inductor_ext.ir.spec import SiteSpec, Tuning
+from inductor_ext.ir.spec import Origin, SiteSpec, Tuning
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import bodies, call_kind, locate, may_hold_attention, names_attention
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
-from inductor_ext.runtime.runner import SiteRunner
 
 
 @dataclass
 class Rewrite:
-    """With `fuse` off, sites are only matched and the graph is left as it is."""
+    """The pass over one Dynamo graph. With `fuse` off, sites are only matched and the graph is left as it is."""
 
     settings: Settings
     fuse: bool = True
     any_device: bool = False  # for a graph that is only to be shown
     tuning: Tuning = Tuning()
     sites: list[Site] = field(default_factory=list)
-    _counts: Counter[str] = field(default_factory=Counter)
+    specs: list[SiteSpec] = field(default_factory=list)  # of the sites that are not declined
+    _counts: Counter[Origin] = field(default_factory=Counter)
 
     def run(self, graph: fx.GraphModule) -> None:
         if not may_hold_attention(graph):
@@ -61,8 +61,13 @@ class Rewrite:
                     raise Decline(reason, advice='use guard="accuracy"')
                 for finding in group:
                     self._require_fusable(finding)
-                with replacer.edit():
-                    self.sites += self._replace(group, replacer) if self.fuse else list(map(self._record, group))
+                specs = [self._spec(finding, is_term=len(group) > 1) for finding in group]
+                sites = [registry.enrol(spec.json) if self.fuse else spec.new_record() for spec in specs]
+                if self.fuse:
+                    with replacer.edit():
+                        _replace([finding.matched for finding in group if finding.matched], specs, replacer)
+                self.sites += sites
+                self.specs += specs
             except Exception as error:
                 for finding in group:
                     self._decline(finding, failure(error))
@@ -80,45 +85,54 @@ class Rewrite:
         if limit is not None:
             raise Decline(limit)
 
-    def _record(self, finding: MatchResult, *identity: Any) -> Site:
+    def _origin(self, finding: MatchResult) -> Origin:
         place, matched = locate(finding.call), finding.matched
-        site = Site("matched", "not run yet", place.source, code=place.code, module=place.module, kind=finding.kind)
-        site.device, site.chain = str(finding.device or ""), finding.chain
-        if matched is not None:
-            site.operands, site.formula = _operands(matched), formulas(matched.attention)
-            identity += (matched.attention, matched.binding, matched.reference)
-        name = digest(place, site.device, identity, self.settings, self.tuning, package_digest())
-        self._counts[name] += 1
-        site.id = f"{name}-{self._counts[name]}"
-        return site
+        found = Origin(
+            source=place.source,
+            code=place.code,
+            module=place.module,
+            kind=finding.kind,
+            device=str(finding.device or ""),
+            chain=tuple(finding.chain),
+            operands=tuple(_operands(matched).items()) if matched else (),
+            formula=tuple(formulas(matched.attention).items()) if matched else (),
+        )
+        self._counts[found] += 1
+        return replace(found, occurrence=self._counts[found])
+
+    def _spec(self, finding: MatchResult, is_term: bool) -> SiteSpec:
+        """`is_term` says that the site's output is added to those of others."""
+        matched = finding.matched
+        assert matched is not None
+        attention, binding = matched.attention, matched.binding
+        if is_term and attention.value.dtype != torch.float32:
+            attention, binding = _unrounded(matched)
+        return SiteSpec(
+            self._origin(finding), attention, binding, matched.reference, self.settings, self.tuning, package_digest()
+        )
 
     def _decline(self, finding: MatchResult, problem: Decline) -> None:
-        site = self._record(finding, problem.reason)
+        found = self._origin(finding)
+        site = found.new_record(serialize.dumps((found, problem.reason, self.settings, self.tuning)))
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
         self.sites.append(site)
 
-    def _replace(self, group: list[MatchResult], replacer: Replacer) -> list[Site]:
-        total: list[fx.Node] = []
-        sites, descriptions = [], [finding.matched for finding in group if finding.matched]
-        dtype = descriptions[0].attention.value.dtype
-        wide = len(group) > 1 and dtype != torch.float32
-        for finding, matched in zip(group, descriptions, strict=True):
-            parts = (*(_unrounded(matched) if wide else (matched.attention, matched.binding)), matched.reference)
-            spec = SiteSpec(*parts, self.settings, self.tuning)
-            fused = registry.enrol(SiteRunner(spec, self._record(finding), registry.add))
-            sites.append(fused.log.record)
-            outputs = _call_site(fused, matched, replacer)
-            total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
-        replacer.replace(
-            descriptions, [replacer.call(torch.ops.aten._to_copy.default, total[0], dtype=dtype)] if wide else total
-        )
-        return sites
+
+def _replace(terms: list[MatchedSite], specs: list[SiteSpec], replacer: Replacer) -> None:
+    """Puts in the operator of one site, or the sum of several."""
+    total: list[fx.Node] = []
+    for matched, spec in zip(terms, specs, strict=True):
+        outputs = _call_site(spec, matched, replacer)
+        total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
+    if specs[0].binding.fp32_output:
+        total = [replacer.call(torch.ops.aten._to_copy.default, total[0], dtype=specs[0].attention.value.dtype)]
+    replacer.replace(terms, total)
 
 
 def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
-    """Terms of a sum may cancel, so they are added before they are rounded.
+    """The term with a float32 output. Terms of a sum may cancel, so they are added before they are rounded.
 
     Kernels keep the unrounded output only for a backward, so one is asked for.
     """
@@ -128,7 +142,7 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     return attention, replace(term.binding, fp32_output=True)
 
 
-def _call_site(fused: SiteRunner, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
     tensors, sizes = replacer.arguments(matched)
     for number, contents in mutated_inputs(replacer.aten_graph, matched).items():
         copy = partial(replacer.call, ops.snapshot, tensors[number])
@@ -136,19 +150,19 @@ def _call_site(fused: SiteRunner, matched: MatchedSite, replacer: Replacer) -> l
     binding, device, seed, blocks = matched.binding, value(matched.result).device, None, None
     if matched.dropout is not None:
         seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
-    if fused.mask is not None:
-        uses = [binding.aux[slot] for slot in fused.mask.slots]
+    if (mask := lowerings.mask_of(spec.attention)) is not None:
+        uses = [binding.aux[slot] for slot in mask.slots]
         read = [tensors[use.input] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
         blocks = replacer.once(
-            (fused.mask, shape, *read), lambda: replacer.call(ops.block_map, fused.log.record.id, read, sizes, device)
+            (mask, shape, *read), lambda: replacer.call(ops.block_map, spec.json, read, sizes, device)
         )
-    results = replacer.call(ops.attention, fused.log.record.id, tensors, sizes, seed, blocks)
-    return [replacer.call(operator.getitem, results, number) for number in range(fused.launcher.visible)]
+    results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
+    return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
 
 
 def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
-    """In the graph, so that it follows the generator under checkpointing and CUDA graphs."""
+    """A dropout seed, drawn in the graph so that it follows the generator under checkpointing and CUDA graphs."""
     seed = replacer.call(torch.randint, 2**62, (1,), device=device)
     # Ranks that were seeded alike must not drop the same weights of different heads.
     return seed if replacer.sharding is None else replacer.call(operator.add, seed, replacer.sharding.position)

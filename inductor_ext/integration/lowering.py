@@ -9,9 +9,11 @@ from torch._inductor import ir
 from torch._inductor.lowering import clone, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
+from inductor_ext import lowerings
 from inductor_ext.integration import ops
 from inductor_ext.ir.binding import Input
-from inductor_ext.runtime import registry
+from inductor_ext.ir.digest import digest
+from inductor_ext.ir.spec import parse_spec
 
 
 def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
@@ -27,37 +29,58 @@ def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
     )
 
 
-def _leaves(tensors: Sequence[Any], leaves: Sequence[Input]) -> list[Any]:
-    return [_laid_out(tensor, leaf.order, leaf.needs_order) for tensor, leaf in zip(tensors, leaves, strict=True)]
+def _inputs(tensors: Sequence[Any], inputs: Sequence[Input]) -> list[Any]:
+    return [_laid_out(tensor, each.order, each.needs_order) for tensor, each in zip(tensors, inputs, strict=True)]
 
 
-def _call(op: Any, *args: Any) -> Any:
+def _define_once(spec: str) -> str:
+    """The name of a constant at the top of the generated module, which holds the spec."""
+    wrapper, name = V.graph.wrapper_code, f"site_{digest(spec.encode())}"
+    while (parent := getattr(wrapper, "parent_wrapper", None)) is not None:  # of a subgraph or a partition
+        wrapper = parent
+    defined = vars(wrapper).setdefault("inductor_ext_specs", set())
+    if name not in defined:
+        defined.add(name)
+        wrapper.header.writelines(["import sys", f"{name} = sys.intern({spec!r})"])
+    return name
+
+
+def _call_directly(kernel: ir.FallbackKernel, spec: str) -> None:
+    """Has generated code skip the dispatcher, and name the spec instead of spelling it out in the call."""
+    kernel.python_kernel_name = f"torch.ops.{kernel.op_overload}.direct"
+    if not V.graph.cpp_wrapper:
+        arguments = kernel.codegen_args
+        kernel.codegen_args = lambda: [_define_once(spec), *arguments()[1:]]  # type: ignore[method-assign]
+
+
+def _call(op: Any, spec: str, *args: Any) -> Any:
     earlier = len(V.graph.operations)
-    results = fallback_handler(op, add_to_fallback_set=False)(*args)
+    results = fallback_handler(op, add_to_fallback_set=False)(spec, *args)
     for kernel in V.graph.operations[earlier:]:
         if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
-            kernel.python_kernel_name = f"torch.ops.{op}.direct"
+            _call_directly(kernel, spec)
     return results
 
 
 @register_lowering(ops.forward, type_promotion_kind=None)
-def _lower_forward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
-    return _call(ops.forward, site, _leaves(tensors, registry.fused(site).launcher.binding.inputs), *rest)
+def _lower_forward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    return _call(ops.forward, spec, _inputs(tensors, parse_spec(spec).binding.inputs), *rest)
 
 
 @register_lowering(ops.backward, type_promotion_kind=None)
-def _lower_backward(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
-    binding, (grad, *others) = registry.fused(site).launcher.binding, rest[-1]
+def _lower_backward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    binding, (grad, *others) = parse_spec(spec).binding, rest[-1]
     grads = [_laid_out(grad, binding.out_order), *others]
-    return _call(ops.backward, site, _leaves(tensors, binding.inputs), *rest[:-1], grads)
+    return _call(ops.backward, spec, _inputs(tensors, binding.inputs), *rest[:-1], grads)
 
 
 @register_lowering(ops.block_map, type_promotion_kind=None)
-def _lower_block_map(site: str, tensors: Sequence[Any], *rest: Any) -> Any:
-    fused = registry.fused(site)
-    binding = fused.launcher.binding
-    leaves = [binding.inputs[binding.aux[slot].input] for slot in (fused.mask.slots if fused.mask else ())]
-    return _call(ops.block_map, site, _leaves(tensors, leaves), *rest)
+def _lower_block_map(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    site = parse_spec(spec)
+    mask = lowerings.mask_of(site.attention)
+    assert mask is not None
+    inputs = [site.binding.inputs[site.binding.aux[slot].input] for slot in mask.slots]
+    return _call(ops.block_map, spec, _inputs(tensors, inputs), *rest)
 
 
 @register_lowering(ops.kept_copy, type_promotion_kind=None)

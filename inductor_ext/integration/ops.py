@@ -1,4 +1,4 @@
-"""The operators that stand for fused sites in a graph. `site` is the id under which the registry knows one."""
+"""The operators that stand for fused sites in a graph. `spec` is a `SiteSpec` as JSON."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_ext import lowerings
-from inductor_ext.ir.shapes import resolve
-from inductor_ext.runtime import registry
-from inductor_ext.runtime.launcher import allocate
+from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
+from inductor_ext.ir.shapes import allocate
+from inductor_ext.ir.spec import parse_spec
+from inductor_ext.runtime.layouts import block_map_layout, forward_layouts
+from inductor_ext.runtime.registry import runner_for
 
 _library = torch.library.Library("inductor_ext", "DEF")
-_ARGUMENTS = "str site, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_map"
+_ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_map"
 
 
 def _unobserved(real: Callable[..., Any]) -> Callable[..., Any]:
-    """Selective checkpointing counts and caches the operations that it sees, and ours differ from call to call."""
-    active_modes = torch._C._len_torch_dispatch_stack
+    """`real`, hidden from dispatch modes.
+
+    Selective checkpointing counts and caches the operations that it sees, and ours differ from call to call.
+    """
 
     def call(*arguments: Any) -> Any:
-        if not active_modes():
+        if not num_dispatch_modes():
             return real(*arguments)
-        with _disable_current_modes():
+        with without_dispatch_modes():
             return real(*arguments)
 
     return call
@@ -51,38 +53,31 @@ def _define_composite(schema: str, function: Any) -> Any:
     return getattr(torch.ops.inductor_ext, name).default
 
 
-def _fake_forward(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *rest: Any) -> list[Tensor]:
-    return allocate(registry.fused(site).launcher.result_layouts(sizes), tensors[0].device)
+def _fake_forward(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *rest: Any) -> list[Tensor]:
+    return allocate(forward_layouts(parse_spec(spec), sizes), tensors[0].device)
 
 
-def _fake_backward(site: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    layouts = registry.fused(site).launcher.gradient_layouts([t.shape for t in tensors], [t.dtype for t in tensors])
-    return allocate(layouts.values(), tensors[0].device)
+def _fake_backward(spec: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    return allocate(parse_spec(spec).gradient_layouts(tensors), tensors[0].device)
 
 
-def _fake_block_map(site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:
-    fused = registry.fused(site)
-    binding = fused.launcher.binding
-    assert fused.mask is not None
-    size = lowerings.block_map_size(
-        fused.mask, resolve(binding.batch, sizes), *resolve((binding.queries, binding.keys), sizes)
-    )
-    return torch.empty((size,), dtype=torch.int32, device=device)
+def _fake_block_map(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:
+    return allocate([block_map_layout(parse_spec(spec), sizes)], device)[0]
 
 
 forward = _define(
     f"attention_forward({_ARGUMENTS}) -> Tensor[]",
-    lambda site, *arguments: registry.fused(site).forward(*arguments),
+    lambda spec, *arguments: runner_for(spec).forward(*arguments),
     _fake_forward,
 )
 backward = _define(
     f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]",
-    lambda site, *arguments: registry.fused(site).backward(*arguments),
+    lambda spec, *arguments: runner_for(spec).backward(*arguments),
     _fake_backward,
 )
 block_map = _define(
-    "block_map(str site, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
-    lambda site, *arguments: registry.fused(site).block_map(*arguments),
+    "block_map(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
+    lambda spec, *arguments: runner_for(spec).block_map(*arguments),
     _fake_block_map,
 )
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
@@ -91,6 +86,8 @@ kept_copy = _define("kept_copy(Tensor tensor) -> Tensor", Tensor.clone, torch.em
 
 
 class _Snapshot(torch.autograd.Function):
+    """A copy of an input that may change before the backward."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Any:
         stored = tensor
@@ -108,35 +105,33 @@ snapshot = _define_composite("snapshot(Tensor tensor) -> Tensor", _Snapshot.appl
 
 
 class _Attention(torch.autograd.Function):
-    """The output is not saved, so the model may go on to change it in place."""
+    """A site with its gradient. The output is not saved, so the model may go on to change it in place."""
 
     @staticmethod
     def forward(
-        ctx: Any, site: str, sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None, *tensors: Tensor
+        ctx: Any, spec: str, sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None, *tensors: Tensor
     ) -> Any:
-        visible = registry.fused(site).launcher.visible
-        results = forward(site, tensors, sizes, seed, blocks)
-        ctx.site, ctx.sizes, ctx.count = site, sizes, len(tensors)
-        ctx.save_for_backward(seed, blocks, *tensors, *results[visible:])
-        ctx.mark_non_differentiable(*results[2:visible])
-        return tuple(results[:visible])
+        num_outputs = parse_spec(spec).num_outputs
+        results = forward(spec, tensors, sizes, seed, blocks)
+        ctx.spec, ctx.sizes, ctx.count = spec, sizes, len(tensors)
+        ctx.save_for_backward(seed, blocks, *tensors, *results[num_outputs:])
+        ctx.mark_non_differentiable(*results[2:num_outputs])
+        return tuple(results[:num_outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         seed, blocks, *rest = ctx.saved_tensors
-        results = backward(ctx.site, rest[: ctx.count], ctx.sizes, seed, blocks, rest[ctx.count :], grads[:2])
-        found = dict(zip(registry.fused(ctx.site).launcher.wanted, results, strict=True))
+        results = backward(ctx.spec, rest[: ctx.count], ctx.sizes, seed, blocks, rest[ctx.count :], grads[:2])
+        found = dict(zip(parse_spec(ctx.spec).grad_inputs, results, strict=True))
         return None, None, None, None, *map(found.get, range(ctx.count))
 
 
 def _attention(
-    site: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None
+    spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None
 ) -> list[Tensor]:
-    leaves = registry.fused(site).launcher.binding.inputs
-    tensors = [
-        t.detach() if t.requires_grad and not leaf.needs_grad else t for t, leaf in zip(tensors, leaves, strict=True)
-    ]
-    return list(_Attention.apply(site, sizes, seed, blocks, *tensors))
+    wanted = parse_spec(spec).grad_inputs
+    tensors = [t.detach() if t.requires_grad and number not in wanted else t for number, t in enumerate(tensors)]
+    return list(_Attention.apply(spec, sizes, seed, blocks, *tensors))
 
 
 # What goes into the Dynamo graph. It is traced away into the operators above.

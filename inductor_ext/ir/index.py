@@ -78,6 +78,11 @@ def dynamic_size(number: int) -> sympy.Symbol:
     return sympy.Symbol(f"n{number}", integer=True)
 
 
+def symbol_named(name: str) -> sympy.Symbol:
+    """The position, `param` or `dynamic_size` of this name."""
+    return sympy.Symbol(name, integer=True) if name.startswith(("p", "n")) else _position(name)
+
+
 @functools.lru_cache(maxsize=4096)
 def evaluator(size: sympy.Expr) -> Evaluator:
     """`size` as a function of the `dynamic_size` values: ints or SymInts. Far quicker than sympy's `subs`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from inductor_ext.ir.binding import Binding, View
 from inductor_ext.ir.index import evaluator
+
+Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype]  # shape, strides, type
 
 
 def resolve(sizes: Sequence[sympy.Expr], values: Sequence[Any]) -> tuple[Any, ...]:
@@ -24,6 +26,14 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]
         strides[dim] = stride
         stride = stride * torch.sym_max(shape[dim], 1)
     return tuple(strides)
+
+
+def contiguous(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
+    return tuple(shape), dense_strides(shape, range(len(shape))), dtype
+
+
+def allocate(layouts: Iterable[Layout], device: torch.device) -> list[Tensor]:
+    return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
 
 class StridedView:

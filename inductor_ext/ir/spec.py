@@ -1,13 +1,23 @@
-"""All that a site's operators need to know, as one frozen value."""
+"""All that a site's operators need to know, as one frozen value. They take its JSON as their first argument."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from inductor_ext.errors import InductorExtError
 from inductor_ext.flags import Settings
-from inductor_ext.ir.attention import Attention
-from inductor_ext.ir.binding import Binding
-from inductor_ext.ir.reference import ReferenceGraph
+from inductor_ext.ir import serialize
+from inductor_ext.ir.attention import Attention, AuxTensor, Operand
+from inductor_ext.ir.binding import Binding, Input, InputView, View
+from inductor_ext.ir.digest import digest
+from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
+from inductor_ext.ir.shapes import Layout, contiguous, dense_strides, resolve
+from inductor_ext.records import Site
 
 
 @dataclass(frozen=True)
@@ -19,9 +29,112 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a site was found and what it looks like. The fields are those of its record, `Site`."""
+
+    source: str
+    code: str
+    module: str
+    kind: str
+    device: str
+    chain: tuple[str, ...]
+    operands: tuple[tuple[str, str], ...]
+    formula: tuple[tuple[str, str], ...]
+    occurrence: int = 1  # tells apart the sites of one graph that are otherwise alike, as in a loop
+
+    def new_record(self, identity: str) -> Site:
+        """The record of a site that has not run. Its id is a hash of `identity`."""
+        return Site(
+            "matched",
+            "not run yet",
+            self.source,
+            id=f"{digest(identity.encode())}-{self.occurrence}",
+            code=self.code,
+            module=self.module,
+            kind=self.kind,
+            device=self.device,
+            chain=list(self.chain),
+            operands=dict(self.operands),
+            formula=dict(self.formula),
+        )
+
+
+@dataclass(frozen=True)
 class SiteSpec:
+    """One fused site. It has no state, and means the same in every process."""
+
+    origin: Origin
     attention: Attention
     binding: Binding
     reference: ReferenceGraph
     settings: Settings
     tuning: Tuning
+    package: str  # a hash of our sources: Inductor's caches see an operator's arguments, not its implementation
+
+    @functools.cached_property
+    def json(self) -> str:
+        return serialize.dumps(self)
+
+    def new_record(self) -> Site:
+        return self.origin.new_record(self.json)
+
+    @property
+    def num_outputs(self) -> int:
+        """The output, and the log-sum-exp and the largest score if the site returns them."""
+        return 3 if self.attention.returns_lse else 1
+
+    @property
+    def grad_inputs(self) -> list[int]:
+        """The numbers of the inputs that get a gradient."""
+        return [number for number, each in enumerate(self.binding.inputs) if each.needs_grad]
+
+    def output_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
+        """The layouts of the `num_outputs` results that the model sees. `sizes` are ints or SymInts."""
+        binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
+        dtype = torch.float32 if binding.fp32_output else self.attention.value.dtype
+        layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
+        if self.attention.returns_lse:
+            statistic = contiguous(resolve(binding.lse_shape, sizes), torch.float32)
+            layouts += [statistic, statistic]
+        return layouts
+
+    def gradient_layouts(self, inputs: Sequence[torch.Tensor]) -> list[Layout]:
+        """A layout for each of `grad_inputs`. Only the shapes and types of `inputs` are read."""
+        return [
+            (tuple(tensor.shape), dense_strides(tensor.shape, each.order), tensor.dtype)
+            for tensor, each in zip(inputs, self.binding.inputs, strict=True)
+            if each.needs_grad
+        ]
+
+
+_CLASSES = (
+    SiteSpec,
+    Origin,
+    Settings,
+    Tuning,
+    Attention,
+    Operand,
+    AuxTensor,
+    Binding,
+    Input,
+    InputView,
+    View,
+    ReferenceGraph,
+    Node,
+    Ref,
+)
+
+
+@functools.cache
+def parse_spec(text: str) -> SiteSpec:
+    """The spec whose `json` is `text`."""
+    try:
+        spec = serialize.loads(text, _CLASSES)
+        if not isinstance(spec, SiteSpec):
+            raise TypeError(f"it holds a {type(spec).__name__}")
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InductorExtError(
+            f"this graph calls a fused attention site whose spec cannot be read ({type(error).__name__}: {error}). "
+            "If another version of inductor_ext made the graph, compile it again."
+        ) from error
+    return spec

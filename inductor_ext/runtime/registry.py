@@ -1,18 +1,17 @@
-"""The sites of this process."""
+"""This process's mutable state: the records that reports show, and a runner for each spec that was compiled or run."""
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
-from inductor_ext.errors import InductorExtError
 from inductor_ext.records import Site
 
 if TYPE_CHECKING:
     from inductor_ext.runtime.runner import SiteRunner
 
-_sites: dict[str, Site] = {}
-# Compiled graphs name these by id, so they outlive `reset`.
-_runners: dict[str, SiteRunner] = {}
+_sites: dict[str, Site] = {}  # by id
+_runners: dict[str, SiteRunner] = {}  # by the spec's JSON, interned so that a look-up compares no text
 _resets = 0
 
 
@@ -24,23 +23,31 @@ def add(site: Site) -> None:
     _sites[site.id] = site
 
 
-def enrol(fresh: SiteRunner) -> SiteRunner:
-    """A site that is compiled again keeps its verdict, and is checked again."""
-    known = _runners.get(fresh.log.record.id)
-    if known is None or known.log.record.id not in _sites:
-        known = _runners[fresh.log.record.id] = fresh
-    known.schedule.recheck()
-    return known
+def _new_runner(spec: str) -> SiteRunner:
+    # Imported here, since a report must not import torch.
+    from inductor_ext.ir.spec import parse_spec
+    from inductor_ext.runtime.runner import SiteRunner
+
+    return SiteRunner(parse_spec(spec), add)
+
+
+def runner_for(spec: str) -> SiteRunner:
+    """The runner of the spec with this JSON, made at its first use."""
+    return _runners.get(spec) or _runners.setdefault(sys.intern(spec), _new_runner(spec))
+
+
+def enrol(spec: str) -> Site:
+    """The record of a site that is being compiled. One that the report has keeps its verdict, and is checked again."""
+    runner = _runners.get(spec)
+    if runner is None or runner.log.record.id not in _sites:
+        runner = _runners[sys.intern(spec)] = _new_runner(spec)
+    runner.schedule.recheck()
+    return runner.log.record
 
 
 def fused(site_id: str) -> SiteRunner:
-    try:
-        return _runners[site_id]
-    except KeyError:
-        raise InductorExtError(
-            "this graph calls a fused attention site that was compiled in another process. "
-            "inductor_ext works with torch.compile only, not with export or AOTInductor."
-        ) from None
+    """The runner of the site with this id in the report."""
+    return {runner.log.record.id: runner for runner in list(_runners.values())}[site_id]
 
 
 def resets() -> int:
@@ -51,16 +58,22 @@ def resets() -> int:
 def reset() -> None:
     global _resets
     _resets += 1
-    for site_id in _sites.keys() & _runners.keys():  # the others have not run since the last reset
-        _runners[site_id].reset()
+    listed = set(_sites)
     _sites.clear()
+    for runner in list(_runners.values()):
+        if runner.log.record.id in listed:  # the others have not run since the last reset
+            runner.reset()
 
 
 def recheck() -> None:
-    for each in list(_runners.values()):
-        each.schedule.recheck()
+    for runner in list(_runners.values()):
+        runner.schedule.recheck()
 
 
 def kernel_source(site_id: str) -> str | None:
-    """Of the portable template, also for a site that was rejected or has not run."""
-    return _runners[site_id].source() if site_id in _runners else None
+    """The portable template's kernels, also for a site that was rejected or has not run. None if it has no spec."""
+    try:
+        runner = fused(site_id)
+    except KeyError:
+        return None
+    return runner.source()

@@ -34,14 +34,14 @@ Attempt = tuple[list[Tensor], Verdict | None]
 class SiteRunner:
     """The mutable state of one site, and its operators' implementation. `publish` puts a record in the report."""
 
-    def __init__(self, spec: SiteSpec, blank: Site, publish: Callable[[Site], None]) -> None:
-        self.spec, self._blank, self._publish = spec, blank, publish
+    def __init__(self, spec: SiteSpec, publish: Callable[[Site], None]) -> None:
+        self.spec, self._blank, self._publish = spec, spec.new_record(), publish
         self.launcher = Launcher(spec.attention, spec.binding)
         self.mask = lowerings.mask_of(spec.attention)
         self._lock = threading.RLock()
-        self._on_cuda = blank.device.startswith("cuda")
+        self._on_cuda = spec.origin.device.startswith("cuda")
         self._aux_inputs = [use.input for use in spec.binding.aux]
-        self._forwards, self._backwards, self._maps = (Shortcuts(blank.device) for _ in range(3))
+        self._forwards, self._backwards, self._maps = (Shortcuts(spec.origin.device) for _ in range(3))
         # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
         self._ran_eager = False
         self.reset()

@@ -56,11 +56,6 @@ def test_export_keeps_the_original_operations(strict):
     close(exported.module()(x), model(x))
 
 
-def test_a_site_from_another_process_is_a_clear_error():
-    with pytest.raises(inductor_ext.InductorExtError, match="not with export or AOTInductor"):
-        torch.ops.inductor_ext.attention("unknown-1", qkv(2, 12, 16), [], None, None)
-
-
 def test_a_mask_changed_in_place_between_calls():
     fn, args, mask = compiled(biased), qkv(1, 2, 300, 16, grad=False), padding(300, 20)
     for visible in (20, 290, 130):

@@ -110,7 +110,9 @@ def test_scores_that_are_written_twice_are_never_built(fn):
     check(fn, *args, codegen=True)
     torch._dynamo.reset()
     _, codes = run_and_get_code(evaluate, compiled(fn), args)
-    assert len(codes) == 2 and not any("bmm" in code for code in codes)
+    # The site's spec holds the original operations, for the guard.
+    lines = [line for code in codes for line in code.splitlines() if not line.startswith("site_")]
+    assert len(codes) == 2 and not any("bmm" in line for line in lines)
 
 
 def test_a_detached_row_sum_where_no_gradient_flows():
