@@ -19,7 +19,7 @@ from inductor_ext.patterns.trace.axes import Index, IterationSpace, broadcast, s
 from inductor_ext.patterns.trace.graph import (
     arg,
     first,
-    must_materialize,
+    info,
     name,
     opaque,
     origin,
@@ -86,7 +86,7 @@ class Inliner:
 
     def _may_inline(self, node: fx.Node, position: Index) -> bool:
         known = value(node)
-        if node in self.stops or must_materialize(node) or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
+        if node in self.stops or info(node).must_materialize or self._depth > _MAX_DEPTH or known.dtype not in _TYPES:
             return known.constant is not None
         if views.is_layout(node):
             # A gradient is written through a view, which must then reach the whole tensor.

@@ -17,8 +17,8 @@ from inductor_ext.patterns.trace.axes import Index, Indexer
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
     first,
+    info,
     is_tensor,
-    must_materialize,
     origin,
     packet,
     shape,
@@ -98,7 +98,7 @@ def find_source(
                 found.append(source)
             else:
                 partly_read.append((source, position))
-        if node in stops or must_materialize(node):
+        if node in stops or info(node).must_materialize:
             break
         if views.keeps_all(node) and (moved := views.pull(node, position, indexer)) is not None:
             position = moved
@@ -140,7 +140,7 @@ def find_result(
         user = next(iter(node.users), None)
         if len(node.users) != 1 or user is None or not is_tensor(user):
             break
-        if user.meta.get("in_place") or (value(node).visible is not None and aten_graph.overwriter(node) is not None):
+        if info(user).in_place or (value(node).visible is not None and aten_graph.overwriter(node) is not None):
             break  # a write must reach both this tensor and its views
         if (target := views.push(user, position, indexer)) is not None:
             position = target

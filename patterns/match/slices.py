@@ -15,7 +15,7 @@ from torch import fx
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import ONE, Index, Indexer, product, ratio
-from inductor_ext.patterns.trace.graph import AtenGraph, origin, shape, time, value
+from inductor_ext.patterns.trace.graph import AtenGraph, info, origin, shape, time, value
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ def _cut(aten_graph: AtenGraph, whole: fx.Node, dim: int, count: int, inner: int
             stride=(*known.stride[:dim], *strides, *known.stride[dim + 1 :]),
         )
         nodes.append(aten_graph.add(target, (nodes[-1], *(args or [list(part.shape)])), {}, origin(whole), part))
-        nodes[-1].meta["time"] = time(whole) + len(nodes) / 10
+        info(nodes[-1]).time = time(whole) + len(nodes) / 10
 
     size, step = known.shape[dim], known.stride[dim]
     outer, strides = size // (count * inner), [step * count * inner, step * inner, step]

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.normalize.division import divide_before_products, keeps_fractions
-from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
+from inductor_ext.patterns.normalize.division import keeps_fractions
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
+    SoftmaxSpelling,
     arg,
     first,
+    info,
     is_tensor,
     opaque,
     origin,
@@ -27,6 +28,7 @@ from inductor_ext.patterns.trace.graph import (
     time,
     value,
 )
+from inductor_ext.patterns.trace.private import PatternMatcherPass, register_pattern
 from inductor_ext.patterns.trace.provenance import hides_softmax
 
 aten = torch.ops.aten
@@ -46,23 +48,18 @@ class SoftmaxMatch:
     problem: Decline | None = None  # for what is nearly a softmax
 
     @property
-    def kind(self) -> str:
-        return str(self.probs.meta.get("kind", "softmax"))
-
-    @property
-    def operand_dtype(self) -> torch.dtype | None:
-        return self.probs.meta.get("operand_dtype")
-
-    @property
-    def reads_masked(self) -> bool:
-        return bool(self.probs.meta.get("reads_masked", True))
+    def spelling(self) -> SoftmaxSpelling:
+        return info(self.probs).spelling
 
     @property
     def statistics(self) -> tuple[fx.Node, ...]:
         """flex's log-sum-exp and largest score, if either is used."""
-        found = self.probs.meta.get("statistics", ())
-        return tuple(found) if any(node.users for node in found) else ()
+        found = self.spelling.statistics
+        return found if any(node.users for node in found) else ()
 
+
+# What the running pass has matched, by the node that each pattern started from. Its handlers take no state.
+_MATCHES: ContextVar[dict[fx.Node, SoftmaxMatch]] = ContextVar("softmax_matches")
 
 Rule = Callable[[fx.Node], "SoftmaxMatch | None"]
 # Rules look through these, and `_spoils` then says whether one changes anything.
@@ -89,11 +86,11 @@ def _checked(softmax: SoftmaxMatch) -> SoftmaxMatch:
 
 def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        def note(match: Match, *args: Any, **kwargs: Any) -> None:
-            node = match.output_node()
-            node.meta["anchor"] = (softmax := rule(node)) and _checked(softmax)
+        def note(node: fx.Node) -> None:
+            if (softmax := rule(node)) is not None:
+                _MATCHES.get()[node] = _checked(softmax)
 
-        register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=SOFTMAXES)(note)  # type: ignore[arg-type]
+        register_pattern(SOFTMAXES, targets, note)
         return rule
 
     return register
@@ -204,10 +201,12 @@ def _hidden(node: fx.Node) -> SoftmaxMatch | None:
 
 
 def find_softmaxes(aten_graph: AtenGraph) -> list[SoftmaxMatch]:
-    merge_repeated_exponentials(aten_graph)
-    divide_before_products(aten_graph)
-    SOFTMAXES.apply(aten_graph.module)
-    found = (
-        _hidden(node) if node.target is opaque else node.meta.get("anchor") for node in aten_graph.module.graph.nodes
-    )
+    """Every softmax of a normalised graph, and what is nearly one, in the order in which they ran."""
+    matches: dict[fx.Node, SoftmaxMatch] = {}
+    token = _MATCHES.set(matches)
+    try:
+        SOFTMAXES.apply(aten_graph.module)
+    finally:
+        _MATCHES.reset(token)
+    found = (_hidden(node) if node.target is opaque else matches.get(node) for node in aten_graph.module.graph.nodes)
     return sorted(filter(None, found), key=lambda softmax: time(softmax.probs))

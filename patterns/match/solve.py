@@ -97,7 +97,7 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
     if builder.qk_at is None or not builder.score_mod.varies:
         raise Decline("the softmax does not depend on the product of queries and keys", chain.softmax.probs)
     batch, row, column, keys_last = _roles(chain, space, builder.qk_at)
-    narrow = chain.softmax.operand_dtype or value(chain.pv).dtype
+    narrow = chain.softmax.spelling.operand_dtype or value(chain.pv).dtype
     left, right = factors(chain.qk)
     head_dim = shape(left)[-1]
     inner = HEAD_DIM if head_dim != 1 else ZERO

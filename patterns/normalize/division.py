@@ -16,7 +16,19 @@ from inductor_ext.ir import reference
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, Indexer, broadcast
-from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, is_tensor, origin, packet, rank, shape, time, value
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    arg,
+    first,
+    info,
+    is_tensor,
+    origin,
+    packet,
+    rank,
+    shape,
+    time,
+    value,
+)
 from inductor_ext.patterns.trace.provenance import call_name
 
 aten = torch.ops.aten
@@ -82,11 +94,12 @@ def _move(aten_graph: AtenGraph, division: fx.Node, powers: fx.Node, dim: int, u
             aten.sum.dim_IntList, (powers, [dim], True), {}, origin(powers), replace(known, shape=row)
         )
         probs = aten_graph.add(aten.div.Tensor, (powers, total), {}, origin(powers), known)
-    total.meta["time"], probs.meta["time"] = time(powers) + 0.25, time(powers) + 0.5
-    probs.meta["division"] = origin(division)
+    info(total).time, info(probs).time = time(powers) + 0.25, time(powers) + 0.5
+    info(probs).late_division = origin(division)
     user.replace_input_with(powers, probs)
     # Whether it still divides depends on whether the site is fused, so later sites must take it as it comes.
-    division.args, division.meta["kept_whole"] = (first(division), 1), True
+    division.args = (first(division), 1)
+    info(division).must_materialize = True
 
 
 def divide_before_products(aten_graph: AtenGraph) -> None:

@@ -14,7 +14,7 @@ from torch import fx
 
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.graph import AtenGraph, in_order, is_tensor, must_materialize, packet, shape, value
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, info, is_tensor, packet, shape, value
 from inductor_ext.patterns.trace.symints import expression_of
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ _MAX_PAIRS = 64
 def _is_pure(node: fx.Node) -> bool:
     known = packet(node) in _PURE or packet(node) in pointwise.RULES or node.target is operator.getitem
     # A hook on one of two equal tensors sees only its own gradient.
-    return (known or views.is_layout(node)) and not must_materialize(node) and not node.meta.get("in_place")
+    return (known or views.is_layout(node)) and not info(node).must_materialize and not info(node).in_place
 
 
 def _literal(node: fx.Node) -> Any:

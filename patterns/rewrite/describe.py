@@ -22,7 +22,17 @@ from inductor_ext.patterns.match.inline import Load
 from inductor_ext.patterns.match.operands import OperandSource
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.trace.axes import product
-from inductor_ext.patterns.trace.graph import in_order, is_tensor, opaque, origin, python_number, rank, shape, value
+from inductor_ext.patterns.trace.graph import (
+    in_order,
+    info,
+    is_tensor,
+    opaque,
+    origin,
+    python_number,
+    rank,
+    shape,
+    value,
+)
 from inductor_ext.patterns.trace.symints import size_of, typical
 
 aten = torch.ops.aten
@@ -181,16 +191,14 @@ class _Describer:
             self.steps.append(step)
 
     def library_call(self) -> tuple[Ref, Node] | None:
+        """The SDPA call that eager makes for the site, if it can be made from the op's inputs."""
         for node in self.refs:
-            target, args, kwargs = node.meta.get("shortcut", (None, (), {}))
-            if target and node in self.on_path and all(arg is None or arg in self.refs for arg in args):
-                inside = any(
-                    origin(site_input) is origin(node) and site_input not in args and value(site_input).requires_grad
-                    for site_input in self.inputs
-                )
-                return (
-                    None if inside or node in self.inputs else (self.refs[node], self.step(node, target, args, kwargs))
-                )
+            made = info(node).library_call
+            if made and node in self.on_path and all(arg is None or arg in self.refs for arg in made.args):
+                inner_inputs = (each for each in self.inputs if origin(each) is origin(node) and each not in made.args)
+                if node in self.inputs or any(value(each).requires_grad for each in inner_inputs):
+                    return None
+                return self.refs[node], self.step(node, made.target, made.args, made.kwargs)
         return None
 
     def describe(self) -> MatchedSite:
@@ -208,7 +216,10 @@ class _Describer:
         )
         assert score_mod is not None and prob_mod is not None
         statistics, device = chain.softmax.statistics, value(chain.pv).device
-        backends, is_sdpa = chain.aten_graph.backends[origin(chain.softmax.probs)], chain.softmax.kind == "sdpa"
+        backends, is_sdpa = (
+            chain.aten_graph.backends[origin(chain.softmax.probs)],
+            chain.softmax.spelling.kind == "sdpa",
+        )
         # The switch is for matmuls. SDPA's kernels do not follow it.
         tf32 = device.type == "cuda" and FLOAT in (found.query.dtype, found.value.dtype) and not is_sdpa
         attention = Attention(
@@ -224,7 +235,7 @@ class _Describer:
             zero_dead_rows=chain.softmax.zero_dead_rows,
             returns_lse=bool(statistics),
             tf32=tf32 and _allows_tf32(),
-            reads_masked=chain.softmax.reads_masked,
+            reads_masked=chain.softmax.spelling.reads_masked,
             backends=backends,
             exact=is_sdpa and backends == ("MATH",),
         )
@@ -238,7 +249,7 @@ class _Describer:
             chain.weights_first,
             space.batch_axes,
             space.row_axes,
-            None if attention.exact else chain.softmax.operand_dtype,
+            None if attention.exact else chain.softmax.spelling.operand_dtype,
             self.library_call(),
         )
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
@@ -270,7 +281,7 @@ class _Describer:
             found.result.node,
             statistics,
             builder.dropout,
-            chain.softmax.probs.meta.get("division"),
+            info(chain.softmax.probs).late_division,
             tuple(in_order(middle)),
             frozenset({*middle, *found.result.passed, found.result.node}),
             frozenset(builder.inliner.inlined.union(*(source.passed for source in sources))),

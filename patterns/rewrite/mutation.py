@@ -9,7 +9,6 @@ autograd's. That is worth a copy where the copy is tiny, or where eager and stoc
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Collection, Hashable, Iterator
 from functools import cached_property
 
@@ -20,14 +19,13 @@ from inductor_ext.ir import KEY, QUERY
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor, views
-from inductor_ext.patterns.trace.graph import AtenGraph, first, must_materialize, origin, packet, value
-from inductor_ext.patterns.trace.provenance import bodies, call_name
+from inductor_ext.patterns.trace.graph import AtenGraph, first, info, origin, packet, value
+from inductor_ext.patterns.trace.private import saved_sdpa_masks
+from inductor_ext.patterns.trace.provenance import call_name, is_buffer
 from inductor_ext.patterns.trace.recorder import storage_id
 from inductor_ext.patterns.trace.symints import typical
 
 aten = torch.ops.aten
-
-_SMALLER_FORM, _CHECKPOINTED = "smaller_form", "is_checkpointed"
 
 
 def _elements(node: fx.Node) -> int:
@@ -53,7 +51,7 @@ def _is_form(node: fx.Node) -> bool:
 
 def _path_from_input(aten_graph: AtenGraph, site_input: fx.Node) -> list[fx.Node]:
     """From the input that the leaf stands for to the leaf. Empty if the graph computes a tensor of its own."""
-    path, may_compute = [site_input], site_input.meta.get(_SMALLER_FORM, False)
+    path, may_compute = [site_input], info(site_input).is_smaller_form
     while True:
         node = path[0]
         is_input = value(node).storage in aten_graph.input_storages
@@ -67,7 +65,7 @@ def _path_from_input(aten_graph: AtenGraph, site_input: fx.Node) -> list[fx.Node
 def _is_static(source: fx.Node) -> bool:
     """Whether it is a module's buffer or the like, which the partitioner saves at no cost."""
     held = origin(source)
-    return held.op == "get_attr" or bool(held.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+    return held.op == "get_attr" or is_buffer(held)
 
 
 class _Inputs:
@@ -76,7 +74,7 @@ class _Inputs:
     def __init__(self, aten_graph: AtenGraph, site: MatchedSite) -> None:
         self.aten_graph, self.site, self.chain = aten_graph, site, set(site.chain)
         self.operands = {use.input for use in (site.binding.query, site.binding.key, site.binding.value)}
-        self.library = next((node for node in site.chain if node.meta.get("kind") in ("sdpa", "flex")), None)
+        self.library = next((node for node in site.chain if info(node).spelling.kind in ("sdpa", "flex")), None)
 
     @cached_property
     def small(self) -> set[int]:
@@ -101,9 +99,9 @@ class _Inputs:
         source, site_input = path[0], path[-1]
         if value(site_input).requires_grad or (value(source).is_parameter and not value(source).requires_grad):
             return False
-        if number in self.small or site_input.meta.get(_SMALLER_FORM):
+        if number in self.small or info(site_input).is_smaller_form:
             return True
-        if self.aten_graph.source.meta.get(_CHECKPOINTED):
+        if self.aten_graph.is_checkpointed:
             return False  # eager reads it again too
         if self._is_read_as_it_is(site_input, number in self.operands):
             return number not in self.operands and self._library_makes_a_copy(source)
@@ -126,7 +124,7 @@ class _Inputs:
         """Whether the tensor itself, or a view of it, goes into the products, the scores or a library's kernel."""
         for user in self._users(node):
             in_library = self.library is not None and origin(user) is origin(self.library)
-            is_flex = self.library is not None and self.library.meta["kind"] == "flex"
+            is_flex = self.library is not None and info(self.library).spelling.kind == "flex"
             if user in self.chain or (in_library and (is_operand or is_flex)):
                 return True
             spreads = _elements(user) > _elements(node)  # as grouped keys are
@@ -141,8 +139,7 @@ class _Inputs:
         output, given = (origin(node).meta.get("example_value") for node in (self.library, mask))
         if not (isinstance(given, torch.Tensor) and isinstance(output, torch.Tensor)) or dtensor.is_dtensor(output):
             return False
-        saved = (getattr(output.grad_fn, name, None) for name in ("_saved_attn_mask", "_saved_attn_bias"))
-        return all(each is None or storage_id(each) != storage_id(given) for each in saved)
+        return all(storage_id(each) != storage_id(given) for each in saved_sdpa_masks(output))
 
     def smallest_form(self, site_input: fx.Node) -> fx.Node:
         """Of the slices, casts and comparisons through which the site reads all that it reads of the leaf."""
@@ -150,12 +147,6 @@ class _Inputs:
         while len(users := self._users(forms[-1])) == 1 and users[0] not in self.chain and _is_form(users[0]):
             forms.append(users[0])
         return min(forms, key=_bytes)
-
-
-def mark_checkpoints(graph: fx.GraphModule) -> None:
-    for body in bodies(graph):
-        for call in body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
-            operator.attrgetter(call.args[0].target)(body).meta[_CHECKPOINTED] = True
 
 
 def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashable]:
@@ -179,13 +170,13 @@ def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
     query = site.inputs[site.binding.query.input][0]
     for number, (*_, site_input) in inputs.mutated():
         is_trifle = number in inputs.small and _elements(site_input) <= _elements(query)
-        if not (is_trifle or value(site_input).requires_grad or must_materialize(site_input)):
+        if not (is_trifle or value(site_input).requires_grad or info(site_input).must_materialize):
             if (form := inputs.smallest_form(site_input)) is not site_input:
                 yield form.name
 
 
-def materialize(aten_graph: AtenGraph, names: Collection[str]) -> None:
+def stop_at_smaller_forms(aten_graph: AtenGraph, names: Collection[str]) -> None:
     """Makes sites stop at these nodes. They are those of `smaller_forms`, in another shadow of the same graph."""
     for node in aten_graph.module.graph.nodes:
         if node.name in names:
-            node.meta.update({"kept_whole": True, _SMALLER_FORM: True})
+            info(node).must_materialize = info(node).is_smaller_form = True

@@ -16,7 +16,8 @@ from inductor_ext.ir.index import FOLDS
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import AtenGraph, is_tensor, opaque, origin, python_number, value
+from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, python_number, value
+from inductor_ext.patterns.trace.private import set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, size_of
 
@@ -191,7 +192,7 @@ class Replacer:
             return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
         if known is not None and node.target is python_number:
             one = self.call(torch.ones, (), dtype=known.dtype, device=known.device)
-            return self.call(operator.mul, one, node.meta["number"])
+            return self.call(operator.mul, one, info(node).dynamo_number)
         return self._repeat(node, self._tensor)
 
     def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
@@ -201,9 +202,9 @@ class Replacer:
             return held
         if write.origin > self._before or write.grad_enabled or not value(node).requires_grad:
             return self._insert(min(write.origin, self._before), aten.clone.default, held)
-        self._insert(write.origin, torch._C._set_grad_enabled, True)
+        self._insert(write.origin, set_grad_enabled, True)
         copy = self._insert(write.origin, aten.clone.default, held)
-        self._insert(write.origin, torch._C._set_grad_enabled, False)
+        self._insert(write.origin, set_grad_enabled, False)
         return copy
 
     def _repeat(self, node: fx.Node, tensor: Callable[[fx.Node], fx.Node]) -> fx.Node:

@@ -7,6 +7,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from inductor_ext.ir import reference
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor, sdpa_backends
-from inductor_ext.patterns.trace.graph import value
+from inductor_ext.patterns.trace.graph import LibraryCall, SoftmaxSpelling, info, value
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.recorder import Recorder
 from inductor_ext.patterns.trace.symints import fixed, surely
@@ -85,11 +86,11 @@ def _batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right).view(*batch, left.shape[-2], right.shape[-1])
 
 
-def _softmax(recorder: Recorder, scores: Tensor, kind: str, dtype: torch.dtype, reads_masked: bool) -> Tensor:
+def _softmax(recorder: Recorder, scores: Tensor, spelling: SoftmaxSpelling) -> Tensor:
     with recorder.paused():
         weights = torch.empty_like(scores)
     node = recorder.bind(weights, aten._safe_softmax.default, (recorder.operand(scores), -1))
-    node.meta.update(kind=kind, operand_dtype=dtype, reads_masked=reads_masked)
+    info(node).spelling = spelling
     return weights
 
 
@@ -130,13 +131,12 @@ def sdpa(
         if attn_mask is not None:
             # A boolean mask is added too, so that a NaN among the scores stays.
             scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
-        weights = dropout(
-            recorder, _softmax(recorder, scores, "sdpa", query.dtype, reads_masked=not is_causal), dropout_p
-        )
+        spelling = SoftmaxSpelling("sdpa", query.dtype, reads_masked=not is_causal)
+        weights = dropout(recorder, _softmax(recorder, scores, spelling), dropout_p)
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
     if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
         options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
-        recorder.read(out).meta["shortcut"] = (reference.sdpa, given, options)
+        info(recorder.read(out)).library_call = LibraryCall(reference.sdpa, tuple(given), options)
     return out
 
 
@@ -151,7 +151,7 @@ def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:
     """EMPTY, PARTIAL or FULL for each block. Layers that share a mask share this table."""
     lists, size = block_mask[2:6], block_mask[-2]
-    known = recorder.read(lists[0]).meta.setdefault("block_states", {})
+    known = info(recorder.read(lists[0])).block_states
     source = (*(t if t is None else recorder.read(t) for t in lists), str(keys), str(size))
     if source not in known:
         columns = (keys + size - 1) // size
@@ -159,9 +159,8 @@ def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:
         if lists[2] is not None:
             states = states.masked_fill(_listed(lists[2], lists[3], columns), FULL)
         known[source] = states
-        recorder.read(states).meta["kept_whole"] = True
-    found: Tensor = known[source]
-    return found
+        info(recorder.read(states)).must_materialize = True
+    return known[source]
 
 
 def _over_positions(function: Callable[..., Tensor], leading: tuple[int, ...], captured: int) -> Callable[..., Tensor]:
@@ -243,16 +242,18 @@ def flex(
         with _Lookups():
             changed = _over_positions(score_mod, (0,), len(score_captures))(scores, *positions, *score_captures)
         scores = torch.where(visible, changed.to(scores.dtype), -math.inf)
-        weights = _softmax(recorder, scores, "flex", query.dtype, reads_masked=False)
+        spelling = SoftmaxSpelling("flex", query.dtype, reads_masked=False)
+        weights = _softmax(recorder, scores, spelling)
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
         with recorder.paused():
             lse, largest = (scores.new_empty(scores.shape[:-1]) for _ in range(2))
-        recorder.read(weights).meta["statistics"] = (
+        statistics = (
             recorder.bind(lse, aten.logsumexp.default, (recorder.operand(scores), [-1])),
             recorder.bind(largest, aten.amax.default, (recorder.operand(scores), [-1])),
         )
+        info(recorder.read(weights)).spelling = replace(spelling, statistics=statistics)
         for each in (weights, lse, largest):
-            recorder.read(each).meta["keep"] = True
+            info(recorder.read(each)).is_root = True
         unit = _statistics_unit(kernel_options)
         return out, lse / unit, largest.detach() / unit
 

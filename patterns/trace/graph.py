@@ -18,6 +18,8 @@ from torch import fx
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace.symints import size_of
 
+_INFO = "inductor_ext"  # our one key in `node.meta`
+
 
 def opaque(*inputs: Any) -> Any:
     """As a node's target: a value that only the Dynamo graph can give, and a use of `inputs`."""
@@ -45,8 +47,52 @@ class Value:
     is_parameter: bool = False
 
 
+@dataclass(frozen=True)
+class SoftmaxSpelling:
+    """How the user asked for a softmax. The defaults are those of one that is written by hand."""
+
+    kind: str = "softmax"  # or "sdpa" or "flex"
+    operand_dtype: torch.dtype | None = None  # to which the library's kernel rounds the operands of its matmuls
+    reads_masked: bool = True  # see `Attention.reads_masked`
+    statistics: tuple[fx.Node, ...] = ()  # flex's log-sum-exp and largest score
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """The one call that eager makes for a result that is decomposed here."""
+
+    target: Callable[..., Any]
+    args: tuple[fx.Node | None, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class NodeInfo:
+    """All that the passes know of one node of an ATen graph, beyond its target and arguments."""
+
+    origin: fx.Node  # the Dynamo node that ran this operation
+    time: float  # orders the nodes as they ran; those that passes add lie between whole numbers
+    value: Value | None  # None if the result is no tensor
+    is_root: bool = False  # it stays in the graph without users
+    # A site must read this very tensor, and not look through it to what it was made from.
+    must_materialize: bool = False
+    is_smaller_form: bool = False  # it stands in for a mutated input, as that is more to copy
+    in_place: bool = False  # the user's operation wrote over its operand
+    filled_storage: int | None = None  # the storage that such a write covered in full
+    shards_a_replica: bool = False  # it cuts this rank's part out of a replicated DTensor
+    detached: fx.Node | None = None  # its alias for operations that run without gradients
+    dynamo_number: fx.Node | None = None  # for a `python_number`, the Dynamo node that holds it
+    library_call: LibraryCall | None = None
+    spelling: SoftmaxSpelling = SoftmaxSpelling()  # on a softmax's result
+    late_division: fx.Node | None = None  # on the same: the Dynamo node that normalises after the second matmul
+    # On the first list of a flex `BlockMask`: its tables of block states, which layers share.
+    block_states: dict[Any, torch.Tensor] = field(default_factory=dict)
+
+
 @dataclass
 class Write:
+    """An in-place write to a storage."""
+
     node: fx.Node
     origin: fx.Node
     grad_enabled: bool
@@ -54,6 +100,8 @@ class Write:
 
 @dataclass
 class AtenGraph:
+    """The ATen operations of one Dynamo graph, `source`, and what the trace has seen of its tensors."""
+
     source: fx.GraphModule
     module: fx.GraphModule = field(default_factory=lambda: fx.GraphModule(torch.nn.Module(), fx.Graph()))
     writes: dict[int, list[Write]] = field(default_factory=lambda: defaultdict(list))
@@ -62,19 +110,20 @@ class AtenGraph:
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
     backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
+    is_checkpointed: bool = False  # whether `source` is the body of a checkpoint
     count: int = 0
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, origin: fx.Node, tensor: Value | None) -> fx.Node:
         self.count += 1
         node = self.module.graph.create_node("call_function", target, name=f"v{self.count}")
         node.args, node.kwargs = tuple(args), kwargs  # apart, since `create_node` warns of symbolic sizes
-        node.meta.update(origin=origin, time=self.count, value=tensor)
+        node.meta[_INFO] = NodeInfo(origin, self.count, tensor)
         return node
 
     def drop_unused(self) -> None:
         """Remove what reaches no output, so that a node's users are its real uses."""
         for node in reversed(self.module.graph.nodes):
-            if not node.users and not node.meta.get("keep"):
+            if not node.users and not info(node).is_root:
                 self.module.graph.erase_node(node)
 
     def overwriter(self, node: fx.Node) -> Write | None:
@@ -83,29 +132,30 @@ class AtenGraph:
         return next(later, None)
 
 
+def info(node: fx.Node) -> NodeInfo:
+    found: NodeInfo = node.meta[_INFO]
+    return found
+
+
 def value(node: fx.Node) -> Value:
-    found: Value = node.meta["value"]
+    """What is known of the node's tensor. Ask `is_tensor` first where it may have none."""
+    found = info(node).value
+    assert found is not None, f"{node} is no tensor"
     return found
 
 
 def is_tensor(arg: Any) -> bool:
-    return isinstance(arg, fx.Node) and arg.meta["value"] is not None
+    return isinstance(arg, fx.Node) and info(arg).value is not None
 
 
 def origin(node: fx.Node) -> fx.Node:
     """The Dynamo node that ran this operation."""
-    found: fx.Node = node.meta["origin"]
-    return found
+    return info(node).origin
 
 
 def time(node: fx.Node) -> float:
     """Orders the nodes as they ran."""
-    return float(node.meta["time"])
-
-
-def must_materialize(node: fx.Node) -> bool:
-    """Whether a site must read this very tensor, and not look through it to what it was made from."""
-    return bool(node.meta.get("kept_whole"))
+    return info(node).time
 
 
 def in_order(nodes: Iterable[fx.Node]) -> list[fx.Node]:

@@ -101,6 +101,15 @@ def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:
     return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
 
 
+def checkpointed_bodies(graph: fx.GraphModule) -> set[fx.GraphModule]:
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    return {
+        operator.attrgetter(call.args[0].target)(body)
+        for body in bodies(graph)
+        for call in body.graph.find_nodes(op="call_function", target=checkpoint)
+    }
+
+
 def may_hold_attention(graph: fx.GraphModule) -> bool:
     """A quick test, so that other graphs cost nothing."""
     names = {call_name(node) for body in bodies(graph) for node in body.graph.nodes}

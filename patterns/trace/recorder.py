@@ -14,7 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import AtenGraph, Value, Write, is_tensor, opaque, python_number, time, value
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    Value,
+    Write,
+    info,
+    is_tensor,
+    opaque,
+    python_number,
+    time,
+    value,
+)
 from inductor_ext.patterns.trace.symints import surely
 
 aten = torch.ops.aten
@@ -92,7 +102,7 @@ class Recorder(TorchDispatchMode):
             return node
         written = writes[-1].node
         # Inputs that share a buffer have one `Value.storage`, and a fake storage each.
-        same_elements = written.meta.get("fills") == storage_id(tensor) and _fills_storage(tensor)
+        same_elements = info(written).filled_storage == storage_id(tensor) and _fills_storage(tensor)
         other_graph = value(node).storage in self._detached and (_requires_grad(node) or _requires_grad(written))
         if same_elements and not other_graph:
             fresh = self.bind(tensor, aten.view.default, (written, list(tensor.shape)))
@@ -106,11 +116,11 @@ class Recorder(TorchDispatchMode):
         node = self.read(tensor)
         if self.grad_enabled or not value(node).requires_grad:
             return node
-        if "detached" not in node.meta:
+        detached = info(node).detached
+        if detached is None:
             self._detached.add(value(node).storage)
             known = replace(value(node), requires_grad=False, visible=None)
-            node.meta["detached"] = self.aten_graph.add(aten.detach.default, (node,), {}, self.origin, known)
-        detached: fx.Node = node.meta["detached"]
+            detached = info(node).detached = self.aten_graph.add(aten.detach.default, (node,), {}, self.origin, known)
         return detached
 
     def note_write(self, tensor: Tensor, node: fx.Node) -> None:
@@ -196,7 +206,7 @@ class Recorder(TorchDispatchMode):
     def _number(self, number: torch.SymFloat, device: torch.device) -> fx.Node:
         known = Value((), (), torch.float32, device, False, -self.aten_graph.count, number=number)
         node = self.aten_graph.add(python_number, (), {}, self.origin, known)
-        node.meta["number"] = self.numbers[number.node.expr]
+        info(node).dynamo_number = self.numbers[number.node.expr]
         return node
 
     def _record_write(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any, result: Any) -> None:
@@ -214,8 +224,8 @@ class Recorder(TorchDispatchMode):
             else:
                 node = self._record(twin, nodes, keywords, tensor)
             value(node).visible = value(before).visible
-            node.meta["fills"] = storage_id(tensor) if not reshapes and _fills_storage(tensor) else None
-            node.meta["in_place"] = True
+            info(node).filled_storage = storage_id(tensor) if not reshapes and _fills_storage(tensor) else None
+            info(node).in_place = True
             self.note_write(tensor, node)
 
 

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor, sdpa_backends, views
 from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards
-from inductor_ext.patterns.trace.graph import AtenGraph, is_tensor, opaque, origin, value
-from inductor_ext.patterns.trace.provenance import call_name, names_attention
+from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, value
+from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
 from inductor_ext.patterns.trace.symints import expression_of, is_data_dependent
 
@@ -108,7 +108,7 @@ class Tracer:
         known, example = value(held), node.meta.get("example_value")
         known.visible = known.visible or node
         if node in self.aten_graph.exchanging:
-            held.meta["kept_whole"] = True  # what lies behind it is on other ranks too
+            info(held).must_materialize = True  # what lies behind it is on other ranks too
         if isinstance(example, Tensor) and _is_readable(example):
             self.aliases.setdefault(storage_id(dtensor.local(example)), known.storage)
             # Dynamo's own answer, unless a later write changed it. A gradient that we overlooked would be lost.
@@ -120,7 +120,7 @@ class Tracer:
 
     def _use(self, nodes: list[fx.Node]) -> fx.Node:
         use = self.aten_graph.add(opaque, nodes, {}, self.recorder.origin, None)
-        use.meta["keep"] = True
+        info(use).is_root = True
         return use
 
     def _evaluate(self, node: fx.Node) -> Any:
@@ -193,7 +193,8 @@ class Tracer:
         ):
             if is_tensor(made) and not views.keeps_all(made):
                 # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
-                made.meta.update(own_part=shards_a_replica, kept_whole=value(made).requires_grad)
+                info(made).shards_a_replica = shards_a_replica
+                info(made).must_materialize = value(made).requires_grad
         return result
 
     def _is_whole_shard(self, args: Any, example: Any) -> bool:
@@ -212,7 +213,7 @@ class Tracer:
         use = self._use([self.recorder.read(tensor) for tensor in tensors])
         if call_name(node) in _AUTOGRAD_CALLS:
             for each in use.all_input_nodes:
-                each.meta["kept_whole"] = True  # a hook must see the gradient of a site that came before it
+                info(each).must_materialize = True  # a hook must see the gradient of a site that came before it
         for tensor in tensors if writes else ():
             self.recorder.note_write(tensor, use)
 
@@ -267,4 +268,6 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
         if shape_env is not None:
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         visit(graph, False)
+    for body in checkpointed_bodies(graph) & aten_graphs.keys():
+        aten_graphs[body].is_checkpointed = True
     return list(aten_graphs.values())

@@ -374,7 +374,7 @@ def test_exponentials_that_differ_in_the_sign_of_a_zero(number, zero, count):
     assert len(inductor_ext.explain(fn, *qkv(B, H, T, D), rand(T, T, grad=False)).sites) == count
 
 
-@pytest.mark.parametrize("place", ["pipeline.solve", "pipeline.trace_graph", "rewrite.replace.Replacer.replace"])
+@pytest.mark.parametrize("place", ["rewrite.sites.solve", "pipeline.trace_graph", "rewrite.replace.Replacer.replace"])
 def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
     monkeypatch.setattr(f"inductor_ext.patterns.{place}", lambda *args: 1 / 0)
     check_declined(plain, *qkv(B, H, T, D), reason="the matcher failed (ZeroDivisionError")

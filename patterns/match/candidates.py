@@ -1,0 +1,147 @@
+"""Candidate sites: each softmax with the matmuls around it, and the checks that need no axes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.match import matmuls
+from inductor_ext.patterns.match.score import Chain, no_rule
+from inductor_ext.patterns.match.softmax import SoftmaxMatch
+from inductor_ext.patterns.trace import dtensor, views
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, info, origin, packet, time
+from inductor_ext.patterns.trace.provenance import call_name
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Candidates:
+    """The softmaxes of a graph that look like attention."""
+
+    by_pv: dict[fx.Node, list[SoftmaxMatch]] = field(default_factory=lambda: defaultdict(list))
+    near_misses: list[tuple[SoftmaxMatch, Decline]] = field(default_factory=list)  # these lack a matmul
+
+
+@dataclass(frozen=True)
+class Summand:
+    """One term of the weights that go into `pv`. Differential attention has two, and other attention one."""
+
+    softmax: SoftmaxMatch
+    pv: fx.Node
+    path: frozenset[fx.Node]  # from the softmax up to `pv`, which is not in it
+    all_paths: frozenset[fx.Node]  # those of all the terms
+
+    def require_private_weights(self) -> None:
+        """Declines unless the weights go into `pv` once, through sums alone, and nowhere else."""
+        path, all_paths, pv = self.path, self.all_paths, self.pv
+        if (objection := self.softmax.problem or _talking_heads(self.softmax)) is not None:
+            raise objection
+        matmuls.require_private(set(path), {pv, *all_paths}, "weights")
+        if len(path.intersection(pv.all_input_nodes)) != 1 or len(all_paths.intersection(matmuls.factors(pv))) != 1:
+            raise Decline("the attention weights are used twice in one product", pv)
+        for node in path:
+            joins = any(each in all_paths and each not in path for each in node.all_input_nodes)
+            is_sum = packet(node) in (aten.add, aten.sub) and all_paths.issuperset(node.all_input_nodes)
+            if joins and not is_sum:
+                raise Decline("the weights of two softmaxes are combined by more than a sum", node)
+
+    def ranked_qks(self, taken: Collection[fx.Node]) -> list[fx.Node]:
+        """The matmuls that may be of the queries and the keys, likeliest first."""
+
+        def rearrangements(qk: fx.Node) -> int:
+            """Terms for relative positions are shifted or gathered, and come later."""
+            path = matmuls.between(qk, self.softmax.logits)
+            return sum(not views.keeps_all(node) or packet(node) in (aten.gather, aten.index) for node in path)
+
+        free = (qk for qk in matmuls.qk_candidates(self.softmax) if qk not in taken)
+        return sorted(free, key=lambda qk: (rearrangements(qk), time(qk)))
+
+    def chain_from(self, qk: fx.Node, aten_graph: AtenGraph) -> Chain:
+        """The chain that starts at `qk`. Declines if anything else reads its scores."""
+        softmax, score_path = self.softmax, matmuls.between(qk, self.softmax.logits)
+        matmuls.require_private({*score_path, *softmax.inner}, {softmax.probs, *softmax.spelling.statistics}, "scores")
+        return Chain(
+            aten_graph,
+            softmax,
+            qk=qk,
+            pv=self.pv,
+            score_path=frozenset(score_path),
+            weight_path=self.path,
+            others=self.all_paths - self.path,
+        )
+
+
+def pair_with_matmuls(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch]) -> Candidates:
+    """Groups softmaxes by the matmul that their weights go into. Those of routers and classifiers are left out."""
+    found = Candidates()
+    for softmax in softmaxes:
+        if origin(softmax.probs) in aten_graph.unreadable:
+            continue
+        qks, pvs = matmuls.qk_candidates(softmax), matmuls.pv_candidates(softmax)
+        if qks and pvs:
+            found.by_pv[pvs[0]].append(softmax)
+        elif (problem := _near_miss(softmax, qks, pvs)) is not None:
+            found.near_misses.append((softmax, problem))
+    return found
+
+
+def summands(softmaxes: list[SoftmaxMatch], pv: fx.Node) -> list[Summand]:
+    """The terms of the weights of `pv`: one for each softmax, or for each part that a softmax is cut into."""
+    paths = [(softmax, path) for softmax in softmaxes for path in matmuls.weight_paths(softmax.probs, pv)]
+    all_paths = frozenset().union(*(path for _, path in paths))
+    return [Summand(softmax, pv, path, all_paths) for softmax, path in paths]
+
+
+def require_one_rank(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch], pv: fx.Node) -> None:
+    """Declines a site on DTensors that a rank cannot compute from its own shards."""
+    if not (aten_graph.exchanging or dtensor.sharding_of(origin(pv))):
+        return
+    for softmax in softmaxes:
+        for node in in_order(matmuls.between(matmuls.qk_candidates(softmax)[0], pv)):
+            if origin(node) in aten_graph.exchanging:
+                raise dtensor.exchanges(call_name(origin(node)), node)
+            if info(node).shards_a_replica:
+                reason = f"its scores are a replicated DTensor, which `{call_name(origin(node))}` then shards"
+                raise Decline(reason, node, "shard the queries over the heads or the batch too")
+
+
+def looks_like_attention(softmax: SoftmaxMatch, pv: fx.Node) -> bool:
+    """Whether a decline is worth reporting.
+
+    A router's scores come from a plain matrix product, and its weights go into a batched one or a dense layer.
+    """
+    batched = any(map(matmuls.is_batched, matmuls.qk_candidates(softmax)))
+    return batched or (packet(pv) is aten.mm and softmax.problem is None)
+
+
+def _talking_heads(softmax: SoftmaxMatch) -> Decline | None:
+    layer = matmuls.head_mixing_layer(softmax)
+    advice = "no fused kernel can mix heads: it sees one at a time"
+    return None if layer is None else Decline("a linear layer mixes the heads (talking heads)", layer, advice)
+
+
+def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) -> Decline | None:
+    """Why a softmax without both matmuls is still attention, or None if it is not."""
+    if softmax.problem is not None:
+        return None
+    if softmax.spelling.kind == "flex" and not qks and (pvs or softmax.statistics):
+        return Decline("its `score_mod` does not depend on the score", softmax.probs)
+    if softmax.statistics and not pvs:
+        return Decline("only its statistics are used, and not its output", softmax.probs)
+    if (problem := _talking_heads(softmax)) is not None:
+        return problem
+    advice = "keep both products in one graph: look for a graph break"
+    if any(matmuls.is_batched(qk) and matmuls.leaves_graph(softmax, qk) for qk in qks):
+        reason = "the attention weights leave the compiled graph before any product with values"
+        return Decline(reason, softmax.probs, advice)
+    if any(matmuls.is_batched(pv) and matmuls.enters_graph(softmax, pv) for pv in pvs):
+        reason = "the scores are computed outside the compiled graph or checkpointed region"
+        return Decline(reason, softmax.probs, advice)
+    node = matmuls.obstacle(softmax)
+    return None if node is None else no_rule(node, is_before=time(node) < time(softmax.probs))

@@ -1,0 +1,114 @@
+"""The outcome for each candidate site of a graph: its description, or the reason why it is declined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from inductor_ext.patterns.decline import Decline, failure
+from inductor_ext.patterns.match import matmuls
+from inductor_ext.patterns.match.candidates import (
+    Candidates,
+    Summand,
+    looks_like_attention,
+    require_one_rank,
+    summands,
+)
+from inductor_ext.patterns.match.softmax import SoftmaxMatch
+from inductor_ext.patterns.match.solve import solve
+from inductor_ext.patterns.rewrite.describe import MatchedSite, describe
+from inductor_ext.patterns.rewrite.replace import require_arguments
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, value
+from inductor_ext.patterns.trace.provenance import call_kind, call_name
+
+
+@dataclass
+class MatchResult:
+    """The outcome for one site. Exactly one of `matched` and `declined` is set."""
+
+    call: fx.Node  # the Dynamo node of the softmax or library call
+    kind: str
+    matched: MatchedSite | None = None
+    declined: Decline | None = None
+    device: torch.device | None = None
+    chain: list[str] = field(default_factory=list)  # the names of the user's calls, from one matmul to the other
+
+
+# Sites that add up to one output. They are fused all or none.
+SiteGroup = list[MatchResult]
+
+
+@dataclass
+class _Taken:
+    """What belongs to the sites matched so far. Later ones may read their results, and nothing before those."""
+
+    results: set[fx.Node] = field(default_factory=set)
+    pvs: set[fx.Node] = field(default_factory=set)
+
+
+def describe_sites(aten_graph: AtenGraph, candidates: Candidates) -> list[SiteGroup]:
+    """Every site of the graph, in the order of their results."""
+    groups = [[MatchResult(call, call_kind(call), declined=problem)] for call, problem in aten_graph.unreadable.items()]
+    groups += [[_result(softmax, declined=problem)] for softmax, problem in candidates.near_misses]
+    taken = _Taken()
+    for pv in in_order(candidates.by_pv):
+        group = _describe_group(aten_graph, pv, candidates.by_pv[pv], taken)
+        for site in filter(None, (result.matched for result in group)):
+            taken.results.add(site.result)
+            taken.pvs.add(pv)
+        groups.append(group)
+    order = {node: position for position, node in enumerate(aten_graph.source.graph.nodes)}
+    return sorted(filter(None, groups), key=lambda group: order[_last_call(group[-1])])
+
+
+def _describe_group(aten_graph: AtenGraph, pv: fx.Node, softmaxes: list[SoftmaxMatch], taken: _Taken) -> SiteGroup:
+    try:
+        require_one_rank(aten_graph, softmaxes, pv)
+        terms = summands(softmaxes, pv)
+        sites = [_describe_summand(aten_graph, term, taken) for term in terms]
+        if len({(site.result, site.binding.queries) for site in sites}) > 1:
+            raise Decline("the softmaxes that are added up have different layouts", pv)
+    except Exception as error:
+        return [_result(each, declined=failure(error)) for each in softmaxes if looks_like_attention(each, pv)]
+    if all(map(_is_router, sites)):
+        return []
+    return [_result(term.softmax, site) for term, site in zip(terms, sites, strict=True)]
+
+
+def _describe_summand(aten_graph: AtenGraph, term: Summand, taken: _Taken) -> MatchedSite:
+    """The site from the first matmul that works as `qk`. If none does, the likeliest one gives the reason."""
+    term.require_private_weights()
+    problems = []
+    for qk in term.ranked_qks(taken.pvs):
+        try:
+            site = describe(solve(term.chain_from(qk, aten_graph), taken.results))
+            require_arguments(site)
+            return site
+        except Decline as problem:
+            problems.append(problem)
+    raise problems[0] if problems else Decline("the scores are the output of another attention", term.softmax.probs)
+
+
+def _is_router(site: MatchedSite) -> bool:
+    """Whether it is a mixture of experts: each token weighs values of its own, by keys that are the model's."""
+    attention, keys = site.attention, site.inputs[site.binding.key.input][0]
+    own_values = any(own and not keyed for own, keyed in zip(attention.value.spans, attention.key.spans, strict=True))
+    return site.binding.queries == 1 and own_values and matmuls.is_stored(keys)
+
+
+def _result(softmax: SoftmaxMatch, matched: MatchedSite | None = None, declined: Decline | None = None) -> MatchResult:
+    calls = dict.fromkeys(map(origin, matched.chain if matched else ()))
+    return MatchResult(
+        call=origin(softmax.probs),
+        kind=softmax.spelling.kind,
+        matched=matched,
+        declined=declined,
+        device=value(softmax.probs).device,
+        chain=list(map(call_name, calls)),
+    )
+
+
+def _last_call(result: MatchResult) -> fx.Node:
+    return origin(result.matched.result) if result.matched else result.call
