@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import RestartAnalysis, exceptions_allowed_to_be_fallback
 
-from inductor_ext.compat import dynamo
+from inductor_ext.compat import dynamo, inductor
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
@@ -28,6 +26,8 @@ from inductor_ext.runtime import registry
 
 @dataclass(frozen=True)
 class CompiledGraph:
+    """A Dynamo graph's code around the rewrite, as `observers` get it."""
+
     before: str
     after: str
     sites: list[Site]
@@ -54,13 +54,13 @@ def _readable(graph: fx.GraphModule, specs: Sequence[SiteSpec]) -> str:
 def _compile(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
 ) -> Any:
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
-
     before = _readable(graph, []) if observers else ""
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten = graph if _fusing else copy.deepcopy(graph)
-    tuning = Tuning(*(bool(patches.get(name, getattr(config, name))) for name in ("max_autotune", "deterministic")))
+    tuning = Tuning(
+        max_autotune=bool(inductor.setting("max_autotune", patches)),
+        deterministic=bool(inductor.setting("deterministic", patches)),
+    )
     rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
     rewrite.run(rewritten)
     after = _readable(rewritten, rewrite.specs) if observers else ""
@@ -70,18 +70,16 @@ def _compile(
     def publish() -> None:
         for site in rewrite.sites:
             registry.add(site)
-        for observer in observers if rewrite.sites else ():
-            observer(CompiledGraph(before, after, rewrite.sites))
+        if rewrite.sites:
+            for observer in observers:
+                observer(CompiledGraph(before, after, rewrite.sites))
 
-    # Only a torch whose torch.compile takes a name has this argument.
-    named: dict[str, Any] = {"compile_region_name": name} if name else {}
     checking = _fusing and settings.guard != "off"
     try:
         with preloading(site.device for site in rewrite.sites if checking and site.status != "declined"):
-            compiled = compile_fx(graph, inputs, config_patches=patches, **named) if _fusing else graph.forward
+            compiled = inductor.compile_graph(graph, inputs, patches, name) if _fusing else graph.forward
     except Exception as error:
-        # On these Dynamo abandons the graph and traces again.
-        if not isinstance(error, (RestartAnalysis, *exceptions_allowed_to_be_fallback)):
+        if not isinstance(error, dynamo.ABANDONS_GRAPH):
             publish()
         raise
     publish()
@@ -97,7 +95,7 @@ def compile_graph(
     name: str | None = None,
 ) -> Any:
     settings, rest = resolve(options)
-    dynamo.remember(sys._getframe(1).f_locals.get("self"), _state)
+    dynamo.remember(dynamo.calling_wrapper(), _state)
     return _compile(graph, example_inputs, settings, dynamo.inductor_patches(mode, rest), name)
 
 
@@ -139,12 +137,9 @@ def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
 
 def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
     _explaining.sites = {}
-    fn = getattr(fn, "_orig_mod", fn)
-    if getattr(fn, "_compiled_call_impl", None) is not None:  # after `Module.compile`
-        fn = fn._call_impl  # type: ignore[union-attr]
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), torch._dynamo.config.patch(recompile_limit=256):
-        torch.compile(fn, backend=_explain_graph, dynamic=False)(*args, **kwargs)
+    with torch.random.fork_rng(devices), dynamo.recompile_limit(256):
+        torch.compile(dynamo.uncompiled(fn), backend=_explain_graph, dynamic=False)(*args, **kwargs)
     settings, sites = resolve(None)[0], copy.deepcopy([site for found in _explaining.sites.values() for site in found])
     for site in sites:
         if (pattern := settings.excludes(site.source, site.module)) is not None:

@@ -43,7 +43,8 @@ def _kernels() -> str:
     major = torch.cuda.get_device_capability()[0]
     if major < 8 or torch.version.hip:
         return "none: they need an NVIDIA card of sm_80 or later"
-    return ", ".join(["the portable template", *["the Hopper template"] * (major == 9), "PyTorch's fused SDPA kernels"])
+    hopper = "the Hopper template, " if major == 9 else ""
+    return f"the portable template, {hopper}PyTorch's fused SDPA kernels"
 
 
 def _run_one_site() -> None:

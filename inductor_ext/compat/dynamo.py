@@ -1,4 +1,4 @@
-"""The private objects in which torch.compile holds its backend.
+"""Dynamo's private parts, above all the objects in which torch.compile holds its backend.
 
 Dynamo reuses compiled code when two of them are equal. Ours are equal only if they also saw the same flags,
 so that a new torch.compile after a change compiles again. Dynamo does not say which of a wrapper's graphs it
@@ -12,20 +12,46 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import config, exc
 
 from inductor_ext.flags import Settings, resolve
 
 Compile = Callable[[fx.GraphModule, Sequence[Any], Settings, dict[str, Any], str | None], Any]
 State = Callable[[], Hashable]
 
+# When a backend raises one of these, Dynamo drops the graph and traces again.
+ABANDONS_GRAPH = (exc.RestartAnalysis, *exc.exceptions_allowed_to_be_fallback)
+
 _Stock: Any = torch._TorchCompileInductorWrapper
 _Named: Any = torch._TorchCompileWrapper
 _stock_call = _Stock.__call__
 _plugin: tuple[Compile, State] | None = None
+
+
+def register_backend(backend: Callable[..., Any], name: str) -> None:
+    """Makes torch.compile know a backend by name, unless it has one of that name."""
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        torch._dynamo.register_backend(backend, name=name)
+
+
+def calling_wrapper() -> Any:
+    """The object that called the backend which calls this."""
+    return sys._getframe(2).f_locals.get("self")
+
+
+def uncompiled(fn: Any) -> Any:
+    """A module without its `torch.compile` or `Module.compile`. Anything else is returned as it is."""
+    fn = getattr(fn, "_orig_mod", fn)
+    return fn if getattr(fn, "_compiled_call_impl", None) is None else fn._call_impl
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    return config.patch(recompile_limit=limit)
 
 
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 # False under `disable_saved_tensors_hooks`, as in `torch.func.grad`.
 allows_saved_tensors_hooks: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = torch._softmax_backward_data
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 

@@ -13,13 +13,15 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from inductor_ext.compat.torch import softmax_backward
+
 log = logging.getLogger(__name__)
 
 _loaded: set[str] = set()
 
 
 def rehearse(device: torch.device) -> None:
-    """A check's operators on a few numbers."""
+    """Runs a check's operators on a few numbers."""
     at = torch.arange(4, device=device)
     values = at.double()
     torch.linalg.vector_norm(values, math.inf)
@@ -27,10 +29,11 @@ def rehearse(device: torch.device) -> None:
     (((at >> 1) ^ (at << 1) | at) & at) % 2 // 2
     ((at == at) & (at >= at) & (at <= at) & values.isfinite()).all()
     torch.where(at < at, torch.maximum(values, -values), (values * values + values - values / 3) ** 3).sqrt_()
-    torch._softmax_backward_data(values, values[at].softmax(0).gather(0, at), 0, values.dtype)
+    softmax_backward(values, values[at].softmax(0).gather(0, at), 0, values.dtype)
     values.index_put_((at,), values.clone()).index_add_(0, at, values.clone()).scatter_add(0, at, values)
     torch.cat([at, at]).unique(return_inverse=True)
-    # Large enough for cuBLAS's tiled kernels. Its handle and workspace pass to the next thread that needs one.
+    # Large enough for cuBLAS's tiled kernels. Its handle and workspace, 32 MiB on an H100, pass to the next thread
+    # that multiplies matrices: in training, the backward's. Inference, or a job on its own stream, may not use them.
     rows = values.new_zeros(8, 128, 64)
     rows @ rows.mT @ rows
 
@@ -46,7 +49,7 @@ def _load(devices: Iterable[torch.device]) -> None:
 
 @contextlib.contextmanager
 def preloading(devices: Iterable[str]) -> Iterator[None]:
-    """Once for each card. The thread ends with the block, so it never runs beside the caller's own code."""
+    """Loads them in a thread, once for each device. It ends with the block, so it never runs beside user code."""
     new = {device for device in devices if device.startswith("cuda")} - _loaded
     if not (new and torch.cuda.is_initialized()):
         yield

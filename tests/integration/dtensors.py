@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
-from inductor_ext.compat.versions import release
 from tests.attention import DEVICE, assert_fused, biased, close, compiled, plain, qkv, rand, sites, without_codegen
 from tests.integration.models import decoder, gradients
 
@@ -81,7 +80,7 @@ def sdpa(q, k, v, mask=None, **options):
 
 @case
 def heads_with_a_bias_for_each(mesh):
-    batch = 1 if release(torch.__version__) == (2, 11) else 3
+    batch = 1 if torch.__version__.startswith("2.11.") else 3
     for fn, bias in [(biased, R), (biased, BATCH), (sdpa, R)]:
         fuses(fn, mesh, [*qkv(batch, 4, 12, 16), rand(4, 12, 12)], [HEADS] * 3 + [bias])
         assert sites()[0].operands["query"].endswith("2, 12, 16]")

@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
-from inductor_ext.compat.versions import release
 from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, qkv, rand, statuses
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +53,7 @@ def test_dtensors_through_inductor(attention, second_of_two_ranks, device):
         whole = (DTensor.from_local(shard, second_of_two_ranks, [Shard(1)]) for shard in shards)
         return attention(*whole).to_local()
 
-    batch = 1 if attention is biased and release(torch.__version__) == (2, 11) else 2
+    batch = 1 if attention is biased and torch.__version__.startswith("2.11.") else 2
     dtype, length = (torch.bfloat16, 256) if device == "cuda" else (torch.float32, 12)
     args = [*qkv(batch, 2, length, 32, dtype=dtype), rand(batch, 2, length, length, dtype=dtype)]
     got = evaluate(compiled(sharded), args)
