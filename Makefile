@@ -5,13 +5,16 @@ VENV ?= .venv
 NEWEST ?= .venv-newest
 PYTEST = -m pytest -n $(JOBS) --dist worksteal --timeout 900 --durations 15
 
-.PHONY: demo test test-newest lint fuzz benchmark clean
+.PHONY: demo test test-slow test-newest lint fuzz benchmark clean
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.ready
-	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.ready
+	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 test-newest: $(NEWEST)/.ready
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) -m core $(ARGS)

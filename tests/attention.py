@@ -54,10 +54,11 @@ def grid(queries, keys=None):
     return torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys or queries, device=DEVICE)
 
 
-def cases(*functions):
-    """Runs a test on each function as `fn`. A lambda goes by its line."""
-    ids = [f"line{fn.__code__.co_firstlineno}" if fn.__name__ == "<lambda>" else fn.__name__ for fn in functions]
-    return pytest.mark.parametrize("fn", functions, ids=ids)
+def cases(*functions, **lambdas):
+    """Runs a test on each function as `fn`. A lambda's keyword is its id."""
+    ids = [*(fn.__name__ for fn in functions), *lambdas]
+    assert "<lambda>" not in ids, "pass a lambda by keyword, which names it"
+    return pytest.mark.parametrize("fn", [*functions, *lambdas.values()], ids=ids)
 
 
 @contextlib.contextmanager

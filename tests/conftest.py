@@ -23,6 +23,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 
 
+def pytest_make_parametrize_id(val):
+    """Types and shapes go by their values, not by their places in a list."""
+    if isinstance(val, torch.dtype):
+        return str(val).removeprefix("torch.")
+    if isinstance(val, tuple) and all(type(size) is int for size in val):
+        return "x".join(map(str, val)) or "scalar"
+    return None
+
+
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"

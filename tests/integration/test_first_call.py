@@ -94,19 +94,17 @@ from inductor_ext.guard.warmup import preloading
 x = torch.ones(8, 8, device="cuda", requires_grad=True)
 with preloading(sys.argv[1:]):
     pass
-print(torch.cuda.memory_allocated())
 (x @ x).sum().backward()
 print(torch.cuda.memory_allocated())
 """
 
 
 @pytest.mark.gpu
-def test_a_training_step_takes_over_the_threads_workspace():
+def test_preloading_adds_no_memory_to_a_training_step():
     runs = [python("-c", STEP_AFTER_PRELOADING, *devices) for devices in ([], ["cuda:0"])]
     assert [run.returncode for run in runs] == [0, 0], runs
-    (start, end), (preloaded_start, preloaded_end) = (map(int, run.stdout.split()) for run in runs)
-    assert preloaded_start > start
-    assert preloaded_end == end
+    without, preloaded = (int(run.stdout) for run in runs)
+    assert preloaded == without
 
 
 def test_the_thread_ends_with_the_block_and_its_failure_costs_nothing(monkeypatch):

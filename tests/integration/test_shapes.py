@@ -124,7 +124,9 @@ def test_a_cut_that_no_guard_undoes_is_declined():
     assert [site.status for site in sites()] == ["declined"]
 
 
-@pytest.mark.parametrize("shapes", [((0, 2, 4), (0, 2, 4)), ((2, 2, 0), (2, 2, 4)), ((2, 2, 4), (2, 2, 0))])
+@pytest.mark.parametrize(
+    "shapes", [((0, 2, 4), (0, 2, 4)), ((2, 2, 0), (2, 2, 4)), ((2, 2, 4), (2, 2, 0))], ids=["batch", "queries", "keys"]
+)
 def test_empty_tensors(shapes):
     args = rand(*shapes[0], 16), rand(*shapes[1], 16), rand(*shapes[1], 16)
     torch.testing.assert_close(evaluate(compiled(plain), args), evaluate(plain, args))

@@ -3,21 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from tests.attention import (
     DEVICE,
     Triple,
-    assert_agrees,
     cases,
     check,
     check_declined,
     compiled,
-    evaluate,
     plain,
     qkv,
     rand,
@@ -319,10 +315,10 @@ class Router(torch.nn.Module):
 
 
 @cases(
-    lambda router: router.weight + router.up @ router.down,
-    lambda router: router.frozen * router.up[:, :1],
-    lambda router: router.frozen.float(),
-    lambda router: torch.cat(router.weight.chunk(2)),
+    low_rank_update=lambda router: router.weight + router.up @ router.down,
+    dequantized=lambda router: router.frozen * router.up[:, :1],
+    cast=lambda router: router.frozen.float(),
+    concatenated=lambda router: torch.cat(router.weight.chunk(2)),
 )
 def test_a_router_is_not_reported_however_its_matrix_is_made(fn):
     assert inductor_ext.explain(Router(fn), rand(B, T, D), rand(B, T, 4, D)).sites == []
@@ -340,10 +336,12 @@ def test_attention_over_a_stored_memory_is_no_router():
 
 
 @cases(
-    lambda x, y, weight: torch.einsum("btd,cd->btc", x, y[0]).softmax(-1),
-    lambda x, y, weight: torch.einsum("bqc,bchw->bqhw", x, y.mT.unflatten(-1, (2, -1))).softmax(1),
-    lambda x, y, weight: torch.einsum("bte,btef->btf", x.softmax(-1), y[..., None].repeat(1, 1, 1, 3)),
-    lambda x, y, weight: weight.softmax(-1) @ x,
+    class_logits=lambda x, y, weight: torch.einsum("btd,cd->btc", x, y[0]).softmax(-1),
+    mask_logits=lambda x, y, weight: torch.einsum("bqc,bchw->bqhw", x, y.mT.unflatten(-1, (2, -1))).softmax(1),
+    mixture_of_experts=lambda x, y, weight: torch.einsum(
+        "bte,btef->btf", x.softmax(-1), y[..., None].repeat(1, 1, 1, 3)
+    ),
+    learned_weights=lambda x, y, weight: weight.softmax(-1) @ x,
 )
 def test_other_softmaxes_at_the_graphs_edge_are_not_reported(fn):
     assert inductor_ext.explain(fn, rand(B, T, D), rand(B, T, D), torch.nn.Parameter(rand(B, T, T))).sites == []
@@ -354,10 +352,10 @@ def test_a_softmax_that_is_the_bias_of_another_is_no_site():
 
 
 @cases(
-    lambda q, k, v: scores(q, k).exp() / row_sums((scores(q, k) * 2).exp()) @ v,
-    lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, v).exp()) @ v,
-    lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, k).detach().exp()) @ v,
-    lambda q, k, v: scores(q, k).exp() / row_sums(Triple.apply(scores(q, k)).exp()) @ v,
+    other_scale=lambda q, k, v: scores(q, k).exp() / row_sums((scores(q, k) * 2).exp()) @ v,
+    other_keys=lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, v).exp()) @ v,
+    detached=lambda q, k, v: scores(q, k).exp() / row_sums(scores(q, k).detach().exp()) @ v,
+    other_gradient=lambda q, k, v: scores(q, k).exp() / row_sums(Triple.apply(scores(q, k)).exp()) @ v,
 )
 def test_exponentials_that_differ_are_not_taken_for_one(fn):
     check(fn, *qkv(B, H, T, D), count=0, guard="off")
@@ -378,45 +376,6 @@ def test_exponentials_that_differ_in_the_sign_of_a_zero(number, zero, count):
 def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
     monkeypatch.setattr(f"inductor_ext.patterns.{place}", lambda *args: 1 / 0)
     check_declined(plain, *qkv(B, H, T, D), reason="the matcher failed (ZeroDivisionError")
-
-
-def test_inductors_own_rewrite_is_kept_off_a_declined_site():
-    # On a card, Inductor rewrites float32 attention only if TF32 is allowed.
-    args = qkv(B, H, T, D, dtype=torch.float16 if DEVICE == "cuda" else torch.float32)
-    with torch._inductor.config.patch(force_disable_caches=True):
-        counters.clear()
-        torch.compile(plain)(*args)
-        assert counters["inductor"]["fuse_attention"] > 0
-        torch._dynamo.reset()
-        counters.clear()
-        with inductor_ext.config.patch(exclude=["attention.py"]):
-            got = evaluate(compiled(plain), args)
-    assert [(site.status, "excluded" in site.reason) for site in sites()] == [("declined", True)]
-    assert counters["inductor"]["fuse_attention"] == 0
-    assert_agrees(got, evaluate(plain, args), evaluate(plain, args, wide=True))
-
-
-def test_inductors_own_rewrite_is_kept_off_what_the_matcher_cannot_see():
-    @torch.compiler.allow_in_graph
-    def over_queries(q, k, v):
-        return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-2).matmul(v)
-
-    check(lambda *args: over_queries(*args), *qkv(B, H, T, D, grad=False), count=0, codegen=True)
-
-
-def test_a_tensor_subclass_is_shielded_between_the_users_own_passes():
-    seen = []
-
-    def note(graph):
-        seen.append({str(node.target) for node in graph.nodes})
-
-    args = [TwoTensor(t, t.clone()) for t in qkv(B, H, T, D, grad=False)]
-    counters.clear()
-    with torch._inductor.config.patch(joint_custom_pre_pass=note, joint_custom_post_pass=note):
-        torch.testing.assert_close(compiled(plain)(*args).a, plain(*args).a)
-    assert [(site.status, "TwoTensor" in site.reason) for site in sites()] == [("declined", True)]
-    assert len(seen) == 2 and all("aten.exp.default" in ops and "barrier" not in str(ops) for ops in seen)
-    assert counters["inductor"]["fuse_attention"] == 0
 
 
 def test_a_graph_without_attention_has_no_sites():

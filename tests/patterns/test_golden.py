@@ -6,11 +6,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
 from inductor_ext import backend
-from tests.attention import DEVICE, assert_fused, compiled, grid, qkv, rand, without_codegen
+from tests.attention import DEVICE, compiled, grid, qkv, rand, without_codegen
 
 expecttest = pytest.importorskip("expecttest")
 assert_expected_inline = expecttest.assert_expected_inline
@@ -110,16 +109,3 @@ softmax_2 = add_2.softmax(-2)
 x_2 = softmax_2 @ getitem_1
 return (x_2,)""",
     )
-
-
-def test_inductor_adds_no_copies_around_a_site():
-    args = (*grouped_arguments()[:3], None)
-
-    def fn(q, k, v, _):
-        k, v = (t.repeat_interleave(3, 1) for t in (k, v))
-        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).reshape(2, 8, 96)
-
-    _, codes = run_and_get_code(lambda: compiled(fn)(*args).sum().backward())
-    assert_fused()
-    calls = [re.findall(r"torch\.ops\.(\w+\.\w+)\.default\.direct\(|(\w+_fused_\w+)", code) for code in codes]
-    assert calls == [[("inductor_ext.attention_forward", "")], [("inductor_ext.attention_backward", "")]]

@@ -9,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
 import inductor_ext
-from tests import attention
-from tests.attention import DEVICE, assert_fused, compiled, grid, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, assert_fused, check, compiled, grid, qkv, rand, sites, without_codegen
 
 pytestmark = pytest.mark.core
 
@@ -23,26 +22,28 @@ def flex_on_any_device(monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
 
 
-def check(fn, *args, reference=None, **options):
+def check_against_math(fn, *args, reference=None, **options):
     """Holds a site to SDPA's most exact backend, without asking that of the site itself."""
-    return attention.check(fn, *args, reference=sdpa_kernel(SDPBackend.MATH)(reference or fn), **options)
+    return check(fn, *args, reference=sdpa_kernel(SDPBackend.MATH)(reference or fn), **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sdpa_with_a_learned_bias(dtype):
-    site = check(F.scaled_dot_product_attention, *qkv(B, H, T, D, dtype=dtype), rand(H, T, T, dtype=dtype))
+    site = check_against_math(F.scaled_dot_product_attention, *qkv(B, H, T, D, dtype=dtype), rand(H, T, T, dtype=dtype))
     assert site.kind == "sdpa"
 
 
 def test_sdpa_gives_zeros_for_rows_that_see_nothing():
-    check(lambda *args: F.scaled_dot_product_attention(*args, scale=0.4), *qkv(B, H, T, D), grid(T)[0] > grid(T)[1])
+    check_against_math(
+        lambda *args: F.scaled_dot_product_attention(*args, scale=0.4), *qkv(B, H, T, D), grid(T)[0] > grid(T)[1]
+    )
 
 
 def test_sdpa_causal_grouped_and_not_square():
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
-    check(fn, rand(B, H, 7, D), rand(B, 2, T, D), rand(B, 2, T, D))
+    check_against_math(fn, rand(B, H, 7, D), rand(B, 2, T, D), rand(B, 2, T, D))
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -120,7 +121,9 @@ def masked(keep):
 def test_flex_masks(name):
     blocks = flex.create_block_mask(MASKS[name], None, 2, N, N, DEVICE)
     keep = flex.create_mask(MASKS[name], 1, 2, N, N, DEVICE)
-    site = check(lambda *args: flex.flex_attention(*args, block_mask=blocks), *qkv(1, 2, N, D), reference=masked(keep))
+    site = check_against_math(
+        lambda *args: flex.flex_attention(*args, block_mask=blocks), *qkv(1, 2, N, D), reference=masked(keep)
+    )
     assert site.kind == "flex" and site.tiles["empty"] > 0
 
 
@@ -129,7 +132,9 @@ def test_flex_with_any_block_size_and_head_ratio(size):
     blocks = flex.create_block_mask(MASKS["sliding"], None, None, 70, 90, DEVICE, BLOCK_SIZE=size)
     keep = MASKS["sliding"](0, 0, *grid(70, 90))
     args = rand(2, 3, 70, D), rand(2, 1, 90, D), rand(2, 1, 90, D)
-    check(lambda *args: flex.flex_attention(*args, block_mask=blocks, enable_gqa=True), *args, reference=masked(keep))
+    check_against_math(
+        lambda *args: flex.flex_attention(*args, block_mask=blocks, enable_gqa=True), *args, reference=masked(keep)
+    )
 
 
 def test_flex_skips_blocks_that_a_mask_does_not_list():
@@ -137,7 +142,9 @@ def test_flex_skips_blocks_that_a_mask_does_not_list():
     indices = torch.tensor([[[[1, 0], [1, 0]]]], device=DEVICE, dtype=torch.int32)
     blocks = flex.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=16)
     keep = (grid(32)[0] >= 16) | (grid(32)[1] >= 16)
-    check(lambda *args: flex.flex_attention(*args, block_mask=blocks), *qkv(1, 2, 32, D), reference=masked(keep))
+    check_against_math(
+        lambda *args: flex.flex_attention(*args, block_mask=blocks), *qkv(1, 2, 32, D), reference=masked(keep)
+    )
 
 
 def test_flex_index_arithmetic_means_what_it_does_in_eager():
@@ -153,7 +160,7 @@ def test_flex_index_arithmetic_means_what_it_does_in_eager():
         heads = [[change(q[b, h] @ k[b, h].mT / 4, b, h, i, j, table) for h in range(H)] for b in range(B)]
         return torch.stack([torch.stack(row) for row in heads]).softmax(-1) @ v
 
-    check(fn, *qkv(B, H, T, D), rand(H, T), reference=reference)
+    check_against_math(fn, *qkv(B, H, T, D), rand(H, T), reference=reference)
 
 
 def test_flex_lookups_with_a_constant_index():
@@ -163,10 +170,12 @@ def test_flex_lookups_with_a_constant_index():
     def reference(q, k, v, table):
         return (q @ k.mT / 4 * table[:H, :1, None] + table[:, -1]).softmax(-1) @ v
 
-    check(fn, *qkv(B, H, T, D), rand(T, 3), reference=reference)
+    check_against_math(fn, *qkv(B, H, T, D), rand(T, 3), reference=reference)
 
 
-@pytest.mark.parametrize("change", [lambda s, gap: s / (gap + 1), lambda s, gap: s * torch.exp(-9.0 * gap)])
+@pytest.mark.parametrize(
+    "change", [lambda s, gap: s / (gap + 1), lambda s, gap: s * torch.exp(-9.0 * gap)], ids=["quotient", "decay"]
+)
 def test_flex_mods_whose_slope_is_not_finite_under_the_mask(change):
     blocks = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, T, T, DEVICE)
 
@@ -177,7 +186,7 @@ def test_flex_mods_whose_slope_is_not_finite_under_the_mask(change):
         i, j = grid(T)
         return change(q @ k.mT / 4, (i - j).clamp(min=0)).masked_fill(i < j, -math.inf).softmax(-1) @ v
 
-    check(fn, *qkv(B, H, T, D), reference=reference, guard="off")
+    check_against_math(fn, *qkv(B, H, T, D), reference=reference, guard="off")
 
 
 @pytest.mark.parametrize(
@@ -187,6 +196,7 @@ def test_flex_mods_whose_slope_is_not_finite_under_the_mask(change):
         (lambda *args: flex.flex_attention(*args, return_aux=flex.AuxRequest(lse=True))[1].lse, "only its statistics"),
         (lambda *args: flex.flex_attention(*args, lambda s, *position: s.erfc()), "`erfc` before the softmax"),
     ],
+    ids=["no_score", "only_statistics", "unknown_operator"],
 )
 def test_flex_calls_that_are_declined(fn, reason):
     (site,) = inductor_ext.explain(fn, *qkv(B, H, T, D, grad=False)).sites
@@ -203,7 +213,7 @@ def test_flex_statistics():
         s = q @ k.mT / math.sqrt(D)
         return (s.softmax(-1) @ v, s.logsumexp(-1), s.amax(-1).detach())[: 2 + q.is_cuda]
 
-    check(fn, *qkv(B, H, T, D), reference=reference)
+    check_against_math(fn, *qkv(B, H, T, D), reference=reference)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(T, T), (130, 77)])
@@ -215,7 +225,9 @@ def test_a_block_mask_of_one_column_through_inductor(queries, keys):
         return (q @ k.mT / 4).masked_fill(i < j, -math.inf).softmax(-1) @ v
 
     args = (rand(1, 2, length, D) for length in (queries, keys, keys))
-    check(lambda *args: flex.flex_attention(*args, block_mask=blocks), *args, reference=reference, codegen=True)
+    check_against_math(
+        lambda *args: flex.flex_attention(*args, block_mask=blocks), *args, reference=reference, codegen=True
+    )
 
 
 def test_flex_statistics_beside_an_output_that_is_rearranged_later():
@@ -227,10 +239,10 @@ def test_flex_statistics_beside_an_output_that_is_rearranged_later():
         s = q @ k.mT / math.sqrt(D)
         return (s.softmax(-1) @ v).transpose(1, 2), s.logsumexp(-1)
 
-    check(fn, *qkv(B, H, T, D), reference=reference)
+    check_against_math(fn, *qkv(B, H, T, D), reference=reference)
 
 
 def test_a_boolean_mask_of_sdpa_hides_no_nan():
     q, k, v = qkv(1, 2, 40, D, grad=False)
     k[0, 1, -1, 3] = math.nan
-    check(F.scaled_dot_product_attention, q, k, v, grid(40)[1].expand(40, 40) < 30)
+    check_against_math(F.scaled_dot_product_attention, q, k, v, grid(40)[1].expand(40, 40) < 30)

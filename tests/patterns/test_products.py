@@ -71,21 +71,6 @@ def output_changed_in_place(q, k, v):
 @pytest.mark.core
 @cases(
     plain,
-    lambda q, k, v: torch.matmul(F.softmax(torch.matmul(q, k.permute(0, 1, 3, 2)).mul(0.25), dim=3), v),
-    lambda q, k, v: torch.bmm(torch.bmm(flat(q), flat(k).mT).softmax(2), flat(v)).view(B, H, T, D),
-    lambda q, k, v: torch.einsum("bhij,bhjd->bihd", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
-    lambda q, k, v: torch.einsum("ijbh,bhjd->ibhd", torch.einsum("bhid,bhjd->ijbh", q, k).softmax(1), v),
-    lambda q, k, v: torch.einsum("bhjd,bjhi->bdhi", v, torch.einsum("bhjd,bhid->bjhi", k, q).softmax(1)),
-    lambda q, k, v: (v.mT @ (k @ q.mT).softmax(-2)).mT,
-    lambda q, k, v: ((q * 0.5) @ (k / 2).mT).softmax(-1) @ v,
-    lambda q, k, v: plain(q[0, 0], k[0, 0], v[0, 0]),
-    lambda q, k, v: plain(q[:1, :1], k[:1, :1], v[:1, :1]),
-    lambda q, k, v: plain(*(t.view(B, 2, 2, T, D) for t in (q, k, v))),
-    lambda q, k, v: plain(q[:, :, :1], k, v),
-    lambda q, k, v: plain(q, k[:, :, :1], v[:, :, :1]),
-    lambda q, k, v: plain(q[:, :, :5], k, v[..., :7]),
-    lambda q, k, v: plain(q[:1], k, v),
-    lambda q, k, v: plain(q, q, q),
     in_place,
     in_place_through_a_view,
     over_uninitialised_memory,
@@ -93,6 +78,27 @@ def output_changed_in_place(q, k, v):
     divided_after_the_product,
     divided_in_place_after_an_einsum,
     output_changed_in_place,
+    matmul_functions=lambda q, k, v: torch.matmul(
+        F.softmax(torch.matmul(q, k.permute(0, 1, 3, 2)).mul(0.25), dim=3), v
+    ),
+    bmm=lambda q, k, v: torch.bmm(torch.bmm(flat(q), flat(k).mT).softmax(2), flat(v)).view(B, H, T, D),
+    einsum=lambda q, k, v: torch.einsum("bhij,bhjd->bihd", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
+    einsum_batch_last=lambda q, k, v: torch.einsum(
+        "ijbh,bhjd->ibhd", torch.einsum("bhid,bhjd->ijbh", q, k).softmax(1), v
+    ),
+    einsum_keys_first=lambda q, k, v: torch.einsum(
+        "bhjd,bjhi->bdhi", v, torch.einsum("bhjd,bhid->bjhi", k, q).softmax(1)
+    ),
+    transposed=lambda q, k, v: (v.mT @ (k @ q.mT).softmax(-2)).mT,
+    scaled_operands=lambda q, k, v: ((q * 0.5) @ (k / 2).mT).softmax(-1) @ v,
+    no_batch=lambda q, k, v: plain(q[0, 0], k[0, 0], v[0, 0]),
+    batch_of_ones=lambda q, k, v: plain(q[:1, :1], k[:1, :1], v[:1, :1]),
+    three_batch_dims=lambda q, k, v: plain(*(t.view(B, 2, 2, T, D) for t in (q, k, v))),
+    one_query=lambda q, k, v: plain(q[:, :, :1], k, v),
+    one_key=lambda q, k, v: plain(q, k[:, :, :1], v[:, :, :1]),
+    unequal_sizes=lambda q, k, v: plain(q[:, :, :5], k, v[..., :7]),
+    shared_query=lambda q, k, v: plain(q[:1], k, v),
+    one_tensor_for_all=lambda q, k, v: plain(q, q, q),
 )
 def test_products(fn):
     check(fn, *qkv(B, H, T, D))
@@ -113,10 +119,12 @@ def test_grouped_heads_are_read_without_a_copy(spread):
 
 
 @cases(
-    lambda q, k, v: plain(q, k[:, None], v[:, None]),
-    lambda q, k, v: torch.einsum("bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k).softmax(-1), v),
-    lambda q, k, v: (q.view(B, H * T, D) @ k.mT).view(B, H, T, T).tril().softmax(-1).view(B, H * T, T) @ v,
-    lambda q, k, v: scores(q, q).softmax(-1) @ v[0],
+    broadcast=lambda q, k, v: plain(q, k[:, None], v[:, None]),
+    einsum=lambda q, k, v: torch.einsum("bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k).softmax(-1), v),
+    heads_folded_into_queries=lambda q, k, v: (
+        (q.view(B, H * T, D) @ k.mT).view(B, H, T, T).tril().softmax(-1).view(B, H * T, T) @ v
+    ),
+    only_values_shared=lambda q, k, v: scores(q, q).softmax(-1) @ v[0],
 )
 def test_multi_query(fn):
     check(fn, rand(B, H, T, D), rand(B, T, D), rand(B, T, D))

@@ -44,54 +44,62 @@ def shifted_twice(s):
 
 
 @cases(
-    lambda s: (50 * torch.tanh(s / 50)).softmax(-1),
-    lambda s: s.clamp(-1, 1).softmax(-1),
-    lambda s: (F.hardtanh(s) + F.hardtanh(s, -2.0) + F.relu6(s * 5)).softmax(-1),
-    lambda s: (s + (grid(T)[0].int() * 1103515245 + grid(T)[1].int()) % 7).softmax(-1),
-    lambda s: torch.maximum(s, torch.tensor(-0.5, device=DEVICE)).softmax(-1),
-    lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1),
-    lambda s: ((s / 8 - (s / 8).amax(-1, keepdim=True).detach()) * 8).softmax(-1),
-    lambda s: (F.relu(s) ** 2 + F.silu(s) - F.softplus(s) + F.gelu(s)).softmax(-1),
-    lambda s: (F.elu(s, 0.5) + F.selu(s) + F.logsigmoid(s) + (s * s + 1).log10()).softmax(-1),
-    lambda s: ((s / 4).tan() + (s / 2).sinh() - (s / 2).cosh() + (s / 8).atanh()).softmax(-1),
-    lambda s: (s.tril().atan() + (s * 50).atan() + s.tril().asinh() + (s * 1e12).asinh() / 9).softmax(-1),
-    lambda s: (F.mish(s) + F.celu(s, 0.5) + F.celu(s) - F.hardswish(3 * s) + F.hardsigmoid(3 * s)).softmax(-1),
-    lambda s: (F.threshold(s, 0.3, -2) + F.hardshrink(s) + F.softshrink(s, 0.2) + s.frac() + s.sgn()).softmax(-1),
-    lambda s: ((s / 8).tril().asin() + (s / 8).tril().acos() * 3 + (s * s + 1.5).acosh()).softmax(-1),
-    lambda s: ((s / 9 + 0.5).logit() + s.logit(0.1)).softmax(-1),
-    lambda s: torch.where(s > 0, s, 2 * s).softmax(-1),
-    lambda s: torch.add(s, grid(T)[1], alpha=0.1).softmax(-1),
-    lambda s: torch.where(grid(T)[0] >= grid(T)[1], s, torch.full_like(s, -INF)).softmax(-1),
-    lambda s: (s - s.detach().max(-1, keepdim=True)[0]).softmax(-1),
-    lambda s: F.softmin(s, -1),
-    lambda s: F.pad(s, (0, 1)).softmax(-1)[..., :-1],
-    lambda s: s.log_softmax(-1).exp(),
-    lambda s: (s - s.logsumexp(-1, keepdim=True)).exp(),
-    lambda s: F.dropout(s.softmax(-1), 0.5, training=False),
-    lambda s: (s - s.exp().sum(-1, keepdim=True).log()).exp(),
-    lambda s: s.exp() / s.exp().sum(-1, keepdim=True),
     written_out,
     by_reciprocal,
     shifted_twice,
+    soft_cap=lambda s: (50 * torch.tanh(s / 50)).softmax(-1),
+    clamp=lambda s: s.clamp(-1, 1).softmax(-1),
+    hardtanh=lambda s: (F.hardtanh(s) + F.hardtanh(s, -2.0) + F.relu6(s * 5)).softmax(-1),
+    wrapping_integers=lambda s: (s + (grid(T)[0].int() * 1103515245 + grid(T)[1].int()) % 7).softmax(-1),
+    maximum=lambda s: torch.maximum(s, torch.tensor(-0.5, device=DEVICE)).softmax(-1),
+    minus_row_max=lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1),
+    minus_row_max_rescaled=lambda s: ((s / 8 - (s / 8).amax(-1, keepdim=True).detach()) * 8).softmax(-1),
+    relu_silu_softplus_gelu=lambda s: (F.relu(s) ** 2 + F.silu(s) - F.softplus(s) + F.gelu(s)).softmax(-1),
+    elu_selu_logsigmoid_log10=lambda s: (F.elu(s, 0.5) + F.selu(s) + F.logsigmoid(s) + (s * s + 1).log10()).softmax(-1),
+    tan_sinh_cosh_atanh=lambda s: ((s / 4).tan() + (s / 2).sinh() - (s / 2).cosh() + (s / 8).atanh()).softmax(-1),
+    atan_asinh=lambda s: (s.tril().atan() + (s * 50).atan() + s.tril().asinh() + (s * 1e12).asinh() / 9).softmax(-1),
+    mish_celu_hardswish_hardsigmoid=lambda s: (
+        F.mish(s) + F.celu(s, 0.5) + F.celu(s) - F.hardswish(3 * s) + F.hardsigmoid(3 * s)
+    ).softmax(-1),
+    threshold_shrink_frac_sgn=lambda s: (
+        F.threshold(s, 0.3, -2) + F.hardshrink(s) + F.softshrink(s, 0.2) + s.frac() + s.sgn()
+    ).softmax(-1),
+    asin_acos_acosh=lambda s: ((s / 8).tril().asin() + (s / 8).tril().acos() * 3 + (s * s + 1.5).acosh()).softmax(-1),
+    logit=lambda s: ((s / 9 + 0.5).logit() + s.logit(0.1)).softmax(-1),
+    where_on_the_score=lambda s: torch.where(s > 0, s, 2 * s).softmax(-1),
+    add_with_alpha=lambda s: torch.add(s, grid(T)[1], alpha=0.1).softmax(-1),
+    where_with_full_like=lambda s: torch.where(grid(T)[0] >= grid(T)[1], s, torch.full_like(s, -INF)).softmax(-1),
+    minus_detached_max=lambda s: (s - s.detach().max(-1, keepdim=True)[0]).softmax(-1),
+    softmin=lambda s: F.softmin(s, -1),
+    padded_with_a_zero=lambda s: F.pad(s, (0, 1)).softmax(-1)[..., :-1],
+    log_softmax=lambda s: s.log_softmax(-1).exp(),
+    minus_logsumexp=lambda s: (s - s.logsumexp(-1, keepdim=True)).exp(),
+    dropout_in_eval=lambda s: F.dropout(s.softmax(-1), 0.5, training=False),
+    minus_log_of_sum=lambda s: (s - s.exp().sum(-1, keepdim=True).log()).exp(),
+    exp_over_sum=lambda s: s.exp() / s.exp().sum(-1, keepdim=True),
 )
 def test_operations_on_the_scores(fn):
     check(lambda q, k, v: fn(scores(q, k)) @ v, *qkv(B, H, T, D))
 
 
 @cases(
-    lambda s, other: torch.fmax(s, other) - torch.fmin(other, s / 2),
-    lambda s, other: torch.fmax(s, other.masked_fill(other > 0, torch.nan)) + torch.fmin(s.tril(), other.tril()),
-    lambda s, other: torch.logaddexp(s, other) + torch.logaddexp2(other.tril(), s.tril()),
-    lambda s, other: torch.logaddexp(s * 90, other.masked_fill(other > 0, -INF)) / 90,
-    lambda s, other: F.prelu(s, other[:H, 0]),
+    fmax_fmin=lambda s, other: torch.fmax(s, other) - torch.fmin(other, s / 2),
+    fmax_fmin_with_nans_and_ties=lambda s, other: (
+        torch.fmax(s, other.masked_fill(other > 0, torch.nan)) + torch.fmin(s.tril(), other.tril())
+    ),
+    logaddexp=lambda s, other: torch.logaddexp(s, other) + torch.logaddexp2(other.tril(), s.tril()),
+    logaddexp_with_infinities=lambda s, other: torch.logaddexp(s * 90, other.masked_fill(other > 0, -INF)) / 90,
+    prelu=lambda s, other: F.prelu(s, other[:H, 0]),
 )
 def test_functions_of_the_scores_and_a_learned_tensor(fn):
     check(lambda q, k, v, other: fn(scores(q, k), other).softmax(-1) @ v, *qkv(B, H, T, D), rand(T, T))
 
 
 @cases(
-    lambda s, low, high: s.clamp(low, high),
-    lambda s, low, high: s.clip(low, torch.zeros((), device=DEVICE)) + (s * 2).clamp_(high.new_zeros(()), high),
+    clamp=lambda s, low, high: s.clamp(low, high),
+    clip_and_clamp_in_place=lambda s, low, high: (
+        s.clip(low, torch.zeros((), device=DEVICE)) + (s * 2).clamp_(high.new_zeros(()), high)
+    ),
 )
 def test_learned_bounds_that_tie_meet_or_cross(fn):
     bounds = torch.tensor([[-1, 0, 0.5, 0, 1], [0, 1, 0.5, 0, -1]], device=DEVICE)
@@ -102,8 +110,8 @@ def test_learned_bounds_that_tie_meet_or_cross(fn):
 
 
 @cases(
-    lambda q, k, v: scores(q, k).exp() / scores(q, k).exp().sum(-1, keepdim=True) @ v,
-    lambda q, k, v: scores(q, k).exp() @ v / scores(q, k).exp().sum(-1, keepdim=True),
+    divided_first=lambda q, k, v: scores(q, k).exp() / scores(q, k).exp().sum(-1, keepdim=True) @ v,
+    divided_last=lambda q, k, v: scores(q, k).exp() @ v / scores(q, k).exp().sum(-1, keepdim=True),
 )
 def test_scores_that_are_written_twice_are_never_built(fn):
     args = qkv(B, H, T, D)
@@ -124,8 +132,8 @@ def test_a_detached_row_sum_where_no_gradient_flows():
 
 
 @cases(
-    lambda q, k, v, keep: torch.where(keep, scores(q, k), -1e30).softmax(-1) @ v,
-    lambda q, k, v, keep: F.scaled_dot_product_attention(q, k, v, keep),
+    where=lambda q, k, v, keep: torch.where(keep, scores(q, k), -1e30).softmax(-1) @ v,
+    sdpa=lambda q, k, v, keep: F.scaled_dot_product_attention(q, k, v, keep),
 )
 def test_a_mask_cut_from_the_end_serves_any_two_lengths(fn):
     causal = torch.ones(32, 32, dtype=torch.bool, device=DEVICE).tril()

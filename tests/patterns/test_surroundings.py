@@ -197,7 +197,11 @@ def test_dropout_on_only_part_of_the_weights():
     check_declined(fn, *qkv(B, H, T, D), reason="dropout")
 
 
-@pytest.mark.parametrize("drop", [F.dropout2d, lambda p, rate: p * (torch.rand_like(p[..., :1, :1]) > rate) * 2])
+@pytest.mark.parametrize(
+    "drop",
+    [F.dropout2d, lambda p, rate: p * (torch.rand_like(p[..., :1, :1]) > rate) * 2],
+    ids=["dropout2d", "by_hand"],
+)
 def test_dropout_of_whole_heads(drop):
     q, k, v = qkv(4, 4, T, D, grad=False)
     with without_codegen():

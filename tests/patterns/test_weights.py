@@ -36,9 +36,9 @@ def test_differential_attention():
 
 
 @cases(
-    lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
-    lambda p: p.view(B, 2, 2, T, T).unbind(2),
-    lambda p: p.chunk(2, 1),
+    indexed=lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
+    unbound=lambda p: p.view(B, 2, 2, T, T).unbind(2),
+    chunked=lambda p: p.chunk(2, 1),
 )
 def test_differential_attention_from_one_softmax(fn):
     def differential(q, k, v, strength):

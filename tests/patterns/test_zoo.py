@@ -10,24 +10,34 @@ from torch.utils._pytree import tree_leaves
 from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, sites, without_codegen
 from tests.patterns import zoo
 
-# (attention, training, bfloat16 autocast)
 MODES = [
-    (attention, train, narrow) for attention in ("eager", "sdpa") for train in (True, False) for narrow in (False, True)
+    f"{attention}-{step}-{dtype}"
+    for attention in ("eager", "sdpa")
+    for step in ("train", "infer")
+    for dtype in ("fp32", "bf16")
 ]
+# The one mode that an architecture runs in, unless ZOO=all. Those not named here run in "eager-train-fp32".
+OTHER_MODES = {
+    "eager-infer-bf16": ["deberta_v2", "mpt", "deepseek_v3"],
+    "eager-infer-fp32": ["convbert", "gpt_oss", "clip"],
+    "eager-train-bf16": ["distilbert", "xlnet", "t5", "gpt_neox", "mistral", "gemma2", "vit", "wav2vec2"],
+    "sdpa-infer-bf16": ["swin"],
+    "sdpa-train-bf16": ["gpt2"],
+    "sdpa-train-fp32": ["whisper", "llama"],
+}
 NO_SDPA = {"deberta_v2", "convbert", "xlnet", "gpt_neo", "bloom", "mpt", "gpt_oss"}
 # With float32 weights, torch.compile cannot trace the backward of transformers' default experts, with any backend.
 OVERRIDES = {"gpt_oss": {"experts_implementation": "batched_mm"}}
 
 
 def cases():
-    """By default each architecture runs in one of the modes, in turn. ZOO=all runs every one."""
-    for number, name in enumerate(zoo.NAMES):
-        modes = MODES[:4] if name in NO_SDPA else MODES
-        turn = number % 2 if number % 5 < 3 else 2 + number % (len(modes) - 2)
-        chosen = modes if FULL_ZOO else [modes[turn]]
-        for attention, train, narrow in chosen:
-            label = f"{name}-{attention}-{'train' if train else 'infer'}-{'bf16' if narrow else 'fp32'}"
-            yield pytest.param(name, attention, train, narrow, id=label)
+    mode_of = {name: mode for mode, names in OTHER_MODES.items() for name in names}
+    assert mode_of.keys() <= set(zoo.NAMES)
+    for name in zoo.NAMES:
+        possible = [mode for mode in MODES if not (name in NO_SDPA and mode.startswith("sdpa"))]
+        for mode in possible if FULL_ZOO else [mode_of.get(name, "eager-train-fp32")]:
+            attention, step, dtype = mode.split("-")
+            yield pytest.param(name, attention, step == "train", dtype == "bf16", id=f"{name}-{mode}")
 
 
 def without_dropout(model):
