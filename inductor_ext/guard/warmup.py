@@ -27,7 +27,7 @@ def rehearse(device: torch.device) -> None:
     torch.linalg.vector_norm(values, math.inf)
     torch.stack([values.nan_to_num().max(0).values, values.amax(), values.argmax(), values.sum()])
     (((at >> 1) ^ (at << 1) | at) & at) % 2 // 2
-    ((at == at) & (at >= at) & (at <= at) & values.isfinite()).all()
+    ((at == at) & (at >= at) & (at <= at) & ~values.isfinite()).all().any()
     torch.where(at < at, torch.maximum(values, -values), (values * values + values - values / 3) ** 3).sqrt_()
     softmax_backward(values, values[at].softmax(0).gather(0, at), 0, values.dtype)
     values.index_put_((at,), values.clone()).index_add_(0, at, values.clone()).scatter_add(0, at, values)

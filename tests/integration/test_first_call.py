@@ -43,7 +43,8 @@ def test_a_dispatch_mode_does_not_see_the_checks():
         evaluate(step, args)
     assert_fused()
     assert sites()[0].latest.keys() == {"output", "grad_query", "grad_key", "grad_value"}
-    assert "empty_strided" in seen.names and not seen.names & {"_softmax", "bmm", "linalg_vector_norm"}
+    assert "randn" in seen.names  # which draws the incoming gradient, so the mode was on
+    assert not seen.names & {"_softmax", "bmm", "linalg_vector_norm"}
 
 
 def test_the_rehearsal_has_the_operators_of_a_check(monkeypatch, quick):
