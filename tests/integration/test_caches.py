@@ -42,6 +42,7 @@ print(json.dumps(results + [run(options={"inductor_ext.guard": FLAG})]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_second_process(tmp_path):
     def run(flag):

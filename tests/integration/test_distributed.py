@@ -16,6 +16,7 @@ from tests.attention import assert_agrees, assert_fused, biased, compiled, evalu
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "dtensors"])
 def test_two_ranks(case, tmp_path, device):
     if device == "cuda":

@@ -67,6 +67,7 @@ class Advancing(torch.nn.Module):
         return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [0.0, 0.9])
 def test_the_backward_reads_buffers_as_the_forward_did(budget):
     args, ours, eager = operands(), Advancing(), Advancing()

@@ -24,6 +24,7 @@ def test_inference_mode():
     assert_fused()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_generate_gives_eagers_tokens(cache, attention):

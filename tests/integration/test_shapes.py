@@ -31,6 +31,7 @@ from tests.integration.models import decoder
 pytestmark = pytest.mark.usefixtures("quick")
 
 
+@pytest.mark.slow
 def test_200_shapes_recompile_no_more_than_stock(monkeypatch):
     chance, model, rendered = random.Random(0), decoder(1, DEVICE, width=16), set()
     monkeypatch.setattr(source, "finish", lambda text: rendered.add(text) or text)
@@ -64,6 +65,7 @@ class Scaled(torch.nn.Module):
         return self.dropout((scores + mask[:, None, None, : k.shape[2]]).softmax(-1)) @ v
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_symbolic_sizes_and_floats():
     module = Scaled()
@@ -75,6 +77,7 @@ def test_symbolic_sizes_and_floats():
     assert sum(site.calls for site in sites()) == 3 and len(sites()) <= 2
 
 
+@pytest.mark.slow
 def test_dynamic_sdpa():
     def fn(q, k, v, keep):
         return F.scaled_dot_product_attention(q, k, v, keep[:, None, None]).transpose(1, 2).flatten(2)
@@ -146,6 +149,7 @@ def by_hand(self, inputs, outputs):
     outputs.out.copy_(plain(inputs.query, inputs.key, inputs.value))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_10000_calls(monkeypatch):
     fn, args = compiled(plain, check_every=500), qkv(1, 4, 16, grad=False)
     if DEVICE == "cpu":  # the interpreter would take minutes

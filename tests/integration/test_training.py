@@ -120,6 +120,7 @@ def test_hooks_and_autograd_functions_nearby(quick):
     check(fn, *qkv(2, 2, 12, 16), rand(12, 12), fullgraph=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", range(4))
 def test_frozen_operands(trained, quick):
     args = [each.requires_grad_(n == trained) for n, each in enumerate((*qkv(2, 2, 12, 16), rand(12, 12)))]
@@ -143,6 +144,7 @@ def test_double_backward_is_an_error():
     assert_fused()
 
 
+@pytest.mark.slow
 def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     length = 1024 if DEVICE == "cuda" else 40
@@ -163,6 +165,7 @@ def test_deterministic_algorithms_give_the_same_bits(quick, monkeypatch):
     assert_agrees(first, evaluate(attention, args), evaluate(attention, args, wide=True))
 
 
+@pytest.mark.slow
 def test_transformers_trainer(tmp_path, quick):
     def train(**options):
         torch.manual_seed(0)

@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 from benchmarks.matching import matching_cost
+
+pytestmark = pytest.mark.slow
 
 
 class Calls:

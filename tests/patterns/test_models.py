@@ -136,6 +136,7 @@ def pretrained(name, kind):
     return model, tokenizer(TEXTS, padding=True, return_tensors="pt")
 
 
+@pytest.mark.slow
 @downloads
 def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
     model, batch = pretrained("openai-community/gpt2", "AutoModelForCausalLM")
@@ -146,6 +147,7 @@ def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
     assert_fused(12)
 
 
+@pytest.mark.slow
 @downloads
 @pytest.mark.skipif(not FULL_ZOO, reason="minutes in the interpreter; ZOO=all runs it")
 @pytest.mark.parametrize(

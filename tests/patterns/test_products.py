@@ -141,6 +141,7 @@ def test_a_query_that_einsum_shares_over_batch_or_heads(product, shape):
     check(fn, rand(*shape), rand(B, H, 9, D), rand(B, H, 9, D), guard="off")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("images", [lambda count: count // 3, lambda count: -1], ids=["divided", "inferred"])
 def test_a_mask_for_each_window_with_a_dynamic_batch(images):
     def fn(q, k, v, mask):

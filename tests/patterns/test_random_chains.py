@@ -9,6 +9,8 @@ import torch
 
 from tests.attention import DEVICE, assert_agrees, compiled, evaluate, rand, sites, without_codegen
 
+pytestmark = pytest.mark.slow
+
 
 class Chain:
     """Draws a function of `args`. `attention` says whether it is one that must be fused."""

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, sites, without_codegen
 from tests.patterns import zoo
 
+pytestmark = pytest.mark.slow
+
 MODES = [
     f"{attention}-{step}-{dtype}"
     for attention in ("eager", "sdpa")

@@ -47,6 +47,7 @@ def test_eager_is_near_the_float64_reference(name, tmp_path):
     assert all(0 < error < 0.03 for error in errors.values()), errors
 
 
+@pytest.mark.slow
 def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
     out, page = tmp_path / "out.json", tmp_path / "performance.md"
     sides = "template,flash,eager"
@@ -66,6 +67,7 @@ def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_sides_outlive_a_dead_worker_and_a_full_wave(monkeypatch):
     rows, workers, start = {}, [], pool.Worker.__init__
 

@@ -46,6 +46,7 @@ def script(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_json_alone_is_on_stdout_and_a_crash_keeps_its_report(script, tmp_path):
     name = script("""
         import atexit, os, patterns
@@ -131,6 +132,7 @@ def test_a_failing_script_keeps_its_status(script, capfd, body, status, message)
     assert message in err and "runpy" not in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup, each_step, printed",
     [

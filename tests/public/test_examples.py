@@ -17,12 +17,14 @@ def example(monkeypatch):
     return lambda name: runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_demo(example):
     errors = example("demo.py")["errors"]
     assert set(statuses()) == {"fused"}
     assert errors["inductor_ext"] < 2 * errors["eager"]
 
 
+@pytest.mark.slow
 def test_train(example, capsys):
     with without_codegen():
         example("train.py")
@@ -32,17 +34,20 @@ def test_train(example, capsys):
     assert all(len({check.step for check in site.history}) >= 3 for site in inductor_ext.report().sites)
 
 
+@pytest.mark.slow
 def test_transformers_model(example):
     example("transformers_model.py")
     assert statuses() == ["fused"] * 2
 
 
+@pytest.mark.slow
 def test_flex_masks(example):
     (site,) = example("flex_masks.py")["report"].sites
     assert site.status == "fused"
     assert site.tiles["empty"] > 0
 
 
+@pytest.mark.slow
 def test_top_k_mask(example, capsys):
     example("top_k_mask.py")
     assert statuses() == ["fused"]
@@ -56,6 +61,7 @@ def test_guard_rejection(example, capsys):
     assert "the result is eager's: True" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not importlib.metadata.entry_points(group="torch_dynamo_backends", name="inductor_ext"),
     reason="the ranks find the backend by its entry point, which needs an installed package",

@@ -23,6 +23,7 @@ def test_an_old_torch_is_named(monkeypatch):
         inductor_ext.enable()
 
 
+@pytest.mark.slow
 def test_without_triton_a_site_is_declined_with_that_reason():
     code = """
 import sys; sys.modules["triton"] = None
@@ -36,6 +37,7 @@ check_declined(plain, *qkv(2, 8, 16), reason="Triton is not installed")
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     source = tmp_path / "source"
     folders = {"inductor_ext": "", "patterns": "inductor_ext/", "lowerings": "inductor_ext/"}
