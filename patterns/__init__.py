@@ -1,4 +1,4 @@
-"""FX graph -> site descriptions, or reasons why not. Knows nothing of Triton."""
+"""The matcher: from a Dynamo graph to its attention sites, or the reasons why not. `pipeline` lists the passes."""
 
 from inductor_ext.patterns import activations  # noqa: F401  (registers its rules)
 from inductor_ext.patterns.decline import Decline

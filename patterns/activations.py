@@ -195,7 +195,7 @@ def _asinh(x: Expr) -> Expr:
 
 
 def _arctangent(x: Expr) -> Expr:
-    """From -1 to 1."""
+    """`atan`, for `x` from -1 to 1."""
     for _ in range(2):  # halves the angle, so that five terms of the series are exact in float32
         x = call("div", x, _one_plus_hypotenuse(x))
     square, series = call("mul", x, x), const(4 / 9)

@@ -10,7 +10,10 @@ log = logging.getLogger(__name__)
 
 
 class Decline(Exception):
-    """`node` is the shadow operation that stopped the match, and `advice` what the user could change."""
+    """The reason why a site is left to Inductor.
+
+    `node` is the ATen operation that stopped the match, and `advice` what the user could change.
+    """
 
     def __init__(self, reason: str, node: fx.Node | None = None, advice: str = "") -> None:
         super().__init__(reason)
@@ -18,7 +21,7 @@ class Decline(Exception):
 
 
 def failure(error: Exception) -> Decline:
-    """A fault of ours costs the user one fusion, not their compile."""
+    """Any error as a decline, so that a fault of ours costs the user one fusion and not their compile."""
     if isinstance(error, Decline):
         return error
     log.debug("matching failed", exc_info=error)

@@ -1,7 +1,7 @@
 """One small rule per pointwise operator: from its operands' expressions to its own.
 
 The same rules serve the scores, the weights, and the masks and biases beside them. Those for activations and other
-composed functions are in `functions`.
+composed functions are in `activations`.
 """
 
 from __future__ import annotations
@@ -34,8 +34,9 @@ _ONE = const(1.0)
 
 
 def rule(*kinds: Any) -> Callable[[R], R]:
-    """The rule gets the operator's arguments, with tensors and numbers as expressions. None declines.
+    """Registers a function as the rule for these ATen operators.
 
+    It gets the operator's arguments, with tensors and numbers as expressions, and may return None to decline.
     Arguments that equal the schema's defaults are left out, so the rule needs the same defaults.
     """
 
@@ -132,7 +133,10 @@ def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
 
 
 def _clamp_by_numbers(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
-    """A dynamic size is a number to torch, while the derivative takes all but constants for tensors."""
+    """A clamp whose bounds are numbers.
+
+    A dynamic size is a number to torch, while the derivative takes all but constants for tensors.
+    """
     for op, inside, bound in (("clamp_min", "gt", min), ("clamp_max", "lt", max)):
         if bound is not None:
             is_mistaken = constant_value(bound) is None and gradient_at_tie(op, True) == 0
@@ -146,7 +150,10 @@ def _gated(x: Expr, passes: Expr) -> Expr:
 
 
 def _clamp_by_tensors(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
-    """Torch has a formula of its own for two bounds. It is not that of two clamps where they meet, or at a NaN."""
+    """A clamp whose bounds are tensors.
+
+    Torch has a formula of its own for two bounds. It is not that of two clamps where they meet, or at a NaN.
+    """
     x, splits_ties = convert(x, FLOAT), gradient_at_tie("clamp_min", False) == 0.5
     if min is None or max is None:
         if not splits_ties:
@@ -178,6 +185,7 @@ GRADIENT_RULES: dict[Any, Rule] = {
 
 
 def _ignoring_nan(name: str, extreme: str, wins: str, x: Expr, y: Expr) -> Expr:
+    """`fmax` or `fmin`: the extreme of two values, or the one that is no NaN."""
     either = where(call(wins, x, y), x, y) if gradient_at_tie(name, False) == 1 else call(extreme, x, y)
     return where(call("ne", y, y), x, where(call("ne", x, x), y, either))
 
@@ -228,7 +236,7 @@ def _isneginf(x: Expr) -> Expr:
 
 @rule(aten.nan_to_num)
 def _nan_to_num(x: Expr, *fills: Expr) -> Expr:
-    """The recorder fills in the defaults, which depend on the type."""
+    """`nan_to_num` with all three fills: the recorder adds the defaults, which depend on the type."""
     if x.dtype != FLOAT:
         return x
     nan, high, low = fills
@@ -254,6 +262,7 @@ def expression(arg: Any) -> Any:
 
 
 def is_pointwise(node: fx.Node) -> bool:
+    """Whether a rule applies to the node."""
     if packet(node) not in RULES or not is_tensor(node):
         return False
     return all(value(source).device == value(node).device or not value(source).shape for source in node.all_input_nodes)
@@ -296,7 +305,7 @@ def evaluate(node: fx.Node, operand: Callable[[fx.Node], Expr]) -> Expr | None:
         if is_narrow_bias and isinstance(arg, fx.Node) and value(arg).shape and expr.dtype == INT:
             return store(expr, own)  # in a 16-bit bias, eager rounds the positions before it uses them
         if small and isinstance(expr, Expr) and expr.dtype == INT:
-            # Sizes and positions fit int32, and must stay plain indices for the block map.
+            # Sizes and positions fit int32, and must stay plain indices for the block mask.
             is_wider = not isinstance(arg, fx.Node) or value(arg).dtype.itemsize > small.itemsize
             is_position = small == torch.int32 and expr.op == "index" and constant_value(expr) is None
             return store(expr, small) if is_wider and not is_position and packet(node) is not aten._to_copy else expr

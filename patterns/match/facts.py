@@ -1,4 +1,4 @@
-"""Facts about the expressions that a walk builds."""
+"""Analyses and rewrites of the score mod and the prob mod that a `ScoreBuilder` makes."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ def _before_division(expr: Expr, factor: Expr) -> Expr | None:
 
 
 def _strip(expr: Expr) -> Expr | None:
+    """`expr` without its row maximum, or None if that does more than shift the row."""
     if not has_row_max(expr):
         return expr
     if expr.op == "sub" and is_row_max(expr.args[1]) and expr.args[1].args[0] == expr.args[0]:
@@ -75,7 +76,10 @@ def _strip(expr: Expr) -> Expr | None:
 
 
 def without_row_max(score: Expr, node: fx.Node) -> Expr:
-    """A softmax is blind to a shift of its whole row, as long as it reaches the softmax as a shift."""
+    """`score` without the subtraction of its row maximum. Declines any other use of that maximum.
+
+    A softmax is blind to a shift of its whole row, as long as it reaches the softmax as a shift.
+    """
     stripped = _strip(score)
     if stripped is None:
         advice = "subtract the maximum of the scores themselves, right before the softmax"
@@ -103,15 +107,15 @@ def without_inner_mask(score: Expr) -> Expr:
     return Expr("where", FLOAT, (condition, bare, fill)) if is_needless else score
 
 
-def is_linear(weight: Expr) -> bool:
-    """Whether `weight` is the probability times something that does not depend on it."""
-    moving = [arg for arg in weight.args if arg.varies]
-    if weight.op == "prob":
+def is_linear(prob_mod: Expr) -> bool:
+    """Whether `prob_mod` is the probability times something that does not depend on it."""
+    moving = [arg for arg in prob_mod.args if arg.varies]
+    if prob_mod.op == "prob":
         return True
     if not moving or not all(map(is_linear, moving)):
         return False
-    if weight.op in ("add", "sub", "where"):
-        return all(arg.varies or constant_value(arg) == 0 for arg in weight.args[-2:])
-    return weight.op == "neg" or (
-        len(moving) == 1 and (weight.op == "mul" or (weight.op == "div" and weight.args[0].varies))
+    if prob_mod.op in ("add", "sub", "where"):
+        return all(arg.varies or constant_value(arg) == 0 for arg in prob_mod.args[-2:])
+    return prob_mod.op == "neg" or (
+        len(moving) == 1 and (prob_mod.op == "mul" or (prob_mod.op == "div" and prob_mod.args[0].varies))
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
@@ -16,18 +18,7 @@ from inductor_ext.patterns.arithmetic import call, convert, store, where
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, IterationSpace, broadcast, symbols
-from inductor_ext.patterns.trace.graph import (
-    arg,
-    first,
-    info,
-    name,
-    opaque,
-    origin,
-    packet,
-    rank,
-    shape,
-    value,
-)
+from inductor_ext.patterns.trace.graph import arg, first, info, origin, packet, rank, shape, value
 from inductor_ext.patterns.trace.symints import expression_of, size_of
 
 aten = torch.ops.aten
@@ -42,7 +33,7 @@ _LONGEST = 2**26  # no dynamic length of attention is larger
 
 @dataclass(frozen=True)
 class Load:
-    """How the kernel reads a tensor: through a view with one axis per dimension, or else by computed indices."""
+    """One aux tensor as the kernel reads it: through a view with one axis per dimension, or by computed indices."""
 
     node: fx.Node
     view: View | None
@@ -50,7 +41,7 @@ class Load:
 
 
 class Inliner:
-    """Expressions for values that do not depend on the scores. Their loads are numbered by `loads`."""
+    """Turns the producers of a mask, bias or scale into an expression. `loads` lists the tensors that it reads."""
 
     def __init__(self, space: IterationSpace, stops: set[fx.Node]) -> None:
         self.space, self.stops, self.indexer = space, stops, space.indexer()
@@ -63,6 +54,7 @@ class Inliner:
         self._depth = 0
 
     def at(self, node: fx.Node, position: Index) -> Expr:
+        """The node's element at a position: computed if that pays, and else loaded."""
         if (node, position) not in self._known:
             self._depth += 1
             try:
@@ -82,6 +74,7 @@ class Inliner:
         return frozenset(found & self.space.sizes.keys())
 
     def _is_square(self, position: Index) -> bool:
+        """Whether the position moves with both the query and the key."""
         return {QUERY, KEY} <= self._axes(position)
 
     def _may_inline(self, node: fx.Node, position: Index) -> bool:
@@ -109,7 +102,8 @@ class Inliner:
             if is_cheap and loads and len(nodes) > 4:
                 # Once stored, such a mask could not be told from a bias, and none of its tiles would be skipped.
                 is_cheap = KEY in expr.symbols and not gathers and any(map(_is_soft_fill, nodes))
-                self.soft_masks.update([node] * is_cheap)
+                if is_cheap:
+                    self.soft_masks.add(node)
             return is_cheap
         squares = [each for each in loads if {QUERY, KEY} <= each.axes]
         if len(squares) > 1 and any(each.axes == self._axes(position) for each in squares if each.view):
@@ -181,9 +175,8 @@ class Inliner:
                 return None
             result = pointwise.evaluate(node, lambda source: self._operand(source, position))
             return None if result is None else self._stored(node, result)
-        rule = getattr(self, f"_rule_{name(node)}", None) if node.target is not opaque else None
-        found: Expr | None = rule(node, position) if rule and str(node.target).startswith("aten.") else None
-        return found
+        rule = _RULES.get(packet(node))
+        return rule(self, node, position) if rule else None
 
     def _stored(self, node: fx.Node, expr: Expr) -> Expr:
         dtype = value(node).dtype
@@ -194,7 +187,7 @@ class Inliner:
         return store(expr, dtype)
 
     def _fits_int32(self, position: sympy.Expr) -> bool:
-        """Sums of positions do. Their products, as in a hash, may wrap around."""
+        """Whether an index cannot overflow int32. Sums of positions cannot; products, as in a hash, may."""
         reach = 0
         for part, factor in self.indexer.terms(position).items():
             if (extent := self.indexer.extent(part)) is None:
@@ -203,21 +196,21 @@ class Inliner:
             reach += bound.xreplace(dict.fromkeys(bound.free_symbols, sympy.Integer(_LONGEST)))
         return bool(reach < 2**31)
 
-    # One rule per operator that makes or gathers elements, named after it.
+    # The rules for operators that make or gather elements: see `_RULES`.
 
-    def _rule_full(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_full(self, node: fx.Node, position: Index) -> Expr | None:
         fill = arg(node, 1)
         if isinstance(fill, (torch.SymFloat, torch.SymBool)):
             return None
         return self._stored(node, index(size_of(fill)) if isinstance(fill, torch.SymInt) else const(fill))
 
-    def _rule_arange(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_arange(self, node: fx.Node, position: Index) -> Expr | None:
         start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
         if not all(isinstance(each, (int, torch.SymInt)) for each in (start, step)):
             return None
         return self._stored(node, self._expression(sympy.expand(size_of(start) + size_of(step) * position[0])))
 
-    def _rule_eye(self, node: fx.Node, position: Index) -> Expr:
+    def _inline_eye(self, node: fx.Node, position: Index) -> Expr:
         return store(call("eq", *map(self._expression, position)), value(node).dtype)
 
     def triangle(self, node: fx.Node, position: Index, source: Expr) -> Expr:
@@ -225,15 +218,13 @@ class Inliner:
         kept = call("le" if packet(node) is aten.tril else "ge", self._expression(position[-1]), edge)
         return call("and", kept, source) if source.dtype == BOOL else where(kept, source, const(0))
 
-    def _rule_tril(self, node: fx.Node, position: Index) -> Expr:
+    def _inline_triangle(self, node: fx.Node, position: Index) -> Expr:
         return self.triangle(node, position, self.at(first(node), position))
 
-    _rule_triu = _rule_tril
-
-    def _rule_detach(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_detach(self, node: fx.Node, position: Index) -> Expr | None:
         return None if value(first(node)).requires_grad else self.at(first(node), position)
 
-    def _rule_index(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_index(self, node: fx.Node, position: Index) -> Expr | None:
         source, indices = first(node), arg(node, 1)
         given = [dim for dim, each in enumerate(indices) if each is not None]
         if any(value(indices[dim]).dtype not in (INT, torch.int32) for dim in given):
@@ -252,27 +243,41 @@ class Inliner:
         found = (*others[:dim], self._position(at, shape(source)[dim]), *others[dim:])
         return self.at(source, broadcast(found, shape(source)))
 
-    def _rule_embedding(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_embedding(self, node: fx.Node, position: Index) -> Expr | None:
         if value(node).requires_grad:
             return None  # its gradient has options of its own
         return self._lookup(first(node), 0, self.at(arg(node, 1), position[:-1]), position[-1:])
 
-    def _rule_index_select(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_index_select(self, node: fx.Node, position: Index) -> Expr | None:
         if not position:
             return None
         dim, indices = arg(node, 1) % rank(node), arg(node, 2)
         at = self._operand(indices, position[dim : dim + 1])
         return self._lookup(first(node), dim, at, position[:dim] + position[dim + 1 :])
 
-    def _rule_gather(self, node: fx.Node, position: Index) -> Expr | None:
+    def _inline_gather(self, node: fx.Node, position: Index) -> Expr | None:
         if not position or rank(first(node)) != rank(node):
             return None
         dim = arg(node, 1) % rank(node)
         return self._lookup(first(node), dim, self.at(arg(node, 2), position), position[:dim] + position[dim + 1 :])
 
 
+_RULES: dict[Any, Callable[[Inliner, fx.Node, Index], Expr | None]] = {
+    aten.full: Inliner._inline_full,
+    aten.arange: Inliner._inline_arange,
+    aten.eye: Inliner._inline_eye,
+    aten.tril: Inliner._inline_triangle,
+    aten.triu: Inliner._inline_triangle,
+    aten.detach: Inliner._inline_detach,
+    aten.index: Inliner._inline_index,
+    aten.embedding: Inliner._inline_embedding,
+    aten.index_select: Inliner._inline_index_select,
+    aten.gather: Inliner._inline_gather,
+}
+
+
 def _is_soft_fill(node: Expr) -> bool:
-    """A constant such as -1e4 or -1e9: far above any bias, and short of the values that mask whatever the score is."""
+    """Whether it is a constant such as -1e4 or -1e9: above any bias, and short of what masks every score."""
     size = abs(node.value) if node.op == "const" else 0
     return 8192 <= size < 1e30 and size != torch.finfo(torch.float16).max
 

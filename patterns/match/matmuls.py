@@ -1,4 +1,4 @@
-"""The nodes from the product of queries and keys to a softmax, and on to the product with the values."""
+"""Graph searches around a softmax: for `qk`, the matmul of queries and keys, and `pv`, that with the values."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ def is_batched(product: fx.Node) -> bool:
 
 
 def factors(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The two matrices of a matmul, without the addend of `baddbmm` or `addmm`."""
     left, right = node.args[_PRODUCTS[packet(node)] :][:2]
     return left, right  # type: ignore[return-value]
 
@@ -102,6 +103,7 @@ def is_linear_layer(node: fx.Node) -> bool:
 
 
 def _passable(node: fx.Node) -> bool:
+    """Whether the search for a matmul goes on through this node."""
     if packet(node) in _PASSABLE or views.is_layout(node):
         return True
     # A write through a view, or a custom autograd function.
@@ -140,7 +142,7 @@ def _users(node: fx.Node) -> list[fx.Node]:
 
 
 def qk_candidates(softmax: SoftmaxMatch) -> list[fx.Node]:
-    """Products that could be of the queries and the keys. Relative positions often add others."""
+    """The matmuls that could be of the queries and the keys. Relative positions often add others."""
     if not is_product(softmax.logits) and not _passable(softmax.logits):
         return []
     found = _search(softmax.logits, _inputs, lambda node: _passable(node) or (packet(node) is aten.baddbmm))
@@ -148,6 +150,7 @@ def qk_candidates(softmax: SoftmaxMatch) -> list[fx.Node]:
 
 
 def pv_candidates(softmax: SoftmaxMatch) -> list[fx.Node]:
+    """The matmuls that could be of the weights and the values, nearest first."""
     return [node for node in _search(softmax.probs, _users, _passable) if not is_linear_layer(node)]
 
 
@@ -231,7 +234,7 @@ def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
 
 
 def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> None:
-    """A fused kernel never holds the whole matrix, so nothing else may read it."""
+    """Declines if a node of `path` has a user outside it and `allowed`: a fused kernel never holds the matrix."""
     for node in in_order(path):
         for user in node.users:
             if user in path or user in allowed:

@@ -14,16 +14,7 @@ from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.match.slices import OperandSlice, find_slice
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, Indexer
-from inductor_ext.patterns.trace.graph import (
-    AtenGraph,
-    first,
-    info,
-    is_tensor,
-    origin,
-    packet,
-    shape,
-    value,
-)
+from inductor_ext.patterns.trace.graph import AtenGraph, first, info, is_tensor, origin, packet, shape, value
 from inductor_ext.patterns.trace.symints import expression_of, surely
 
 aten = torch.ops.aten
@@ -31,7 +22,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class OperandSource:
-    """The kernel reads `node`, cast to `dtype`, through `view`. That stands for the operand divided by `scale`."""
+    """The tensor behind an operand or the output.
+
+    The kernel reads `node`, cast to `dtype`, through `view`. That stands for the operand divided by `scale`.
+    """
 
     node: fx.Node
     dtype: torch.dtype
@@ -57,7 +51,7 @@ def _constant_factor(node: fx.Node) -> float | None:
 
 
 def _is_cast(node: fx.Node, dtype: torch.dtype) -> bool:
-    """A cast that loses nothing that a direct cast to `dtype` would keep."""
+    """Whether the node is a cast that loses nothing that a direct cast to `dtype` would keep."""
     if packet(node) is not aten._to_copy or value(node).device != value(first(node)).device:
         return False
     return value(node).dtype in (dtype, torch.float32) and value(first(node)).dtype in (*NARROW, torch.float32)
@@ -76,12 +70,13 @@ def find_source(
     indexer: Indexer,
     dtype: torch.dtype,
     stops: set[fx.Node],
+    *,
     fold_scale: bool,
-    aten_graph: AtenGraph | None = None,
+    slices_in: AtenGraph | None = None,
 ) -> OperandSource | None:
     """The furthest tensor that gives the operand as a view, which skips copies such as that of grouped keys.
 
-    With a `shadow` to add it to, that may be a share of a tensor.
+    It may be an operand slice, if `slices_in` is a graph to add one to.
     """
     narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
     found: list[OperandSource] = []
@@ -91,7 +86,7 @@ def find_source(
     while True:
         view = views.strided(position, axes, indexer)
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
-        # Kernels broadcast over batch axes only. Behind an `expand` of the length or the width, elements are missing.
+        # Kernels broadcast over batch axes only. Behind an `expand` of the last two, elements are missing.
         if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
             source = OperandSource(node, dtype, view, scale, tuple(passed))
             if views.covers(view, shape(node), indexer.zeros):
@@ -108,12 +103,10 @@ def find_source(
             break
         passed.append(node)
         node = first(node)
-    for source, position in reversed(partly_read) if not found else ():
-        if (
-            aten_graph is not None
-            and (operand_slice := find_slice(aten_graph, source.node, position, axes, indexer)) is not None
-        ):
-            return replace(source, node=operand_slice.node, view=operand_slice.view, operand_slice=operand_slice)
+    if not found and slices_in is not None:
+        for source, position in reversed(partly_read):
+            if (part := find_slice(slices_in, source.node, position, axes, indexer)) is not None:
+                return replace(source, node=part.node, view=part.view, operand_slice=part)
     # A copy that the model makes to get a contiguous last axis is worth keeping.
     fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
     return (fast or found)[-1] if found else None

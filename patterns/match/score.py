@@ -1,4 +1,4 @@
-"""The walk from the weights back through the softmax to the product of queries and keys."""
+"""Builds a site's expressions, from the weights back through the softmax to the matmul of queries and keys."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ _MAX_DEPTH = 150  # each operation takes about five of Python's 1000 frames
 
 @dataclass(frozen=True)
 class Chain:
-    """One softmax with its two products."""
+    """One softmax with its two matmuls, and the nodes between them."""
 
     aten_graph: AtenGraph
     softmax: SoftmaxMatch
     qk: fx.Node  # queries @ keys
     pv: fx.Node  # weights @ values
     score_path: frozenset[fx.Node]
-    weight_path: frozenset[fx.Node]  # from the softmax up to `mixed`, which is not in it
+    weight_path: frozenset[fx.Node]  # from the softmax up to `pv`, which is not in it
     others: frozenset[fx.Node]  # the weights of other softmaxes that are added to these
 
     @property
@@ -63,7 +63,7 @@ def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.
 
 
 def no_rule(node: fx.Node, is_before: bool) -> Decline:
-    """For an operation between the two products that the walk cannot pass."""
+    """The decline for an operation between the two matmuls that no rule covers."""
     what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
     if node.target is opaque and len(node.all_input_nodes) > 1:
         reason = f"{what} writes through `.data`, a slice or a transpose, or under `no_grad`"
@@ -73,6 +73,8 @@ def no_rule(node: fx.Node, is_before: bool) -> Decline:
 
 
 class ScoreBuilder:
+    """The `score_mod`, `prob_mod` and `sink` of one chain in one iteration space. Constructing it builds them."""
+
     def __init__(self, chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> None:
         self.chain, self.space, self.inliner = chain, space, Inliner(space, stops)
         self.rounded_if_masked: set[fx.Node] = set()
@@ -111,6 +113,7 @@ class ScoreBuilder:
         return {load.node for load in self.used_loads()} - moving
 
     def _at(self, node: fx.Node, position: Index) -> Expr:
+        """The expression for the node's element at a position."""
         if node not in self.chain.score_path and node not in self.chain.weight_path:
             return const(0.0) if node in self.chain.others else self.inliner.at(node, position)
         if (node, position) not in self._known:
@@ -154,7 +157,10 @@ class ScoreBuilder:
         raise no_rule(node, is_before=node in self.chain.score_path)
 
     def _rounded(self, node: fx.Node, result: Expr) -> Expr:
-        """Scores stay in float32, except where eager's rounding decides what a masked row means."""
+        """A pointwise node's result as the kernel holds it.
+
+        Scores stay in float32, except where eager's rounding decides what a masked row means.
+        """
         dtype, kind = value(node).dtype, packet(node)
         if not dtype.is_floating_point:
             if result.dtype != value_type(dtype) or dtype != torch.bool:
@@ -223,6 +229,7 @@ class ScoreBuilder:
         return inner
 
     def _piece(self, node: fx.Node, position: Index) -> Expr:
+        """The element of a `cat`, which must lie in the same piece for all positions."""
         dim, start = arg(node, 1, "dim", 0) % rank(node), ZERO
         for piece in arg(node, 0):
             if rank(piece) == rank(node):

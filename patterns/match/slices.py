@@ -1,6 +1,6 @@
-"""Queries and keys of which a site reads only a share, as when one softmax holds both maps of differential attention.
+"""Operand slices: queries or keys of which a site reads a part, as in differential attention from one softmax.
 
-The kernel writes a gradient for every element of its tensors, so the share becomes a tensor of its own.
+The kernel writes a gradient for every element of its tensors, so the slice becomes a tensor of its own.
 """
 
 from __future__ import annotations
@@ -22,17 +22,22 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class OperandSlice:
+    """The part of `whole` that a site reads, as the tensor `node`."""
+
     node: fx.Node
     view: View
     whole: fx.Node
-    # From `node` to a stand-in for `whole`, for the original operations. They drop what the other shares give.
+    # From `node` to a stand-in for `whole`, for the reference graph. It drops what the other slices give.
     stand_in: tuple[fx.Node, ...]
 
 
 def find_slice(
     aten_graph: AtenGraph, whole: fx.Node, position: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer
 ) -> OperandSlice | None:
-    """Cuts one dimension into `[outer, count, inner]`, such that the site reads one entry of the middle."""
+    """The slice of `whole` that `position` reads, or None if it is not one.
+
+    One dimension is cut into `[outer, count, inner]`, such that the site reads one entry of the middle.
+    """
     sizes, indexer = shape(whole), replace(indexer, splittable=frozenset())
     view = views.strided(position, axes, indexer)
     count = view and ratio(product(sizes), product(view.sizes))
@@ -51,6 +56,7 @@ def find_slice(
 
 
 def _cut(aten_graph: AtenGraph, whole: fx.Node, dim: int, count: int, inner: int, which: int) -> list[fx.Node]:
+    """Adds the nodes that take entry `which` out of `whole` and expand it again. Returns them from the slice on."""
     known, nodes = replace(value(whole), visible=None), [whole]
 
     def add(target: Any, args: Any, sizes: list[Any], strides: list[Any]) -> None:

@@ -38,7 +38,7 @@ SOFTMAXES = PatternMatcherPass(pass_name="inductor_ext_softmaxes")
 
 @dataclass(frozen=True)
 class SoftmaxMatch:
-    """`probs` is the softmax of `logits` along `dim`, by way of the `inner` nodes."""
+    """A softmax in any spelling: `probs` is that of `logits` along `dim`, by way of the `inner` nodes."""
 
     probs: fx.Node
     logits: fx.Node
@@ -85,6 +85,8 @@ def _checked(softmax: SoftmaxMatch) -> SoftmaxMatch:
 
 
 def _pattern(*targets: Any) -> Callable[[Rule], Rule]:
+    """Registers a rule with the pattern-matcher pass, for the nodes that have one of these targets."""
+
     def register(rule: Rule) -> Rule:
         def note(node: fx.Node) -> None:
             if (softmax := rule(node)) is not None:
@@ -117,7 +119,7 @@ def _behind(node: fx.Node, passed: list[fx.Node], *kinds: Any) -> fx.Node:
 
 
 def _row_reduction(node: Any, kind: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
-    """If `node` reduces a tensor along one dimension and is lined up with it again: that tensor and dimension."""
+    """The tensor and the dimension that `node` reduces, if the result is lined up with that tensor again."""
     if not is_tensor(node):
         return None
     lined_up = _behind(node, passed, aten.expand, *_COPIES)
@@ -160,7 +162,7 @@ def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
 
 
 def _is_summed(node: fx.Node, steps: int = 2) -> bool:
-    """Directly, or after a mask or a cast."""
+    """Whether the node goes into a sum, directly or after a mask or a cast."""
     between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if steps else ()
     return any(
         packet(user) is aten.sum or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users

@@ -1,4 +1,4 @@
-"""From a chain to a match: the axes are refined until the walk and the operands agree on them."""
+"""Infers a chain's axes: the iteration space is refined until the expressions and the operands agree on it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _RESHUFFLED_ADVICE = "rearrange the queries and keys before their product, or ad
 
 @dataclass(frozen=True)
 class Solution:
+    """A chain's expressions, operands and output, all in one iteration space."""
+
     builder: ScoreBuilder
     query: OperandSource
     key: OperandSource
@@ -46,12 +48,14 @@ class Solution:
 
 
 class _Retry(Exception):
+    """Start again in another iteration space."""
+
     def __init__(self, space: IterationSpace) -> None:
         self.space = space
 
 
 def solve(chain: Chain, stops: set[fx.Node]) -> Solution:
-    """`stops` are nodes that must be read as they are."""
+    """The solution for a chain. It does not look through `stops`, which must be read as they are."""
     for product in (chain.qk, chain.pv):
         if value(product).dtype not in (*NARROW, torch.float32):
             raise Decline(f"it runs in {type_name(value(product).dtype)}", product, "use float32 or a 16-bit type")
@@ -86,7 +90,7 @@ def solve(chain: Chain, stops: set[fx.Node]) -> Solution:
 
 
 def _likeliest_query(space: IterationSpace, barred: frozenset[sympy.Symbol] = frozenset()) -> IterationSpace:
-    """When rows hold heads as well as queries: a dynamic axis, or else the longest."""
+    """The space with the query chosen among rows that hold heads too: a dynamic axis, or else the longest."""
     free = [at for at, axis in enumerate(space.row_axes) if axis not in barred]
     best = max(reversed(free), key=lambda at: space.rows[at] if space.rows[at].is_Integer else sympy.oo, default=None)
     return replace(space, query=best)
@@ -98,42 +102,43 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
         raise Decline("the softmax does not depend on the product of queries and keys", chain.softmax.probs)
     batch, row, column, keys_last = _roles(chain, space, builder.qk_at)
     narrow = chain.softmax.spelling.operand_dtype or value(chain.pv).dtype
+    qk_dtype = value(chain.qk).dtype
     left, right = factors(chain.qk)
+    queries, keys = (left, right) if keys_last else (right, left)
     head_dim = shape(left)[-1]
     inner = HEAD_DIM if head_dim != 1 else ZERO
-    positions = {
-        "query": (left, as_operand(left, batch, row, inner))
-        if keys_last
-        else (right, as_operand(right, batch, inner, row)),
-        "key": (right, as_operand(right, batch, inner, column))
-        if keys_last
-        else (left, as_operand(left, batch, column, inner)),
-    }
+    query_at = as_operand(queries, batch, row, inner, plain=keys_last)
+    key_at = as_operand(keys, batch, inner, column, plain=keys_last)
 
-    def pair(dtype: torch.dtype) -> list[OperandSource | None]:
-        lengths = {"query": QUERY, "key": KEY}
-        indexer, aten_graph = space.indexer(head_dim), chain.aten_graph if chain.others else None
-        return [
-            find_source(
-                *positions[role], (*space.outer, lengths[role], HEAD_DIM), indexer, dtype, stops, True, aten_graph
-            )
-            for role in lengths
-        ]
+    def qk_source(node: fx.Node, at: Index, length: sympy.Symbol, dtype: torch.dtype) -> OperandSource | None:
+        axes, slices_in = (*space.outer, length, HEAD_DIM), chain.aten_graph if chain.others else None
+        return find_source(node, at, axes, space.indexer(head_dim), dtype, stops, fold_scale=True, slices_in=slices_in)
 
-    # 16-bit operands that are widened for their product need not be: the kernel accumulates in float32.
-    query, key = pair(narrow) if value(chain.qk).dtype == torch.float32 else (None, None)
+    query = key = None
+    if qk_dtype == torch.float32:  # 16-bit operands need not be widened first: the kernel accumulates in float32
+        query, key = qk_source(queries, query_at, QUERY, narrow), qk_source(keys, key_at, KEY, narrow)
     if query is None or key is None:
-        query, key = pair(value(chain.qk).dtype)
+        query, key = qk_source(queries, query_at, QUERY, qk_dtype), qk_source(keys, key_at, KEY, qk_dtype)
+    values, result = _pv_sources(chain, space, narrow, stops)
+    if query is None or key is None or values is None or result is None:
+        raise Decline(_RESHUFFLED, chain.softmax.logits, _RESHUFFLED_ADVICE)
+    return Solution(builder, query, key, values, result)
+
+
+def _pv_sources(
+    chain: Chain, space: IterationSpace, dtype: torch.dtype, stops: set[fx.Node]
+) -> tuple[OperandSource | None, OperandSource | None]:
+    """The tensors behind the values and the output."""
     values = factors(chain.pv)[1 if chain.weights_first else 0]
     head_dim = size_of(value(chain.pv).shape[-1 if chain.weights_first else -2])
-    inner, indexer, (batch, row, column) = HEAD_DIM if head_dim != 1 else ZERO, space.indexer(head_dim), space.position
-    at = as_operand(values, batch, column, inner, chain.weights_first)
-    source = find_source(values, at, (*space.outer, KEY, HEAD_DIM), indexer, narrow, stops, False)
-    at = as_operand(chain.pv, batch, row, inner, chain.weights_first)
-    result = find_result(chain.aten_graph, chain.pv, at, (*space.outer, QUERY, HEAD_DIM), indexer, narrow)
-    if query is None or key is None or source is None or result is None:
-        raise Decline(_RESHUFFLED, chain.softmax.logits, _RESHUFFLED_ADVICE)
-    return Solution(builder, query, key, source, result)
+    inner, indexer = HEAD_DIM if head_dim != 1 else ZERO, space.indexer(head_dim)
+    batch, row, column = space.position
+    value_at = as_operand(values, batch, column, inner, plain=chain.weights_first)
+    result_at = as_operand(chain.pv, batch, row, inner, plain=chain.weights_first)
+    return (
+        find_source(values, value_at, (*space.outer, KEY, HEAD_DIM), indexer, dtype, stops, fold_scale=False),
+        find_result(chain.aten_graph, chain.pv, result_at, (*space.outer, QUERY, HEAD_DIM), indexer, dtype),
+    )
 
 
 def _roles(chain: Chain, space: IterationSpace, position: Index) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr, bool]:

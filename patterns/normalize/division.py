@@ -1,6 +1,6 @@
-"""`(e @ v) / e.sum()` as `(e / e.sum()) @ v`, so that the rules for a written-out softmax apply.
+"""Rewrites `(e @ v) / e.sum()` as `(e / e.sum()) @ v`, so that the rules for a written-out softmax apply.
 
-Only the shadow changes. If the site is fused, the splice makes the user's division one by 1.
+Only the ATen graph changes. If the site is fused, the user's division becomes one by 1.
 """
 
 from __future__ import annotations
@@ -58,8 +58,10 @@ def _source(node: fx.Node) -> fx.Node:
 
 
 def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
-    """If each element of a product is divided by the sum of the exponentials that went into it: those, the
-    dimension of the sum, and the node by which they reach the product."""
+    """The exponentials of a softmax that `division` normalises late, or None if it does something else.
+
+    With them come the dimension of their sum, and the node by which they reach the matmul.
+    """
     numerator, divisor = first(division), arg(division, 1)
     product, total = _source(numerator), _source(divisor)
     if packet(product) not in (aten.bmm, aten.mm) or packet(total) is not aten.sum or not keeps_fractions(total):
@@ -87,6 +89,7 @@ def _powers(division: fx.Node) -> tuple[fx.Node, int, fx.Node] | None:
 
 
 def _move(aten_graph: AtenGraph, division: fx.Node, powers: fx.Node, dim: int, user: fx.Node) -> None:
+    """Divides the exponentials before `user` reads them, and leaves `division` dividing by 1."""
     known = replace(value(powers), visible=None, storage=-aten_graph.count)
     row = (*known.shape[:dim], 1, *known.shape[dim + 1 :])
     with aten_graph.module.graph.inserting_before(powers.next):
@@ -103,6 +106,7 @@ def _move(aten_graph: AtenGraph, division: fx.Node, powers: fx.Node, dim: int, u
 
 
 def divide_before_products(aten_graph: AtenGraph) -> None:
+    """The pass: moves each late normalisation of a softmax in front of its matmul."""
     for node in aten_graph.module.graph.find_nodes(op="call_function", target=aten.div.Tensor):
         call = origin(node)
         is_plain = "div" in call_name(call) and len(call.args) == 2 and all(map(is_tensor, node.args))

@@ -1,6 +1,6 @@
-"""`s.exp() / s.exp().sum()` with one exponential, so that the rules for a written-out softmax apply.
+"""Rewrites `s.exp() / s.exp().sum()` with one exponential, so that the rules for a written-out softmax apply.
 
-Only the shadow changes. If the site is fused, nothing reads the user's second exponential.
+Only the ATen graph changes. If the site is fused, nothing reads the user's second exponential.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _same(a: Any, b: Any, equal: set[tuple[fx.Node, fx.Node]]) -> bool:
 
 
 def _exponentials(node: fx.Node, steps: int = 8) -> list[fx.Node]:
-    """Those that an operand of a normalisation is made of, through its sum or its product with the values."""
+    """The `exp` nodes behind an operand of a normalisation, through its sum or its matmul with the values."""
     if packet(node) is aten.exp:
         return [node]
     passable = packet(node) in (*_BETWEEN, aten._unsafe_view, aten.bmm, aten.mm) or (
@@ -65,6 +65,7 @@ def _exponentials(node: fx.Node, steps: int = 8) -> list[fx.Node]:
 
 
 def merge_repeated_exponentials(aten_graph: AtenGraph) -> None:
+    """The pass: where both sides of a normalisation compute the same `exp`, keeps the first."""
     graph = aten_graph.module.graph
     if len(graph.find_nodes(op="call_function", target=aten.exp.default)) < 2:
         return

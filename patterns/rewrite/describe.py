@@ -1,4 +1,4 @@
-"""A match as plain values: the description, its binding to tensors, and the original operations."""
+"""A solved chain as plain values: its `Attention`, its `Binding` and its `ReferenceGraph`."""
 
 from __future__ import annotations
 
@@ -37,11 +37,13 @@ from inductor_ext.patterns.trace.symints import size_of, typical
 
 aten = torch.ops.aten
 
-_MAX_STEPS = 1000
+_MAX_NODES = 1000
 
 
 @dataclass(frozen=True)
 class MatchedSite:
+    """A site that can be fused: its three values, and the ATen nodes that the fused op reads and replaces."""
+
     attention: Attention
     binding: Binding
     reference: ReferenceGraph
@@ -57,21 +59,24 @@ class MatchedSite:
 
 
 def memory_order(node: fx.Node) -> tuple[int, ...]:
+    """The tensor's dimensions from outermost to innermost. An expanded tensor counts as contiguous."""
     strides = [typical(stride) for stride in value(node).stride]
-    broadcast = 0 in strides
-    return tuple(sorted(range(len(strides)), key=lambda dim: 0 if broadcast else -strides[dim]))
+    dims = range(len(strides))
+    return tuple(dims if 0 in strides else sorted(dims, key=lambda dim: -strides[dim]))
 
 
 class _Describer:
-    def __init__(self, found: Solution) -> None:
-        self.found, self.builder, self.chain = found, found.builder, found.builder.chain
+    """Numbers a solution's inputs, sizes and parameters as it meets them."""
+
+    def __init__(self, solution: Solution) -> None:
+        self.solution, self.builder, self.chain = solution, solution.builder, solution.builder.chain
         self.inputs: dict[fx.Node, torch.dtype] = {}
         self.orders: dict[fx.Node, tuple[int, ...]] = {}
         self.sizes: dict[sympy.Symbol, sympy.Symbol] = {}
         self.params: dict[sympy.Expr, sympy.Symbol] = {}
-        self.steps: list[Node] = []
+        self.nodes: list[Node] = []
         self.refs: dict[fx.Node, Ref] = {}
-        sources = (found.query, found.key, found.value, found.result)
+        sources = (solution.query, solution.key, solution.value, solution.result)
         slices = [source.operand_slice for source in sources if source.operand_slice]
         self.stand_ins = {operand_slice.whole: operand_slice.stand_in[-1] for operand_slice in slices}
         self.only_compared = self.builder.only_compared() - {source.node for source in sources}
@@ -106,7 +111,7 @@ class _Describer:
         return value(node).requires_grad and node not in self.only_compared
 
     def operand(self, source: OperandSource) -> Operand:
-        spans = tuple(bool(steps) for steps in source.view.moves[:-2])
+        spans = tuple(bool(moves) for moves in source.view.moves[:-2])
         return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
 
     def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
@@ -121,6 +126,7 @@ class _Describer:
         return AuxTensor(dtype, dims, self.needs_grad(load.node)), self.use(load.node, dtype, load.view)
 
     def with_params(self, position: sympy.Expr) -> sympy.Expr:
+        """The position, with a run-time parameter for each part that does not move with the axes."""
         if position.is_Integer or position in self.builder.space.sizes:
             return position
         if position.is_Symbol or not position.free_symbols & self.builder.space.sizes.keys():
@@ -128,8 +134,9 @@ class _Describer:
         return position.func(*map(self.with_params, position.args))
 
     def expression(self, expr: Expr) -> Expr:
+        """The expression in its final form: slots and parameters numbered, and the operands' scales applied."""
         slots = {slot: number for number, slot in enumerate(self.builder.used_slots())}
-        scale = const(self.found.query.scale * self.found.key.scale)
+        scale = const(self.solution.query.scale * self.solution.key.scale)
 
         def finish(node: Expr) -> Expr:
             if node.op == "load":
@@ -149,16 +156,24 @@ class _Describer:
             return float(arg) if isinstance(arg, torch.SymFloat) else bool(arg)
         return self.refs[self.stand_ins.get(arg, arg)] if isinstance(arg, fx.Node) else arg
 
-    def step(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
+    def reference_node(self, node: fx.Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
         sizes, dtype = (
             (self.shape(shape(node)), self.inputs.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
         )
         keywords = tuple((key, self.argument(arg)) for key, arg in kwargs.items())
-        flags = (node in self.on_path, node in self.builder.rounded_if_masked, node.target is python_number)
-        return Node(target, self.argument(args), keywords, sizes, dtype, *flags)
+        return Node(
+            target,
+            self.argument(args),
+            keywords,
+            shape=sizes,
+            dtype=dtype,
+            on_path=node in self.on_path,
+            absorbs=node in self.builder.rounded_if_masked,
+            python_number=node.target is python_number,
+        )
 
     def literal(self, node: fx.Node) -> float | None:
-        """The value of a node that the program need not be given."""
+        """The value of a node that the reference graph need not be given."""
         if node in self.chain.others and node not in self.chain.weight_path:
             return 0.0
         if not is_tensor(node) or node in self.inputs:
@@ -166,7 +181,8 @@ class _Describer:
         known = value(node)
         return known.constant if known.number is None else float(known.number)
 
-    def add_steps(self, outputs: list[fx.Node]) -> None:
+    def add_nodes(self, outputs: list[fx.Node]) -> None:
+        """Copies all that `outputs` need, back to the op's inputs, into the reference graph."""
         needed, queue = set(outputs), list(outputs)
         for node in queue:
             if node in self.inputs or self.literal(node) is not None:
@@ -177,18 +193,18 @@ class _Describer:
             inputs = (self.stand_ins.get(each, each) for each in node.all_input_nodes)
             queue.extend(fresh := [each for each in inputs if each not in needed])
             needed.update(fresh)
-            if len(needed) > _MAX_STEPS:
-                raise Decline(f"its masks and biases take more than {_MAX_STEPS} operations", self.chain.softmax.probs)
+            if len(needed) > _MAX_NODES:
+                raise Decline(f"its masks and biases take more than {_MAX_NODES} operations", self.chain.softmax.probs)
         for node in in_order(needed):
             if node in self.inputs:
-                step = self.step(node, reference.site_input, (list(self.inputs).index(node),), {})
+                made = self.reference_node(node, reference.site_input, (list(self.inputs).index(node),), {})
             elif (fill := self.literal(node)) is not None:
                 where = {"dtype": value(node).dtype, "device": value(node).device}
-                step = self.step(node, aten.full.default, (value(node).shape, fill), where)
+                made = self.reference_node(node, aten.full.default, (value(node).shape, fill), where)
             else:
-                step = self.step(node, node.target, node.args, dict(node.kwargs))
-            self.refs[node] = Ref(len(self.steps))
-            self.steps.append(step)
+                made = self.reference_node(node, node.target, node.args, dict(node.kwargs))
+            self.refs[node] = Ref(len(self.nodes))
+            self.nodes.append(made)
 
     def library_call(self) -> tuple[Ref, Node] | None:
         """The SDPA call that eager makes for the site, if it can be made from the op's inputs."""
@@ -198,93 +214,101 @@ class _Describer:
                 inner_inputs = (each for each in self.inputs if origin(each) is origin(node) and each not in made.args)
                 if node in self.inputs or any(value(each).requires_grad for each in inner_inputs):
                     return None
-                return self.refs[node], self.step(node, made.target, made.args, made.kwargs)
+                return self.refs[node], self.reference_node(node, made.target, made.args, made.kwargs)
         return None
 
-    def describe(self) -> MatchedSite:
-        found, builder, chain, space = self.found, self.builder, self.chain, self.builder.space
-        sources = (found.query, found.key, found.value)
-        query, key, values = (self.use(source.node, source.dtype, source.view) for source in sources)
-        aux = [self.aux(load) for load in builder.used_loads()]
-        if (
-            len(self.stand_ins) < sum(bool(source.operand_slice) for source in sources)
-            or self.stand_ins.keys() & self.inputs
-        ):
-            raise Decline("a tensor that is split between softmaxes has two roles", chain.qk, "split it first")
-        score_mod, prob_mod, sink = (
-            expr and self.expression(expr) for expr in (builder.score_mod, builder.prob_mod, builder.sink)
-        )
-        assert score_mod is not None and prob_mod is not None
-        statistics, device = chain.softmax.statistics, value(chain.pv).device
-        backends, is_sdpa = (
-            chain.aten_graph.backends[origin(chain.softmax.probs)],
-            chain.softmax.spelling.kind == "sdpa",
-        )
+    def attention(self, aux: tuple[AuxTensor, ...]) -> Attention:
+        solution, builder, softmax = self.solution, self.builder, self.chain.softmax
+        score_mod, prob_mod = self.expression(builder.score_mod), self.expression(builder.prob_mod)
+        sink = builder.sink and self.expression(builder.sink)
+        backends, is_sdpa = self.chain.aten_graph.backends[origin(softmax.probs)], softmax.spelling.kind == "sdpa"
+        has_float32 = FLOAT in (solution.query.dtype, solution.value.dtype)
         # The switch is for matmuls. SDPA's kernels do not follow it.
-        tf32 = device.type == "cuda" and FLOAT in (found.query.dtype, found.value.dtype) and not is_sdpa
-        attention = Attention(
-            self.operand(found.query),
-            self.operand(found.key),
-            self.operand(found.value),
+        follows_tf32 = value(self.chain.pv).device.type == "cuda" and has_float32 and not is_sdpa
+        return Attention(
+            query=self.operand(solution.query),
+            key=self.operand(solution.key),
+            value=self.operand(solution.value),
             score_mod=score_mod,
             prob_mod=prob_mod,
             sink=sink,
-            aux=tuple(tensor for tensor, _ in aux),
+            aux=aux,
             params=len(self.params),
             dropout=builder.dropout.args[1] if builder.dropout else 0.0,  # type: ignore[arg-type]
-            zero_dead_rows=chain.softmax.zero_dead_rows,
-            returns_lse=bool(statistics),
-            tf32=tf32 and _allows_tf32(),
-            reads_masked=chain.softmax.spelling.reads_masked,
+            zero_dead_rows=softmax.zero_dead_rows,
+            returns_lse=bool(softmax.statistics),
+            tf32=follows_tf32 and _allows_tf32(),
+            reads_masked=softmax.spelling.reads_masked,
             backends=backends,
             exact=is_sdpa and backends == ("MATH",),
         )
-        outputs = [found.result.node, *statistics]
-        self.add_steps(outputs)
-        original = ReferenceGraph(
-            tuple(self.steps),
-            tuple(self.refs[node] for node in outputs),
-            self.refs[chain.softmax.logits],
-            self.refs[chain.pv],
-            chain.weights_first,
-            space.batch_axes,
-            space.row_axes,
-            None if attention.exact else chain.softmax.spelling.operand_dtype,
-            self.library_call(),
+
+    def reference_graph(self, exact: bool) -> ReferenceGraph:
+        chain, space = self.chain, self.builder.space
+        outputs = [self.solution.result.node, *chain.softmax.statistics]
+        self.add_nodes(outputs)
+        return ReferenceGraph(
+            nodes=tuple(self.nodes),
+            outputs=tuple(self.refs[node] for node in outputs),
+            logits=self.refs[chain.softmax.logits],
+            product=self.refs[chain.pv],
+            weights_first=chain.weights_first,
+            batch_axes=space.batch_axes,
+            row_axes=space.row_axes,
+            operand_dtype=None if exact else chain.softmax.spelling.operand_dtype,
+            library_call=self.library_call(),
         )
+
+    def input(self, node: fx.Node) -> Input:
+        order = self.orders.get(node, memory_order(node))
+        return Input(needs_grad=self.needs_grad(node), order=order, needs_order=node in self.orders)
+
+    def binding(self, operands: list[InputView], aux: tuple[InputView, ...]) -> Binding:
+        space, result, statistics = self.builder.space, self.solution.result, self.chain.softmax.statistics
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
-        binding = Binding(
-            tuple(
-                Input(self.needs_grad(n), self.orders.get(n, memory_order(n)), n in self.orders) for n in self.inputs
-            ),
-            self.shape(tuple(space.sizes[axis] for axis in space.outer)),
-            self.size(space.sizes[QUERY]),
-            self.size(space.keys),
-            query,
-            key,
-            values,
-            tuple(use for _, use in aux),
-            self.shape(tuple(self.params)),
-            self.shape(shape(found.result.node)),
-            memory_order(found.result.node),
-            self.view(found.result.view),
-            self.shape(shape(statistics[0])) if statistics else (),
+        query, key, values = operands
+        return Binding(
+            inputs=tuple(map(self.input, self.inputs)),
+            batch=self.shape(tuple(space.sizes[axis] for axis in space.outer)),
+            queries=self.size(space.sizes[QUERY]),
+            keys=self.size(space.keys),
+            query=query,
+            key=key,
+            value=values,
+            aux=aux,
+            params=self.shape(tuple(self.params)),
+            out_shape=self.shape(shape(result.node)),
+            out_order=memory_order(result.node),
+            out=self.view(result.view),
+            lse_shape=self.shape(shape(statistics[0])) if statistics else (),
         )
+
+    def describe(self) -> MatchedSite:
+        chain, result = self.chain, self.solution.result
+        sources = (self.solution.query, self.solution.key, self.solution.value)
+        operands = [self.use(source.node, source.dtype, source.view) for source in sources]
+        aux = [self.aux(load) for load in self.builder.used_loads()]
+        num_slices = sum(source.operand_slice is not None for source in sources)
+        if len(self.stand_ins) < num_slices or self.stand_ins.keys() & self.inputs:
+            raise Decline("a tensor that is split between softmaxes has two roles", chain.qk, "split it first")
+        # In this order: the first two add parameters, inputs and sizes, which the binding lists.
+        attention = self.attention(tuple(tensor for tensor, _ in aux))
+        reference_graph = self.reference_graph(attention.exact)
+        binding = self.binding(operands, tuple(view for _, view in aux))
         middle = {*chain.score_path, *chain.weight_path, *chain.softmax.inner, chain.pv}
-        inputs = tuple(self.inputs.items())
         return MatchedSite(
-            attention,
-            binding,
-            original,
-            inputs,
-            tuple(self.sizes),
-            found.result.node,
-            statistics,
-            builder.dropout,
-            info(chain.softmax.probs).late_division,
-            tuple(in_order(middle)),
-            frozenset({*middle, *found.result.passed, found.result.node}),
-            frozenset(builder.inliner.inlined.union(*(source.passed for source in sources))),
+            attention=attention,
+            binding=binding,
+            reference=reference_graph,
+            inputs=tuple(self.inputs.items()),
+            sizes=tuple(self.sizes),
+            result=result.node,
+            statistics=chain.softmax.statistics,
+            dropout=self.builder.dropout,
+            division=info(chain.softmax.probs).late_division,
+            chain=tuple(in_order(middle)),
+            replaced=frozenset({*middle, *result.passed, result.node}),
+            bypassed=frozenset(self.builder.inliner.inlined.union(*(source.passed for source in sources))),
         )
 
 
@@ -296,7 +320,9 @@ def _one_scale(node: Expr) -> Expr:
     """`q.k * a / b` as one product, which kernels fold into their exponential."""
     if node.op not in ("mul", "div"):
         return node
-    scaled, factor = node.args[::-1] if node.op == "mul" and node.args[1].varies else node.args
+    scaled, factor = node.args
+    if node.op == "mul" and factor.varies:
+        scaled, factor = factor, scaled
     if not constant_value(factor) or not 1e-30 < abs(constant_value(factor)) < 1e30:
         return node
     by = constant_value(factor) if node.op == "mul" else 1 / constant_value(factor)
@@ -305,5 +331,5 @@ def _one_scale(node: Expr) -> Expr:
     return call("mul", SCORE, const(by)) if scaled == SCORE else node
 
 
-def describe(found: Solution) -> MatchedSite:
-    return _Describer(found).describe()
+def describe(solution: Solution) -> MatchedSite:
+    return _Describer(solution).describe()

@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 
 def _elements(node: fx.Node) -> int:
-    """Those in memory, which for an expanded view are fewer than its shape says."""
+    """The number of elements in memory, which for an expanded view is less than its shape says."""
     known = value(node)
     return math.prod(typical(size) for size, step in zip(known.shape, known.stride, strict=True) if typical(step))
 
@@ -39,7 +39,7 @@ def _bytes(node: fx.Node) -> int:
 
 
 def _is_alias(node: fx.Node) -> bool:
-    """Inductor drops copies that change nothing, so they count as views."""
+    """Whether it is a view, or a copy that changes nothing, which Inductor drops."""
     is_copy = packet(node) in (aten.detach, aten._to_copy) and value(node).dtype == value(first(node)).dtype
     return is_copy or views.is_layout(node)
 
@@ -50,7 +50,7 @@ def _is_form(node: fx.Node) -> bool:
 
 
 def _path_from_input(aten_graph: AtenGraph, site_input: fx.Node) -> list[fx.Node]:
-    """From the input that the leaf stands for to the leaf. Empty if the graph computes a tensor of its own."""
+    """The nodes from a graph input to the site input that stands for it. Empty if the graph computes that."""
     path, may_compute = [site_input], info(site_input).is_smaller_form
     while True:
         node = path[0]
@@ -78,16 +78,14 @@ class _Inputs:
 
     @cached_property
     def small(self) -> set[int]:
-        """The leaves that are read for each query or for each key at most, such as lengths and padding."""
-        attention, aux = self.site.attention, self.site.binding.aux
-        nodes = (
-            node for each in (attention.score_mod, attention.prob_mod, attention.sink) if each for node in each.walk()
-        )
+        """The site inputs that are read for each query or for each key at most, such as lengths and padding."""
+        aux = self.site.binding.aux
+        nodes = (node for expr in self.site.attention.expressions for node in expr.walk())
         large = {aux[node.value].input for node in nodes if node.op == "load" and node.symbols >= {QUERY, KEY}}
         return {use.input for use in aux} - large - self.operands
 
     def mutated(self) -> Iterator[tuple[int, list[fx.Node]]]:
-        """The number of each leaf to copy, and its path from the input."""
+        """The number of each site input to copy, and its path from the graph input."""
         if not any(site_input.needs_grad for site_input in self.site.binding.inputs):
             return
         for number, (site_input, _) in enumerate(self.site.inputs):
@@ -96,6 +94,7 @@ class _Inputs:
                 yield number, path
 
     def _may_be_refilled(self, number: int, path: list[fx.Node]) -> bool:
+        """Whether the input is worth a copy in case it is changed between the graph's end and its backward."""
         source, site_input = path[0], path[-1]
         if value(site_input).requires_grad or (value(source).is_parameter and not value(source).requires_grad):
             return False
@@ -133,7 +132,10 @@ class _Inputs:
         return False
 
     def _library_makes_a_copy(self, mask: fx.Node) -> bool:
-        """SDPA's kernels save a float mask itself, unless they pad it. Its math backend saves the weights instead."""
+        """Whether eager's SDPA saves something else than this float mask.
+
+        Its kernels save the mask itself, unless they pad it. Its math backend saves the weights instead.
+        """
         if self.library is None or not call_name(origin(self.library)).endswith("scaled_dot_product_attention"):
             return False
         output, given = (origin(node).meta.get("example_value") for node in (self.library, mask))
@@ -142,7 +144,7 @@ class _Inputs:
         return all(storage_id(each) != storage_id(given) for each in saved_sdpa_masks(output))
 
     def smallest_form(self, site_input: fx.Node) -> fx.Node:
-        """Of the slices, casts and comparisons through which the site reads all that it reads of the leaf."""
+        """The smallest of the slices, casts and comparisons through which the site reads this input."""
         forms = [site_input]
         while len(users := self._users(forms[-1])) == 1 and users[0] not in self.chain and _is_form(users[0]):
             forms.append(users[0])
@@ -165,7 +167,7 @@ def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashab
 
 
 def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
-    """The names of the nodes that the site had better stop at, since they are less to copy than its leaves."""
+    """The names of the nodes that the site had better stop at, since they are less to copy than its inputs."""
     inputs = _Inputs(aten_graph, site)
     query = site.inputs[site.binding.query.input][0]
     for number, (*_, site_input) in inputs.mutated():
@@ -176,7 +178,7 @@ def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
 
 
 def stop_at_smaller_forms(aten_graph: AtenGraph, names: Collection[str]) -> None:
-    """Makes sites stop at these nodes. They are those of `smaller_forms`, in another shadow of the same graph."""
+    """Makes sites stop at the nodes that `smaller_forms` named in another trace of the same graph."""
     for node in aten_graph.module.graph.nodes:
         if node.name in names:
             info(node).must_materialize = info(node).is_smaller_form = True

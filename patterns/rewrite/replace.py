@@ -1,4 +1,4 @@
-"""Edits the Dynamo graph where the shadow shows a site. Everything else in it stays as Dynamo traced it."""
+"""Replaces matched sites in the Dynamo graph. Everything else in it stays as Dynamo traced it."""
 
 from __future__ import annotations
 
@@ -61,11 +61,14 @@ def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
 
 
 class Replacer:
-    """Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`."""
+    """Edits the Dynamo graph behind one ATen graph.
+
+    Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`.
+    """
 
     def __init__(self, aten_graph: AtenGraph) -> None:
         self.aten_graph, self.graph = aten_graph, aten_graph.source.graph
-        self._made: dict[Any, fx.Node] = {}  # by shadow node, symbol, or a tuple of those
+        self._made: dict[Any, fx.Node] = {}  # by ATen node, symbol, or a tuple of those
         self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
         self._needless: set[fx.Node] = set()
         self._writers = {write.origin for writes in aten_graph.writes.values() for write in writes}
@@ -75,7 +78,7 @@ class Replacer:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
-        """After an error, the graph is as it was."""
+        """A transaction: after an error, the graph is as it was."""
         made, self._added = len(self._made), []
         try:
             yield
@@ -96,7 +99,7 @@ class Replacer:
         return node
 
     def once(self, key: Any, make: Callable[[], fx.Node]) -> fx.Node:
-        """Sites are spliced in the order of their results, so later ones can use what an earlier one made."""
+        """The node made for this key, made now if need be. Sites are replaced in order, so it precedes its users."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -109,12 +112,12 @@ class Replacer:
         return [self._input(node, dtype, device) for node, dtype in site.inputs], [self._size(s) for s in site.sizes]
 
     def replace(self, sites: list[MatchedSite], outputs: list[fx.Node]) -> None:
-        """`outputs` stand for the result and the statistics that the sites share."""
+        """Puts `outputs` in place of the result and the statistics that the sites have in common."""
         given = dict(zip((sites[0].result, *sites[0].statistics), outputs, strict=True))
         calls = set(map(origin, given))
 
         def after(node: fx.Node) -> fx.Node:
-            """A library call may go on after the attention in it. The rest is then spelled out."""
+            """The Dynamo node for an ATen node. What a library call does after its attention is spelled out."""
             if node not in given:
                 inside = origin(node) in calls and node.target not in (opaque, python_number)
                 given[node] = self._repeat(node, after) if inside else self._tensor(node)
@@ -144,7 +147,7 @@ class Replacer:
         return self.call(sharding.wrapper(), shard, shape, stride)
 
     def _divide_by_one(self, division: fx.Node) -> None:
-        """The divisor keeps its type, which the result may take."""
+        """Sets the divisor to ones of its own type, which the result may take."""
         known = division.args[1].meta["example_value"]  # type: ignore[union-attr]
         one = self._insert(division, torch.ones, (1,) * known.dim(), dtype=known.dtype, device=known.device)
         division.update_arg(1, one)
@@ -158,6 +161,7 @@ class Replacer:
             dropout.replace_all_uses_with(dropout.all_input_nodes[0])
 
     def finish(self) -> None:
+        """Removes what the replaced sites have left unused."""
         for node in reversed(self.graph.nodes):
             if node in self._needless and not node.users:
                 self.graph.erase_node(node)
@@ -196,7 +200,7 @@ class Replacer:
         return self._repeat(node, self._tensor)
 
     def _as_it_was(self, node: fx.Node, held: fx.Node) -> fx.Node:
-        """A copy, if the tensor is written over later. It only names the old value, and Inductor removes it."""
+        """`held`, or a copy if it is written over later. That only names the old value, and Inductor removes it."""
         write = self.aten_graph.overwriter(node)
         if write is None:
             return held

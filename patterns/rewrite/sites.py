@@ -9,13 +9,7 @@ from torch import fx
 
 from inductor_ext.patterns.decline import Decline, failure
 from inductor_ext.patterns.match import matmuls
-from inductor_ext.patterns.match.candidates import (
-    Candidates,
-    Summand,
-    looks_like_attention,
-    require_one_rank,
-    summands,
-)
+from inductor_ext.patterns.match.candidates import Candidates, Summand, looks_like_attention, require_one_rank, summands
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.match.solve import solve
 from inductor_ext.patterns.rewrite.describe import MatchedSite, describe

@@ -32,7 +32,7 @@ class SplitAxis(Exception):
 
 @dataclass(frozen=True)
 class IterationSpace:
-    """The dimensions of `weights @ values`, each factored into axes. One of the rows' axes is the query."""
+    """A site's axes: the dimensions of `weights @ values`, each factored. One of the rows' axes is the query."""
 
     batch: tuple[sympy.Expr, ...]
     rows: tuple[sympy.Expr, ...]
@@ -51,7 +51,7 @@ class IterationSpace:
 
     @cached_property
     def outer(self) -> tuple[sympy.Symbol, ...]:
-        """The description's batch axes."""
+        """The batch axes of the site's `Attention`: all but the query and the key."""
         return tuple(axis for axis in self.batch_axes + self.row_axes if axis != QUERY)
 
     @cached_property
@@ -64,7 +64,7 @@ class IterationSpace:
 
     @cached_property
     def position(self) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr]:
-        """Batch, row and key."""
+        """The batch, row and key position in the weights."""
         return flatten(self.batch_axes, self.batch), flatten(self.row_axes, self.rows), KEY if self.keys != 1 else ZERO
 
     def split(self, axis: sympy.Symbol, inner: sympy.Expr) -> IterationSpace:
@@ -90,7 +90,7 @@ def flatten(positions: Index, sizes: Index) -> sympy.Expr:
 
 
 def _rejoin(total: sympy.Expr) -> sympy.Expr:
-    """`x // c * c + x % c` is `x`."""
+    """Simplifies `x // c * c + x % c` to `x`."""
     for remainder in total.atoms(Mod):
         whole, size = remainder.args
         quotient, factor = FloorDiv(whole, size), total.coeff(remainder)
@@ -122,7 +122,7 @@ def _terms_of_zero(expr: sympy.Expr) -> dict[sympy.Expr, sympy.Expr]:
 
 @functools.lru_cache(maxsize=4096)
 def same_size(a: sympy.Expr, b: sympy.Expr, zeros: frozenset[sympy.Expr]) -> bool:
-    """Also if their difference is a sum of multiples of `zeros`, which are zero in every call of the graph."""
+    """Whether two sizes are equal, or differ by multiples of `zeros`, which are zero in every call of the graph."""
     if a == b or not zeros or (a - b).is_number:
         return bool(a == b)
     rows = list(map(_terms_of_zero, (*zeros, a - b)))
@@ -132,6 +132,8 @@ def same_size(a: sympy.Expr, b: sympy.Expr, zeros: frozenset[sympy.Expr]) -> boo
 
 @dataclass(frozen=True)
 class Indexer:
+    """Arithmetic on positions that knows each axis's size. It raises `SplitAxis` where a view cuts an axis."""
+
     sizes: Sizes
     splittable: frozenset[sympy.Symbol]
     zeros: frozenset[sympy.Expr] = frozenset()
@@ -158,7 +160,7 @@ class Indexer:
         return sympy.Integer(2) if part == 1 else self.size.get(part)
 
     def largest(self, position: sympy.Expr) -> sympy.Expr | None:
-        """None if unknown, or if the position may be negative."""
+        """A position's largest value. None if that is unknown, or if the position may be negative."""
         total = ZERO
         for part, coefficient in self.terms(position).items():
             if (extent := self.extent(part)) is None or not coefficient.is_nonnegative:

@@ -1,4 +1,4 @@
-"""SDPA, flex, dropout and `nn.MultiheadAttention`, spelled out so that the same rules match them."""
+"""Decompositions of SDPA, flex, dropout and `nn.MultiheadAttention`, so that the same rules match them."""
 
 from __future__ import annotations
 
@@ -71,16 +71,18 @@ def _default_scale(query: Tensor) -> float:
 
 def _per_head(tensor: Tensor, heads: int) -> Tensor:
     """Grouped keys or values, repeated for each query head."""
-    *batch, groups, length, width = tensor.shape
+    *batch, groups, length, head_dim = tensor.shape
     if surely(groups == heads):
         return tensor
     # A symbolic ratio would hide that it divides the head count.
     repeats = fixed(heads, "number of heads") // fixed(groups, "number of heads")
-    return tensor.unsqueeze(-3).expand(*batch, groups, repeats, length, width).reshape(*batch, heads, length, width)
+    return (
+        tensor.unsqueeze(-3).expand(*batch, groups, repeats, length, head_dim).reshape(*batch, heads, length, head_dim)
+    )
 
 
 def _batched_product(left: Tensor, right: Tensor) -> Tensor:
-    """Always a `bmm`: `matmul` may fold the batch into the rows, which would mix queries with heads."""
+    """A matmul that is always a `bmm`: `matmul` may fold the batch into the rows, and so mix queries with heads."""
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (t.expand(*batch, *t.shape[-2:]).reshape(math.prod(batch), *t.shape[-2:]) for t in (left, right))
     return torch.bmm(left, right).view(*batch, left.shape[-2], right.shape[-1])
@@ -163,16 +165,16 @@ def _block_states(recorder: Recorder, block_mask: Any, keys: int) -> Tensor:
     return known[source]
 
 
-def _over_positions(function: Callable[..., Tensor], leading: tuple[int, ...], captured: int) -> Callable[..., Tensor]:
+def _over_positions(function: Callable[..., Tensor], leading: tuple[int, ...], num_aux: int) -> Callable[..., Tensor]:
     """A function of one (batch, head, query, key), applied to all of them, as in eager."""
     for axis in (3, 2, 1, 0):
         mapped = tuple(0 if position == axis else None for position in range(4))
-        function = torch.vmap(function, in_dims=(*leading, *mapped, *[None] * captured))
+        function = torch.vmap(function, in_dims=(*leading, *mapped, *[None] * num_aux))
     return function
 
 
 class _Lookups(TransformGetItemToIndex):
-    """Takes integer indices first, since `vmap` fails on one that follows a tensor, as in `table[i, 0]`."""
+    """Indexing under `vmap`. It takes integers first, since `vmap` fails on one after a tensor: `table[i, 0]`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ and isinstance(args[1], tuple):
@@ -202,7 +204,7 @@ def _listed_keys(key: Tensor, query: Tensor, states: Tensor, size: int) -> Tenso
 
 
 def _statistics_unit(kernel_options: dict[str, Any]) -> float:
-    """The flex operator's statistics are in base 2. For the FLASH backend, newer torch expects natural units."""
+    """The unit of the flex operator's statistics: base 2, or natural for the FLASH backend of newer torch."""
     inner = (each for each in flex_attention.__code__.co_consts if isinstance(each, types.CodeType))
     tells_apart = any("stats_are_log2" in code.co_varnames for code in inner)
     return 1.0 if tells_apart and kernel_options.get("BACKEND") == "FLASH" else math.log(2)
@@ -224,7 +226,7 @@ def flex(
     with _autocast_once(query, key, value) as (query, key, value):
         # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
         states = None if surely(block_mask[-2] >= 2**30) else _block_states(recorder, block_mask, key.shape[2])
-        # The backward has no repair for a tile that reaches into a block that is left out.
+        # The backward has no fix-up for a tile that reaches into a block that is left out.
         if states is not None and example.requires_grad and not surely(block_mask[-2] % BLOCK == 0):
             key, value = (_listed_keys(each, query, states, block_mask[-2]) for each in (key, value))
         key, value = _per_head(key, query.shape[1]), _per_head(value, query.shape[1])
@@ -281,7 +283,7 @@ def _self_attention(x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tens
 
 
 def native_multi_head_attention(
-    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any
+    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, embed_dim: int, heads: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     *weights, mask, need_weights, average, kind = rest
     if not (query is key is value):
@@ -290,16 +292,16 @@ def native_multi_head_attention(
     return out, (probs.mean(1) if average else probs) if need_weights else query.new_empty(0)
 
 
-def native_encoder_layer(recorder: Recorder, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+def native_encoder_layer(recorder: Recorder, x: Tensor, embed_dim: int, heads: int, *rest: Any) -> Tensor:
     """The inference kernel of `nn.TransformerEncoderLayer`."""
-    gelu, norm_first, eps = rest[4:7]
-    first_norm, second_norm, up, down, (mask, kind) = (rest[at : at + 2] for at in range(7, 17, 2))
+    projections, (gelu, norm_first, eps), (mask, kind) = rest[:4], rest[4:7], rest[15:17]
+    first_norm, second_norm, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]  # each a weight and a bias
 
     def residual(x: Tensor, norm: Any, block: Callable[[Tensor], Tensor]) -> Tensor:
-        normalise = functools.partial(F.layer_norm, normalized_shape=[width], weight=norm[0], bias=norm[1], eps=eps)
+        normalise = functools.partial(F.layer_norm, normalized_shape=[embed_dim], weight=norm[0], bias=norm[1], eps=eps)
         return x + block(normalise(x)) if norm_first else normalise(x + block(x))
 
-    x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, rest[:4], mask, kind)[0])
+    x = residual(x.contiguous(), first_norm, lambda x: _self_attention(x, heads, projections, mask, kind)[0])
     # On a card, eager leaves the activation to cuBLAS, whose GELU is the approximate one.
     activate = functools.partial(F.gelu, approximate="tanh" if x.is_cuda else "none") if gelu else F.relu
     return residual(x, second_norm, lambda x: F.linear(activate(F.linear(x, *up)), *down))

@@ -1,4 +1,4 @@
-"""DTensors. The shadow holds what one rank does with its own shards, so the usual rules match it.
+"""DTensor support. The ATen graph holds what one rank does with its own shards, so the usual rules match it.
 
 A site is fused if no rank needs another's data between its tensors and its result. Every rank must come to the same
 answer, since the backward's collectives depend on it.
@@ -24,7 +24,7 @@ CONVERSIONS = ("from_local", "to_local", "redistribute", "full_tensor")
 
 
 def _api() -> Any:
-    """Slow to import, and loaded already wherever there is a DTensor."""
+    """The DTensor module, or None if it is not loaded. It is slow to import, and loaded wherever a DTensor is."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -50,7 +50,7 @@ def placements(tensor: Any) -> tuple[Any, ...]:
 
 
 def has_state(tensor: Any) -> bool:
-    """The partial result of a sharded embedding keeps a mask in its placement, which a second run would upset."""
+    """Whether a placement keeps state that a second run would upset, as that of a sharded embedding does."""
     return any(each.is_partial() and type(each) is not _api().Partial for each in placements(tensor))
 
 
@@ -78,7 +78,7 @@ def exchanges(call: str, node: fx.Node | None = None) -> Decline:
 
 
 def _require_even(shape: Any, mesh: Any, placed: Iterable[Any]) -> None:
-    """Ranks with shards of different sizes might not all fuse."""
+    """Declines shards of different sizes, with which ranks might not all fuse."""
     cuts = [(each, size) for each, size in zip(placed, mesh.shape, strict=True) if not each.is_replicate()]
     for dim, length in enumerate(shape):
         parts = math.prod(size * getattr(each, "split_factor", 1) for each, size in cuts if each.dim == dim)
@@ -140,7 +140,7 @@ class Sharding:
 
 
 def sharding_of(call: fx.Node) -> Sharding | None:
-    """None if the call's result is no DTensor."""
+    """The sharding of the call's result, or None if that is no DTensor."""
     example = call.meta.get("example_value")
     return Sharding(example.device_mesh, placements(example)) if is_dtensor(example) else None  # type: ignore[union-attr]
 

@@ -1,6 +1,6 @@
-"""The shadow graph: a Dynamo graph's work as pure ATen operations, for analysis only.
+"""The ATen graph: a Dynamo graph's work as pure ATen operations, for analysis only.
 
-It is recorded below autograd and autocast, so every spelling of a product is a `bmm` between views and
+It is recorded below autograd and autocast, so every spelling of a matmul is a `bmm` between views and
 every cast is explicit. In-place operations become new values.
 """
 
@@ -154,7 +154,7 @@ def origin(node: fx.Node) -> fx.Node:
 
 
 def time(node: fx.Node) -> float:
-    """Orders the nodes as they ran."""
+    """The node's place in the order in which the operations ran."""
     return info(node).time
 
 

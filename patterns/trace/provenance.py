@@ -33,7 +33,7 @@ class Location:
 
 
 def locate(node: fx.Node) -> Location:
-    """The innermost frame outside torch, or else the line that calls the compiled code."""
+    """The user's line behind a node: the innermost frame outside torch, or else the caller of the compiled code."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or [_caller()])[-1]
     modules = list((node.meta.get("nn_module_stack") or {}).values())
@@ -69,7 +69,7 @@ def call_kind(node: fx.Node) -> str:
 
 
 def is_buffer(node: fx.Node) -> bool:
-    """Dynamo marks the inputs that are a module's own tensors."""
+    """Whether Dynamo marks the input as one of a module's own tensors."""
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
@@ -78,7 +78,7 @@ def is_softmax(node: fx.Node) -> bool:
 
 
 def names_attention(node: fx.Node) -> bool:
-    """For calls that cannot be analysed, a guess by name: a library call, or a softmax soon after a product."""
+    """Whether a call that cannot be analysed looks like attention: a library call, or a softmax after a matmul."""
     if not is_softmax(node):
         return call_name(node) in _CALLS
     near = [node]
@@ -111,6 +111,6 @@ def checkpointed_bodies(graph: fx.GraphModule) -> set[fx.GraphModule]:
 
 
 def may_hold_attention(graph: fx.GraphModule) -> bool:
-    """A quick test, so that other graphs cost nothing."""
+    """Whether the graph has any call that could be part of a softmax. Other graphs are not traced."""
     names = {call_name(node) for body in bodies(graph) for node in body.graph.nodes}
     return any(name in _CALLS or "softmax" in name or name in ("softmin", "exp", "exp_") for name in names)

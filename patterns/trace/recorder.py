@@ -1,4 +1,4 @@
-"""Records the ATen operations run on fake tensors into a shadow graph."""
+"""Records the ATen operations that run on fake tensors into an `AtenGraph`."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ def _pure_twin(op: Any) -> Any:
 
 
 class Recorder(TorchDispatchMode):
-    """Its tensors never require gradients: which values would is worked out here."""
+    """The dispatch mode that adds a node for each operation.
+
+    Its tensors never require gradients: which values would is worked out here.
+    """
 
     def __init__(self, aten_graph: AtenGraph) -> None:
         super().__init__()
@@ -194,9 +197,10 @@ class Recorder(TorchDispatchMode):
         return self.bind(result, op, args, kwargs)
 
     def _record_parts(self, op: Any, args: Any, kwargs: Any, parts: list[Tensor]) -> None:
-        """As one slice each, so that the rules for slices apply."""
+        """Records a `split` or `unbind` as one slice for each part, so that the rules for slices apply."""
         unbinds, start = op.overloadpacket is aten.unbind, 0
-        dim = (*args[1 if unbinds else 2 :], kwargs.get("dim", 0))[0]
+        position = 1 if unbinds else 2
+        dim = args[position] if position < len(args) else kwargs.get("dim", 0)
         for number, part in enumerate(parts):
             if unbinds:
                 self.bind(part, aten.select.int, (args[0], dim, number))
@@ -230,7 +234,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _as_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
-    """`target[:, mask] = number`."""
+    """`target[:, mask] = number` as a `masked_fill_`."""
     *skipped, mask = indices
     only_mask = all(each is None for each in skipped) and mask is not None and mask.dtype == torch.bool
     if not only_mask or mask.device != target.device or values.dim() or accumulate:
@@ -240,7 +244,7 @@ def _as_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumula
 
 
 def _as_join(source: Tensor, pad: list[Any], value: Any = 0) -> Any:
-    """Padding by one column, as for a sink."""
+    """Padding by one column, as for a sink, as a `cat`."""
     if not all(isinstance(each, int) for each in pad) or list(pad) not in ([0, 1], [1, 0]):
         return None
     column = aten.full.default([*source.shape[:-1], 1], value, dtype=source.dtype, device=source.device)

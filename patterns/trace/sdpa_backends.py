@@ -20,7 +20,7 @@ def allowed() -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
-    """A graph that ends at a graph break can leave the setting changed."""
+    """Restores the allowed backends on exit: a graph that ends at a graph break can leave them changed."""
     backends, order = attention._cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Runs a Dynamo graph on fresh fake tensors to make its shadow. The graph itself is not touched."""
+"""Runs a Dynamo graph on fresh fake tensors to record its ATen graph. The graph itself is not touched."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _AUTOGRAD_CALLS = {"requires_grad_", "detach_", "register_hook", "retain_grad", 
 _READ_ONLY = {"tag_activation_checkpoint", "flex_attention", "cond", "item", "tolist"}
 # Their bodies are traced for the first turn, in which the state may not need a gradient yet.
 _LOOPS = {"scan", "while_loop", "associative_scan"}
-_ENTERS, _LEAVES = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
+_ENTERS, _EXITS = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
 _PLAIN_MODULES = ("torch", "_operator", "operator", "builtins", "einops")
 
 
@@ -74,6 +74,8 @@ def _is_transparent(node: fx.Node) -> bool:
 
 
 class Tracer:
+    """Runs one Dynamo graph node by node. `visit` traces the bodies that it calls."""
+
     def __init__(
         self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], AtenGraph], in_loop: bool
     ) -> None:
@@ -104,6 +106,7 @@ class Tracer:
         return self.aten_graph
 
     def _hold(self, node: fx.Node, tensor: Tensor) -> None:
+        """Notes which ATen node a Dynamo node holds, and what Dynamo knows of it."""
         held = self.aten_graph.held[node] = self.recorder.read(tensor)
         known, example = value(held), node.meta.get("example_value")
         known.visible = known.visible or node
@@ -139,7 +142,10 @@ class Tracer:
             return example
         foreign = next((each for each in inputs if isinstance(each, _Foreign)), None)
         results = _tensors(tree_leaves(example))
-        self.transforms += name.endswith(_ENTERS) - name.endswith(_LEAVES)
+        if name.endswith(_ENTERS):
+            self.transforms += 1
+        elif name.endswith(_EXITS):
+            self.transforms -= 1
         writes = _may_write(node)
         if self.transforms:
             self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
@@ -241,7 +247,7 @@ def _may_write(node: fx.Node) -> bool:
 
 
 def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
-    """The shadows of a graph and of the bodies that it calls, such as checkpointed regions."""
+    """The ATen graphs of a Dynamo graph and of the bodies that it calls, such as checkpointed regions."""
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
     aten_graphs: dict[fx.GraphModule, AtenGraph] = {}

@@ -108,7 +108,7 @@ def test_dynamo_spells_changes_of_state_as_the_tracer_expects():
 
 def test_dynamo_brackets_a_transform():
     names = call_names(in_backend(lambda x: torch.vmap(torch.sin)(x), torch.ones(2, 2)))
-    assert [sum(name.endswith(ends) for name in names) for ends in (tracer._ENTERS, tracer._LEAVES)] == [1, 1]
+    assert [sum(name.endswith(ends) for name in names) for ends in (tracer._ENTERS, tracer._EXITS)] == [1, 1]
 
 
 def test_dynamo_marks_buffers_examples_and_checkpoints():

@@ -64,7 +64,7 @@ def add(a: Expr, b: Expr) -> Expr:
 
 
 def sub(a: Expr, b: Expr) -> Expr:
-    """Subtracting a mask that is spelled with constants becomes adding one."""
+    """A difference. Subtracting a mask that is spelled with constants becomes adding one."""
     if b.op == "mul" and (factor := number(b.args[1])) is not None:
         return add(a, mul(b.args[0], const(-factor)))
     if b.op == "round_to" and (product := b.args[0]).op == "mul" and (factor := number(product.args[1])) is not None:

@@ -10,7 +10,7 @@ import torch
 
 @cache
 def gradient_at_tie(op: str, constant_bound: bool) -> float:
-    """What a clamp, `fmax` or `fmin` passes to a first operand that equals the second."""
+    """The fraction of the gradient that a clamp, `fmax` or `fmin` gives a first operand equal to the second."""
 
     def ask() -> float:
         x = torch.ones((), device="cpu", requires_grad=True)
