@@ -38,7 +38,7 @@ def _gpt2(layers: int) -> tuple[torch.nn.Module, dict[str, Any]]:
 
 
 def matching_cost(layers: int, clock: Callable[[], float] = cpu_seconds) -> float:
-    """Of tracing the graph, finding the sites and splicing them in."""
+    """Of tracing the graph, finding the sites and replacing them."""
     from inductor_ext.entry import register
     from inductor_ext.integration.fuse_attention import Rewrite
 

@@ -45,7 +45,7 @@ class Node:
     dtype: torch.dtype
     # Between the operands and the output, where rounding is error. Elsewhere (masks, biases) it is meaning.
     on_path: bool = False
-    absorbs: bool = False  # see `round_if_masked` in `ir.expr`
+    rounds_if_masked: bool = False  # see `round_if_masked` in `ir.expr`
     python_number: bool = False  # a 0-d tensor that stands for a Python float
 
 

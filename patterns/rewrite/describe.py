@@ -168,7 +168,7 @@ class _Describer:
             shape=sizes,
             dtype=dtype,
             on_path=node in self.on_path,
-            absorbs=node in self.builder.rounded_if_masked,
+            rounds_if_masked=node in self.builder.rounded_if_masked,
             python_number=node.target is python_number,
         )
 

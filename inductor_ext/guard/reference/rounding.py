@@ -29,7 +29,7 @@ def with_value(smooth: Tensor, value: Tensor) -> Tensor:
     return result
 
 
-def absorbed(scores: Tensor, dtype: torch.dtype) -> Tensor:
+def round_if_masked(scores: Tensor, dtype: torch.dtype) -> Tensor:
     """A row wholly at a large mask is uniform in eager. That is its meaning, not an error of eager's."""
     limit, plain = _MASKED_BELOW_FLOAT32 if dtype == torch.float32 else MASKED_BELOW, scores.detach()
     return with_value(scores, torch.where(plain <= limit, plain.to(dtype).to(plain.dtype), plain))

@@ -18,7 +18,7 @@ from torch import Tensor
 from inductor_ext.guard.reference import indexing
 from inductor_ext.guard.reference.eager import Original, fill, references, run_node
 from inductor_ext.guard.reference.indexing import Position, along, constant_along
-from inductor_ext.guard.reference.rounding import absorbed, rounded_product, with_value
+from inductor_ext.guard.reference.rounding import round_if_masked, rounded_product, with_value
 from inductor_ext.ir import reference
 from inductor_ext.ir.reference import Node, Ref
 from inductor_ext.ir.shapes import resolve
@@ -194,7 +194,7 @@ class Reference:
             return run_node(self.nodes, node, self.sizes, lambda ref: self._typed(node, ref, operand(ref), fp64))
 
         if self.exact and node.on_path:
-            return absorbed(run(True), node.dtype) if node.absorbs else run(True)
+            return round_if_masked(run(True), node.dtype) if node.rounds_if_masked else run(True)
         result = run(False)
         return with_value(run(True), result) if self.exact and getattr(result, "requires_grad", False) else result
 
@@ -248,7 +248,7 @@ class Reference:
             return rounded_product(a, b, operand_dtype)
         addend, options = self._operand(node.args[0], position).to(a.dtype), self._arguments(node)[1]
         result = torch.baddbmm(addend, a, b, **options)
-        return absorbed(result, node.dtype) if self.exact and node.absorbs else result
+        return round_if_masked(result, node.dtype) if self.exact and node.rounds_if_masked else result
 
     def _along_keys(self, ref: Ref, node: Node, position: Position) -> Tensor:
         """A softmax or a reduction. Its dimension is taken whole, as the sample's columns."""
