@@ -3,6 +3,9 @@ PYTHON ?= python3
 JOBS ?= 2
 VENV ?= .venv
 NEWEST ?= .venv-newest
+# Scalar C++ around the kernels: it builds faster, and no new process has to probe the CPU's vector units.
+TORCHINDUCTOR_VEC_ISA_OK ?= 0
+TEST_ENV = OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=$(TORCHINDUCTOR_VEC_ISA_OK)
 PYTEST = -m pytest -n $(JOBS) --dist worksteal --timeout 900 --durations 15
 
 .PHONY: demo test test-slow test-newest lint fuzz benchmark clean
@@ -11,13 +14,13 @@ demo: $(VENV)/.ready
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.ready
-	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.ready
-	OMP_NUM_THREADS=1 $(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 test-newest: $(NEWEST)/.ready
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) -m core $(ARGS)
+	$(TEST_ENV) $(NEWEST)/bin/python $(PYTEST) -m core $(ARGS)
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check

@@ -51,6 +51,7 @@ def assert_round_trip(specs):
         assert again is not spec and again == spec and again.json == spec.json and repr(again) == repr(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"softmax_over_queries", "weights_used_twice"}))
 def test_round_trip_of_a_trap(name, monkeypatch):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
@@ -58,6 +59,7 @@ def test_round_trip_of_a_trap(name, monkeypatch):
     assert_round_trip(specs_of(fn, *args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "attention", "dynamic"), [("llama", "sdpa", True), ("t5", "eager", False), ("swin", "eager", False)]
 )
@@ -133,6 +135,7 @@ print(inductor_ext.report().to_json())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_graph_runs_in_a_process_that_never_matched_it(tmp_path):
     def masked(q, k, v, keep):

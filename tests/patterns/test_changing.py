@@ -48,6 +48,7 @@ def gradients(fn, between=None):
     return out, state, torch.autograd.grad(out.square().sum(), [*args, state["bank"]], materialize_grads=True)
 
 
+@pytest.mark.slow
 @cases(growing_lengths, dense_bias, bank_of_keys)
 def test_an_input_that_the_graph_overwrites_later(fn):
     torch.testing.assert_close(gradients(compiled(fn, guard="off")), gradients(fn), atol=1e-4, rtol=1e-4)
@@ -122,6 +123,7 @@ def test_a_buffer_that_is_refilled_before_the_backward(quick, name):
     assert sum(compare_after_a_refill(*case)) == size
 
 
+@pytest.mark.slow
 def test_an_expanded_input_is_copied_at_its_stored_size():
     assert compare_after_a_refill(sdpa, (T, T), torch.bool, lambda buffer: buffer.expand(1, H, T, T)) == [T * T]
 

@@ -63,6 +63,7 @@ def test_multihead_attention_whose_weights_are_unused(need_weights):
     torch.testing.assert_close((got, grads[0]), (want, grads[1]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["", "padding", "padding causal"])
 @pytest.mark.parametrize("layer", ["attention", "post_norm", "pre_norm"])
 def test_the_inference_paths_of_torchs_own_layers(layer, masks):
@@ -117,6 +118,7 @@ def masked(keep):
     return fn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 def test_flex_masks(name):
     blocks = flex.create_block_mask(MASKS[name], None, 2, N, N, DEVICE)
@@ -127,6 +129,7 @@ def test_flex_masks(name):
     assert site.kind == "flex" and site.tiles["empty"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [16, (32, 48), 256])
 def test_flex_with_any_block_size_and_head_ratio(size):
     blocks = flex.create_block_mask(MASKS["sliding"], None, None, 70, 90, DEVICE, BLOCK_SIZE=size)
@@ -173,6 +176,7 @@ def test_flex_lookups_with_a_constant_index():
     check_against_math(fn, *qkv(B, H, T, D), rand(T, 3), reference=reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [lambda s, gap: s / (gap + 1), lambda s, gap: s * torch.exp(-9.0 * gap)], ids=["quotient", "decay"]
 )
@@ -216,6 +220,7 @@ def test_flex_statistics():
     check_against_math(fn, *qkv(B, H, T, D), reference=reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "keys"), [(T, T), (130, 77)])
 def test_a_block_mask_of_one_column_through_inductor(queries, keys):
     blocks = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, queries, keys, DEVICE)

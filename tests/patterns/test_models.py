@@ -10,6 +10,8 @@ from torch import nn
 
 from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, rand, sites, without_codegen
 
+pytestmark = pytest.mark.slow
+
 
 class SingleHeadBlock(nn.Module):
     def __init__(self, width=256):
@@ -136,7 +138,6 @@ def pretrained(name, kind):
     return model, tokenizer(TEXTS, padding=True, return_tensors="pt")
 
 
-@pytest.mark.slow
 @downloads
 def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
     model, batch = pretrained("openai-community/gpt2", "AutoModelForCausalLM")
@@ -147,7 +148,6 @@ def test_pretrained_gpt2_gives_eagers_logits_on_a_left_padded_batch():
     assert_fused(12)
 
 
-@pytest.mark.slow
 @downloads
 @pytest.mark.skipif(not FULL_ZOO, reason="minutes in the interpreter; ZOO=all runs it")
 @pytest.mark.parametrize(

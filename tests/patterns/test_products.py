@@ -130,6 +130,7 @@ def test_multi_query(fn):
     check(fn, rand(B, H, T, D), rand(B, T, D), rand(B, T, D))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("product", "shape"),
     [("id,bhjd", (T, D)), ("hid,bhjd", (H, T, D)), ("bid,bhjd", (B, T, D)), ("bhid,bhjd", (1, H, T, D))],
@@ -156,6 +157,7 @@ def test_a_mask_for_each_window_with_a_dynamic_batch(images):
     assert_fused(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("shape", [(B, H, 1, D), (B, H, T, 1)])
 def test_an_operand_expanded_over_its_length_or_width(which, shape):
@@ -165,6 +167,7 @@ def test_an_operand_expanded_over_its_length_or_width(which, shape):
     check(fn, *(rand(*shape) if n == which else rand(B, H, T, D) for n in range(3)), rand(T, T), guard="off")
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_head_size_that_is_computed_from_dynamic_sizes():
     def fn(x):
@@ -173,6 +176,7 @@ def test_a_head_size_that_is_computed_from_dynamic_sizes():
     check(fn, rand(B, T, 3 * H * D), dynamic=True)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_as_many_heads_as_sequences_with_dynamic_sizes():
     check(biased, *qkv(3, 3, T, D), rand(3, 1, 1, T), dynamic=True)

@@ -43,6 +43,7 @@ def shifted_twice(s):
     return powers() / total[..., None]
 
 
+@pytest.mark.slow
 @cases(
     written_out,
     by_reciprocal,
@@ -109,6 +110,7 @@ def test_learned_bounds_that_tie_meet_or_cross(fn):
     check(lambda q, k, v, *bounds: fn(scores(q, k), *bounds).softmax(-1) @ v, q, k, v, low, high)
 
 
+@pytest.mark.slow
 @cases(
     divided_first=lambda q, k, v: scores(q, k).exp() / scores(q, k).exp().sum(-1, keepdim=True) @ v,
     divided_last=lambda q, k, v: scores(q, k).exp() @ v / scores(q, k).exp().sum(-1, keepdim=True),
@@ -131,6 +133,7 @@ def test_a_detached_row_sum_where_no_gradient_flows():
     check(fn, *qkv(B, H, T, D, grad=False))
 
 
+@pytest.mark.slow
 @cases(
     where=lambda q, k, v, keep: torch.where(keep, scores(q, k), -1e30).softmax(-1) @ v,
     sdpa=lambda q, k, v, keep: F.scaled_dot_product_attention(q, k, v, keep),
@@ -150,6 +153,7 @@ def test_a_mask_cut_from_the_end_serves_any_two_lengths(fn):
     assert_fused(2)  # the static graph and one dynamic one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(), (T,), (T, T), (H, 1, 1), (H, T, 1), (H, T, T), (B, 1, 1, T), (B, H, 1, T), (B, 1, T, T), (B, H, T, T)]
 )
@@ -215,6 +219,7 @@ def test_sinks(front):
     assert "sink" in check(fn, *qkv(B, H, T, D), rand(H)).formula
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_scores_scaled_down_around_the_row_maximum(dtype):
     def fn(q, k, v, hidden):
@@ -247,6 +252,7 @@ def test_a_16_bit_bias_rounds_its_positions_as_eager_does():
     check(fn, *qkv(B, H, T, D), rand(H, 1, 1, std=0.1, grad=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [None, (B, T, T), (B, 1, T, T)])
 def test_a_top_k_mask_stays_per_key(shape):
     def fn(q, k, v, bias, *visible):
@@ -281,6 +287,7 @@ def test_a_relative_term_from_a_second_product_is_read_as_a_bias():
     check(fn, *qkv(B, H, T, D), rand(H, T, D))
 
 
+@pytest.mark.slow
 def test_an_input_that_is_expanded_is_read_once():
     def fn(q, k, v, keep):
         return (q @ k.mT).masked_fill(~keep, -torch.inf).softmax(-1) @ v

@@ -28,6 +28,7 @@ def padding(dtype, *lengths):
     return (grid(LENGTH)[1] < torch.tensor(lengths, device=DEVICE)[:, None]).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [FLOAT, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", PADDINGS)
 def test_padding(name, dtype):

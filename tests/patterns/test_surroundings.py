@@ -281,6 +281,7 @@ def test_forward_mode_derivatives():
     check_declined(fn, *qkv(B, H, T, D, grad=False), reason="torch.func")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

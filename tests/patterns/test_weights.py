@@ -35,6 +35,7 @@ def test_differential_attention():
     check(fn, *qkv(B, H, T, D), rand(mean=0.5, std=0), count=2)
 
 
+@pytest.mark.slow
 @cases(
     indexed=lambda p: ((pairs := p.view(B, 2, 2, T, T))[:, :, 0], pairs[:, :, 1]),
     unbound=lambda p: p.view(B, 2, 2, T, T).unbind(2),
@@ -50,6 +51,7 @@ def test_differential_attention_from_one_softmax(fn):
     check(differential, rand(B, H, T, D), rand(B, 2, T, D), rand(B, 2, T, D), rand(mean=0.5, std=0), count=2)
 
 
+@pytest.mark.slow
 def test_rearranged_sites_with_dynamic_sizes():
     def fn(q, k, v):
         first, second = scores(q, k).softmax(-1).unflatten(1, (2, 2)).unbind(2)
