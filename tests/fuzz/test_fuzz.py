@@ -42,6 +42,7 @@ def problems(outcome):
     return " ".join(failure.problem for failure in outcome.failures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SLICE)
 def test_slice(seed):
     outcome = run_site(seed, small(SLICE[seed]))

@@ -46,6 +46,7 @@ def assert_rejected(fn, args, tensor):
     return next(str(each.message) for each in caught if each.category is FusionRejectedWarning)
 
 
+@pytest.mark.slow
 def test_bfloat16_accumulation(plant):
     plant(r"(?m)^( *)(alpha = tl.exp2\(m - m_new\))$", r"\1\2\n\1acc = acc.to(tl.bfloat16).to(tl.float32)")
     # Rounding adds up over a long, growing sum. On a card: enough queries that the keys are not split, and a head
@@ -201,6 +202,7 @@ def two_layers_with_one_mask(q, k, v, keep):
     return q
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "status"),
     [

@@ -13,6 +13,7 @@ from tests.public.helpers import python
 pytestmark = pytest.mark.core
 
 
+@pytest.mark.slow
 def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     done = python("-m", "tests.hopper.offline", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]

@@ -28,6 +28,7 @@ def python(*arguments, prefix=()):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 86, pytest.param(90, marks=pytest.mark.core), 100])
 def test_kernels_compile_and_fit(capability):
     kernels = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
@@ -44,10 +45,12 @@ def test_many_shapes_need_few_builds_in_training(monkeypatch):
     assert 5 <= len(builds) <= 24
 
 
+@pytest.mark.slow
 def test_unequal_narrow_heads_get_whole_descriptors():
     assert python("-m", "tests.lowerings.machine_code", "equal").strip() == "built"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the fault is that of this Triton's ptxas")
 def test_a_kernel_with_a_lost_descriptor_is_refused():
     assert "ptxas lost a tensor-core descriptor" in python("-m", "tests.lowerings.machine_code", "unequal")

@@ -142,6 +142,7 @@ for _ in range(300):
 """
 
 
+@pytest.mark.slow
 def test_processes_share_the_folder():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     ranks = [subprocess.Popen([sys.executable, "-c", RANK, n], **pipes) for n in "12"]
@@ -152,6 +153,7 @@ def test_processes_share_the_folder():
     assert len(list(cache.folder().iterdir())) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_writer_killed_in_mid_write_leaves_the_old_record():
     cache.write("key", {"old": 1.0})

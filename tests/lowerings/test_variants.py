@@ -21,6 +21,7 @@ def test_half_precision(device, name, dtype):
     check(VARIANTS[name](Site.random(device, batch=(1, 2), queries=40, width=24, dtype=dtype)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKED)
 def test_tiles_smaller_than_blocks(device, name, monkeypatch):
     use_tiles(monkeypatch, 128 if name == "causal" else 64, 64)
