@@ -1,20 +1,33 @@
-"""Site description -> kernels: templates, block maps and tuning. Triton is imported when a kernel is built."""
+"""From a site's description and a call's shapes to a plan of launches. Triton is imported when a kernel is built."""
 
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.analysis.saved_tensors import saved_shapes
+from inductor_ext.lowerings.analysis.saved_tensors import SAVED, saved_shapes
+from inductor_ext.lowerings.analysis.score import mask_of
 from inductor_ext.lowerings.analysis.support import unsupported
-from inductor_ext.lowerings.block_mask.builder import block_map_size, build_block_map, mask_of
-from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
+from inductor_ext.lowerings.block_mask.builder import bind_block_mask
+from inductor_ext.lowerings.block_mask.layout import block_mask_size
+from inductor_ext.lowerings.caches import BoundedCache
+from inductor_ext.lowerings.call import Call, View
+from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import Kernels, clear_caches
+from inductor_ext.lowerings.pipeline import Lowering
+from inductor_ext.lowerings.plan import LaunchPlan
+from inductor_ext.lowerings.problem import Direction, Options
 
 __all__ = [
-    "Gradients",
-    "Inputs",
+    "SAVED",
+    "BoundPlan",
+    "BoundedCache",
+    "Call",
+    "Direction",
     "Kernels",
+    "LaunchPlan",
+    "Lowering",
     "Mask",
-    "Outputs",
-    "block_map_size",
-    "build_block_map",
+    "Options",
+    "View",
+    "bind_block_mask",
+    "block_mask_size",
     "clear_caches",
     "mask_of",
     "saved_shapes",

@@ -1,42 +1,80 @@
-"""The tensors of one call, in the canonical form that kernels take. Any strides are allowed."""
+"""One call of a site's kernels: its sizes, and where each kernel tensor lies among the operator's tensors.
+
+| Name | Tensor |
+|---|---|
+| Q, K, V | `[*batch, length, head size]`, with size 1 on the batch axes that the operand does not span |
+| T0, T1... | the aux tensors |
+| SEED, MAP | dropout's seed, and the block mask |
+| OUT, LSE, TOP | the output, and each row's log-sum-exp and largest score if the site returns them |
+| KEPT, MAX, SUM | what the backward needs: see `analysis.saved_tensors` |
+| DO, DLSE | the incoming gradients |
+| DQ, DK, DV, DT0... | the gradients that are wanted |
+
+LSE, TOP, DLSE and the saved tensors are contiguous. The others may have any strides.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
+ALIGNMENT = 16  # bytes, for vector loads and for TMA
 
-@dataclass(slots=True)
-class Inputs:
+
+@dataclass(frozen=True)
+class View:
+    """A strided view of the operator's tensor number `base`."""
+
+    base: int
+    offset: int  # elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool
+
+    @classmethod
+    def whole(cls, tensors: Sequence[Tensor], base: int) -> View:
+        tensor = tensors[base]
+        return cls(base, 0, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
+
+    @classmethod
+    def part(
+        cls, tensors: Sequence[Tensor], base: int, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> View:
+        tensor = tensors[base]
+        aligned = (tensor.data_ptr() + offset * tensor.element_size()) % ALIGNMENT == 0
+        return cls(base, offset, tuple(shape), tuple(strides), tensor.dtype, aligned)
+
+    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        tensor = tensors[self.base].detach()
+        return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
+
+
+@dataclass(frozen=True)
+class Call:
     batch: tuple[int, ...]
-    query: Tensor  # [*batch, queries, width], with size 1 on the axes that it does not span
-    key: Tensor  # [*batch, keys, width], likewise
-    value: Tensor  # [*batch, keys, value width], likewise
-    aux: Sequence[Tensor] = ()
-    params: Sequence[int] = ()
-    seed: Tensor | None = None  # int64 [1], for dropout
-    block_map: Tensor | None = None  # from `build_block_map`, if the site has a mask
+    seqlen_q: int
+    seqlen_k: int
+    params: tuple[int, ...]
+    views: Mapping[str, View]
+    device: torch.device
 
+    @cached_property
+    def values(self) -> dict[str, int]:
+        """What a plan's sizes are expressions of. The stride along a dimension of size 1 counts as 0."""
+        values = {"NQ": self.seqlen_q, "NK": self.seqlen_k}
+        values.update({f"B{axis}": size for axis, size in enumerate(self.batch)})
+        values.update({f"p{number}": int(value) for number, value in enumerate(self.params)})
+        for name, view in self.views.items():
+            for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+                values[f"{name}_n{dim}"], values[f"{name}_s{dim}"] = size, 0 if size == 1 else stride
+        return values
 
-@dataclass(slots=True)
-class Outputs:
-    """Allocated by the caller, written by the forward."""
-
-    out: Tensor  # [*batch, queries, value width]
-    saved: Sequence[Tensor] = ()  # contiguous, as `saved_shapes` lists them
-    lse: Tensor | None = None  # contiguous float32 [*batch, queries], if the site returns it
-    row_max: Tensor | None = None  # likewise
-
-
-@dataclass(slots=True)
-class Gradients:
-    """`out` and `lse` are read by the backward. It overwrites the rest, which are None where not needed."""
-
-    out: Tensor
-    lse: Tensor | None
-    query: Tensor | None
-    key: Tensor | None
-    value: Tensor | None
-    aux: Sequence[Tensor | None] = ()  # each with its tensor's shape and dtype
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """All that a plan depends on apart from sizes and strides."""
+        return self.device, *((name, view.aligned) for name, view in self.views.items())

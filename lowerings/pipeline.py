@@ -1,133 +1,166 @@
-"""Puts the kernel families' candidates before the tuner, and chains its picks into a plan for a call."""
+"""The lowering's passes: from a problem to its plan."""
 
 from __future__ import annotations
 
-import importlib
-import warnings
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
-from types import ModuleType
-from typing import Any
 
-from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.lowerings.autotune.tuner import Tuner, is_tiny, work
-from inductor_ext.lowerings.backends.library import sdpa
+import torch
+from torch import Tensor
+
+from inductor_ext.ir import Expr
+from inductor_ext.ir.expr.interpret import evaluate, positions
+from inductor_ext.lowerings.autotune.tuner import Trial, Tuner
+from inductor_ext.lowerings.backends.base import Choice, Kind, backends
 from inductor_ext.lowerings.backends.portable import aux_grads, backward, forward
-from inductor_ext.lowerings.problem import Call, Candidate, Run, Tensors, backward_scratch, is_capturing
-from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
+from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from inductor_ext.lowerings.problem import Problem
 
-QUICK = 2  # candidates of each family that are timed outside max-autotune
+QUICK = 2  # choices of each backend that are timed outside max-autotune
 SMALL_WORK = 2**32  # multiply-adds below which the number of launches can decide
 
 
-@dataclass
-class Plan:
-    name: str = ""
-    steps: list[Run] = field(default_factory=list)
-    candidates: list[dict[str, Any]] = field(default_factory=list)
-    # A guess made during graph capture is not kept for calls that could be timed.
-    final: bool = True
+@dataclass(frozen=True)
+class Timing:
+    """One choice that the tuner saw."""
 
-    def run(self, tensors: Tensors) -> None:
-        for step in self.steps:
-            step(tensors)
-
-
-@cache
-def _hopper_family() -> ModuleType | None:
-    try:
-        return importlib.import_module("inductor_ext.lowerings.backends.hopper")
-    except Exception as error:  # Gluon is experimental, and its names change between releases
-        message = f"inductor_ext: the Hopper kernels do not load with this Triton ({error!r}). Slower ones will run."
-        warnings.warn(message, InductorExtWarning, stacklevel=1)
-        return None
-
-
-def _hopper(call: Call, function: str) -> list[Candidate]:
-    family = _hopper_family() if call.capability == 90 and not call.analysis.exact else None
-    return getattr(family, function)(call) if family else []
+    part: str  # "forward", "backward", or a part of the backward
+    name: str
+    ms: float | None
+    chosen: bool
 
 
 @dataclass
-class Planner:
-    library: bool
-    thorough: bool
-    only: str = ""  # if set, candidates' names must start with it
-    tuner: Tuner = field(default_factory=Tuner)
+class Lowering:
+    """A problem's plan, and how it came about."""
 
-    def _few(self, candidates: Sequence[Candidate], count: int = QUICK) -> list[Candidate]:
-        allowed = [candidate for candidate in candidates if candidate.name.startswith(self.only)]
-        return allowed if self.thorough else allowed[:count]
+    bucket: tuple[int, ...] = ()  # of the shapes that it is for
+    plan: LaunchPlan = field(default_factory=LaunchPlan)
+    kernel: str = "triton"  # the name of the choice that runs the pass
+    uses_library: bool = False
+    timings: list[Timing] = field(default_factory=list)
+    unsupported: dict[str, str] = field(default_factory=dict)  # by backend, why it does not take the problem
+    is_final: bool = True  # a guess made while a CUDA graph is captured is not kept for calls that could be timed
 
-    def _others_pay(self, call: Call) -> bool:
-        """Other families need extra launches, which a tiny call never earns back."""
-        return bool(self.only) or not is_tiny(call)
 
-    def _add(
-        self, plan: Plan, call: Call, name: str, candidates: Sequence[Candidate], spares: Sequence[Candidate]
-    ) -> Candidate:
-        if not candidates:
-            raise KernelBuildError(f"no {name} kernel's name starts with {self.only!r}")
-        chosen, run, decision = self.tuner.pick(call, name, candidates, spares, plan.run)
-        plan.steps.append(run)
-        plan.final &= decision.final or not is_capturing(call.device)
-        for other, ms in decision.timings.items():
-            plan.candidates.append({"pass": name, "name": other, "ms": ms, "chosen": other == chosen.name})
+def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
+    """`trial` is a call on which choices can be timed."""
+    passes = _Passes(problem, tuner, trial)
+    if problem.is_empty:
+        passes.add(_plan_without_scores(problem))
+    elif problem.direction == "forward":
+        passes.add(forward.plan_score_bound(problem))
+        passes.choose_kernel(PORTABLE.choices(problem))
+    else:
+        chosen = passes.choose_kernel(passes.portable_backwards())
+        passes.choose_bias_kernels(done=chosen.dbias_slot)
+        passes.add(aux_grads.plan_lines(problem))
+    passes.lowering.plan = problem.finish(passes.lowering.plan)
+    return passes.lowering
+
+
+class _Passes:
+    def __init__(self, problem: Problem, tuner: Tuner, trial: Trial) -> None:
+        self.problem, self.options, self.tuner, self.trial = problem, problem.options, tuner, trial
+        self.lowering = Lowering(problem.bucket)
+
+    def add(self, plan: LaunchPlan) -> None:
+        self.lowering.plan += plan
+
+    def _few(self, choices: Sequence[Choice], count: int = QUICK) -> list[Choice]:
+        return list(choices if self.options.max_autotune else choices[:count])
+
+    def _pick(self, part: str, choices: Sequence[Choice], fallbacks: Sequence[Choice], before: LaunchPlan) -> Choice:
+        chosen, decision = self.tuner.pick(self.problem, self.trial, part, choices, fallbacks, before)
+        self.lowering.is_final &= decision.is_final or not self.problem.device.is_capturing()
+        self.lowering.timings += [Timing(part, name, ms, name == chosen.name) for name, ms in decision.timings.items()]
         return chosen
 
-    def _line_up(
-        self, fast: Sequence[Candidate], portable: Sequence[Candidate], spares: Sequence[Candidate], contested: bool
-    ) -> tuple[list[Candidate], list[Candidate]]:
-        """Candidates and spares. Beside a faster family, one portable kernel is built only where it may win."""
-        rivals = self._few(portable, int(contested) if fast else QUICK)
-        return [*fast, *rivals], [] if self.only else [*portable[len(rivals) : 1], *spares]
+    def _offered(self, kind: Kind) -> list[Choice]:
+        """The choices of the backends of one kind. Their extra launches never pay on a tiny call."""
+        found = []
+        for backend in backends():
+            if backend.kind is kind and self.options.backend in (None, backend.name):
+                is_tiny = self.options.backend is None and self.problem.is_tiny
+                if reason := "the call is tiny" if is_tiny else backend.unsupported(self.problem):
+                    self.lowering.unsupported[backend.name] = reason
+                else:
+                    found += self._few(backend.choices(self.problem))
+        return found
 
-    def forward(self, call: Call) -> Plan:
-        portable, spares = forward.candidates(call)
-        hopper, stock = [], []
-        if self._others_pay(call):
-            repaired = partial(forward.around_fast_path, call)
-            hopper = self._few([*map(repaired, _hopper(call, "forward_candidates"))])
-            stock = self._few([*map(repaired, sdpa.candidates(call))] if self.library else [])
-        is_split = portable[0].name.endswith("split")
-        contested = is_split or call.analysis.attention.query.head_dim <= 64 or work(call) < SMALL_WORK
-        candidates, spares = self._line_up(hopper, portable, spares, contested)
-        if is_split:  # the better guess where there are too few queries to fill the card
-            candidates.sort(key=lambda candidate: not candidate.name.endswith("split"))
-        plan = Plan()
-        if not call.analysis.attention.needs_grad:  # else it is among the saved tensors
-            plan.steps.append(Scratch(call.device, {"MAX": (*call.batch, call.queries)}))
-        if call.analysis.score_limit:
-            plan.steps.append(forward.build_screen(call))
-        plan.name = self._add(plan, call, "forward", [*candidates, *stock], spares).name
-        return plan
+    def _line_up(self, portable: Sequence[Choice]) -> list[Choice]:
+        """Best guess first. Beside a native backend, little else is built: it nearly always wins."""
+        problem, options, native = self.problem, self.options, self._offered(Kind.NATIVE)
+        libraries_compete = problem.direction == "forward" or options.max_autotune or not native
+        libraries = self._offered(Kind.LIBRARY) if options.library and libraries_compete else []
+        if options.backend not in (None, PORTABLE.name):
+            return [*native, *libraries]
+        is_contested = portable[0].split_kv or problem.work < SMALL_WORK or any(each.contested for each in native)
+        ours = [*native, *self._few(portable, int(is_contested) if native else QUICK)]
+        if portable[0].split_kv:  # the better guess where there are too few queries to fill the card
+            ours.sort(key=lambda choice: not choice.split_kv)
+        return [*ours, *libraries]
 
-    def backward(self, call: Call) -> Plan:
-        hopper, stock = [], []
-        if self._others_pay(call) and backward.can_repair(call):
-            fast = self._few(_hopper(call, "backward_candidates"))
-            hopper = [aux_grads.around_pairs(call, x.pair_slot, backward.around_fast_path(call, x)) for x in fast]
-            if self.library and (self.thorough or not hopper):
-                stock = self._few([backward.around_fast_path(call, x) for x in sdpa.backward_candidates(call)])
-        plan = Plan(steps=[backward_scratch(call.analysis, call.tensors)])
-        (queries, small_queries), (keys, small_keys) = (backward.pass_candidates(call, x) for x in ("queries", "keys"))
-        if self.thorough and "triton".startswith(self.only):
-            queries = [self._add(plan, call, "backward queries", queries, small_queries)]
-            keys = [self._add(plan, call, "backward keys", keys, small_keys)]
-            del plan.steps[1:]
-        join = partial(backward.joined, call)
-        portable, spares = [*map(join, queries, keys)], [*map(join, small_queries, small_keys)]
-        # The kernel for wide heads has few registers to spare for a bias or for dropout.
-        has_extras = bool(call.analysis.slots("full") or call.analysis.attention.dropout)
-        is_cramped = has_extras and any(x.keys_only for x in hopper)
-        candidates, spares = self._line_up(hopper, portable, spares, is_cramped or work(call) < SMALL_WORK)
-        chosen = self._add(plan, call, "backward", [*candidates, *stock], spares)
-        plan.name = chosen.name
-        for slot in call.analysis.tile_slots:
-            if f"DT{slot}" in call.tensors and slot != chosen.pair_slot:
-                options, spares = aux_grads.pair_candidates(call, slot)
-                self._add(plan, call, f"backward t{slot}", options if self.thorough else options[:1], spares)
-        if call.analysis.attention.aux:
-            plan.steps.append(aux_grads.build_lines(call))
-        return plan
+    def choose_kernel(self, portable: Sequence[Choice]) -> Choice:
+        problem, choices = self.problem, self._line_up(portable)
+        fallbacks = [] if self.options.backend else [portable[0], *PORTABLE.choices(problem, fallbacks=True)]
+        chosen = self._pick(problem.direction, choices, fallbacks, self.lowering.plan)
+        self.lowering.kernel, self.lowering.uses_library = chosen.name, chosen.kind is Kind.LIBRARY
+        self.add(chosen.plan)
+        return chosen
+
+    def portable_backwards(self) -> list[Choice]:
+        """Under max-autotune the two passes are tuned apart, which leaves one choice."""
+        problem = self.problem
+        if not self.options.max_autotune or self.options.backend not in (None, PORTABLE.name):
+            return PORTABLE.choices(problem)
+        best, before = [], LaunchPlan()
+        for name in backward.PASSES:
+            choices, fallbacks = (
+                {backward.one_pass(problem, name, each): each for each in backward.pass_tilings(problem, name, smaller)}
+                for smaller in (False, True)
+            )
+            chosen = self._pick(f"backward {name}", [*choices], [*fallbacks], before)
+            best.append((choices | fallbacks)[chosen])
+            before += chosen.plan
+        return [backward.both_passes(problem, *best)]
+
+    def choose_bias_kernels(self, done: int | None) -> None:
+        """One for each learned tensor that varies with both the query and the key."""
+        problem = self.problem
+        for slot in problem.analysis.tile_slots:
+            if f"DT{slot}" in problem.tensors and slot != done:
+                choices, fallbacks = (aux_grads.dbias_choices(problem, slot, smaller) for smaller in (False, True))
+                self.add(self._pick(f"backward t{slot}", self._few(choices, 1), fallbacks, self.lowering.plan).plan)
+
+
+def fill_without_scores(
+    zeros: Sequence[Tensor],
+    statistics: Sequence[Tensor],
+    aux: Sequence[Tensor],
+    params: Sequence[int],
+    sink: Expr | None,
+) -> None:
+    """An empty sum is 0, and only a sink gives a row a logit."""
+    for tensor in zeros:
+        tensor.zero_()
+    for tensor in statistics:
+        tensor.fill_(-math.inf)
+        if sink is not None:
+            rows = torch.arange(tensor.shape[-1], device=tensor.device)
+            names = positions(tensor.shape[:-1], rows, rows[:0], params)
+            tensor.unsqueeze(-1).copy_(evaluate(sink, names, aux, rows.device))
+
+
+def _plan_without_scores(problem: Problem) -> LaunchPlan:
+    def given(*names: str) -> tuple[str, ...]:
+        return tuple(name for name in names if name in problem.tensors)
+
+    if problem.direction == "forward":
+        results = {"zeros": given("OUT", "KEPT", "MAX", "SUM"), "statistics": given("LSE", "TOP")}
+    else:
+        results = {"zeros": given("DQ", "DK", "DV", *(f"D{name}" for name in problem.aux_names)), "statistics": ()}
+    sizes, constants = {"params": problem.params}, {"sink": problem.analysis.sink}
+    return LaunchPlan((AtenCall(fill_without_scores, {**results, "aux": problem.aux_names}, sizes, constants),))

@@ -64,12 +64,21 @@ def _write_folder(folder: Path, run: Interceptor, report: Report) -> None:
         files[f"graph{number}_before.py"] = graph.before
         files[f"graph{number}_after.py"] = graph.after
     for group in fold(report.sites):
+        name = re.sub(r"[^A-Za-z0-9]+", "_", group.first.id)
         if source := registry.kernel_source(group.first.id):
-            files[f"kernel_{re.sub(r'[^A-Za-z0-9]+', '_', group.first.id)}.py"] = source
+            files[f"kernel_{name}.py"] = source
+        if plans := registry.plans(group.first.id):
+            files[f"plan_{name}.txt"] = "\n".join(f"# {direction}\n{plan}\n" for direction, plan in plans.items())
     with _writing(folder):
         for name, content in files.items():
             (folder / name).write_text(content, encoding="utf-8", errors="backslashreplace")
     _say(f"wrote {len(files)} files to {folder}")
+
+
+def _launches(site_id: str) -> list[tuple[str, str, str]]:
+    from inductor_ext.runtime import registry
+
+    return [(direction, *row) for direction, plan in registry.plans(site_id).items() for row in plan.outline()]
 
 
 def _collect(run: Interceptor) -> Report:
@@ -126,7 +135,7 @@ def dump(args: Namespace) -> int:
             if args.json:
                 print(report.to_json(), file=stdout)
             else:
-                text.show(report if args.command == "check" else text.details(fold(report.sites)), stdout)
+                text.show(report if args.command == "check" else text.details(fold(report.sites), _launches), stdout)
         for remark in _remarks(run, report, status):
             _say(remark)
         if args.html:

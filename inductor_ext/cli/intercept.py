@@ -88,7 +88,7 @@ class Interceptor:
     def _start(self) -> None:
         # Not before the first compile: a script may set CUDA_VISIBLE_DEVICES or TRITON_INTERPRET at its top.
         from inductor_ext import backend
-        from inductor_ext.lowerings.problem import interpreting
+        from inductor_ext.lowerings.device import interpreting
 
         self.started = True
         backend.observers.append(self.graphs.append)

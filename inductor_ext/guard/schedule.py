@@ -89,12 +89,9 @@ class Schedule:
         if self._calls >= _MAX_FIRST_STEP_CALLS:
             self._in_first_step = False
 
-    def forward_is_wanted(self, counted: bool, choice: Hashable) -> bool:
-        """Unlike `forward_is_due`, this counts as no try."""
-        return (counted and self._pending_forwards > 0) or choice not in self._checked_forwards
-
     def forward_is_due(self, counted: bool, choice: Hashable) -> bool:
-        return self.forward_is_wanted(counted, choice) and self._forward_tries.allows()
+        is_wanted = (counted and self._pending_forwards > 0) or choice not in self._checked_forwards
+        return is_wanted and self._forward_tries.allows()
 
     def forward_checked(self, counted: bool, choice: Hashable, conclusive: bool) -> None:
         self._forward_tries.record(conclusive)

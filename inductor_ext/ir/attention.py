@@ -68,6 +68,11 @@ class Attention:
         return len(self.query.spans)
 
     @property
+    def shared_kv_axes(self) -> tuple[int, ...]:
+        """The batch axes along which both keys and values are the same, as within a group of GQA."""
+        return tuple(axis for axis in range(self.batch_rank) if not (self.key.spans[axis] or self.value.spans[axis]))
+
+    @property
     def needs_grad(self) -> bool:
         return any(part.needs_grad for part in (self.query, self.key, self.value)) or any(
             tensor.needs_grad for tensor in self.aux

@@ -43,20 +43,17 @@ class StridedView:
         self.shape = resolve(view.sizes, values)
         self.moves = [[(dim, evaluator(amount)(values)) for dim, amount in move] for move in view.moves]
         self.start = [(dim, evaluator(amount)(values)) for dim, amount in view.start]
-        self._strides: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
+
+    def placed(self, strides: Sequence[int]) -> tuple[tuple[int, ...], int]:
+        """The view's strides and offset in a tensor with these strides."""
+        own = tuple([sum([strides[dim] * amount for dim, amount in move]) for move in self.moves])
+        return own, sum([strides[dim] * amount for dim, amount in self.start])
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        own = tensor.stride()
-        if (known := self._strides.get(own)) is None:
-            if len(self._strides) >= 16:
-                self._strides.clear()
-            strides = tuple([sum([own[dim] * amount for dim, amount in move]) for move in self.moves])
-            known = self._strides[own] = strides, sum([own[dim] * amount for dim, amount in self.start])
-        if known[0] == own and not known[1] and tensor.shape == self.shape:
+        strides, offset = self.placed(tensor.stride())
+        if strides == tensor.stride() and not offset and tensor.shape == self.shape:
             return tensor
-        if known[1]:
-            return tensor.as_strided(self.shape, known[0], tensor.storage_offset() + known[1])
-        return tensor.as_strided(self.shape, known[0])
+        return tensor.as_strided(self.shape, strides, tensor.storage_offset() + offset)
 
 
 class Geometry:

@@ -88,6 +88,16 @@ class SiteSpec:
         """The numbers of the inputs that get a gradient."""
         return [number for number, each in enumerate(self.binding.inputs) if each.needs_grad]
 
+    def gradient_names(self) -> dict[int, str]:
+        """For each of `grad_inputs`, after its first role."""
+        binding = self.binding
+        roles = {"query": binding.query, "key": binding.key, "value": binding.value}
+        roles.update({f"t{slot}": use for slot, use in enumerate(binding.aux)})
+        return {
+            number: "grad_" + next((name for name, use in roles.items() if use.input == number), f"input{number}")
+            for number in self.grad_inputs
+        }
+
     def output_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
         """The layouts of the `num_outputs` results that the model sees. `sizes` are ints or SymInts."""
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)

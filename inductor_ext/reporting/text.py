@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -84,11 +84,16 @@ def summary(groups: Sequence[Group]) -> Lines:
     return Lines(*parts)
 
 
-def details(groups: Sequence[Group]) -> Lines:
+def details(groups: Sequence[Group], launches: Callable[[str], Sequence[Sequence[str]]] = lambda _: ()) -> Lines:
+    """`launches` gives the rows of a site's plans, by the site's id."""
     parts: list[RenderableType] = []
     for group in groups:
         parts += [_title(group), _indented(table(group.facts()))]
-        for rows, header in ((group.candidates(), CANDIDATE_COLUMNS), (group.checks(), CHECK_COLUMNS)):
+        for rows, header in (
+            (group.candidates(), CANDIDATE_COLUMNS),
+            (launches(group.first.id), ("pass", "launch", "grid")),
+            (group.checks(), CHECK_COLUMNS),
+        ):
             if rows:
                 parts += ["", _indented(table(rows, header))]
         parts.append("")

@@ -1,183 +1,233 @@
-"""One call of a site's kernels, from the op's tensors to the op's results."""
+"""From an operator's tensors to its results: names each kernel tensor among them, and runs the plan for that call."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
-from inductor_ext.ir.attention import Attention
-from inductor_ext.ir.binding import Binding
-from inductor_ext.ir.shapes import Geometry, dense_strides, resolve
-from inductor_ext.lowerings.call import Gradients, Inputs, Outputs
-from inductor_ext.runtime.shortcut import Pair, Traced
+from inductor_ext.compat.torch import allocator, current_device, is_deterministic
+from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
+from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, View
+from inductor_ext.runtime.layouts import block_map_layout, forward_layouts
 
-Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype]  # shape, strides, type
-
-
-def _contiguous(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
-    return tuple(shape), dense_strides(shape, range(len(shape))), dtype
+_OPERANDS = ("Q", "K", "V")
 
 
-def allocate(layouts: Iterable[Layout], device: torch.device) -> list[Tensor]:
-    return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
+class Arguments(NamedTuple):
+    """What the forward and the backward operator have in common."""
+
+    inputs: Sequence[Tensor]
+    sizes: Sequence[int]
+    seed: Tensor | None
+    block_map: Tensor | None
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.inputs, self.seed, self.block_map) if tensor is not None]
 
 
-@dataclass(slots=True)
-class Call:
-    leaves: Sequence[Tensor]
-    geometry: Geometry
-    layouts: list[Layout]
-    gradients: dict[int, Layout]  # filled by the first backward at these sizes
-    inputs: Inputs
+class Prepared:
+    """A plan for all calls with one call's sizes and strides, and the tensors that it needs made."""
+
+    def __init__(self, run: BoundPlan, layouts: Sequence[Layout], device: torch.device) -> None:
+        self.views, self._run, self._layouts = run.views, run, layouts
+        self._allocate, self._device = allocator(device), device.index
+
+    def __call__(self, tensors: list[Tensor], donate: bool = False) -> list[Tensor]:
+        """Returns the new tensors. They and the workspace are also appended to `tensors`, for `views` to find."""
+        if self._device is not None and self._device != current_device():
+            with torch.cuda.device(self._device):
+                return self(tensors, donate)
+        results = [self._allocate(*layout) for layout in self._layouts]
+        tensors += results
+        self._run(tensors, donate)
+        return results
 
 
-def _input_pairs(call: Call) -> list[Pair]:
-    inputs = call.inputs
-    views = (inputs.query, inputs.key, inputs.value, *inputs.aux)
-    pairs: list[Pair] = [(view, call.leaves[leaf]) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
-    return [*pairs, (inputs.seed, inputs.seed), (inputs.block_map, inputs.block_map)]
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """A forward or a backward, ready for one kind of call."""
+
+    run: Prepared
+    lowering: Lowering
+    choice: Hashable  # the shape bucket and the kernel, each pair of which the guard checks on its first call
+    finish: Callable[[list[Tensor]], list[Tensor]] | None  # from the new tensors to the results, if those differ
+
+
+def _layout_key(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
+    return *map(Tensor.stride, tensors), *[address & 15 for address in map(Tensor.data_ptr, tensors)]
+
+
+def _view(tensors: Sequence[Tensor], base: int, window: StridedView | None) -> View:
+    if window is None:
+        return View.whole(tensors, base)
+    return View.part(tensors, base, window.shape, *window.placed(tensors[base].stride()))
+
+
+def _by_row(tensors: Sequence[Tensor], base: int, geometry: Geometry) -> View:
+    shape, strides, _ = contiguous((*geometry.batch, geometry.queries), torch.float32)
+    return View.part(tensors, base, shape, strides, 0)
+
+
+def _call(geometry: Geometry, views: dict[str, View], device: torch.device) -> Call:
+    return Call(geometry.batch, geometry.queries, geometry.keys, geometry.params, views, device)
+
+
+def _switched_to(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 class Launcher:
-    """The forward's results are the output, the statistics if the site returns them, then what the backward needs."""
+    """One site on one set of kernels. The forward's results are its outputs, then what it saves for the backward."""
 
-    def __init__(self, attention: Attention, binding: Binding) -> None:
-        self.attention, self.binding = attention, binding
-        self.visible = 3 if attention.returns_lse else 1
-        self.wanted = [number for number, leaf in enumerate(binding.inputs) if leaf.needs_grad]
-        used = {use.input for use in (binding.query, binding.key, binding.value, *binding.aux)}
-        self._unused = [number for number in self.wanted if number not in used]
-        self._plan: Callable[[tuple[int, ...]], Any] = functools.lru_cache(maxsize=64)(
-            lambda sizes: (Geometry(binding, sizes), self.result_layouts(sizes), {})
-        )
+    def __init__(self, spec: SiteSpec, kernels: lowerings.Kernels) -> None:
+        self.spec, self.kernels = spec, kernels
+        self.latest: dict[Direction, Lowering] = {}
+        self._aux_inputs = [use.input for use in spec.binding.aux]
+        self._names = [*_OPERANDS, *(f"T{slot}" for slot in range(len(self._aux_inputs)))]
+        self._passes: BoundedCache[Pass] = BoundedCache()
 
-    def geometry(self, sizes: Sequence[int]) -> Geometry:
-        found: Geometry = self._plan(tuple(sizes))[0]
+    @property
+    def kernel(self) -> str:
+        """The name of the forward's."""
+        return self.latest.get("forward", Lowering()).kernel
+
+    def prepare(self, direction: Direction, arguments: Arguments, tensors: Sequence[Tensor]) -> Pass:
+        """`tensors` are those of `arguments`, and for a backward then the saved ones and the incoming gradients."""
+        inputs, device = arguments.inputs, tensors[0].device
+        aux_shapes = [inputs[number].shape for number in self._aux_inputs]
+        key = (direction, device, is_deterministic(), *arguments.sizes, *aux_shapes, *_layout_key(tensors))
+        found = self._passes.get(key)
+        if found is None:
+            with _switched_to(device):
+                found = (self._bind_forward if direction == "forward" else self._bind_backward)(arguments, tensors)
+            if found.lowering.is_final:
+                self._passes.add(key, found)
+        self.latest[direction] = found.lowering
         return found
 
-    def result_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
-        binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
-        dtype = torch.float32 if binding.fp32_output else self.attention.value.dtype
-        layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
-        layouts += [_contiguous(resolve(binding.lse_shape, sizes), torch.float32)] * (self.visible - 1)
-        if self.attention.needs_grad:
-            *batch, queries = resolve((*binding.batch, binding.queries), sizes)
-            layouts += [_contiguous(*each) for each in lowerings.saved_shapes(self.attention, batch, queries)]
-        return layouts
+    def _input_views(self, arguments: Arguments, geometry: Geometry) -> dict[str, View]:
+        tensors = arguments.tensors()
+        views = {name: _view(tensors, *use) for name, use in zip(self._names, geometry.uses, strict=True)}
+        given = [
+            name for name, tensor in (("SEED", arguments.seed), ("MAP", arguments.block_map)) if tensor is not None
+        ]
+        return views | {name: View.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
-    def gradient_layouts(self, shapes: Sequence[Sequence[Any]], types: Sequence[torch.dtype]) -> dict[int, Layout]:
-        """By leaf, from each leaf's shape and type."""
-        leaves = self.binding.inputs
-        return {n: (tuple(shapes[n]), dense_strides(shapes[n], leaves[n].order), types[n]) for n in self.wanted}
+    def _bound(
+        self,
+        direction: Direction,
+        call: Call,
+        tensors: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        finish: Callable[[list[Tensor]], list[Tensor]] | None,
+    ) -> Pass:
+        run, lowering = self.kernels.bind(direction, call, tensors)
+        return Pass(Prepared(run, layouts, call.device), lowering, (lowering.bucket, lowering.kernel), finish)
 
-    def new_gradients(self, call: Call) -> dict[int, Tensor]:
-        if not call.gradients:
-            leaves = call.leaves
-            call.gradients.update(self.gradient_layouts([t.shape for t in leaves], [t.dtype for t in leaves]))
-        return dict(zip(self.wanted, allocate(call.gradients.values(), call.leaves[0].device), strict=True))
+    def _bind_forward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
+        spec, first, device = self.spec, len(given), given[0].device
+        geometry, layouts = Geometry(spec.binding, arguments.sizes), forward_layouts(spec, arguments.sizes)
+        is_widened, kept = spec.binding.fp32_output, spec.num_outputs
+        if is_widened:  # the result is a copy of what is kept, and the kernel's own output goes nowhere
+            layouts.append(contiguous(layouts[kept][0], spec.attention.value.dtype))
+        tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
+        views["OUT"] = View.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
+        if spec.attention.needs_grad:
+            views |= {name: View.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, first + kept)}
+        if spec.attention.returns_lse:
+            views |= {name: _by_row(tensors, base, geometry) for base, name in enumerate(("LSE", "TOP"), first + 1)}
 
-    def call(
-        self, leaves: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
-    ) -> Call:
-        geometry, layouts, gradients = self._plan(tuple(sizes))
-        query, key, value, *captured = geometry.views(leaves)
-        return Call(
-            leaves,
-            geometry,
-            layouts,
-            gradients,
-            Inputs(geometry.batch, query, key, value, captured, geometry.params, seed, block_map),
-        )
+        def widen(made: list[Tensor]) -> list[Tensor]:
+            geometry.out(made[0]).copy_(made[kept])
+            return made[:-1]
 
-    def _outputs(self, call: Call, results: Sequence[Tensor]) -> Outputs:
-        outputs = Outputs(call.geometry.out(results[0]), results[self.visible :])
-        if self.visible > 1:
-            outputs.lse, outputs.row_max = (
-                each.view(*call.geometry.batch, call.geometry.queries) for each in results[1:3]
-            )
-        return outputs
+        return self._bound("forward", _call(geometry, views, device), tensors, layouts, widen if is_widened else None)
 
-    def forward(self, kernels: lowerings.Kernels, call: Call) -> tuple[list[Tensor], Tensor | None]:
-        """The results, and each row's largest score if the kernel keeps it."""
-        results = allocate(call.layouts, call.leaves[0].device)
-        outputs = self._outputs(call, results)
-        out, wide = outputs.out, self.binding.fp32_output
-        if wide:
-            outputs.out = torch.empty_like(outputs.saved[0], dtype=self.attention.value.dtype)
-        row_max = kernels.forward(call.inputs, outputs)
-        if wide:
-            out.copy_(outputs.saved[0])
-        return results, row_max
+    def _bind_backward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
+        spec, device, geometry = self.spec, given[0].device, Geometry(self.spec.binding, arguments.sizes)
+        layouts, wanted = spec.gradient_layouts(arguments.inputs), spec.grad_inputs
+        # An input's first role writes its gradient. Each further one writes a tensor of its own, which is added.
+        places, unwritten, additions = {}, set(range(len(wanted))), []
+        for name, (number, window) in zip(self._names, geometry.uses, strict=True):
+            if number in wanted:
+                if (total := wanted.index(number)) not in unwritten:
+                    additions.append((total, len(layouts)))
+                    layouts.append(layouts[total])
+                places[f"D{name}"] = len(given) + (total if total in unwritten else len(layouts) - 1), window
+                unwritten.discard(total)
+        tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
+        saved = len(arguments.tensors())
+        incoming = saved + len(lowerings.SAVED)
+        views |= {name: View.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, saved)}
+        views["DO"] = _view(tensors, incoming, geometry.out)
+        if len(given) > incoming + 1:
+            views["DLSE"] = _by_row(tensors, incoming + 1, geometry)
+        views |= {name: _view(tensors, *place) for name, place in places.items()}
 
-    def save_again(self, kernels: lowerings.Kernels, call: Call) -> list[Tensor]:
-        """What the backward needs, from a new forward."""
-        return self.forward(kernels, call)[0][self.visible :]
+        def add_up(made: list[Tensor]) -> list[Tensor]:
+            for total, part in additions:
+                made[total] += made[part]
+            for total in unwritten:
+                made[total].zero_()
+            return made[: len(wanted)]
 
-    def _gradients(
-        self, call: Call, grads: Sequence[Tensor], totals: dict[int, Tensor]
-    ) -> tuple[Gradients, list[tuple[int, Tensor]]]:
-        """Also the tensors that take a leaf's further roles."""
-        geometry, unwritten, views, extras = call.geometry, dict(totals), [], []
-        for number, window in geometry.uses:
-            grad = unwritten.pop(number, None)
-            if grad is None and number in totals:
-                extras.append((number, grad := torch.empty_like(totals[number])))
-            views.append(window(grad) if window and grad is not None else grad)
-        lse = grads[1].contiguous().view(*geometry.batch, geometry.queries) if len(grads) > 1 else None
-        return Gradients(geometry.out(grads[0]), lse, views[0], views[1], views[2], views[3:]), extras
+        finish = add_up if additions or unwritten else None
+        return self._bound("backward", _call(geometry, views, device), tensors, layouts, finish)
+
+    def forward(self, arguments: Arguments) -> tuple[list[Tensor], Pass, list[Tensor]]:
+        """The results, the pass that made them, and the tensors in which its views lie."""
+        tensors = arguments.tensors()
+        found = self.prepare("forward", arguments, tensors)
+        made = found.run(tensors)
+        return found.finish(made) if found.finish else made, found, tensors
 
     def backward(
         self,
-        kernels: lowerings.Kernels,
-        call: Call,
+        arguments: Arguments,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
-        donate: bool = False,
-    ) -> list[Tensor]:
-        """The gradient of each leaf that needs one. A leaf with several roles gets their sum."""
-        totals = self.new_gradients(call)
-        gradients, extras = self._gradients(call, grads, totals)
-        kernels.backward(call.inputs, saved, gradients, donate)
-        for number, extra in extras:
-            totals[number] += extra
-        for number in self._unused:
-            totals[number].zero_()
-        return list(totals.values())
+        may_donate: Callable[[Hashable], bool] | None = None,
+    ) -> tuple[list[Tensor], Pass]:
+        """The gradient of each input that needs one. If `may_donate(choice)`, it may overwrite `saved`."""
+        tensors = [*arguments.tensors(), *saved, grads[0], *map(Tensor.contiguous, grads[1:])]
+        found = self.prepare("backward", arguments, tensors)
+        made = found.run(tensors, may_donate is not None and may_donate(found.choice))
+        return found.finish(made) if found.finish else made, found
 
-    def trace_forward(self, kernels: lowerings.Kernels, call: Call, results: Sequence[Tensor]) -> Traced:
-        outputs = self._outputs(call, results)
-        views = [outputs.out, *[outputs.lse, outputs.row_max][: self.visible - 1], *outputs.saved]
-        job = None if self.binding.fp32_output else kernels.forward_job(call.inputs, outputs)
-        return job, [*_input_pairs(call), *zip(views, results, strict=True)]
+    def tiles(self, arguments: Arguments) -> tuple[dict[str, int], list[str]]:
+        """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
+        geometry, tensors = Geometry(self.spec.binding, arguments.sizes), arguments.tensors()
+        return self.kernels.tiles(_call(geometry, self._input_views(arguments, geometry), tensors[0].device), tensors)
 
-    def trace_backward(
-        self,
-        kernels: lowerings.Kernels,
-        call: Call,
-        saved: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        donate: bool,
-        results: Sequence[Tensor],
-    ) -> Traced:
-        totals = dict(zip(self.wanted, results, strict=True))
-        found, extras = self._gradients(call, grads, totals)
-        if extras or self._unused or self.binding.fp32_output:
-            return None, ()
-        views = (found.query, found.key, found.value, *found.aux)
-        pairs = [(view, totals.get(leaf)) for view, (leaf, _) in zip(views, call.geometry.uses, strict=True)]
-        pairs += [*_input_pairs(call), *zip(saved, saved), *zip((found.out, found.lse), grads)]
-        return kernels.backward_job(call.inputs, saved, found, donate), pairs
 
-    def gradient_names(self) -> dict[int, str]:
-        binding = self.binding
-        roles = {"query": binding.query, "key": binding.key, "value": binding.value}
-        roles.update({f"t{slot}": use for slot, use in enumerate(binding.aux)})
-        return {
-            n: "grad_" + next((name for name, use in roles.items() if use.input == n), f"input{n}") for n in self.wanted
-        }
+class BlockMaskLauncher:
+    """Classifies the blocks of one site's mask."""
+
+    def __init__(self, spec: SiteSpec, mask: lowerings.Mask) -> None:
+        self.spec, self.mask = spec, mask
+        self._prepared: BoundedCache[Prepared] = BoundedCache()
+
+    def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+        """`inputs` has one tensor for each of the mask's slots."""
+        key = (device, *sizes, *map(Tensor.size, inputs), *_layout_key(inputs))
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            with _switched_to(device):
+                prepared, is_final = self._bind(inputs, sizes, device)
+            if is_final:
+                self._prepared.add(key, prepared)
+        return prepared([*inputs])[0]
+
+    def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
+        geometry, layouts = Geometry(self.spec.binding, sizes), [block_map_layout(self.spec, sizes)]
+        tensors, aux = [*inputs, *allocate(layouts, device)], geometry.uses[len(_OPERANDS) :]
+        views = {f"T{base}": _view(tensors, base, aux[slot][1]) for base, slot in enumerate(self.mask.slots)}
+        call = _call(geometry, views | {"MAP": View.whole(tensors, len(inputs))}, tensors[-1].device)
+        run, is_final = lowerings.bind_block_mask(self.mask, call, tensors)
+        return Prepared(run, layouts, call.device), is_final

@@ -25,4 +25,4 @@ def block_map_layout(spec: SiteSpec, sizes: Sequence[Any]) -> Layout:
     mask, binding = lowerings.mask_of(spec.attention), spec.binding
     assert mask is not None
     *batch, queries, keys = resolve((*binding.batch, binding.queries, binding.keys), sizes)
-    return contiguous((lowerings.block_map_size(mask, batch, queries, keys),), torch.int32)
+    return contiguous((lowerings.block_mask_size(mask, batch, queries, keys),), torch.int32)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from collections.abc import Iterable
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
 from inductor_ext.flags import Settings
 from inductor_ext.guard.check import Outcome, Verdict
+from inductor_ext.lowerings import Lowering
 from inductor_ext.records import Check, Note, NoteKind, Site
 
 _HISTORY = 512
@@ -34,8 +35,10 @@ class SiteLog:
     def called(self) -> None:
         self.record.calls += 1
 
-    def chose(self, kernel: str, candidates: list[dict[str, Any]]) -> None:
-        self.record.kernel, self.record.candidates = kernel, candidates
+    def chose(self, kernel: str, lowerings: Iterable[Lowering]) -> None:
+        timings = (timing for lowering in lowerings for timing in lowering.timings)
+        self.record.kernel = kernel
+        self.record.candidates = [{"pass": x.part, "name": x.name, "ms": x.ms, "chosen": x.chosen} for x in timings]
 
     def saw_tiles(self, counts: dict[str, int], picture: list[str]) -> None:
         self.record.tiles, self.record.tile_picture = counts, picture

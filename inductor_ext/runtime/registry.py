@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from inductor_ext.records import Site
 
 if TYPE_CHECKING:
+    from inductor_ext.lowerings import LaunchPlan
     from inductor_ext.runtime.runner import SiteRunner
 
 _sites: dict[str, Site] = {}  # by id
@@ -77,3 +78,11 @@ def kernel_source(site_id: str) -> str | None:
     except KeyError:
         return None
     return runner.source()
+
+
+def plans(site_id: str) -> dict[str, LaunchPlan]:
+    """By direction, the plan that the site ran last. There is none before its kernels have run."""
+    try:
+        return fused(site_id).latest_plans()
+    except KeyError:
+        return {}

@@ -19,13 +19,13 @@ from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.reference import eager
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
+from inductor_ext.ir.shapes import Geometry, allocate
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings.block_mask.builder import block_map_job
 from inductor_ext.records import Site
 from inductor_ext.runtime.fallback import Tier, fallback_order, next_tier
-from inductor_ext.runtime.launcher import Call, Launcher, allocate
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
+from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.log import SiteLog
-from inductor_ext.runtime.shortcut import Shortcuts, Traced
 
 # A pass's results on one tier's kernels, and the guard's verdict if it checked them.
 Attempt = tuple[list[Tensor], Verdict | None]
@@ -36,12 +36,10 @@ class SiteRunner:
 
     def __init__(self, spec: SiteSpec, publish: Callable[[Site], None]) -> None:
         self.spec, self._blank, self._publish = spec, spec.new_record(), publish
-        self.launcher = Launcher(spec.attention, spec.binding)
-        self.mask = lowerings.mask_of(spec.attention)
+        mask = lowerings.mask_of(spec.attention)
+        self._classify = BlockMaskLauncher(spec, mask) if mask else None
         self._lock = threading.RLock()
         self._on_cuda = spec.origin.device.startswith("cuda")
-        self._aux_inputs = [use.input for use in spec.binding.aux]
-        self._forwards, self._backwards, self._maps = (Shortcuts(spec.origin.device) for _ in range(3))
         # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
         self._ran_eager = False
         self.reset()
@@ -59,16 +57,12 @@ class SiteRunner:
         self._started = False
 
     def _enter(self, tier: Tier) -> None:
-        self._tier, self._kernels = tier, None if tier is Tier.EAGER else self._kernels_of(tier)
+        self._tier, self._launcher = tier, None if tier is Tier.EAGER else Launcher(self.spec, self._kernels_of(tier))
 
     def _kernels_of(self, tier: Tier) -> lowerings.Kernels:
-        return lowerings.Kernels(
-            self.spec.attention,
-            library=tier is Tier.TUNED,
-            exact=tier is Tier.FP32_MATMUL,
-            thorough=self.spec.tuning.max_autotune,
-            deterministic=self.spec.tuning.deterministic,
-        )
+        tuning = self.spec.tuning
+        options = lowerings.Options(tier is Tier.TUNED, tuning.max_autotune, tuning.deterministic)
+        return lowerings.Kernels(self.spec.attention, options, exact=tier is Tier.FP32_MATMUL)
 
     def _start(self) -> None:
         settings, self._started = self.spec.settings, True
@@ -76,9 +70,6 @@ class SiteRunner:
         self._publish(self.log.record)
         if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
             self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
-
-    def _sizes(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Hashable, ...]:
-        return (*sizes, *[inputs[number].shape for number in self._aux_inputs])
 
     @property
     def _trusts_saved(self) -> bool:
@@ -97,20 +88,11 @@ class SiteRunner:
             self._start()
         if self._saved_by_failed_tier and backward_pass() == -1:
             self._saved_by_failed_tier = False
-        counted, kernels, capturing = self.schedule.count_call(), self._kernels, self._is_capturing()
-        tensors = [tensor for tensor in (*inputs, seed, block_map) if tensor is not None]
-        kind, shortcut, addresses = self._forwards.find(tensors, kernels, self._sizes(inputs, sizes))
-        if shortcut and (capturing or not self.schedule.forward_is_wanted(counted, shortcut.choice)):
-            results = shortcut(addresses)
-        else:
-            call = self.launcher.call(inputs, sizes, seed, block_map)
-            results = self._guarded_forward(call, counted)
-            if kernels is not None and kernels is self._kernels:
-                trace = partial(self.launcher.trace_forward, kernels, call, results)
-                self._forwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
+        arguments, capturing = Arguments(inputs, sizes, seed, block_map), self._is_capturing()
+        results = self._first_accepted(self._try_forward, arguments, self.schedule.count_call(), capturing)
         if capturing:
             self._log_capture()
-        return results
+        return self._eager_forward(arguments) if results is None else results
 
     def backward(
         self,
@@ -123,126 +105,118 @@ class SiteRunner:
     ) -> list[Tensor]:
         if not self._started:
             self._start()
-        kernels, capturing = self._kernels, self._is_capturing()
+        arguments, capturing = Arguments(inputs, sizes, seed, block_map), self._is_capturing()
         if capturing:
             self._log_capture()
-        # Whether `saved` is read for the last time. A CUDA graph's backward may be replayed twice.
-        donate = not (capturing or retains_graph())
-        tensors = [tensor for tensor in (*inputs, seed, block_map, *saved, *grads) if tensor is not None]
-        kind, shortcut, addresses = self._backwards.find(tensors, kernels, donate, self._sizes(inputs, sizes))
-        if shortcut and self._trusts_saved and (capturing or not self.schedule.backward_is_wanted(shortcut.choice)):
-            return shortcut(addresses)
-        call = self.launcher.call(inputs, sizes, seed, block_map)
-        results = self._guarded_backward(call, saved, grads, donate)
-        if kernels is not None and kernels is self._kernels and self._trusts_saved:
-            trace = partial(self.launcher.trace_backward, kernels, call, saved, grads, donate, results)
-            self._backwards.learn(kind, tensors, results, trace, kernels.choice(call.inputs))
-        return results
+        if self.spec.binding.fp32_output:
+            grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
+        results = self._first_accepted(self._try_backward, arguments, saved, grads, capturing)
+        return self._eager_backward(arguments, grads) if results is None else results
 
     def _log_capture(self) -> None:
-        if (kernels := self._kernels) is not None:
-            self.log.captured(kernels.name)
+        if (launcher := self._launcher) is not None:
+            self.log.captured(launcher.kernel)
 
-    def _first_accepted(self, attempt: Callable[[lowerings.Kernels], Attempt]) -> list[Tensor] | None:
+    def _first_accepted(self, attempt: Callable[..., Attempt], *arguments: object) -> list[Tensor] | None:
         """The results of the first tier whose kernels build and do not fail a check. None if that leaves `EAGER`."""
-        while (kernels := self._kernels) is not None:
+        while (launcher := self._launcher) is not None:
             try:
-                results, verdict = attempt(kernels)
+                results, verdict = attempt(launcher, *arguments)
             except KernelBuildError as error:
                 self._give_up(error)
                 break
             if verdict is None or not verdict.failed:
                 return results
-            self._fall_back(kernels, verdict)
+            self._fall_back(launcher, verdict)
         return None
 
-    def _guarded_forward(self, call: Call, counted: bool) -> list[Tensor]:
-        results = self._first_accepted(partial(self._try_forward, call, counted))
-        if results is not None:
-            return results
+    def _eager_forward(self, arguments: Arguments) -> list[Tensor]:
         self._ran_eager = True
-        results = allocate(call.layouts, call.leaves[0].device)
-        outputs = eager.forward(self._original(call), self.spec.binding.fp32_output)
+        results = allocate(forward_layouts(self.spec, arguments.sizes), arguments.inputs[0].device)
+        outputs = eager.forward(self._original(arguments), self.spec.binding.fp32_output)
         for result, output in zip(results, outputs, strict=False):
             result.copy_(output)
         return results
 
-    def _guarded_backward(
-        self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool
-    ) -> list[Tensor]:
-        if self.spec.binding.fp32_output:
-            grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
-        results = self._first_accepted(partial(self._try_backward, call, saved, grads, donate))
-        if results is not None:
-            return results
-        found = eager.backward(self._original(call), self.launcher.wanted, grads)
-        return [new.copy_(grad) for new, grad in zip(self.launcher.new_gradients(call).values(), found, strict=True)]
+    def _eager_backward(self, arguments: Arguments, grads: Sequence[Tensor]) -> list[Tensor]:
+        found = eager.backward(self._original(arguments), self.spec.grad_inputs, grads)
+        results = allocate(self.spec.gradient_layouts(arguments.inputs), arguments.inputs[0].device)
+        return [result.copy_(grad) for result, grad in zip(results, found, strict=True)]
 
-    def _try_forward(self, call: Call, counted: bool, kernels: lowerings.Kernels) -> Attempt:
-        results, row_max = self.launcher.forward(kernels, call)
-        choice = kernels.choice(call.inputs)  # after the launch, which may have brought in a new kernel
-        if self._is_capturing() or not self.schedule.forward_is_due(counted, choice):
+    def _try_forward(self, launcher: Launcher, arguments: Arguments, counted: bool, capturing: bool) -> Attempt:
+        results, used, tensors = launcher.forward(arguments)
+        if capturing or not self.schedule.forward_is_due(counted, used.choice):
             return results, None
-        outputs = results[: self.launcher.visible]
-        verdict = self._check(kernels, call, partial(compare.outputs, fused=outputs, row_max=row_max))
+        row_max = used.run.views["MAX"].of(tensors) if "MAX" in used.run.views else None
+        comparisons = partial(compare.outputs, fused=results[: self.spec.num_outputs], row_max=row_max)
+        verdict = self._check(launcher, arguments, comparisons)
         if not verdict.failed:
-            self.schedule.forward_checked(counted, choice, verdict.conclusive)
+            self.schedule.forward_checked(counted, used.choice, verdict.conclusive)
         return results, verdict
 
+    def _may_donate(self, choice: Hashable) -> bool:
+        """Whether a backward reads the saved tensors for the last time. A check reads them after it."""
+        return not (retains_graph() or self.schedule.backward_is_wanted(choice))
+
     def _try_backward(
-        self, call: Call, saved: Sequence[Tensor], grads: Sequence[Tensor], donate: bool, kernels: lowerings.Kernels
+        self,
+        launcher: Launcher,
+        arguments: Arguments,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        capturing: bool,
     ) -> Attempt:
-        launcher = self.launcher
-        donate = donate and not self.schedule.backward_is_wanted(kernels.choice(call.inputs))
         if not self._trusts_saved:
-            saved = launcher.save_again(kernels, call)
-        results = launcher.backward(kernels, call, saved, grads, donate)
-        choice = kernels.choice(call.inputs)
-        if self._is_capturing() or not self.schedule.backward_is_due(choice):
+            saved = launcher.forward(arguments)[0][self.spec.num_outputs :]
+        # A CUDA graph's backward may be replayed twice.
+        results, used = launcher.backward(arguments, saved, grads, None if capturing else self._may_donate)
+        if capturing or not self.schedule.backward_is_due(used.choice):
             return results, None
-        if donate:  # the launch brought in a new kernel, and a check reads `saved`
-            saved = launcher.save_again(kernels, call)
-        again, names = partial(launcher.backward, kernels, call, saved), launcher.gradient_names()
+
+        def again(grads: Sequence[Tensor]) -> list[Tensor]:
+            return launcher.backward(arguments, saved, grads)[0]
+
+        names = self.spec.gradient_names()
         comparisons = partial(compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again)
-        verdict = self._check(kernels, call, comparisons)
+        verdict = self._check(launcher, arguments, comparisons)
         if not verdict.failed:
-            self.schedule.backward_checked(choice, verdict.conclusive)
+            self.schedule.backward_checked(used.choice, verdict.conclusive)
         if verdict.outcome is Outcome.PASSED:
             self.log.gradients_passed()
         return results, verdict
 
-    def _original(self, call: Call) -> eager.Original:
-        spec, seed = self.spec, call.inputs.seed
-        return eager.Original(
-            spec.reference, call.geometry, call.leaves, spec.attention.dropout, seed, spec.attention.reads_masked
-        )
+    def _original(self, arguments: Arguments) -> eager.Original:
+        spec, geometry = self.spec, Geometry(self.spec.binding, arguments.sizes)
+        dropout, reads_masked = spec.attention.dropout, spec.attention.reads_masked
+        return eager.Original(spec.reference, geometry, arguments.inputs, dropout, arguments.seed, reads_masked)
 
     def _check(
-        self, kernels: lowerings.Kernels, call: Call, comparisons: Callable[..., Iterable[Comparison]]
+        self, launcher: Launcher, arguments: Arguments, comparisons: Callable[..., Iterable[Comparison]]
     ) -> Verdict:
         """Asks the guard, and brings the site's record up to date."""
         # A check is not the model's work, and torch runs a graph's first call under a slow dispatch mode.
         with self._lock, without_dispatch_modes():
-            self.log.chose(kernels.name, list(kernels.candidates))
-            if 0 in (*call.geometry.batch, call.geometry.queries, call.geometry.keys):
+            self.log.chose(launcher.kernel, list(launcher.latest.values()))
+            original = self._original(arguments)
+            if 0 in (*original.geometry.batch, original.geometry.queries, original.geometry.keys):
                 return Verdict(Outcome.SKIPPED)
-            self.log.saw_tiles(*kernels.tiles(call.inputs))
+            self.log.saw_tiles(*launcher.tiles(arguments))
             if not self._guarded:
                 return Verdict(Outcome.SKIPPED)
-            line_up = partial(comparisons, self.spec.attention, self._original(call), rng=self._rng)
+            line_up = partial(comparisons, self.spec.attention, original, rng=self._rng)
             verdict = check(line_up, self.spec.settings, self.schedule.step)
             self.log.checked(verdict)
             return verdict
 
-    def _fall_back(self, kernels: lowerings.Kernels, verdict: Verdict) -> None:
+    def _fall_back(self, launcher: Launcher, verdict: Verdict) -> None:
         with self._lock:
-            if kernels is not self._kernels:  # another thread has given them up already
+            if launcher is not self._launcher:  # another thread has given it up already
                 return
-            tier = next_tier(self.spec, self._tier, kernels.uses_library)
+            tier = next_tier(self.spec, self._tier, any(each.uses_library for each in list(launcher.latest.values())))
             if tier is Tier.EAGER or verdict.outcome is Outcome.ERROR:
                 self._reject(verdict.reason)
                 return
-            self.log.fell_back(kernels.name, verdict.reason)
+            self.log.fell_back(launcher.kernel, verdict.reason)
             self._failure, self._saved_by_failed_tier = verdict, True
             self.schedule.recheck()
             self._enter(tier)
@@ -260,23 +234,12 @@ class SiteRunner:
             self.log.declined(f"no kernel could be built: {error}")
 
     def source(self) -> str:
-        return (self._kernels or self._kernels_of(Tier.OWN_KERNELS)).source()
+        return (self._launcher.kernels if self._launcher else self._kernels_of(Tier.OWN_KERNELS)).source()
+
+    def latest_plans(self) -> dict[str, lowerings.LaunchPlan]:
+        """By direction."""
+        return {direction: each.plan for direction, each in self._launcher.latest.items()} if self._launcher else {}
 
     def block_map(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
-        """`inputs` has one tensor for each of the mask's slots."""
-        assert self.mask is not None
-        kind, shortcut, addresses = self._maps.find(inputs, device, *sizes, *map(Tensor.size, inputs))
-        if shortcut:
-            return shortcut(addresses)[0]
-        geometry = self.launcher.geometry(sizes)
-        strided = (geometry.uses[3 + slot][1] for slot in self.mask.slots)
-        views = [view(tensor) if view else tensor for view, tensor in zip(strided, inputs, strict=True)]
-        mask, lengths = self.mask, (geometry.queries, geometry.keys)
-        result = lowerings.build_block_map(mask, views, geometry.params, geometry.batch, *lengths, device)
-
-        def trace() -> Traced:
-            job = block_map_job(mask, views, result, (*geometry.batch, *lengths, *geometry.params))
-            return job, [*zip(views, inputs), (result, result)]
-
-        self._maps.learn(kind, inputs, [result], trace)
-        return result
+        assert self._classify is not None
+        return self._classify(inputs, sizes, device)

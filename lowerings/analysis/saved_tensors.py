@@ -13,7 +13,7 @@ import torch
 
 from inductor_ext.ir import Attention
 
-NAMES = ("KEPT", "MAX", "SUM")
+SAVED = ("KEPT", "MAX", "SUM")
 
 
 def saved_shapes(attention: Attention, batch: Sequence[int], queries: int) -> list[tuple[tuple[int, ...], torch.dtype]]:

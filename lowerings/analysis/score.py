@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -11,7 +12,9 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.ir.expr import BOOL, INT, index, simplify
+from inductor_ext.ir.index import evaluator
 from inductor_ext.lowerings.analysis import masks
+from inductor_ext.lowerings.sizes import Int, largest, smallest
 
 LOG2E = math.log2(math.e)
 # The fast path keeps a row only if its largest logit lies between these. Below, a mask may have swallowed the
@@ -121,6 +124,13 @@ class ScoreAnalysis:
     def sink_slots(self) -> tuple[int, ...]:
         return tuple(self._learned(*self.expressions[2:]))
 
+    def band_limits(self, params: Sequence[Int], seqlen_q: Int, seqlen_k: Int) -> tuple[Int, Int]:
+        """The least and the greatest `j - i` at which a key counts."""
+        band = self.band or masks.Band((), ())
+        lows, highs = ([evaluator(limit)(params) for limit in side] for side in (band.lows, band.highs))
+        low = smallest(largest(-seqlen_q, *lows), seqlen_k) if lows else -seqlen_q
+        return low, largest(smallest(seqlen_k, *highs), -seqlen_q) if highs else seqlen_k
+
     def slots(self, kind: str) -> tuple[int, ...]:
         """The slots that the code of one kind of tile loads."""
         nodes = (node for expr in (self.logits[kind], self.weight) for node in expr.walk())
@@ -150,10 +160,15 @@ def analyse(attention: Attention, exact: bool = False) -> ScoreAnalysis:
     return _analyse(attention, exact or attention.exact)
 
 
+def mask_of(attention: Attention) -> masks.Mask | None:
+    """What the site's block mask depends on; None if it has no mask, or one whose tiles follow from two diagonals."""
+    return analyse(attention).mask
+
+
 @lru_cache(maxsize=1024)
 def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
     score = simplify.fold(attention.score_mod)
-    fast = simplify.without_absorb(score)
+    fast = simplify.without_rounding(score)
     split = masks.split_score(attention, fast)
     may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)
     soft = masks.split_soft(attention, fast) if may_be_soft else None

@@ -8,8 +8,8 @@ from functools import cache
 import torch
 
 from inductor_ext.ir import Attention, Expr
-from inductor_ext.lowerings.codegen.compiler import ELEMENTS
-from inductor_ext.lowerings.problem import interpreting
+from inductor_ext.lowerings.device import interpreting
+from inductor_ext.lowerings.plan import ELEMENTS
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 256, 512
 MAX_CAPTURED = 16

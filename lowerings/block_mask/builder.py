@@ -1,9 +1,4 @@
-"""Block maps: which 128 x 128 blocks of a mask are empty, partial or full, worked out on the device.
-
-A map has one record for each batch position along which the mask varies:
-row lists, then column lists, then states. A list is `[partial count, live count, partial blocks, full blocks, spare]`.
-After the records of a packed mask come its bits, as `[records, row blocks, key blocks, 128 rows, 4 words]`. Those of
-empty blocks may be unwritten.
+"""Builds a block mask on the device: which 128 x 128 blocks are empty, partial or full.
 
 A classifier that a compiler got wrong would skip live blocks without a trace. So each is held to the mask itself on its
 first use in a shape bucket, whatever the guard's setting.
@@ -11,190 +6,141 @@ first use in a shape bucket, whatever the guard's setting.
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from inductor_ext.compat.torch import without_dispatch_modes
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.ir import Attention
 from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.analysis.score import analyse
-from inductor_ext.lowerings.block_mask.direct_mask import DirectMap, parts_of
+from inductor_ext.lowerings.block_mask import layout
+from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.block_mask.intervals import MapCode, is_dense, loads_of
-from inductor_ext.lowerings.codegen import compiler, source
+from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.codegen import source
+from inductor_ext.lowerings.codegen.compiler import building
+from inductor_ext.lowerings.codegen.launches import Body, launch
 from inductor_ext.lowerings.codegen.printer import Dialect
-from inductor_ext.lowerings.plans import Plans, layout, next_generation, on_device
-from inductor_ext.lowerings.problem import (
-    Card,
-    Tensors,
-    bucket,
-    card_of,
-    ceil_div,
-    common_scalars,
-    is_capturing,
-    is_wide,
-    record_size,
-    records,
-)
-from inductor_ext.lowerings.steps import Chain, Job, Launch, job_of
+from inductor_ext.lowerings.device import Device, device_of
+from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
+from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from inductor_ext.lowerings.shapes import Integer, Shapes
+from inductor_ext.lowerings.sizes import ceil_div, hint
 
-_plans: Plans[Chain] = Plans()
-# Compiled classifiers that have agreed with their mask, each with a shape bucket in which it did.
-_trusted: set[tuple[Any, ...]] = set()
+_TEMPLATES = Path(__file__).parent
+# By mask and signature: the plans whose classifiers have agreed with the mask.
+_plans: caches.BoundedCache[list[CompiledPlan]] = caches.BoundedCache()
 # Masks and their kind of classifier, exhaustive or not, that did not build or did not agree.
 _given_up: set[tuple[Mask, bool]] = set()
 
 
-def mask_of(attention: Attention) -> Mask | None:
-    """What the site's block map depends on; None if it has no mask, or one whose tiles follow from two diagonals."""
-    return analyse(attention).mask
-
-
-def block_map_size(mask: Mask, batch: Sequence[int], queries: int, keys: int) -> int:
-    return records(mask, batch) * (record_size(queries, keys) + int(mask.packed) * _bit_words(queries, keys))
-
-
-def _bit_words(queries: int, keys: int) -> int:
-    return ceil_div(queries, BLOCK) * ceil_div(keys, BLOCK) * (BLOCK * BLOCK // 32)
-
-
 def _group(mask: Mask) -> int:
-    """Blocks per program. Reading a dense mask takes all the programs there can be."""
+    """Blocks for each CTA. Reading a dense mask takes all the CTAs there can be."""
     return 1 if is_dense(mask) else 8
 
 
 @lru_cache(maxsize=256)
-def _states_kernel(mask: Mask, dialect: Dialect, warps: int, exhaustive: bool) -> compiler.Kernel:
+def _states_body(mask: Mask, dialect: Dialect, warps: int, exhaustive: bool) -> Body:
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
     options = {"sample": mask.per_head or not is_dense(mask), "exhaustive": exhaustive, "warps": warps}
-    body = source.render("map_states", mask=mask, code=MapCode(mask, dialect), group=_group(mask), **options)
-    return compiler.Kernel("block_map_states", body, warps)
+    context = {"mask": mask, "code": MapCode(mask, dialect), "group": _group(mask), **options}
+    return Body("block_map_states", source.render(_TEMPLATES / "map_states.py.jinja", **context), warps)
 
 
 @lru_cache(maxsize=1)
-def _lists_kernel() -> compiler.Kernel:
-    return compiler.Kernel("block_map_lists", source.render("map_lists"), warps=1)
+def _lists_body() -> Body:
+    return Body("block_map_lists", source.render(_TEMPLATES / "map_lists.py.jinja"), num_warps=1)
 
 
-def plan(direct: DirectMap, tensors: Tensors, card: Card, exhaustive: bool = False) -> Chain:
-    """The launches that fill MAP. An exhaustive classifier evaluates every block whole, with no value ranges."""
-    mask, device, (count, rows, cols) = direct.mask, tensors["MAP"].device, direct.shape
-    lengths = direct.queries, direct.keys
-    scalars = common_scalars(loads_of(mask), tensors, direct.params, direct.batch, *lengths)
-    target = compiler.Target(device, card, is_wide(tensors, direct.params, *lengths, *direct.batch), vector_keys=True)
-    groups = rows * ceil_div(cols, _group(mask))
-    # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if programs are few.
-    warps = 1 if not (is_dense(mask) or exhaustive) and count * groups >= 32 * card.processors else 4
-    with compiler.building():
-        dialect = Dialect("tl", card.capability == 0, target.wide, streaming=True)
-        kernels = ((_states_kernel(mask, dialect, warps, exhaustive), groups), (_lists_kernel(), rows + cols))
-        builders = [partial(compiler.bind, kernel, count * each, tensors, scalars, target) for kernel, each in kernels]
-        return Chain(compiler.build_all(builders, device))
+def _aux_names(mask: Mask) -> tuple[str, ...]:
+    return tuple(f"T{slot}" for slot in range(len(mask.dtypes)))
+
+
+def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = False) -> LaunchPlan:
+    """An exhaustive classifier evaluates every block whole, with no value ranges."""
+    shapes = Shapes(call, device, loads_of(mask))
+    shapes.choose_index_type([tensor.reach() for tensor in shapes.tensors.values()])
+    count, rows, columns = layout.records(mask, shapes.batch), *(ceil_div(n, BLOCK) for n in shapes.lengths)
+    groups = count * rows * ceil_div(columns, _group(mask))
+    # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if CTAs are few.
+    warps = 1 if not (is_dense(mask) or exhaustive) and hint(groups) >= 32 * device.num_sms else 4
+    states = _states_body(
+        mask, Dialect("tl", device.interpreted, shapes.int64_index, streaming=True), warps, exhaustive
+    )
+    keys = {"NK": Integer(shapes.seqlen_k, aligns=True)}
+    plan = launch(shapes, states, groups, keys) + launch(shapes, _lists_body(), count * (rows + columns))
+    return shapes.finish(plan)
+
+
+def evaluate_mask(
+    block_mask: Tensor,
+    aux: list[Tensor],
+    mask: Mask,
+    params: Sequence[int],
+    batch: Sequence[int],
+    lengths: Sequence[int],
+) -> None:
+    if math.prod((*batch, *lengths)):
+        DirectMask(mask, aux, params, batch, *lengths).fill(block_mask)
+    else:
+        block_mask.zero_()
+
+
+def _by_torch(mask: Mask, call: Call, device: Device) -> CompiledPlan:
+    shapes = Shapes(call, device, {})
+    sizes = {"params": shapes.params, "batch": shapes.batch, "lengths": shapes.lengths}
+    node = AtenCall(evaluate_mask, {"block_mask": "MAP", "aux": _aux_names(mask)}, sizes, {"mask": mask})
+    return CompiledPlan(LaunchPlan((node,)), device)
 
 
 def _give_up(mask: Mask, exhaustive: bool, reason: str) -> None:
     _given_up.add((mask, exhaustive))
-    _plans.clear()
-    next_generation()
+    caches.clear_all()
     successor = "torch's own operations" if exhaustive else "one that evaluates every block"
     message = f"inductor_ext: the kernel that classifies a mask's blocks {reason}. It gives way to {successor}."
     warnings.warn(message, InductorExtWarning, stacklevel=1)
 
 
-def _classify(direct: DirectMap, tensors: Tensors) -> Chain | None:
-    """Fills MAP with the quickest classifier that agrees with the mask, and returns it. None if there is none."""
-    mask, device = direct.mask, tensors["MAP"].device
+def _checked_classifier(mask: Mask, call: Call, tensors: Sequence[Tensor], device: Device) -> CompiledPlan | None:
+    """The quickest one that agrees with the mask on this call, if any does."""
+    aux = [call.views[name].of(tensors) for name in _aux_names(mask)]
+    direct = DirectMask(mask, aux, call.params, call.batch, call.seqlen_q, call.seqlen_k)
     for exhaustive in (False, True):
         if (mask, exhaustive) in _given_up:
             continue
         try:
-            run = plan(direct, tensors, card_of(device), exhaustive)
+            with building():
+                compiled = CompiledPlan(plan_classifier(mask, call, device, exhaustive), device)
         except KernelBuildError as error:
             _give_up(mask, exhaustive, f"did not build ({error})")
             continue
-        kernels = [step.kernel for step in run.steps if isinstance(step, Launch)]
-        use = (*kernels, bucket(direct.shape[0], direct.queries, direct.keys))
-        if use not in _trusted and is_capturing(device):  # a check would wait for the card
-            return None
-        on_device(run, tensors, device)
-        if use in _trusted or direct.agrees_with(tensors["MAP"]):
-            _trusted.add(use)
-            return run
+        BoundPlan(compiled, call, len(tensors))([*tensors])
+        if direct.agrees_with(call.views["MAP"].of(tensors)):
+            return compiled
         _give_up(mask, exhaustive, "disagrees with the mask")
     return None
 
 
-def _key_and_names(
-    mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]
-) -> tuple[Hashable, Tensors]:
-    named = {f"T{slot}": tensor for slot, tensor in enumerate(tensors)}
-    return (mask, *sizes, result.device, layout(named, tensors)), {**named, "MAP": result}
+def bind_block_mask(mask: Mask, call: Call, tensors: Sequence[Tensor]) -> tuple[BoundPlan, bool]:
+    """What fills MAP from the mask's own aux tensors, and whether later calls like this one may use it too."""
+    key: Hashable = (mask, call.signature)
+    device, is_final = device_of(call.device), True
+    compiled = next((each for each in _plans.get(key) or () if each.serves(call)), None)
+    if compiled is None and device.is_capturing():  # a check would wait for the card
+        is_final = False
+    elif compiled is None and 0 not in (*call.batch, call.seqlen_q, call.seqlen_k):
+        with without_dispatch_modes():
+            compiled = _checked_classifier(mask, call, tensors, device)
+        if compiled is not None:
+            _plans.add(key, [*(_plans.get(key) or ()), compiled])
+    return BoundPlan(compiled or _by_torch(mask, call, device), call, len(tensors)), is_final
 
 
-def build_block_map(
-    mask: Mask,
-    tensors: Sequence[Tensor],
-    params: Sequence[int],
-    batch: Sequence[int],
-    queries: int,
-    keys: int,
-    device: torch.device,
-) -> Tensor:
-    """`tensors` are the captured tensors in the order of `mask.slots`."""
-    result = torch.empty(block_map_size(mask, batch, queries, keys), dtype=torch.int32, device=device)
-    if not (queries and keys and all(batch)):
-        return result.zero_()
-    key, named = _key_and_names(mask, tensors, result, (*batch, queries, keys, *params))
-    if (run := _plans.get(key)) is not None:
-        on_device(run, named, result.device)
-        return result
-    with _disable_current_modes(), torch.no_grad():
-        direct = DirectMap(mask, tensors, params, batch, queries, keys)
-        if (run := _classify(direct, named)) is None:
-            direct.fill(result)
-        else:
-            _plans.add(key, run)
-    return result
-
-
-def block_map_job(mask: Mask, tensors: Sequence[Tensor], result: Tensor, sizes: tuple[int, ...]) -> Job | None:
-    """What building `result` has launched. `sizes` are the batch, both lengths and the parameters."""
-    key, named = _key_and_names(mask, tensors, result, sizes)
-    run = _plans.get(key)
-    return job_of([run], named) if run else None
-
-
-def states_of(block_map: Tensor, queries: int, keys: int, packed: bool = False) -> Tensor:
-    """`[records, row blocks, key blocks]`: 0 for empty, 1 for partial, 2 for full."""
-    return parts_of(block_map, queries, keys, packed).states
-
-
-def band_states(low: int, high: int, queries: int, keys: int) -> Tensor:
-    """The same for the band `low <= j - i <= high`."""
-    i0, j0 = (torch.arange(0, length, BLOCK, device="cpu") for length in (queries, keys))
-    least = j0 - (i0[:, None] + BLOCK).clamp(max=queries) + 1
-    most = (j0 + BLOCK).clamp(max=keys) - 1 - i0[:, None]
-    live = (most >= low) & (least <= high) & (low <= high)
-    return (live.int() + ((least >= low) & (most <= high)).int())[None]
-
-
-def describe(states: Tensor, side: int = 64) -> tuple[dict[str, int], list[str]]:
-    """Counts over all records, and a picture of the first."""
-    states = states.cpu()
-    counts = {name: int((states == n).sum()) for n, name in enumerate(("empty", "partial", "full"))}
-    first, step = states[:1].float(), [ceil_div(size, side) for size in states.shape[1:]]
-    most, least = (sign * torch.max_pool2d(sign * first, step, ceil_mode=True)[0] for sign in (1, -1))
-    cells = torch.where(most == least, most, 1).int().tolist()
-    return {**counts, "tile_rows": BLOCK, "tile_cols": BLOCK}, ["".join(".+#"[n] for n in row) for row in cells]
-
-
-def clear() -> None:
-    _plans.clear()
-    _trusted.clear()
+def forget_failures() -> None:
     _given_up.clear()

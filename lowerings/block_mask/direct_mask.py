@@ -1,4 +1,4 @@
-"""A block map from the mask itself, evaluated by torch. It checks a compiled classifier, or stands in for one."""
+"""A block mask from the mask itself, evaluated by torch. It checks a compiled classifier, or stands in for one."""
 
 from __future__ import annotations
 
@@ -11,31 +11,12 @@ from torch import Tensor
 from inductor_ext.ir.expr.interpret import evaluate
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.problem import ceil_div, record_size, records
+from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, parts_of, records
+from inductor_ext.lowerings.sizes import ceil_div
 
-EMPTY, PARTIAL, FULL = 0, 1, 2
 CHUNK_BLOCKS = 128  # evaluated at once
-# A check takes all the blocks of 32,768 x 32,768 positions, and a sample of this many from a larger map.
+# A check takes all the blocks of 32,768 x 32,768 positions, and a sample of this many from a larger mask.
 CHECKED_BLOCKS = 2**16
-
-
-@dataclass(frozen=True)
-class MapParts:
-    """Views of a block map, each with a first dimension of records."""
-
-    row_lists: Tensor
-    column_lists: Tensor
-    states: Tensor
-    bits: Tensor  # [all blocks, 128 rows, 4 words]; none unless the mask is packed
-
-
-def parts_of(block_map: Tensor, queries: int, keys: int, packed: bool) -> MapParts:
-    rows, columns, size = ceil_div(queries, BLOCK), ceil_div(keys, BLOCK), record_size(queries, keys)
-    count = len(block_map) // (size + (rows * columns * BLOCK * BLOCK // 32 if packed else 0))
-    shapes = [(rows, columns + 3), (columns, rows + 3), (rows, columns)]
-    pieces = block_map[: count * size].view(count, size).split([a * b for a, b in shapes], 1)
-    row_lists, column_lists, states = (piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True))
-    return MapParts(row_lists, column_lists, states, block_map[count * size :].view(-1, BLOCK, BLOCK // 32))
 
 
 def _lists(states: Tensor, length: int) -> Tensor:
@@ -55,18 +36,18 @@ def _lists_agree(found: Tensor, states: Tensor, length: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class DirectMap:
+class DirectMask:
     mask: Mask
     tensors: Sequence[Tensor]  # in the order of `mask.slots`
     params: Sequence[int]
     batch: Sequence[int]
-    queries: int
-    keys: int
+    seqlen_q: int
+    seqlen_k: int
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Records, row blocks and key blocks."""
-        return records(self.mask, self.batch), ceil_div(self.queries, BLOCK), ceil_div(self.keys, BLOCK)
+        return records(self.mask, self.batch), ceil_div(self.seqlen_q, BLOCK), ceil_div(self.seqlen_k, BLOCK)
 
     def _evaluated(self, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For chunks of the numbered blocks: their numbers, their key positions, `masked` and `clear`."""
@@ -74,9 +55,9 @@ class DirectMap:
         device, lanes = numbers.device, torch.arange(BLOCK, device=numbers.device)
         for chunk in numbers.split(CHUNK_BLOCKS):
             number = chunk[:, None, None]
-            i, j = number // columns % rows * BLOCK + lanes[: self.queries, None], number % columns * BLOCK + lanes
+            i, j = number // columns % rows * BLOCK + lanes[: self.seqlen_q, None], number % columns * BLOCK + lanes
             # Positions past the end repeat the last one, which changes no block's state.
-            names: dict[str, Tensor | int] = {"i": i.clamp(max=self.queries - 1), "j": j.clamp(max=self.keys - 1)}
+            names: dict[str, Tensor | int] = {"i": i.clamp(max=self.seqlen_q - 1), "j": j.clamp(max=self.seqlen_k - 1)}
             names.update({f"p{n}": int(value) for n, value in enumerate(self.params)})
             record = number // (rows * columns)
             for axis in reversed(self.mask.axes):
@@ -87,26 +68,26 @@ class DirectMap:
             )
             yield chunk, j, masked, clear
 
-    def fill(self, block_map: Tensor) -> None:
+    def fill(self, block_mask: Tensor) -> None:
         """Does not wait for the device."""
-        parts = parts_of(block_map, self.queries, self.keys, self.mask.packed)
+        parts = parts_of(block_mask, self.mask, self.seqlen_q, self.seqlen_k)
         states = parts.states.new_empty(parts.states.numel())
-        for chunk, j, masked, clear in self._evaluated(torch.arange(len(states), device=block_map.device)):
+        for chunk, j, masked, clear in self._evaluated(torch.arange(len(states), device=block_mask.device)):
             live_state = torch.where(clear.flatten(1).all(1), FULL, PARTIAL)
             states[chunk] = torch.where(masked.flatten(1).all(1), EMPTY, live_state).int()
             if self.mask.packed:
                 parts.bits[chunk, : clear.shape[1]] = _words(clear, j)
         parts.states.copy_(states.view(self.shape))
-        parts.row_lists.copy_(_lists(parts.states, self.keys))
-        parts.column_lists.copy_(_lists(parts.states.mT, self.queries))
+        parts.row_lists.copy_(_lists(parts.states, self.seqlen_k))
+        parts.column_lists.copy_(_lists(parts.states.mT, self.seqlen_q))
 
-    def agrees_with(self, block_map: Tensor) -> bool:
-        """Whether kernels may go by that map. One that calls an empty block live is only slower."""
-        parts, device = parts_of(block_map, self.queries, self.keys, self.mask.packed), block_map.device
+    def agrees_with(self, block_mask: Tensor) -> bool:
+        """Whether kernels may go by that one. One that calls an empty block live is only slower."""
+        parts, device = parts_of(block_mask, self.mask, self.seqlen_q, self.seqlen_k), block_mask.device
         states = parts.states.flatten()
         holds = ((states >= EMPTY) & (states <= FULL)).all()
-        holds &= _lists_agree(parts.row_lists, parts.states, self.keys)
-        holds &= _lists_agree(parts.column_lists, parts.states.mT, self.queries)
+        holds &= _lists_agree(parts.row_lists, parts.states, self.seqlen_k)
+        holds &= _lists_agree(parts.column_lists, parts.states.mT, self.seqlen_q)
         if len(states) <= CHECKED_BLOCKS:
             numbers = torch.arange(len(states), device=device)
         else:
@@ -119,8 +100,8 @@ class DirectMap:
             if self.mask.packed:
                 rows = (chunk[:, None, None] // self.shape[2] % self.shape[1]) * BLOCK
                 rows = rows + torch.arange(clear.shape[1], device=device)[:, None]
-                differing = (parts.bits[chunk, : clear.shape[1]] ^ _words(clear, j)) & _words(j < self.keys, j)
-                holds &= ((differing == 0) | (state == EMPTY) | (rows >= self.queries)).all()
+                differing = (parts.bits[chunk, : clear.shape[1]] ^ _words(clear, j)) & _words(j < self.seqlen_k, j)
+                holds &= ((differing == 0) | (state == EMPTY) | (rows >= self.seqlen_q)).all()
         return bool(holds)
 
 

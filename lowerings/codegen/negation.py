@@ -10,6 +10,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from inductor_ext.compat import triton
+
 # The result and the operand, in each of the spellings that ptxas takes for a negation.
 _NEGATION = re.compile(
     r"(?:neg\.s32|sub\.s32(?=\s+%\w+, 0,)|mul\.lo\.s32(?=\s+%\w+, %\w+, -1;))\s+(%\w+), (?:0, )?(%\w+)(?:, -1)?;"
@@ -31,15 +33,8 @@ def respelled(ptx: str) -> str:
     return _NEGATION.sub(r"{ .reg .b32 flipped; not.b32 flipped, \2; add.s32 \1, flipped, 1; }", ptx)
 
 
-def compile_safely(source: Any, capability: int, options: dict[str, Any]) -> Any:
-    """`triton.compile`, and once more from respelled PTX if the kernel is at risk."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime.cache import get_cache_manager
-
-    target = GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target, options)
-    if capability < 90 or not is_at_risk(compiled.asm["ptx"]):
-        return compiled
-    path = get_cache_manager(compiled.hash).put(respelled(compiled.asm["ptx"]), "respelled.ptx", binary=False)
-    return triton.compile(source, target, {**options, "ir_override": path})
+def respelled_file(compiled: Any) -> str | None:
+    """The path of PTX to compile in the kernel's place, if it is at risk."""
+    if compiled.metadata.target.arch < 90 or not is_at_risk(compiled.asm["ptx"]):
+        return None
+    return str(triton.files_beside(compiled).put(respelled(compiled.asm["ptx"]), "respelled.ptx", binary=False))

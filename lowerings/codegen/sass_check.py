@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from inductor_ext.compat import triton
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
 
 _LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) *([^;]*);", re.MULTILINE)
@@ -106,16 +107,29 @@ def suspects(listing: str) -> list[int]:
     return sorted(each.address for each, origins in _reached(code) if not each.is_sound(origins))
 
 
+def idle_barriers(ir: str) -> list[str]:
+    """The barriers in a warp-specialised kernel's TTGIR that no partition is given.
+
+    Triton hands their memory to other buffers without invalidating them. The card may still write a barrier's state
+    back there, as it does when it switches between processes.
+    """
+    partitions = re.findall(r"ttg\.warp_specialize\((.*?)\)", ir)
+    passed = re.findall(r"%[\w.]+", " ".join(partitions))
+    barriers = re.findall(r"(%[\w.]+) = ttg\.local_alloc .*x1xi64", ir) if partitions else []
+    return [name for name in barriers if name not in passed]
+
+
 def audit(compiled: Any) -> None:
     """Raises if the kernel must not run. A pass is noted beside the kernel in Triton's cache."""
     from triton import knobs
-    from triton.runtime.cache import get_cache_manager
 
-    cache = get_cache_manager(compiled.hash)
+    cache = triton.files_beside(compiled)
     if compiled.metadata.target.arch != 90 or cache.get_file(_PASSED):
         return
     if "wgmma" in compiled.asm["ptx"]:
-        cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+        if idle_barriers(compiled.asm["ttgir"]):
+            raise KernelBuildError(f"{compiled.name} sets up a barrier that it does not use")
+        cubin = triton.cubin_path(compiled)
         try:
             listing = subprocess.check_output(
                 [knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True, stderr=subprocess.PIPE

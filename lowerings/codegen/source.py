@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import linecache
 import sys
 import threading
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,28 +14,29 @@ from typing import Any
 
 import jinja2
 
-from inductor_ext.lowerings.codegen.template_cache import TemplateCache
-
-TEMPLATES = Path(__file__).parents[1] / "backends" / "portable" / "templates"
 _lock = threading.Lock()
+
+
+class _BytecodeCache(jinja2.FileSystemBytecodeCache):
+    """Compiled templates, which spare a warm start their parsing. A full disk only costs that."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with contextlib.suppress(OSError):
+            super().dump_bytecode(bucket)
 
 
 @cache
 def _environment(folder: Path) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, TEMPLATES, TEMPLATES.parents[2] / "block_mask"]),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        bytecode_cache=TemplateCache(),
+        bytecode_cache=_BytecodeCache(),
     )
 
 
-def render(template: str, **context: Any) -> str:
-    return render_file(TEMPLATES / f"{template}.py.jinja", context)
-
-
-def render_file(path: Path, context: Mapping[str, Any]) -> str:
+def render(path: Path, **context: Any) -> str:
     text = _environment(path.parent).get_template(path.name).render(context)
     return "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
 

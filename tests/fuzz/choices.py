@@ -1,6 +1,7 @@
 """Makes a site run the kernels that the fuzzer names. All its use of the package's private parts is here."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from unittest import mock
 
@@ -9,20 +10,21 @@ from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
 from inductor_ext.ir.dropout import keep_mask
-from inductor_ext.lowerings import kernels, pipeline
+from inductor_ext.lowerings import caches, kernels, problem
 from inductor_ext.lowerings.autotune import tuner
-from inductor_ext.runtime import runner, shortcut
+from inductor_ext.lowerings.backends.base import Kind
+from inductor_ext.lowerings.executor import CompiledPlan
+from inductor_ext.runtime import launcher, runner
 
 HALVES = ("backward queries", "backward keys")  # picked apart under max-autotune, and joined as one "backward"
 
 
 class Choices:
-    """Choice `n` is the `n`th candidate of every pass. Each keeps its own plans and shortcuts; kernels are shared."""
+    """Choice `n` is the `n`th choice of every pass. Each keeps its own plans; kernels are shared."""
 
     def __init__(self, flags):
         self.flags = flags
-        self.shortcuts = 0
-        self.unbuilt = {}  # by pass and candidate, the error
+        self.unbuilt = {}  # by pass and choice, the error
         self._token, self._current = object(), None
         self._picks, self._counts = {}, {}
 
@@ -42,50 +44,51 @@ class Choices:
         """The selected kernels' names, by pass."""
         return {name: kernel for name, kernel in self._picks[self._current].items() if name not in HALVES}
 
-    def _pick(self, original, call, name, candidates, spares=(), before=None):
+    def _pick(self, original, problem, trial, part, choices, fallbacks, before):
         _, shape, number = self._current
-        counts, order = self._counts.setdefault(shape, {}), list(candidates)
-        if name == "backward" and (halves := max(counts.get(half, 0) for half in HALVES)):
-            portable = [each for each in order if each.name.startswith("triton")]
+        counts, order = self._counts.setdefault(shape, {}), list(choices)
+        if part == "backward" and (halves := max(counts.get(half, 0) for half in HALVES)):
+            portable = [each for each in order if each.kind is Kind.PORTABLE]
             order = portable * halves + [each for each in order if each not in portable]
-        counts[name] = len(order)
+        counts[part] = len(order)
         wanted = order[number % len(order)]
-
-        def build():
-            try:
-                return wanted.build()
-            except Exception as error:  # the tuner drops such a candidate without a word
-                self.unbuilt[f"{name} {wanted.name}"] = f"{type(error).__name__}: {error}"
-                raise
-
-        others = [each for each in candidates if each is not wanted]
-        found = original(tuner.Tuner(), call, name, [replace(wanted, build=build)], [*others, *spares], before)
-        self._picks[self._current][name] = found[0].name
+        try:
+            CompiledPlan(wanted.plan, problem.device)
+        except Exception as error:  # the tuner drops such a choice without a word
+            self.unbuilt[f"{part} {wanted.name}"] = f"{type(error).__name__}: {error}"
+        others = [each for each in choices if each is not wanted]
+        found = original(tuner.Tuner(), problem, trial, part, [wanted], [*others, *fallbacks], before)
+        self._picks[self._current][part] = found[0].name
         return found
 
     @contextlib.contextmanager
     def installed(self):
-        pick, plan_key, generation = tuner.Tuner.pick, kernels._plan_key, shortcut.generation
-        start, take_shortcut, make_kernels = runner.SiteRunner.reset, shortcut.Shortcut.__call__, lowerings.Kernels
+        pick, start, make_kernels = tuner.Tuner.pick, runner.SiteRunner.reset, lowerings.Kernels
+        choices = self
+
+        class ForEachChoice(caches.BoundedCache):
+            def __init__(self):
+                super().__init__()
+                self.get = lambda key: self._entries.get((choices._current, key))
+
+            def add(self, key, value):
+                return super().add((choices._current, key), value)
 
         def start_unguarded(site):
             # A site that was compiled for the guard saves what it does by default, but nothing checks it.
             site.spec = replace(site.spec, settings=replace(site.spec.settings, guard="off"))
             start(site)
 
-        def counted(*args):
-            self.shortcuts += 1
-            return take_shortcut(*args)
-
-        def with_tier(*args, **options):
-            return make_kernels(*args, **options | ({"exact": True, "library": False} if "exact" in self.flags else {}))
+        def with_tier(attention, options, exact):
+            if "exact" in self.flags:
+                options, exact = replace(options, library=False), True
+            return make_kernels(attention, options, exact)
 
         patches = [
-            (tuner.Tuner, "pick", lambda _, *args, **options: self._pick(pick, *args, **options)),
-            (pipeline, "is_tiny", lambda call: False),
-            (kernels, "_plan_key", lambda *args: (self._current, plan_key(*args))),
-            (shortcut, "generation", lambda: (self._current, generation())),
-            (shortcut.Shortcut, "__call__", counted),
+            (tuner.Tuner, "pick", lambda _, *args: self._pick(pick, *args)),
+            (problem.Problem, "is_tiny", False),
+            (kernels, "_shared", functools.cache(lambda *args: kernels._Shared(plans=ForEachChoice()))),
+            (launcher, "BoundedCache", ForEachChoice),
             (runner.SiteRunner, "reset", start_unguarded),
             (lowerings, "Kernels", with_tier),
             (flex, "_validate_device", lambda *tensors: None),  # stock flex has no backward on the CPU

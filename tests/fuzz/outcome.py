@@ -42,16 +42,14 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)
     inputs: int = 0
     calls: int = 0
-    shortcuts: int = 0
     families: dict[str, int] = field(default_factory=dict)  # calls, by pass and family
     unbuilt: dict[str, str] = field(default_factory=dict)
     compile_seconds: float = 0.0
     check_seconds: float = 0.0
     finished: bool = True
 
-    def count_call(self, by_shortcut):
+    def count_call(self):
         self.calls += 1
-        self.shortcuts += by_shortcut
         for name, kernel in self.doing.kernels.items():
             family = " ".join([name if name in ("forward", "backward") else "bias", kernel.split()[0]])
             family += " split" * kernel.endswith("split")
@@ -98,7 +96,7 @@ def summary(outcomes, seconds):
         f"{seconds:.0f} s; in all workers {total('compile_seconds')} s compiling, {total('check_seconds')} s checking"
     )
     lines.append(
-        f"{total('finished')} sites, {total('inputs')} inputs, {total('calls')} calls "
-        f"({total('shortcuts')} by shortcut): {sum(bool(each.failures) for each in outcomes)} sites failed"
+        f"{total('finished')} sites, {total('inputs')} inputs, {total('calls')} calls: "
+        f"{sum(bool(each.failures) for each in outcomes)} sites failed"
     )
     return "\n".join(lines)

@@ -115,12 +115,11 @@ class _Run:
     def run_choice(self, number, choice, case, call):
         outcome, first = self.outcome, None
         is_new = self.choices.select(number, choice)
-        # The third call of a kind is the first to take the runtime's shortcut.
         repeats = self.options.repeats or (3 if is_new else 2 if DEVICE == "cuda" else 1)
         for repeat in range(repeats):
             outcome.doing = replace(outcome.doing, choice=choice, kernels=self.choices.picks, repeat=repeat)
             self.progress(outcome)
-            start, shortcuts = time.monotonic(), self.choices.shortcuts
+            start = time.monotonic()
             try:
                 results = call()
             except Exception as error:
@@ -128,7 +127,7 @@ class _Run:
             finally:
                 outcome.doing.kernels = self.choices.picks
                 outcome.compile_seconds += (time.monotonic() - start) * (is_new and not repeat)
-            outcome.count_call(self.choices.shortcuts > shortcuts)
+            outcome.count_call()
             problems = self.judge(case, results, first)
             first = first or {name: x.clone() for name, x in results.items()}
             for x in results.values():  # the next call may get this memory, with the right answer still in it

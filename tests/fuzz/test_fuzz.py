@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from inductor_ext.lowerings.backends.portable import forward
-from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.runtime.launcher import Launcher
 from tests.attention import DEVICE
 from tests.fuzz import sites
@@ -59,38 +59,38 @@ def test_a_wrong_scale_is_found_and_its_site_shrunk(plant):  # noqa: F811
 
 def test_a_gradient_that_is_a_little_off(monkeypatch):
     def scaled(*args):
-        first, *others = backward(*args)
-        return [first * 1.05, *others]
+        (first, *others), used = backward(*args)
+        return [first * 1.05, *others], used
 
     backward = Launcher.backward
     monkeypatch.setattr(Launcher, "backward", scaled)
     assert problems(run_site(TRAINED_FLEX, small())).startswith("dq: ")
 
 
-def add_last_candidate(monkeypatch, fault):
+def add_last_choice(monkeypatch, fault):
     """It follows the first one's kernel with `fault` of the output."""
 
-    def candidates(call):
-        (first, *_), spares = original(call)
-        steps = lambda: compiler.chain([first.build(), lambda tensors: fault(tensors["OUT"])])
-        return [first, replace(first, name="triton faulty", build=steps)], spares
+    def choices(problem, fallbacks=False):
+        first, *_ = original(problem, fallbacks)
+        spoil = LaunchPlan((AtenCall(fault, {"out": "OUT"}),))
+        return [first, replace(first, name="triton faulty", make_plan=lambda: first.plan + spoil)]
 
-    original = forward.candidates
-    monkeypatch.setattr(forward, "candidates", candidates)
-    monkeypatch.setattr("inductor_ext.lowerings.pipeline._hopper", lambda *args: [])
+    original = forward.choices
+    monkeypatch.setattr(forward, "choices", choices)
+    monkeypatch.setattr("inductor_ext.lowerings.pipeline.backends", list)
 
 
 def test_a_kernel_that_is_not_the_first_choice(monkeypatch):
-    add_last_candidate(monkeypatch, lambda out: out[..., -1, -1].add_(1))
+    add_last_choice(monkeypatch, lambda out: out[..., -1, -1].add_(1))
     (failure,) = run_site(TINY, small()).failures
     assert (failure.choice, failure.kernels) == (1, {"forward": "triton faulty"})
 
 
 def test_a_last_bit_that_changes_between_calls(monkeypatch):
     flips = iter([0, 0, 1])
-    add_last_candidate(monkeypatch, lambda out: out.view(torch.int16)[..., 0, 0].add_(next(flips)))
+    add_last_choice(monkeypatch, lambda out: out.view(torch.int16)[..., 0, 0].add_(next(flips)))
     outcome = run_site(TINY, small(repeats=3))
-    assert problems(outcome) == "out: differs from the first call; within tolerance" and outcome.shortcuts
+    assert problems(outcome) == "out: differs from the first call; within tolerance"
 
 
 def case_of(seed, name, **sizes):

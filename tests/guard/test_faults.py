@@ -92,9 +92,9 @@ def test_infinity_in_a_bias_gradient(plant):
 
 def test_a_nan_that_comes_and_goes_costs_the_kernel_its_place(monkeypatch):
     def spoiled_at_first(*args):
-        results = backward(*args)
+        results, used = backward(*args)
         results[1][0, 0, 0, 0] += next(faults, 0)
-        return results
+        return results, used
 
     backward, faults = Launcher.backward, iter([0, math.nan])  # the second launch is the check's own
     monkeypatch.setattr(Launcher, "backward", spoiled_at_first)
@@ -188,7 +188,7 @@ def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
     def broken(self, *args):
         raise inductor_ext.KernelBuildError("out of shared memory")
 
-    monkeypatch.setattr(inductor_ext.lowerings.Kernels, "forward", broken)
+    monkeypatch.setattr(inductor_ext.lowerings.Kernels, "bind", broken)
     args = qkv(1, 2, 16, 16)
     with pytest.warns(inductor_ext.InductorExtWarning, match="out of shared memory"):
         got = evaluate(compiled(plain), args)

@@ -1,4 +1,4 @@
-"""Repeated calls take a shortcut to the kernels, and must give what the long way gives."""
+"""Repeated calls reuse a bound plan, and must give what a first call gives."""
 
 import math
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext.runtime.launcher import Launcher
-from inductor_ext.runtime.runner import SiteRunner
-from inductor_ext.runtime.shortcut import Shortcut
+from inductor_ext import lowerings
+from inductor_ext.lowerings import kernels
+from inductor_ext.runtime.launcher import Prepared
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, plain, qkv, rand
 
 BF16 = torch.bfloat16
@@ -19,10 +19,18 @@ LAST_BIT = {"rtol": 2**-7, "atol": 1e-4}  # sums by atomics have no fixed order
 
 @pytest.fixture
 def ways(monkeypatch):
-    """How each call of an op went."""
-    taken, short, long = [], Shortcut.__call__, Launcher.call
-    monkeypatch.setattr(Shortcut, "__call__", lambda *args: taken.append("short") or short(*args))
-    monkeypatch.setattr(Launcher, "call", lambda *args: taken.append("long") or long(*args))
+    """For each run of a plan: whether it was newly planned, newly bound to the call's sizes, or reused."""
+    taken, planned, prepared = [], [], set()
+    lower, run = kernels.lower, Prepared.__call__
+
+    def noted(self, *args):
+        taken.append("planned" if planned else "reused" if self in prepared else "bound")
+        planned.clear(), prepared.add(self)
+        return run(self, *args)
+
+    lowerings.clear_caches()
+    monkeypatch.setattr(kernels, "lower", lambda *args: planned.append(True) or lower(*args))
+    monkeypatch.setattr(Prepared, "__call__", noted)
     return taken
 
 
@@ -42,7 +50,7 @@ def test_views_and_a_block_map_follow_new_tensors(ways):
         keep = (torch.rand(LENGTH + 3, LENGTH, device=DEVICE) > 0.5).index_fill_(1, torch.tensor(0, device=DEVICE), 1)
         agree(run, packed, (rand(2, LENGTH, 3, HEADS, WIDTH, dtype=BF16), keep))
     assert_fused()
-    assert ways == ["short"] * 3
+    assert ways == ["reused"] * 3
 
 
 @pytest.mark.parametrize(
@@ -58,24 +66,32 @@ def test_learned_tensors_and_shared_keys(ways, shape):
         q, k, v = (rand(4, heads, LENGTH, WIDTH // 2, dtype=BF16) for heads in (HEADS, 1, 1))
         agree(run, gained, (q, k, v, rand(*shape, dtype=BF16)))
     assert_fused()
-    assert ways == ["short"] * 2
+    assert ways == ["reused"] * 2
 
 
-def test_a_misaligned_operand_goes_the_long_way(ways):
+def test_a_misaligned_operand_gets_a_plan_of_its_own(ways):
     run, args = compiled(plain), qkv(1, HEADS, LENGTH, WIDTH, dtype=BF16, grad=False)
     for _ in range(3):
         run(*args)
     odd = rand(args[0].numel() + 1, dtype=BF16, grad=False)[1:].view_as(args[0])
     agree(run, plain, (odd, *args[1:]))
     assert_fused()
-    assert ways == ["long", "long", "short", "long"]
+    assert ways == ["planned", "reused", "reused", "planned"]
+
+
+def test_a_new_length_needs_no_new_plan(ways):
+    run = compiled(plain, guard="off", dynamic=True)
+    for length in range(LENGTH + 1, LENGTH + 4):
+        agree(run, plain, qkv(2, HEADS, length, WIDTH, dtype=BF16))
+    assert_fused()
+    assert ways == ["planned"] * 2 + ["bound"] * 4
 
 
 def test_a_gradient_with_other_strides(ways):
     run, args = compiled(plain), qkv(1, 2, 12, 16)
     for _ in range(3):
         evaluate(run, args)
-    assert ways[-2:] == ["short"] * 2
+    assert ways[-2:] == ["reused"] * 2
     grad = rand(1, 2, 16, 12, grad=False).mT
     torch.testing.assert_close(*(torch.autograd.grad(fn(*args), args, grad) for fn in (run, plain)))
     assert_fused()
@@ -83,14 +99,15 @@ def test_a_gradient_with_other_strides(ways):
 
 @torch._functorch.config.patch(donated_buffer=False)  # or torch would refuse to retain
 def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
-    def spoil_what_is_given_up(self, call, saved, grads, donate):
-        results = long_way(self, call, saved, grads, donate)
-        saved[0].data.mul_(not donate)
-        given_up.append(donate)
+    def spoil_what_is_given_up(self, tensors, donate=False):
+        results = run_plan(self, tensors, donate)
+        if "DO" in self.views:
+            self.views["KEPT"].of(tensors).data.mul_(not donate)
+            given_up.append(donate)
         return results
 
-    long_way, given_up = SiteRunner._guarded_backward, []
-    monkeypatch.setattr(SiteRunner, "_guarded_backward", spoil_what_is_given_up)  # as only the Hopper kernels do
+    run_plan, given_up = Prepared.__call__, []
+    monkeypatch.setattr(Prepared, "__call__", spoil_what_is_given_up)  # as only the Hopper kernels do
     run, args = compiled(plain), qkv(2, HEADS, LENGTH, WIDTH, dtype=BF16)
     for _ in range(3):
         want = evaluate(run, args)[1:]
@@ -99,7 +116,7 @@ def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
     for retain in (True, True, True, False):
         torch.testing.assert_close(list(torch.autograd.grad(out, args, grad, retain_graph=retain)), want, **LAST_BIT)
     assert_fused()
-    assert ways[-2:] == ["short"] * 2 and given_up == [True, True, False, False]
+    assert ways[-2:] == ["reused"] * 2 and given_up[-6:] == [True, True, False, False, False, True]
 
 
 def test_dropout_is_fresh_and_the_same_in_the_backward(ways):
@@ -110,7 +127,7 @@ def test_dropout_is_fresh_and_the_same_in_the_backward(ways):
         outputs.append(run(q, k, eye))
         torch.testing.assert_close(torch.autograd.grad(outputs[-1], eye, eye.clone())[0], outputs[-1].mT)
     assert_fused()
-    assert ways[-4:] == ["short"] * 4 and not torch.equal(*outputs[-2:])
+    assert ways[-4:] == ["reused"] * 4 and not torch.equal(*outputs[-2:])
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """When checks happen, and that they disturb nothing."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import inductor_ext
 from inductor_ext import lowerings
 from inductor_ext.guard import compare, schedule
+from inductor_ext.lowerings import kernels
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
 
 
@@ -96,10 +99,11 @@ def test_gradients_are_checked_inside_a_higher_order_operator():
 def test_a_new_kernel_is_checked_on_its_first_call(checks, monkeypatch):
     fn, args = compiled(plain), qkv(1, 8, 16, grad=False)
     fn(*args)
-    real, launches = lowerings.Kernels.forward, []
-    monkeypatch.setattr(lowerings.Kernels, "forward", lambda *args: launches.append(0) or real(*args))
-    monkeypatch.setattr(lowerings.Kernels, "choice", lambda *args: len(launches))
+    lower = kernels.lower
+    monkeypatch.setattr(kernels, "lower", lambda *args: replace(lower(*args), kernel="another"))
+    lowerings.clear_caches()
     fn(*args)
+    lowerings.clear_caches()
     assert len(checks) == 2
 
 

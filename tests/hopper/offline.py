@@ -13,9 +13,10 @@ from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings.backends.hopper.backward import BackwardKernel, backward_configs, backward_width
 from inductor_ext.lowerings.backends.hopper.forward import ForwardKernel, forward_configs
 from inductor_ext.lowerings.backends.hopper.keys import KeysKernel
-from inductor_ext.lowerings.codegen import source
-from tests.hopper.sites import calls, make_site
-from tests.lowerings.harness import FP16
+from inductor_ext.lowerings.codegen import compiler, source
+from inductor_ext.lowerings.plan import Launch
+from tests.hopper.sites import make_site, problems
+from tests.lowerings.harness import CARDS, FP16
 
 
 def with_frozen_query(site):
@@ -35,8 +36,9 @@ SITES = {
 
 
 def inspect(kernel):
+    (launch,) = (x for x in kernel.plan().nodes if isinstance(x, Launch) and x.kernel.language == "gluon")
     with contextlib.redirect_stdout(io.StringIO()) as log:
-        compiled = kernel.launcher().kernel
+        compiled = compiler.binary_of(launch, CARDS[90]).kernel
     steps = re.findall(r"bar\.sync|bar\.warp\.sync|wgmma\.wait_group|mbarrier\.arrive\.shared", compiled.asm["ptx"])
     return {
         "shared": compiled.metadata.shared,
@@ -48,7 +50,7 @@ def inspect(kernel):
 
 
 def build_with_an_idle_barrier():
-    kernel = KeysKernel(calls(make_site("dense", width=256))[1])
+    kernel = KeysKernel(problems(make_site("dense", width=256))[1])
     with mock.patch.object(
         source, "finish", lambda text: text.replace("fetch_ring = 0", "fetch_ring = new_ring(2, 1)")
     ):
@@ -62,7 +64,7 @@ if __name__ == "__main__":
     knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
     found = {}
     for name, make in SITES.items():
-        forward, backward = calls(make())
+        forward, backward = problems(make())
         found[f"{name} forward"] = inspect(ForwardKernel(forward, forward_configs(forward)[0]))
         is_wide = backward_width(backward) > 128
         kernel = KeysKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])

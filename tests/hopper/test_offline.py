@@ -1,13 +1,10 @@
 """The kernels compile for sm_90 without a card, and compile well."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
-from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
-from inductor_ext.lowerings.backends.hopper.launch import without_encoding
-from inductor_ext.lowerings.problem import CARDS
+from tests.lowerings.harness import CARDS
 from tests.public.helpers import python
 
 pytestmark = pytest.mark.core
@@ -19,7 +16,7 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels, refusal = json.loads(done.stdout.splitlines()[-1])
 
-    assert refusal == "hopper_keys sets up a barrier that it does not use"
+    assert refusal.endswith("hopper_keys sets up a barrier that it does not use")
     assert len(kernels) == 14
     for name, kernel in kernels.items():
         assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name
@@ -30,12 +27,3 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
         assert kernel["early releases"] == 0, name
     assert kernels["causal forward"]["spilled"] <= 128
     assert kernels["causal backward"]["spilled"] <= 256
-
-
-def test_this_triton_has_a_launcher_that_takes_encoded_descriptors():
-    def bare(*arguments):
-        pass
-
-    wrapped = SimpleNamespace(launch=wrap_handle_tensordesc(bare, {"Q": "tensordesc<bf16[64, 64]>"}, [{}]))
-    assert without_encoding(wrapped).launch is bare
-    assert wrapped.launch is not bare

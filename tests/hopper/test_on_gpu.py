@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.backends import hopper
+from inductor_ext.lowerings import kernels
 from inductor_ext.lowerings.backends.hopper.backward import BackwardConfig
 from inductor_ext.lowerings.backends.hopper.forward import ForwardConfig
+from inductor_ext.lowerings.device import device_of
 from tests.hopper.sites import check_on_hopper, make_site
-from tests.lowerings.harness import B0, BF16, COL, FP16, ROW, error, fused, plain
+from tests.lowerings.harness import B0, BF16, COL, FP16, ROW, error, fused, plain, saved_of
 from tests.lowerings.variants import VARIANTS, keep_only
 from tests.public.helpers import python
 
@@ -31,10 +31,10 @@ NOT_TAKEN = {"relative_table", "zeroed_after_softmax"}
 @pytest.fixture(autouse=True)
 def use_processors(monkeypatch, tmp_path):
     """With few programs each runs many items, and its rings go round many times."""
-    card = problem.card_of(torch.device("cuda", 0))
+    card = device_of(torch.device("cuda", 0))
 
     def use(count):
-        monkeypatch.setattr(problem, "card_of", lambda device: replace(card, processors=count))
+        monkeypatch.setattr(kernels, "device_of", lambda device: replace(card, num_sms=count))
 
     use(3)
     monkeypatch.setenv("INDUCTOR_EXT_CACHE_DIR", str(tmp_path))
@@ -63,16 +63,16 @@ def test_every_form(name):
     ],
 )
 def test_other_configurations(name, forward, backward, monkeypatch):
-    monkeypatch.setattr(hopper, "forward_configs", lambda call: [forward])
-    monkeypatch.setattr(hopper, "backward_configs", lambda call: [backward])
-    assert check_on_hopper(make_site(name, "cuda", queries=700, keys=904)).name == forward.name
+    monkeypatch.setattr("inductor_ext.lowerings.backends.hopper.forward.forward_configs", lambda problem: [forward])
+    monkeypatch.setattr("inductor_ext.lowerings.backends.hopper.backward.backward_configs", lambda problem: [backward])
+    assert check_on_hopper(make_site(name, "cuda", queries=700, keys=904)).chosen()["forward"] == forward.name
 
 
 @pytest.mark.parametrize(("name", "width"), [("bias_under_padding", 64), ("pair_bias", 32), ("learned_bias", 40)])
 def test_a_shared_bias_gets_its_gradient_in_the_same_pass(name, width):
     site = make_site(name, "cuda", batch=(5, 2), width=width)
     site.query.requires_grad_(name != "learned_bias")
-    passes = {row["pass"]: row["name"] for row in check_on_hopper(site).candidates}
+    passes = check_on_hopper(site).chosen()
     assert passes.keys() == {"forward", "backward"} and passes["backward"].endswith("with bias")
 
 
@@ -112,7 +112,8 @@ def test_a_stored_mask_is_read_as_bits(width, queries, keys):
     keep = torch.rand(2, queries, keys, device="cuda") > 0.5
     keep[0, :128], keep[1, :, 128:256], keep[1, 200] = True, False, False
     keep_only(site, site.read(keep, B0, ROW, COL), fill=-1e9)
-    assert check_on_hopper(site).analysis.mask.packed
+    assert lowerings.mask_of(site.describe()).packed
+    check_on_hopper(site)
 
 
 def test_operands_cut_from_one_projection():
@@ -148,26 +149,26 @@ def test_offset_keys_and_values_leave_the_query_gradient_no_worse_than_eager(wid
 
 def test_graph_replays_on_a_side_stream():
     site = make_site("causal", "cuda")
-    kernels, inputs, outputs, gradients = check_on_hopper(site), site.inputs(), site.outputs(), site.gradients()
+    driver, inputs, outputs, gradients = check_on_hopper(site), site.inputs(), site.outputs(), site.gradients()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        kernels.forward(inputs, outputs)
-        kernels.backward(inputs, outputs.saved, gradients)
+        driver.run("forward", site, inputs | outputs)
+        driver.run("backward", site, inputs | saved_of(outputs) | gradients)
     for _ in range(3):
         site.key.detach().normal_()
         graph.replay()
         want = plain(site, exact=True)
-        for name, got in {"out": outputs.out, "query": gradients.query, "key": gradients.key}.items():
+        for name, got in {"out": outputs["OUT"], "query": gradients["DQ"], "key": gradients["DK"]}.items():
             assert error(got, want[name]) < 1e-2, name
 
 
 def test_a_new_thread_can_launch_on_new_tensors():
     site = make_site("dense", "cuda", width=128).frozen()
-    kernels, inputs, outputs = check_on_hopper(site), site.inputs(), site.outputs()
-    inputs.key = site.key = torch.randn_like(site.key)
+    driver, inputs, outputs = check_on_hopper(site), site.inputs(), site.outputs()
+    inputs["K"] = site.key = torch.randn_like(site.key)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(kernels.forward, inputs, outputs).result()
-    assert error(outputs.out, plain(site, exact=True)["out"]) < 1e-2
+        pool.submit(driver.run, "forward", site, inputs | outputs).result()
+    assert error(outputs["OUT"], plain(site, exact=True)["out"]) < 1e-2
 
 
 def test_forward_gives_the_same_bits_however_items_are_dealt(use_processors):

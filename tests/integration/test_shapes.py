@@ -145,16 +145,18 @@ def test_expanded_and_misaligned_operands(dtype):
     check(biased, *(each.requires_grad_() for each in args))
 
 
-def by_hand(self, inputs, outputs):
-    outputs.out.copy_(plain(inputs.query, inputs.key, inputs.value))
+def by_hand(self, tensors, donate):
+    if self._workspace:
+        tensors.append(torch.zeros(self._workspace))
+    query, key, value, out = (self.views[name].of(tensors) for name in ("Q", "K", "V", "OUT"))
+    out.copy_(plain(query, key, value))
 
 
 @pytest.mark.slow
 def test_memory_stays_flat_over_10000_calls(monkeypatch):
     fn, args = compiled(plain, check_every=500), qkv(1, 4, 16, grad=False)
     if DEVICE == "cpu":  # the interpreter would take minutes
-        monkeypatch.setattr(lowerings.Kernels, "forward", by_hand)
-        lowerings.clear_caches()  # a plan that another test left would be launched without `forward`
+        monkeypatch.setattr(lowerings.BoundPlan, "__call__", by_hand)
 
     def used(count):
         for _ in range(count):

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
-from inductor_ext.lowerings import problem
+from inductor_ext.lowerings import kernels
 from inductor_ext.runtime import registry
 from tests.attention import DEVICE, assert_fused, check, compiled, evaluate, plain, qkv, sites
 
@@ -85,14 +85,14 @@ def test_tf32_is_for_matmuls_and_not_for_sdpa():
 @pytest.mark.parametrize("way", ["config", "option"])
 def test_inductors_deterministic_switch_stops_all_timing(way, monkeypatch):
     lowerings.clear_caches()
-    calls, make_call = [], problem.make_call
-    monkeypatch.setattr(problem, "make_call", lambda *args, **kw: calls.append(make_call(*args, **kw)) or calls[-1])
+    problems, lower = [], kernels.lower
+    monkeypatch.setattr(kernels, "lower", lambda *args: problems.append(args[0]) or lower(*args))
     args = qkv(*((4, 8, 1024, 64) if DEVICE == "cuda" else (1, 2, 16, 16)), dtype=BF16)
     with torch._inductor.config.patch(deterministic=way == "config"):
         fn = torch.compile(plain, backend="inductor_ext", options={"deterministic": True} if way == "option" else None)
         first, second = evaluate(fn, args), evaluate(fn, args)
     assert_fused()
-    assert calls and all(call.deterministic for call in calls) and all(map(torch.equal, first, second))
+    assert problems and all(each.options.deterministic for each in problems) and all(map(torch.equal, first, second))
     assert all(row["ms"] is None for row in sites()[0].candidates)
 
 

@@ -10,12 +10,23 @@ from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, AuxTensor, Expr,
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.ir.expr.interpret import evaluate, positions
-from inductor_ext.lowerings import Gradients, Inputs, Kernels, Outputs
+from inductor_ext.lowerings import Call, Kernels, Options, View
+from inductor_ext.lowerings.analysis.score import analyse
+from inductor_ext.lowerings.device import Device, device_of
+from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
+from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.shapes import Shapes
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROW, COL, B0, B1, B2 = index(QUERY), index(KEY), *(index(batch_axis(n)) for n in range(3))
 # The error allowed even where eager has none, as a share of the largest true value.
 FLOORS = {FP32: 2e-6, FP16: 1e-3, BF16: 8e-3}
+LIBRARIES = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION"}
+# Cards that kernels are compiled for without being there.
+CARDS = {
+    capability: Device(torch.device("cpu"), f"sm_{capability}", capability, num_sms, kib * 1024)
+    for capability, num_sms, kib in [(80, 108, 163), (86, 82, 99), (90, 132, 227), (100, 148, 227)]
+}
 
 
 class Ops:
@@ -34,6 +45,24 @@ def to_float(x):
 
 def absorb(x, dtype):
     return x if dtype == FP32 else Expr("round_if_masked", FLOAT, (x,), dtype)
+
+
+def call_on(named, batch=(), lengths=(16, 16), params=()):
+    """A call on these tensors, and their list."""
+    tensors = list(named.values())
+    views = {name: View.whole(tensors, base) for base, name in enumerate(named)}
+    return Call(batch, *lengths, params, views, tensors[0].device), tensors
+
+
+def shapes_of(named, loads=None):
+    call, _ = call_on(named)
+    return Shapes(call, device_of(call.device), loads or {})
+
+
+def run_alone(plan, named):
+    """Runs a plan that belongs to no site."""
+    call, tensors = call_on(named)
+    BoundPlan(CompiledPlan(plan, device_of(call.device)), call, len(tensors))(tensors)
 
 
 @dataclass
@@ -89,26 +118,35 @@ class Site:
         operands = map(operand, (self.query, self.key, self.value))
         return Attention(*operands, self.score, aux=captured, params=len(self.params), **self.options)
 
-    def inputs(self, seed=1234567890123):
-        attention, device = self.describe(), self.query.device
-        inputs = Inputs(self.batch, self.query, self.key, self.value, self.aux, self.params)
+    def call(self, named):
+        return call_on(named, self.batch, self.lengths, tuple(self.params))
+
+    def block_mask(self, classified=True):
+        mask = lowerings.mask_of(self.describe())
+        found = self.query.new_empty(lowerings.block_mask_size(mask, self.batch, *self.lengths), dtype=torch.int32)
+        if classified:
+            call, tensors = self.call({**{f"T{n}": self.aux[slot] for n, slot in enumerate(mask.slots)}, "MAP": found})
+            lowerings.bind_block_mask(mask, call, tensors)[0](tensors)
+        return found
+
+    def inputs(self, classified=True):
+        attention = self.describe()
+        named = {"Q": self.query, "K": self.key, "V": self.value, **{f"T{n}": x for n, x in enumerate(self.aux)}}
         if attention.dropout:
-            inputs.seed = torch.full((1,), seed, device=device)
-        if mask := lowerings.mask_of(attention):
-            read = [self.aux[slot] for slot in mask.slots]
-            inputs.block_map = lowerings.build_block_map(mask, read, self.params, self.batch, *self.lengths, device)
-        return inputs
+            named["SEED"] = torch.full((1,), 1234567890123, device=self.query.device)
+        if lowerings.mask_of(attention):
+            named["MAP"] = self.block_mask(classified)
+        return named
 
     def outputs(self):
         """Filled with NaN, so that an element which nothing writes is noticed."""
         attention, rows = self.describe(), (*self.batch, self.lengths[0])
-        outputs = Outputs(self.value.new_full((*rows, self.value.shape[-1]), math.nan))
+        layouts = {"OUT": ((*rows, self.value.shape[-1]), self.value.dtype)}
         if attention.needs_grad:
-            shapes = lowerings.saved_shapes(attention, self.batch, self.lengths[0])
-            outputs.saved = [self.value.new_full(shape, math.nan).to(dtype) for shape, dtype in shapes]
+            layouts.update(zip(lowerings.SAVED, lowerings.saved_shapes(attention, self.batch, rows[-1]), strict=True))
         if attention.returns_lse:
-            outputs.lse, outputs.row_max = (self.value.new_full(rows, math.nan, dtype=FP32) for _ in range(2))
-        return outputs
+            layouts.update(LSE=(rows, FP32), TOP=(rows, FP32))
+        return {name: self.value.new_full(shape, math.nan, dtype=dtype) for name, (shape, dtype) in layouts.items()}
 
     def cotangents(self):
         generator = torch.Generator(self.query.device).manual_seed(1)
@@ -117,22 +155,60 @@ class Site:
         return out.to(self.value.dtype), lse if self.options.get("returns_lse") else None
 
     def gradients(self):
-        q, k, v, *rest = (torch.full_like(x, math.nan) if x.requires_grad else None for x in self.tensors.values())
-        return Gradients(*self.cotangents(), q, k, v, rest)
+        names = ["DQ", "DK", "DV", *(f"DT{slot}" for slot in range(len(self.aux)))]
+        named = {name: x for name, x in zip(("DO", "DLSE"), self.cotangents(), strict=True) if x is not None}
+        wanted = ((name, x) for name, x in zip(names, self.tensors.values(), strict=True) if x.requires_grad)
+        return named | {name: torch.full_like(x, math.nan) for name, x in wanted}
+
+    def problem(self, direction, device=None, **options):
+        """For planning only: nothing has filled its tensors."""
+        outputs = self.outputs() if direction == "forward" else saved_of(self.outputs()) | self.gradients()
+        call, _ = self.call(self.inputs(classified=False) | outputs)
+        return Problem(analyse(self.describe()), direction, call, device or device_of(call.device), Options(**options))
+
+    def tiles(self):
+        return Kernels(self.describe(), Options()).tiles(*self.call(self.inputs()))
 
 
-def fused(site, kernels=None, **options):
+def saved_of(outputs):
+    return {name: outputs[name] for name in lowerings.SAVED}
+
+
+class Driver:
+    """Runs sites on one backend's kernels, on one library's, or with `only=None` on the tuner's pick."""
+
+    def __init__(self, only="triton", exact=False, **options):
+        self.only, self.exact, self.options = only, exact, options
+        self.latest = {}  # by direction, the lowering
+
+    def _kernels(self, direction, attention):
+        options = Options(backend=self.only, **self.options)
+        if self.only in LIBRARIES:
+            attention = replace(attention, backends=(LIBRARIES[self.only],))
+            has_no_forward = direction == "forward" and attention.needs_grad
+            options = replace(options, library=True, backend="triton" if has_no_forward else "library")
+        return Kernels(attention, options, self.exact)
+
+    def run(self, direction, site, named):
+        call, tensors = site.call(named)
+        run, self.latest[direction] = self._kernels(direction, site.describe()).bind(direction, call, tensors)
+        run(tensors)
+
+    def chosen(self):
+        """By part, the kernel's name."""
+        return {each.part: each.name for lowering in self.latest.values() for each in lowering.timings if each.chosen}
+
+
+def fused(site, driver=None, **options):
     """The output and the gradients from the kernels, by name."""
-    attention = site.describe()
-    kernels = kernels or Kernels(attention, **{"library": False, "thorough": False, "only": "triton", **options})
-    inputs, outputs = site.inputs(), site.outputs()
-    kernels.forward(inputs, outputs)
-    found = {"out": outputs.out, "lse": outputs.lse, "row_max": outputs.row_max}
-    if attention.needs_grad:
+    driver, inputs, outputs, gradients = driver or Driver(**options), site.inputs(), site.outputs(), {}
+    driver.run("forward", site, inputs | outputs)
+    if site.describe().needs_grad:
         gradients = site.gradients()
-        kernels.backward(inputs, outputs.saved, gradients)
-        found.update(zip(site.tensors, (gradients.query, gradients.key, gradients.value, *gradients.aux), strict=True))
-    return {name: tensor for name, tensor in found.items() if tensor is not None}
+        driver.run("backward", site, inputs | saved_of(outputs) | gradients)
+    names = {"OUT": "out", "LSE": "lse", "TOP": "row_max", "DQ": "query", "DK": "key", "DV": "value"}
+    names.update({f"DT{slot}": f"t{slot}" for slot in range(len(site.aux))})
+    return {names[name]: tensor for name, tensor in (outputs | gradients).items() if name in names}
 
 
 def plain(site, exact):
@@ -158,7 +234,7 @@ def plain(site, exact):
     )
     if rate := attention.dropout:
         flat = torch.arange(math.prod(site.batch), device=device).view(*site.batch, 1, 1)
-        keep = keep_mask(site.inputs().seed, rate, flat, rows[:, None], cols)
+        keep = keep_mask(site.inputs(classified=False)["SEED"], rate, flat, rows[:, None], cols)
         weights = weights * keep * (1 / (1 - rate) if rate < 1 else 0.0)
     found = {"out": weights.to(v.dtype) @ v}
     if attention.returns_lse:
@@ -177,7 +253,7 @@ def use_tiles(monkeypatch, outer, inner):
     from inductor_ext.lowerings.backends.portable import aux_grads, backward, configs, forward
 
     for module in (forward, backward, aux_grads, configs):
-        monkeypatch.setattr(module, "tilings", lambda call, name, length: [configs.Tiling(outer, inner, 4, 2)])
+        monkeypatch.setattr(module, "tilings", lambda problem, name, length: [configs.Tiling(outer, inner, 4, 2)])
     lowerings.clear_caches()
 
 

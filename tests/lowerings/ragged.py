@@ -2,7 +2,6 @@
 
 import torch
 
-from inductor_ext.lowerings import Kernels
 from tests.lowerings.harness import BF16, Site, fused
 from tests.lowerings.variants import VARIANTS
 
@@ -23,9 +22,7 @@ def run(name, options):
 
 def run_around_a_library():
     site = VARIANTS["causal"](Site.random("cuda", batch=(2, 3), queries=131, width=40, dtype=BF16))
-    kernels = Kernels(site.describe(), library=True, thorough=False, only="flash")
-    kernels.forward = Kernels(site.describe(), library=False, thorough=False).forward
-    fused(site, kernels)
+    fused(site, only="flash")
 
 
 if __name__ == "__main__":

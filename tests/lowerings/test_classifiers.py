@@ -10,8 +10,8 @@ from inductor_ext import InductorExtWarning, lowerings
 from inductor_ext.ir import KEY, QUERY
 from inductor_ext.ir.expr import index
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings.block_mask import direct_mask
-from inductor_ext.lowerings.block_mask.direct_mask import DirectMap
+from inductor_ext.lowerings.block_mask import direct_mask, layout
+from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.codegen import negation, source
 from tests.lowerings.harness import BF16, Site, check, op
 from tests.lowerings.variants import VARIANTS, keep_only
@@ -31,14 +31,14 @@ def neighbourhood(site, sides, reaches):
 
 def direct(site):
     mask = lowerings.mask_of(site.describe())
-    return DirectMap(mask, [site.aux[slot] for slot in mask.slots], site.params, site.batch, *site.lengths)
+    return DirectMask(mask, [site.aux[slot] for slot in mask.slots], site.params, site.batch, *site.lengths)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sides", [(32, 32, 4), (16, 16, 8), (24, 20, 5)])
 def test_neighbourhoods_in_three_dimensions(device, sides):
     site = Site.random(device, queries=sides[0] * sides[1] * sides[2], width=64, dtype=BF16)
-    check(neighbourhood(site, sides, (4, 4, 1)), only="")
+    check(neighbourhood(site, sides, (4, 4, 1)), only=None)
 
 
 @pytest.mark.gpu
@@ -48,7 +48,7 @@ def test_the_fault_of_ptxas_itself_is_caught(device, monkeypatch):
     lowerings.clear_caches()
     site = neighbourhood(Site.random(device, queries=4096, dtype=BF16).frozen(), (32, 32, 4), (4, 4, 1))
     with pytest.warns(InductorExtWarning, match="disagrees with the mask"):
-        assert direct(site).agrees_with(site.inputs().block_map)
+        assert direct(site).agrees_with(site.block_mask())
 
 
 @pytest.mark.parametrize(
@@ -70,10 +70,10 @@ def test_negations_that_reach_a_maximum_are_respelled(ptx, at_risk):
 @pytest.mark.parametrize("name", ["documents", "causal_buffer", "left_padding", "flex_blocks"])
 def test_torchs_map_is_the_kernels_map(device, name):
     site = VARIANTS[name](Site.random(device, batch=(2, 1), queries=200, keys=300))
-    compiled, mask = site.inputs().block_map, direct(site)
+    compiled, mask = site.block_mask(), direct(site)
     filled = torch.full_like(compiled, -1)
     mask.fill(filled)
-    ours, theirs = (direct_mask.parts_of(each, 200, 300, mask.mask.packed) for each in (filled, compiled))
+    ours, theirs = (layout.parts_of(each, mask.mask, 200, 300) for each in (filled, compiled))
     assert torch.equal(ours.states, theirs.states) and mask.agrees_with(filled)
 
 
@@ -96,13 +96,15 @@ def test_a_wrong_classifier_is_replaced(device, monkeypatch, fault):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            check(site, only="")
+            check(site, only=None)
     assert sum(each.category is InductorExtWarning for each in caught) == retreats
 
 
 def test_a_classifier_is_checked_once_in_each_shape_bucket(device, monkeypatch):
-    checked, agrees = [], DirectMap.agrees_with
-    monkeypatch.setattr(DirectMap, "agrees_with", lambda self, found: checked.append(self.keys) or agrees(self, found))
+    checked, agrees = [], DirectMask.agrees_with
+    monkeypatch.setattr(
+        DirectMask, "agrees_with", lambda self, found: checked.append(self.seqlen_k) or agrees(self, found)
+    )
     lowerings.clear_caches()
     for keys in (136, 136, 200, 264):
         VARIANTS["padding"](Site.random(device, batch=(2,), queries=2, keys=keys)).inputs()
@@ -112,7 +114,7 @@ def test_a_classifier_is_checked_once_in_each_shape_bucket(device, monkeypatch):
 def test_a_large_map_is_checked_on_a_sample(device, monkeypatch):
     monkeypatch.setattr(direct_mask, "CHECKED_BLOCKS", 4)
     site = VARIANTS["additive_causal"](Site.random(device, batch=(1,), queries=384, dtype=BF16))
-    found, state = site.inputs().block_map, torch.get_rng_state()
+    found, state = site.block_mask(), torch.get_rng_state()
     assert direct(site).agrees_with(found) and torch.equal(torch.get_rng_state(), state)
     site.aux[0].fill_(-1.0)
     assert not direct(site).agrees_with(found)

@@ -12,6 +12,7 @@ from inductor_ext import lowerings
 from inductor_ext.ir import SCORE, AuxTensor
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.codegen.compiler import Binary
 from inductor_ext.lowerings.codegen.mods import TileCode
 from tests.lowerings.harness import BF16, Site, op
 from tests.lowerings.offline import compile_site
@@ -31,14 +32,17 @@ def python(*arguments, prefix=()):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 86, pytest.param(90, marks=pytest.mark.core), 100])
 def test_kernels_compile_and_fit(capability):
-    kernels = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
+    kernels, first_choices = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
+    assert first_choices and all(first_choices.values()), "a first choice did not build, and a smaller one stood in"
     assert "attention_forward" in dict(kernels)
     assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
 
 
 def test_many_shapes_need_few_builds_in_training(monkeypatch):
     builds = set()
-    monkeypatch.setattr(compiler, "_compile_once", lambda text, kernel, kinds, _: builds.add((text, *kinds.values())))
+    monkeypatch.setattr(
+        compiler, "_compile", lambda kernel, parameters, _: builds.add((kernel, parameters)) or Binary(None)
+    )
     for n in range(200):
         sizes = {"batch": (2 + n % 5, 2), "kv_batch": (2 + n % 5, 1), "queries": 70 + n}
         compile_site(VARIANTS["sinks"](Site.random("cpu", width=32, dtype=BF16, **sizes)), 90)
@@ -109,9 +113,8 @@ g1 = tl.where(i < NQ, _22, 0.0)""",
 
 
 def test_source_is_python_with_the_score_inlined():
-    text = lowerings.Kernels(
-        VARIANTS["softcap"](Site.random("cpu", dtype=BF16)).describe(), library=False, thorough=False
-    ).source()
+    attention = VARIANTS["softcap"](Site.random("cpu", dtype=BF16)).describe()
+    text = lowerings.Kernels(attention, lowerings.Options()).source()
     compile(text, "source", "exec")
     assert text.count("@triton.jit") == 3 and "tanh" in text
 

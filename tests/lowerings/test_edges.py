@@ -8,11 +8,27 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.ir import SCORE
-from inductor_ext.lowerings import Kernels, pipeline
+from inductor_ext.lowerings import pipeline
+from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.portable import backward, forward
 from inductor_ext.lowerings.codegen import compiler
-from inductor_ext.lowerings.problem import Candidate
-from tests.lowerings.harness import B0, BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
+from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
+from tests.lowerings.harness import (
+    B0,
+    BF16,
+    COL,
+    FP16,
+    FP32,
+    ROW,
+    Driver,
+    Site,
+    check,
+    error,
+    fused,
+    op,
+    plain,
+    saved_of,
+)
 from tests.lowerings.variants import VARIANTS, add_mask
 
 
@@ -117,7 +133,7 @@ def test_scales_that_are_not_positive(device, scale):
 
 def test_a_soft_mask_loses_to_a_large_enough_score(device):
     site = VARIANTS["soft_padding"](Site.random(device, batch=(1,), queries=4, keys=400)).frozen()
-    assert Kernels(site.describe(), library=False, thorough=False).tiles(site.inputs())[1] == ["#+.."]
+    assert site.tiles()[1] == ["#+.."]
     site.key[0, -1] = site.query[0, 0] * 1e4
     assert torch.allclose(check(site)["out"][0, 0], site.value[0, -1])
 
@@ -188,34 +204,56 @@ def test_calls_from_several_threads(device):
             assert error(got["key"], plain(site, exact=True)["key"]) < 1e-5
 
 
+def spoil_hard_rows(out, kept, row_max, row_sum, floor):
+    hard = ~(row_sum > 0)
+    out[hard] = kept[hard] = math.nan
+    row_max[hard] = floor
+
+
+def set_hard_rows_aside(do, row_sum, accumulator, own, aside):
+    assert not accumulator.any()
+    for tensor, place in zip(own, aside, strict=True):
+        place.copy_(tensor)
+    do.mul_((row_sum > 0)[..., None])
+
+
+def put_back(own, aside):
+    for tensor, place in zip(own, aside, strict=True):
+        tensor.copy_(place)
+
+
+class OnlyTheFastPath:
+    """A backend made of the portable kernels, whose work on hard rows is undone."""
+
+    name, kind = "fast", Kind.NATIVE
+
+    def unsupported(self, problem):
+        return None
+
+    def choices(self, problem):
+        if problem.direction == "backward":
+            return [Choice("fast", lambda: self._backward(problem), self.kind)]
+        tensors = {"out": "OUT", "kept": "KEPT", "row_max": "MAX", "row_sum": "SUM"}
+        spoil = LaunchPlan((AtenCall(spoil_hard_rows, tensors, constants={"floor": problem.analysis.floor}),))
+        return [
+            forward.with_fixup(problem, Choice("fast", lambda: forward.choices(problem)[0].plan + spoil, self.kind))
+        ]
+
+    def _backward(self, problem):
+        whole = backward.both_passes(problem, *(backward.pass_tilings(problem, x)[0] for x in backward.PASSES)).plan
+        # The portable passes write the rows' workspace too, which the fix-up needs as the preprocess left it.
+        own = {name: each.shape for name, each in problem.workspace.items() if name != "NEXT"}
+        own["DO"] = problem.tensors["DO"].shape
+        aside = tuple(Buffer(f"{name}_ASIDE", shape) for name, shape in own.items())
+        moved = {"own": tuple(own), "aside": tuple(each.name for each in aside)}
+        before = AtenCall(set_hard_rows_aside, {"do": "DO", "row_sum": "SUM", "accumulator": "DQ32", **moved})
+        fast = LaunchPlan((before, *whole.nodes, AtenCall(put_back, moved)), (*whole.buffers, *aside))
+        return backward.plan_preprocess(problem, backward.dq_accumulator(problem)) + fast + backward.plan_fixup(problem)
+
+
 @pytest.mark.parametrize("name", ["left_padding", "bias_under_padding", "sinks", "soft_causal"])
-def test_repairs_complete_a_family_that_has_only_the_fast_path(device, name, monkeypatch):
-    def fast_forward(call):
-        whole, floor = forward.candidates(call)[0][0].build(), call.analysis.floor
-
-        def run(tensors):
-            whole(tensors)
-            hard = ~(tensors["SUM"] > 0)
-            tensors["OUT"][hard] = tensors["KEPT"][hard] = math.nan
-            tensors["MAX"][hard] = floor
-
-        return run
-
-    def fast_backward(call):
-        whole = compiler.chain([backward.pass_candidates(call, part)[0][0].build() for part in ("queries", "keys")])
-
-        def run(tensors):
-            assert not tensors["DQ32"].any()
-            own = {name: torch.empty_like(x) for name, x in tensors.items() if name == "ROWS" or name[0] == "G"}
-            whole({**tensors, **own, "DO": tensors["DO"] * (tensors["SUM"] > 0)[..., None]})
-
-        return run
-
-    def family(call, function):
-        build = fast_forward if function == "forward_candidates" else fast_backward
-        return [Candidate("fast", lambda: build(call), accumulates=True)]
-
-    monkeypatch.setattr(pipeline, "_hopper", family)
+def test_the_fixup_completes_a_backend_that_has_only_the_fast_path(device, name, monkeypatch):
+    monkeypatch.setattr(pipeline, "backends", lambda: [OnlyTheFastPath()])
     check(VARIANTS[name](Site.random(device, batch=(2, 2), queries=40, kv_batch=(2, 1))), only="fast")
 
 
@@ -252,19 +290,17 @@ def test_131072_tokens_in_linear_memory(device):
 @pytest.mark.gpu
 def test_graph_replays_follow_the_mask_and_the_seed(device):
     site = VARIANTS["padding_dropout"](Site.random(device, batch=(8, 8), queries=512, width=64, dtype=BF16))
-    kernels, graph = Kernels(site.describe(), library=False, thorough=False), torch.cuda.CUDAGraph()
-    outputs, gradients, seed = site.outputs(), site.gradients(), site.inputs().seed.clone()
-    seed += 1
+    driver, graph = Driver(only=None), torch.cuda.CUDAGraph()
+    outputs, gradients, seed = site.outputs(), site.gradients(), site.inputs()["SEED"] + 1
     with torch.cuda.graph(graph):  # nothing is built or tuned yet
-        inputs = site.inputs()
-        inputs.seed = seed
-        kernels.forward(inputs, outputs)
-        kernels.backward(inputs, outputs.saved, gradients)
+        inputs = site.inputs() | {"SEED": seed}
+        driver.run("forward", site, inputs | outputs)
+        driver.run("backward", site, inputs | saved_of(outputs) | gradients)
     site.aux[0].copy_(site.aux[0].flip(0))
     seed -= 1
     graph.replay()
     want = plain(site, exact=True)
-    assert error(outputs.out, want["out"]) < 0.01 and error(gradients.key, want["key"]) < 0.01
+    assert error(outputs["OUT"], want["out"]) < 0.01 and error(gradients["DK"], want["key"]) < 0.01
 
 
 @pytest.mark.gpu
@@ -273,4 +309,4 @@ def test_many_shapes_need_few_builds(device):
     for n in range(200):
         site = VARIANTS["padding"](Site.random(device, batch=(2 + n % 5, 2), queries=70 + n, width=32, dtype=BF16))
         fused(site.frozen())
-    assert len(compiler.compiled_kernels()) <= 10
+    assert len(compiler.binaries()) <= 10

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from inductor_ext.ir import PROB
-from inductor_ext.lowerings import Kernels
 from tests.lowerings.harness import BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
 from tests.lowerings.variants import VARIANTS
 
@@ -70,7 +69,7 @@ def largest_values(site):
 def test_extreme_operands(device, dtype, only, change):
     site = Site.random(device, batch=(1, 1), queries=128, width=32, dtype=dtype).frozen()
     change(site)
-    check(site, only=only, library=True)
+    check(site, only=only)
 
 
 @pytest.mark.parametrize(("dtype", "only"), [(FP32, "triton"), *((BF16, name) for name in FAMILIES)])
@@ -108,15 +107,14 @@ def test_a_nan_under_the_mask_reaches_every_row_as_in_eager(device, only, name, 
 def test_a_nan_in_a_block_that_a_library_skips(device, only):
     site = VARIANTS["causal"](Site.random(device, queries=512, width=64, dtype=BF16)).frozen()
     site.value[0, 1, -1, 3] = math.nan
-    assert check(site, only=only, library=True)["out"][0, 1, :, 3].isnan().all()
+    assert check(site, only=only)["out"][0, 1, :, 3].isnan().all()
 
 
 def test_decoding_does_not_read_the_unused_part_of_its_cache(device):
     site = VARIANTS["soft_padding"](Site.random(device, batch=(1,), queries=2, keys=256, dtype=BF16)).frozen()
-    kernels = Kernels(site.describe(), library=False, thorough=False)
-    want = check(site, kernels=kernels)["out"]
+    want = check(site, only=None)["out"]
     site.value[:, 128:] = math.nan
-    assert torch.equal(fused(site, kernels)["out"], want)
+    assert torch.equal(fused(site, only=None)["out"], want)
 
 
 @families

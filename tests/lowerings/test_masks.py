@@ -12,15 +12,18 @@ from inductor_ext.ir import KEY, QUERY, param
 from inductor_ext.ir.expr import index
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings import Kernels
 from inductor_ext.lowerings.analysis.score import analyse
-from inductor_ext.lowerings.block_mask import builder
+from inductor_ext.lowerings.block_mask import layout, summary
 from tests.lowerings.harness import B0, B1, BF16, COL, FP16, ROW, Site, op
 from tests.lowerings.variants import VARIANTS, add_mask, grid, keep_only
 
 
 def picture(site):
-    return Kernels(site.describe(), library=False, thorough=False).tiles(site.inputs())[1]
+    return site.tiles()[1]
+
+
+def states_of(site, block_mask):
+    return layout.parts_of(block_mask, lowerings.mask_of(site.describe()), *site.lengths).states
 
 
 def true_states(site):
@@ -51,7 +54,7 @@ def test_append_has_one_partial_block_a_row(device):
     site = Site.random(device, queries=512, keys=1664)
     site.params = (1152,)
     keep_only(site, op.ge(ROW, index(KEY - param(0))))
-    counts, _ = Kernels(site.describe(), library=False, thorough=False).tiles(site.inputs())
+    counts, _ = site.tiles()
     assert (counts["partial"], counts["full"], counts["empty"]) == (4, 9 + 10 + 11 + 12, 6)
 
 
@@ -107,8 +110,8 @@ def test_maps_are_exact_and_their_lists_agree(terms):
     for atom, n, join in terms:
         keep = (op.and_ if keep.op == "load" else join)(keep, atom(site, n))
     keep_only(site, keep)
-    found = site.inputs().block_map
-    states = builder.states_of(found, 256, 300, lowerings.mask_of(site.describe()).packed)
+    found = site.block_mask()
+    states = states_of(site, found)
     assert torch.equal(states.long(), true_states(site).long())
     rows = states[0].clone()
     rows[:, -1].clamp_(max=1)  # a ragged block is never listed as full
@@ -123,7 +126,7 @@ def test_differences_of_int64_positions_wrap_around_as_in_eager(device):
     ids = torch.arange(256, device=device)[None]
     ids[0, 5] = torch.iinfo(torch.int64).min
     keep_only(site, op.lt(op.sub(*(site.read(ids, B0, axis) for axis in (ROW, COL))), 50))
-    states = builder.states_of(site.inputs().block_map, 256, 256, lowerings.mask_of(site.describe()).packed)
+    states = states_of(site, site.block_mask())
     assert torch.equal(states.long(), true_states(site).long())
 
 
@@ -132,13 +135,13 @@ def test_a_stored_condition_is_packed_into_bits(device):
     keep = torch.rand(2, 130, 200, device=device) > 0.5
     keep[0, :128, :128] = True
     keep_only(site, op.ne(site.read(keep.float(), B0, ROW, COL), 0.0))
-    found = site.inputs().block_map
+    found = site.block_mask()
     words = found[-2 * 4 * 512 :].view(2, 2, 2, 128, 4, 1)
     bits = (words >> torch.arange(32, device=device) & 1).transpose(2, 3).reshape(2, 256, 256)
     assert torch.equal(bits[:, :130, :200].bool(), keep)
-    assert builder.states_of(found, 130, 200, packed=True).flatten().tolist() == [2] + [1] * 7
+    assert states_of(site, found).flatten().tolist() == [2] + [1] * 7
 
 
 def test_pictures_of_long_sequences_are_scaled_down():
-    counts, rows = builder.describe(builder.band_states(-(2**17), 0, 2**17, 2**17))
+    counts, rows = summary.describe(summary.band_states(-(2**17), 0, 2**17, 2**17))
     assert counts["partial"] == 1024 and len(rows) == 64 and rows[1] == "#+" + "." * 62

@@ -14,10 +14,10 @@ from inductor_ext.ir.expr.constants import constant_value, fold_constants
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.expr.operators import DIVISIONS, FLAT, OPERATORS, Operator, Result
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.codegen.launches import Body, launch
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer
-from tests.lowerings.harness import COL, ROW, Site, check, op
+from inductor_ext.lowerings.device import device_of
+from tests.lowerings.harness import COL, ROW, Site, check, op, run_alone, shapes_of
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.0, 3.0, 0.3, -0.7, 1e-4, -1e-6, 7.25, -9.5, 20.0]
 SPECIAL = [*FLOATS[:13], math.inf, -math.inf, math.nan]
@@ -103,8 +103,8 @@ def test_a_missing_derivative_is_an_error(monkeypatch):
 
 def printed(exprs, tensors, device):
     """Each expression over a 16 x 16 tile, from one kernel, with torch's result beside it."""
-    device, card = tensors[0].device, problem.card_of(tensors[0].device)
-    printer = Printer(Dialect(interpreted=card.capability == 0), [tensor.dtype for tensor in tensors])
+    device = tensors[0].device
+    printer = Printer(Dialect(interpreted=device_of(device).interpreted), [tensor.dtype for tensor in tensors])
     named = {f"T{slot}": tensor for slot, tensor in enumerate(tensors)}
     printer.lines += ["i = tl.arange(0, 16)[:, None]", "j = tl.arange(0, 16)[None, :]"]
     for n, expr in enumerate(exprs):
@@ -112,9 +112,7 @@ def printed(exprs, tensors, device):
         value = printer.emit(expr)
         printer.lines.append(f"tl.store(R{n} + i * 16 + j, {value})")
     loads = {node.value: node for expr in exprs for node in expr.walk() if node.op == "load"}
-    scalars = problem.common_scalars(loads, named, (), (), 16, 16)
-    kernel = compiler.Kernel("operators", printer.take() + "\n")
-    compiler.bind(kernel, 1, named, scalars, compiler.Target(device, card, wide=False))(named)
+    run_alone(launch(shapes_of(named, loads), Body("operators", printer.take() + "\n"), 1), named)
     names = positions((), *[torch.arange(16, device=device)] * 2)
     for n, expr in enumerate(exprs):
         yield named[f"R{n}"], evaluate(expr, names, tensors, device).expand(16, 16).to(named[f"R{n}"].dtype)

@@ -1,27 +1,24 @@
-"""The kernel that sums scratch into a gradient, against torch."""
+"""The kernel that sums a buffer into a gradient, against torch."""
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from inductor_ext.lowerings import problem
-from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.backends.portable.reduction import summed
-from inductor_ext.lowerings.steps import job_of
-from tests.lowerings.harness import BF16, FP16, FP32, Site
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan
+from tests.lowerings.harness import BF16, FP16, FP32, run_alone, shapes_of
 
 
 def assert_sums(values, gradient):
-    """Whole numbers, so that every order of summing gives the same bits. Returns the number of steps."""
-    site, tensors = Site.random(values.device), {"VALUES": values, "GRADIENT": gradient}
-    call = replace(problem.forward_call(analyse(site.describe()), site.inputs(), site.outputs()), tensors=tensors)
-    run = summed(call, "VALUES", values, "GRADIENT", gradient)
-    run(dict(tensors))
+    """Whole numbers, so that every order of summing gives the same bits. Returns the number of launches."""
+    named = {"VALUES": values, "GRADIENT": gradient}
+    shapes = shapes_of(named)
+    plan = summed(shapes, Buffer("VALUES", ()), shapes.tensors["VALUES"], "GRADIENT", shapes.tensors["GRADIENT"])
+    run_alone(LaunchPlan(plan.nodes, tuple(each for each in plan.buffers if each.name != "VALUES")), named)
     assert torch.equal(gradient, values.sum_to_size(gradient.shape).to(gradient.dtype))
-    return len(job_of([run], tensors).steps)
+    return len(plan.nodes)
 
 
 def numbers(device, *shape):
@@ -42,7 +39,7 @@ def test_random_layouts(device, seed):
 @pytest.mark.parametrize(("shape", "kept"), [((3, 2, 13001), (2, 1)), ((40001,), ()), ((301, 5, 7), (5, 7))], ids=str)
 def test_a_few_long_sums_are_cut_into_parts(device, shape, kept):
     gradient = torch.empty_permuted(kept, list(range(len(kept)))[::-1], device=device).fill_(math.nan)
-    assert assert_sums(numbers(device, *shape), gradient) == 3
+    assert assert_sums(numbers(device, *shape), gradient) == 2
 
 
 @pytest.mark.gpu

@@ -13,12 +13,12 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
-from inductor_ext.lowerings import Kernels, problem
-from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.autotune import cache, tuner
+from inductor_ext.lowerings.backends.base import Choice, backends
 from inductor_ext.lowerings.codegen import source
-from inductor_ext.lowerings.problem import Candidate
-from tests.lowerings.harness import Site, check, fused
+from inductor_ext.lowerings.executor import CompiledPlan
+from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from tests.lowerings.harness import Driver, Site, check, fused
 from tests.lowerings.variants import VARIANTS
 
 
@@ -27,23 +27,24 @@ def pick(device, monkeypatch):
     """Asks a new tuner to choose among kernels that take as long as their names say."""
     timed = []
 
-    def measure(runs, tensors):
+    def measure(runs, device):
         timed.append(list(runs))
         return {name: float(name) for name in runs}
 
     def too_big():
         raise KernelBuildError("does not fit")
 
-    def refuse(tensors):
+    def refuse():
         raise torch.OutOfMemoryError
 
     def choose(*names, site=None):
         site = site or VARIANTS["causal"](Site.random(device))
-        call = problem.forward_call(analyse(site.describe()), site.inputs(), site.outputs())
-        candidates = [Candidate(name, {"big": too_big, "0": lambda: refuse}.get(name, lambda: len)) for name in names]
-        return tuner.Tuner().pick(call, "forward", candidates)[0].name
+        plans = {"big": too_big, "0": lambda: LaunchPlan((AtenCall(refuse, {}),))}
+        choices = [Choice(name, plans.get(name, LaunchPlan)) for name in names]
+        trial = tuner.Trial(*site.call(site.inputs() | site.outputs()))
+        return tuner.Tuner().pick(site.problem("forward"), trial, "forward", choices)[0].name
 
-    monkeypatch.setattr(tuner, "can_time", lambda call: True)
+    monkeypatch.setattr(tuner, "can_time", lambda problem: True)
     monkeypatch.setattr(tuner, "measure", measure)
     choose.timed = timed
     return choose
@@ -54,7 +55,7 @@ def test_the_fastest_that_fits_wins_and_is_timed_once(pick):
     assert pick.timed == [["3", "1", "2"]]
 
 
-def test_a_candidate_that_fails_to_run_is_dropped_but_not_for_good(pick):
+def test_a_choice_that_fails_to_run_is_dropped_but_not_for_good(pick):
     assert pick("0", "2", "1") == "1"
     assert not cache.folder().exists()
 
@@ -168,13 +169,13 @@ def test_long_tuning_shows_progress(pick, monkeypatch, capsys):
     assert "3/3 built" in capsys.readouterr().err
 
 
-def test_choice_changes_with_the_bucket_only(device):
-    sites = [Site.random(device, batch=(1,), queries=n).frozen() for n in (9, 12, 17)]
-    kernels = Kernels(sites[0].describe(), library=False, thorough=False)
-    before = kernels.choice(sites[0].inputs())
-    fused(sites[0], kernels)
-    assert before == kernels.choice(sites[1].inputs()) != kernels.choice(sites[2].inputs())
-    assert [row["name"] for row in kernels.candidates if row["chosen"]] == [kernels.name]
+def test_the_bucket_changes_with_powers_of_two(device):
+    driver, buckets = Driver(), []
+    for length in (9, 12, 17):
+        fused(Site.random(device, batch=(1,), queries=length).frozen(), driver)
+        buckets.append(driver.latest["forward"].bucket)
+    assert buckets[0] == buckets[1] != buckets[2]
+    assert driver.chosen() == {"forward": driver.latest["forward"].kernel}
 
 
 def test_planted_faults_reach_the_kernels(device, monkeypatch):
@@ -193,23 +194,24 @@ def test_the_pick_for_append_is_the_fastest_when_timed_apart(device):
     site = Site.random(device, batch=(8, 4), queries=512, keys=1664, width=128, dtype=torch.float16, kv_batch=(8, 1))
     site = VARIANTS["offset_window"](site).frozen()
     site.params = (1152, 1664)
-    inputs, outputs = site.inputs(), site.outputs()
-    tuned = Kernels(site.describe(), library=False, thorough=True)
-    tuned.forward(inputs, outputs)
-    times = {}
-    for row in tuned.candidates:
-        if row["ms"]:
-            alone = Kernels(site.describe(), library=False, thorough=True, only=row["name"])
-            times[row["name"]] = do_bench_cudagraph(
-                lambda alone=alone: alone.forward(inputs, outputs), return_mode="median"
-            )
-    assert times[tuned.name] <= 1.03 * min(times.values()), times
+    named, driver = site.inputs() | site.outputs(), Driver(only=None, max_autotune=True)
+    driver.run("forward", site, named)
+    timed = {each.name for each in driver.latest["forward"].timings if each.ms}
+    problem, trial, times = site.problem("forward", max_autotune=True), tuner.Trial(*site.call(named)), {}
+    for backend in backends():
+        for choice in [] if backend.unsupported(problem) else backend.choices(problem):
+            if choice.name in timed:
+                run = trial.timed_part(CompiledPlan(choice.plan, problem.device), first=0)
+                times[choice.name] = do_bench_cudagraph(run, return_mode="median")
+    assert times.keys() == timed
+    assert times[driver.latest["forward"].kernel] <= 1.03 * min(times.values()), times
 
 
 @pytest.mark.gpu
 def test_a_slow_host_is_not_in_the_timing(device):
-    def launched_late(tensors):
+    def launched_late():
         time.sleep(0.001)
-        tensors["Q"].zero_()
+        tensor.zero_()
 
-    assert tuner.measure({"late": launched_late}, {"Q": torch.ones(8, device=device)})["late"] < 0.1
+    tensor = torch.ones(8, device=device)
+    assert tuner.measure({"late": launched_late}, tensor.device)["late"] < 0.1

@@ -1,9 +1,10 @@
 """Every form of attention against float64, forward and backward."""
 
+import zlib
+
 import pytest
 
-from inductor_ext.lowerings import Kernels
-from tests.lowerings.harness import BF16, FP16, FP32, Site, check, use_tiles
+from tests.lowerings.harness import BF16, FP16, FP32, Driver, Site, check, use_tiles
 from tests.lowerings.variants import VARIANTS
 
 MASKED = ["causal", "offset_window", "left_padding", "documents", "flex_blocks", "top_k", "scaled_after_the_mask"]
@@ -33,15 +34,15 @@ def test_short_queries_split_the_keys_and_pack_the_heads(device, name):
     site = VARIANTS[name](Site.random(device, batch=(1, 3), queries=2, keys=700, kv_batch=(1, 1)))
     if name in ("left_padding", "dead_rows_as_zeros"):
         site.aux[0][:, 0] = site.aux[0][0, 0, 0].item()
-    kernels = Kernels(site.describe(), library=False, thorough=False)
-    check(site, kernels=kernels)
-    assert kernels.name.endswith("packed split")
+    driver = Driver(only=None)
+    check(site, driver=driver)
+    assert driver.chosen()["forward"].endswith("packed split")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", VARIANTS)
 def test_real_sizes(device, name):
-    number = list(VARIANTS).index(name)
+    number = zlib.crc32(name.encode())  # so that a new variant changes no other's sizes
     dtype, width = (BF16, FP16, BF16, FP32)[number % 4], (64, 128, 80)[number % 3]
     site = Site.random(
         device, batch=(2, 4), queries=1000, keys=1024 + number % 2 * 77, width=width, dtype=dtype, kv_batch=(2, 1)

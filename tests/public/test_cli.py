@@ -82,6 +82,8 @@ def test_dump_shows_a_fused_site_and_writes_its_files(script, tmp_path, capfd):
     assert "softmax" in (tmp_path / "files/graph0_before.py").read_text()
     assert "inductor_ext" in (tmp_path / "files/graph0_after.py").read_text()
     assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+    (plan,) = (path.read_text() for path in tmp_path.glob("files/plan_*.txt"))
+    assert "attention_forward" in out and "launch attention_forward[" in plan and "Q: *fp32" in plan
 
 
 def test_check_passes_a_module_whose_sites_fuse(script):

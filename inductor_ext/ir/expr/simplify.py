@@ -123,12 +123,12 @@ def split_terms(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
 
 
 @lru_cache(maxsize=4096)
-def without_absorb(node: Expr) -> Expr:
+def without_rounding(node: Expr) -> Expr:
     """Drop the roundings that only touch logits far below the maximum of any row that the fast path keeps."""
     if node.op == "round_if_masked":
-        return without_absorb(node.args[0])
+        return without_rounding(node.args[0])
     if node.varies and node.op in ("add", "where", "maximum", "clamp_min", "minimum", "clamp_max"):
-        args = tuple(without_absorb(arg) if arg.varies and arg.dtype == FLOAT else arg for arg in node.args)
+        args = tuple(without_rounding(arg) if arg.varies and arg.dtype == FLOAT else arg for arg in node.args)
         return Expr(node.op, node.dtype, args)
     return node
 

@@ -6,55 +6,56 @@ import torch
 
 from inductor_ext.ir.expr.simplify import on_both_axes
 from inductor_ext.lowerings.backends.hopper.fetch import fetch_of
-from inductor_ext.lowerings.backends.hopper.tiles import is_addressable, strides_of
-from inductor_ext.lowerings.problem import STRIDED, Call
+from inductor_ext.lowerings.backends.hopper.tiles import is_addressable
+from inductor_ext.lowerings.backends.portable.backward import why_no_fixup
+from inductor_ext.lowerings.problem import MATRICES, Problem
+from inductor_ext.lowerings.shapes import TensorMeta
+from inductor_ext.lowerings.sizes import largest
 
 MAX_BATCH_AXES = 3  # the copy engine has five dimensions
 MIN_QUERIES = 33  # a consumer group works on 64
 
 
-def why_not_forward(call: Call) -> str | None:
-    attention = call.analysis.attention
+def why_not_forward(problem: Problem) -> str | None:
+    attention = problem.attention
     dtypes = {attention.query.dtype, attention.key.dtype, attention.value.dtype}
     if dtypes not in ({torch.bfloat16}, {torch.float16}):
         return "the operands are not all bfloat16 or all float16"
     if any(width % 8 or width > 256 for width in (attention.query.head_dim, attention.value.head_dim)):
         return "a head size is not a multiple of 8 up to 256"
-    if len(call.batch) > MAX_BATCH_AXES:
+    if len(problem.batch) > MAX_BATCH_AXES:
         return f"there are more than {MAX_BATCH_AXES} batch axes"
-    if call.queries < MIN_QUERIES:
+    if problem.seqlen_q < MIN_QUERIES:
         return f"there are fewer than {MIN_QUERIES} queries"
-    if call.wide or call.positions * max(call.queries, call.keys) >= 2**36:
+    if problem.int64_index or problem.batch_heads * largest(*problem.lengths) >= 2**36:
         return "positions or offsets need more than 32 bits"
-    for name, tensor in call.tensors.items():
-        if name in STRIDED and not (is_addressable(tensor, strides_of(tensor)) and _has_own_rows(tensor)):
+    for name, tensor in problem.tensors.items():
+        if name in MATRICES and not (is_addressable(tensor, tensor.strides) and _has_own_rows(tensor)):
             return f"the rows of {name} are not contiguous, distinct and aligned to 16 bytes"
-    return _why_not_captured(call)
+    return _why_not_aux(problem)
 
 
-def _why_not_captured(call: Call) -> str | None:
+def _why_not_aux(problem: Problem) -> str | None:
     """Consumers have no registers to spare for loading whole tiles, which only pays at the edge of a mask."""
-    analysis = call.analysis
+    analysis = problem.analysis
     if any(node.op == "load" and on_both_axes(node) for node in analysis.weight.walk()):
         return "a tensor applied after the softmax varies with both the query and the key"
     for slot in analysis.slots("full"):
-        if on_both_axes(analysis.loads[slot]) and not fetch_of(call, slot, "j", 128, 2):
+        if on_both_axes(analysis.loads[slot]) and not fetch_of(problem, slot, "j", 128, 2):
             return "a bias is gathered, or its rows are not contiguous and aligned to 16 bytes"
     return None
 
 
-def _has_own_rows(tensor: torch.Tensor) -> bool:
-    return tensor.shape[-2] == 1 or tensor.stride(-2) != 0
+def _has_own_rows(tensor: TensorMeta) -> bool:
+    return tensor.strides[-2] != 0 or tensor.shape[-2] == 1
 
 
-def why_not_backward(call: Call) -> str | None:
-    attention = call.analysis.attention
-    if call.deterministic:
+def why_not_backward(problem: Problem) -> str | None:
+    attention = problem.attention
+    if problem.options.deterministic:
         return "its sums have no fixed order, and deterministic algorithms are on"
-    if max(attention.query.head_dim, attention.value.head_dim) > 128 and not {"DK", "DV"} & call.tensors.keys():
+    if max(attention.query.head_dim, attention.value.head_dim) > 128 and not {"DK", "DV"} & problem.tensors.keys():
         return "a head size is above 128, and neither the key nor the value needs a gradient"
-    if attention.key.spans != attention.value.spans or tuple(call.tensors["Q"].shape[:-2]) != call.batch:
-        return "the query is shared along a batch axis, or the key and the value are shared along different ones"
-    if call.analysis.row_slots:
-        return "a captured tensor that does not vary with the key needs a gradient"
-    return why_not_forward(call)
+    if problem.analysis.row_slots:
+        return "an aux tensor that does not vary with the key needs a gradient"
+    return why_no_fixup(problem) or why_not_forward(problem)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-
-import torch
+from functools import partial
 
 from inductor_ext.ir import PROB
-from inductor_ext.lowerings.analysis import saved_tensors
-from inductor_ext.lowerings.backends.hopper.kernel import Kernel, Stages, scratch
+from inductor_ext.lowerings.backends.base import Choice, Kind
+from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
 from inductor_ext.lowerings.backends.hopper.tiles import operand_tiles, padded_width
 from inductor_ext.lowerings.backends.portable.context import ROUND_PAIR
-from inductor_ext.lowerings.codegen import compiler
-from inductor_ext.lowerings.problem import Call, Run, ceil_div, record_size, records
-from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.backends.portable.forward import with_fixup
+from inductor_ext.lowerings.block_mask.layout import record_size, records
+from inductor_ext.lowerings.plan import LaunchPlan
+from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.sizes import ceil_div, hint
 
 SHORT = 1024  # queries
 
@@ -28,37 +29,37 @@ class ForwardConfig:
         return f"hopper {64 * self.groups}x{self.step}"
 
 
-def forward_configs(call: Call) -> list[ForwardConfig]:
+def forward_configs(problem: Problem) -> list[ForwardConfig]:
     """Best guess first."""
-    attention = call.analysis.attention
+    attention = problem.attention
     width = padded_width(max(attention.query.head_dim, attention.value.head_dim))
     configs, count = [ForwardConfig(2, 128)] * (width <= 128) + [ForwardConfig(2, 64)], 1
-    if width <= 64 and call.analysis.mask is None:  # the block map has no rows of 192
+    if width <= 64 and problem.analysis.mask is None:  # the block mask has no rows of 192
         # A third group hides more of the softmax, but its copy of a long score overflows the instruction cache.
-        if attention.dropout or call.analysis.loads:
+        if attention.dropout or problem.analysis.loads:
             configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
         else:
             configs, count = [ForwardConfig(3, 128), *configs], 2
-    if 64 < width <= 128 and not call.analysis.slots("full") and ForwardKernel(call, configs[0]).lacks_room:
+    if 64 < width <= 128 and not problem.analysis.slots("full") and ForwardKernel(problem, configs[0]).lacks_room:
         count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
-    if 64 < width <= 128 and call.analysis.band is not None and call.queries <= SHORT:
+    if 64 < width <= 128 and problem.analysis.band is not None and hint(problem.seqlen_q) <= SHORT:
         count = 2  # a shorter step wastes less along the diagonal
-    configs.sort(key=lambda config: ForwardKernel(call, config).lacks_room)
-    return configs if call.thorough else configs[:count]
+    configs.sort(key=lambda config: ForwardKernel(problem, config).lacks_room)
+    return configs if problem.options.max_autotune else configs[:count]
 
 
-class ForwardKernel(Kernel):
-    direction, outer = "forward", "i"
+class ForwardKernel(HopperKernel):
+    template, outer = "forward", "i"
 
-    def __init__(self, call: Call, config: ForwardConfig) -> None:
-        mask = call.analysis.mask
+    def __init__(self, problem: Problem, config: ForwardConfig) -> None:
+        mask = problem.analysis.mask
         self.edge = "packed" if mask and mask.packed else "partial"
-        super().__init__(call, config.groups, config.step)
+        super().__init__(problem, config.groups, config.step)
         if mask and mask.packed:
-            self.scalars["BITS"] = records(mask, call.batch) * record_size(call.queries, call.keys)
+            self.scalars["BITS"] = records(mask, problem.batch) * record_size(problem.seqlen_q, problem.seqlen_k)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.groups]
-        self.ragged = call.keys % (128 if self.listed else self.step) != 0
-        tensors = call.tensors
+        self.ragged = problem.seqlen_k % (128 if self.listed else self.step) != 0
+        tensors = problem.tensors
         width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
         self.narrow = max(width, value_width) <= 64
         if self.narrow:  # a stage holds a step's keys and values, and is in use for two steps
@@ -74,14 +75,16 @@ class ForwardKernel(Kernel):
         self.kept_apart = "KEPT" in tensors and value_width <= 64
         if "KEPT" in tensors and value_width <= 128:
             self.tiles["KEPT"] = operand_tiles("KEPT", tensors["KEPT"], 64, min(value_width, 64))
-        if call.spreads:
-            self.pointers["TAINT"], self.scalars["PROBES"] = scratch(torch.float32), call.probes
-        by_row = (name for name in (*saved_tensors.NAMES, "LSE", "TOP") if name in tensors and name not in self.tiles)
-        self.pointers.update({name: tensors[name] for name in by_row})
+        if problem.spreads:
+            self.point_at("TAINT")
+            self.scalars["PROBES"] = problem.probes
+        for name in ("KEPT", "MAX", "SUM", "LSE", "TOP"):
+            if (name in tensors or name in problem.workspace) and name not in self.tiles:
+                self.point_at(name)
         self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
         # Longer sections even out better, but wide heads then overflow L2, which short items feel most.
-        waves = 2 if self.narrow else 0.5 if width > 128 and call.queries <= SHORT else 1
-        self.schedule(ceil_div(call.queries, 64 * self.groups), call.positions, waves)
+        waves = 2 if self.narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
+        self.schedule(ceil_div(problem.seqlen_q, 64 * self.groups), problem.batch_heads, waves)
         self.fit(("fetch", "step", "item", "step", "fetch"))
 
     @property
@@ -102,11 +105,15 @@ class ForwardKernel(Kernel):
         return self.crosses_band(64, self.step) + [f"j0 > NK - {self.step}"] * self.ragged
 
 
-def build_forward(call: Call, config: ForwardConfig) -> Run:
-    kernel = ForwardKernel(call, config)
-    if not kernel.balanced or call.probes:  # the search of unread keys zeroes the counter
-        return kernel.launcher()
-    counter, target = {"NEXT": [1]}, compiler.Target(call.device, call.card, call.wide)
-    # It is not read where each program has at most one item.
-    first = compiler.zeroed(counter, target) if kernel.needs_counter else Scratch(call.device, counter)
-    return compiler.chain([first, kernel.launcher()])
+def plan_forward(problem: Problem, config: ForwardConfig) -> LaunchPlan:
+    kernel = ForwardKernel(problem, config)
+    # The search of unread keys zeroes the counter too.
+    return kernel.plan() if problem.probes else kernel.plan_counter() + kernel.plan()
+
+
+def choices(problem: Problem) -> list[Choice]:
+    contested = problem.attention.query.head_dim <= 64
+    return [
+        with_fixup(problem, Choice(each.name, partial(plan_forward, problem, each), Kind.NATIVE, contested=contested))
+        for each in forward_configs(problem)
+    ]

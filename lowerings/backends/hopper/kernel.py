@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from inductor_ext.lowerings.analysis.score import LOG2E
 from inductor_ext.lowerings.backends.hopper.fetch import Fetch, fetch_of
-from inductor_ext.lowerings.backends.hopper.launch import Launcher
-from inductor_ext.lowerings.backends.hopper.tiles import Tiles, strides_of
+from inductor_ext.lowerings.backends.hopper.tiles import Tiles
+from inductor_ext.lowerings.codegen import source
+from inductor_ext.lowerings.codegen.launches import zeroing
 from inductor_ext.lowerings.codegen.mods import Tile, TileCode
-from inductor_ext.lowerings.codegen.source import render_file
-from inductor_ext.lowerings.problem import Call
+from inductor_ext.lowerings.plan import Buffer, Kernel, Launch, LaunchPlan, Pointer
+from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.shapes import Integer
+from inductor_ext.lowerings.sizes import Int, ceil_div, smallest
 
 # Shared memory for barriers, tickets and the compiler's own scratch.
 RESERVED_BYTES = 1024
@@ -29,68 +31,77 @@ class Stages:
 
     item: int = 1  # operands that stay for a whole work item
     step: int = 2  # operands that change with each step
-    fetch: int = 1  # captured tensors
+    fetch: int = 1  # aux tensors
 
 
 def render(template: str, **context: object) -> str:
-    return render_file(Path(__file__).parent / "templates" / f"{template}.jinja", context)
+    return source.render(Path(__file__).parent / "templates" / f"{template}.jinja", **context)
 
 
-def scratch(dtype: torch.dtype) -> Tensor:
-    """Stands for a tensor that is allocated at each launch."""
-    return torch.empty(0, dtype=dtype, device="meta")
-
-
-class Kernel:
+class HopperKernel:
     """One configuration for one call. Templates know it as `k`.
 
     A work item is a tile of the `outer` position, of which each consumer group owns 64. It advances along the
     other position in steps of `step`.
     """
 
-    direction: str
+    template: str
     outer: str
     registers: tuple[int, int]  # per thread, of a consumer and of the loader
     log2e = LOG2E
     edge = "partial"  # the kind of logits in partial steps
     shares = False  # whether an item runs over several positions of the fastest batch axis
 
-    def __init__(self, call: Call, groups: int, step: int, readers: int | None = None) -> None:
-        self.call, self.analysis, self.groups, self.step = call, call.analysis, groups, step
+    def __init__(self, problem: Problem, groups: int, step: int, readers: int | None = None) -> None:
+        self.problem, self.analysis, self.groups, self.step = problem, problem.analysis, groups, step
         self.inner = "j" if self.outer == "i" else "i"
         self.listed = self.analysis.mask is not None
         self.tiles: dict[str, Tiles] = {}
-        self.pointers: dict[str, Tensor] = {}
-        self.scalars = {name: call.scalars[name] for name in ("NQ", "NK", "LOW", "HIGH")}
-        self.scalars.update({f"B{axis}": size for axis, size in enumerate(call.batch)})
-        self.ticket = ["tile", "first", "count", *(f"b{axis}" for axis in range(len(call.batch)))]
-        self.readers = readers or groups  # the groups that read captured tensors
-        found = (fetch_of(call, slot, self.inner, step, self.readers) for slot in self.analysis.slots(self.edge))
+        self.pointers: dict[str, Pointer] = {}
+        self.buffers: list[Buffer] = []
+        self.unit_strides: list[str] = []  # of aux tensors: they are compiled in, so that loads along them can be wide
+        self.scalars = {name: problem.integers[name].value for name in ("NQ", "NK", "LOW", "HIGH")}
+        self.scalars.update({f"B{axis}": size for axis, size in enumerate(problem.batch)})
+        self.ticket = ["tile", "first", "count", *(f"b{axis}" for axis in range(len(problem.batch)))]
+        self.readers = readers or groups  # the groups that read aux tensors
+        found = (fetch_of(problem, slot, self.inner, step, self.readers) for slot in self.analysis.slots(self.edge))
         self._fetches = [fetch for fetch in found if fetch]
         self.stages = Stages()
+
+    def point_at(self, name: str, buffer: Buffer | None = None, dtype: torch.dtype = torch.float32) -> None:
+        """Pass a pointer to one of the call's tensors, to its workspace, or to `buffer`."""
+        if tensor := self.problem.tensors.get(name):
+            self.pointers[name] = Pointer(name, name, tensor.dtype, tensor.aligned)
+        else:
+            self.buffers.append(buffer or self.problem.workspace[name])
+            self.pointers[name] = Pointer(name, self.buffers[-1].name, dtype)
 
     def read_arguments(self, outer_ok: str | None, inner_ok: str | None) -> None:
         """Pass what the score reads, given the conditions under which each position is real."""
         self._outer_ok, self._inner_ok = outer_ok, inner_ok
         for name in TileCode(self.analysis).arguments:
-            if name in self.call.tensors:
-                self.pointers[name] = self.call.tensors[name]
+            if name in self.problem.tensors:
+                self.point_at(name)
+            elif (integer := self.problem.integers[name]).unit and integer.value == 1:
+                self.unit_strides.append(name)
             else:
-                self.scalars[name] = self.call.scalars[name]
+                self.scalars[name] = integer.value
 
     def store_directly(self, name: str) -> None:
         """Pass what the templates' `store_rows` needs."""
-        self.pointers[name] = tensor = self.call.tensors[name]
-        self.scalars.update({f"{name}_s{dim}": step // 8 for dim, step in enumerate(strides_of(tensor)[:-1])})
+        self.point_at(name)
+        strides = self.problem.tensors[name].strides[:-1]
+        self.scalars.update({f"{name}_s{dim}": step // 8 for dim, step in enumerate(strides)})
 
-    def schedule(self, tiles: int, positions: int, waves: float = 2) -> None:
+    def schedule(self, tiles: Int, positions: Int, waves: float = 2) -> None:
         """Items that differ in length are handed out by a counter, in sections of `waves` for each program."""
         self.balanced = self.listed or self.analysis.band is not None
-        section = min(positions, math.ceil(waves * self.call.processors / tiles)) if self.balanced else 1
+        together = math.ceil(waves * self.problem.device.num_sms)
+        section = smallest(positions, ceil_div(together, tiles)) if self.balanced else 1
         self.items = tiles * positions
         self.scalars.update(ITEMS=self.items, TILES=tiles, POSITIONS=positions, SECTION=section)
         if self.balanced:
-            self.pointers["NEXT"] = scratch(torch.int32)
+            self.point_at("NEXT", dtype=torch.int32)
 
     def shared_bytes(self, stages: Stages) -> int:
         """Of all buffers but the fetches."""
@@ -104,7 +115,7 @@ class Kernel:
 
         def fits(stages: Stages) -> bool:
             fetched = stages.fetch * sum(fetch.bytes for fetch in self._fetches)
-            return self.shared_bytes(stages) + fetched + RESERVED_BYTES <= self.call.card.shared_memory
+            return self.shared_bytes(stages) + fetched + RESERVED_BYTES <= self.problem.device.shared_memory
 
         self.lacks_room = not fits(self.stages)
         while self._fetches and not fits(self.stages):
@@ -115,10 +126,10 @@ class Kernel:
                 self.stages = deeper
         self.tiles.update({fetch.tiles.name: fetch.tiles for fetch in self._fetches})
 
-    @property
-    def needs_counter(self) -> bool:
-        """Whether a launch reads NEXT, which must then be zero."""
-        return self.balanced and self.items > self.call.processors
+    def plan_counter(self) -> LaunchPlan:
+        """Zeroes NEXT. It is not read where each program has at most one item."""
+        is_read = self.balanced and self.items > self.problem.device.num_sms
+        return zeroing(self.problem, [self.problem.workspace["NEXT"]]) if is_read else LaunchPlan()
 
     @property
     def axis_order(self) -> list[int]:
@@ -129,27 +140,22 @@ class Kernel:
             in_bias = any(dict(zip(bias.axes, bias.shape)).get(f"b{axis}", 1) > 1 for bias in biases)
             return self.analysis.attention.key.spans[axis], in_bias
 
-        return sorted(reversed(range(len(self.call.batch))), key=slowness)
+        return sorted(reversed(range(len(self.problem.batch))), key=slowness)
 
     @property
     def flat_position(self) -> str:
-        return flat_position(range(len(self.call.batch)))
-
-    @property
-    def unit_strides(self) -> list[str]:
-        """They are compiled in, so that loads along them can be wide."""
-        return [name for name, value in self.scalars.items() if name[0] == "T" and "_s" in name and value == 1]
+        return flat_position(range(len(self.problem.batch)))
 
     @property
     def parameters(self) -> list[str]:
-        return [*self.tiles, *self.pointers, *(name for name in self.scalars if name not in self.unit_strides)]
+        return [*self.tiles, *self.pointers, *self.scalars]
 
     @property
     def shared_names(self) -> list[str]:
         return ["tickets", "ticket_ring", "starts", "fetch_ring", *(f"fetch{fetch.slot}" for fetch in self._fetches)]
 
     def fetches(self, kind: str) -> list[Fetch]:
-        """Without a block map the loader does not know a step's kind, so it brings everything."""
+        """Without a block mask the loader does not know a step's kind, so it brings everything."""
         slots = self.analysis.slots("full" if self.listed and kind == "full" else self.edge)
         return [fetch for fetch in self._fetches if fetch.slot in slots]
 
@@ -189,15 +195,16 @@ class Kernel:
 
     def source(self) -> str:
         self.code = TileCode(self.analysis, "gl", outer=self.outer, ok=self._outer_ok)
-        return render(self.direction, k=self)
+        return render(self.template, k=self)
 
-    def launcher(self) -> Launcher:
-        scalars = {name: value for name, value in self.scalars.items() if name not in self.unit_strides}
+    def plan(self) -> LaunchPlan:
         # The block starts with an even share of the 64K registers, which the partitions then trade.
-        options = {"num_warps": 4, "maxnreg": 512 // (self.groups + 1) // 8 * 8}
-        grid = min(self.items, self.call.processors)
-        entry = f"hopper_{self.direction}"
-        return Launcher(self.source(), entry, self.tiles, self.pointers, scalars, options, grid, self.call.device)
+        registers = 512 // (self.groups + 1) // 8 * 8
+        kernel = Kernel(f"hopper_{self.template}", self.source(), "gluon", max_registers=registers)
+        maps = (tiles.tensor_map for tiles in self.tiles.values())
+        scalars = (Integer(value).scalar(name) for name, value in self.scalars.items())
+        grid = smallest(self.items, self.problem.device.num_sms)
+        return LaunchPlan((Launch(kernel, grid, (*maps, *self.pointers.values(), *scalars)),), tuple(self.buffers))
 
 
 def flat_position(axes: Iterable[int]) -> str:

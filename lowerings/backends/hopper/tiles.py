@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from inductor_ext.ir.expr.pretty import type_name
-
-ALIGNMENT = 16  # bytes, of addresses and of every stride but the last
+from inductor_ext.lowerings.call import ALIGNMENT
+from inductor_ext.lowerings.plan import TensorMap
+from inductor_ext.lowerings.shapes import TensorMeta
+from inductor_ext.lowerings.sizes import Int
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,14 @@ class Tiles(Block):
     """The blocks of a tensor. Reads past its edges give zeros, and writes there are dropped."""
 
     name: str  # in the kernel
-    tensor: str  # among the call's tensors
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    tensor: str  # among the call's tensors and buffers
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
     axes: tuple[str, ...]  # the batch position that indexes each leading dimension
+
+    @property
+    def tensor_map(self) -> TensorMap:
+        return TensorMap(self.name, self.tensor, self.dtype, self.shape, self.strides, self.block, self.swizzle)
 
     def position(self, *inner: object) -> str:
         """The coordinates of a block. A dimension of size 1 is shared, without a kernel of its own for that."""
@@ -56,30 +61,26 @@ class Tiles(Block):
         return f"[{', '.join([*outer, *map(str, inner)])}]"
 
 
-def is_addressable(tensor: Tensor, strides: Sequence[int]) -> bool:
+def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
     """Whether the copy engine takes these strides, with 0 for the dimensions that are shared."""
-    size = tensor.element_size()
+    size = tensor.dtype.itemsize
     aligned = all(stride * size % ALIGNMENT == 0 for stride in strides[:-1])
-    return aligned and strides[-1] == 1 and len(strides) <= 5 and tensor.data_ptr() % ALIGNMENT == 0
+    return aligned and strides[-1] == 1 and len(strides) <= 5 and tensor.aligned
 
 
 def make_tiles(
-    name: str, tensor: str, buffer: Block, shape: Sequence[int], strides: Sequence[int], axes: Sequence[str] = ()
+    name: str, tensor: str, buffer: Block, shape: Sequence[Int], strides: Sequence[Int], axes: Sequence[str] = ()
 ) -> Tiles:
     shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
     strides = [stride or ALIGNMENT for stride in strides]
     return Tiles(buffer.dtype, buffer.block, buffer.columns, name, tensor, tuple(shape), tuple(strides), tuple(axes))
 
 
-def strides_of(tensor: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def operand_tiles(name: str, tensor: Tensor, rows: int, width: int, columns: int | None = None) -> Tiles:
+def operand_tiles(name: str, tensor: TensorMeta, rows: int, width: int, columns: int | None = None) -> Tiles:
     """A tensor of shape `[*batch, length, width]`."""
-    axes = [f"b{axis}" for axis in range(tensor.dim() - 2)]
+    axes = [f"b{axis}" for axis in range(len(tensor.shape) - 2)]
     buffer = Block(tensor.dtype, (rows, width), columns or width)
-    return make_tiles(name, name, buffer, tensor.shape, strides_of(tensor), axes)
+    return make_tiles(name, name, buffer, tensor.shape, tensor.strides, axes)
 
 
 def padded_width(width: int) -> int:

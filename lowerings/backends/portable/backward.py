@@ -1,140 +1,147 @@
-"""The portable template's backward: a pass over queries for dQ, then one over keys for dK and dV."""
+"""The portable backward: a pass over queries for dQ, then one over keys for dK and dV. Also the parts of it that
+complete a backward of another backend."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from inductor_ext.ir.index import BLOCK
-from inductor_ext.lowerings.backends.portable.configs import Tiling, padded_widths, repair_tiling, spares, tilings
-from inductor_ext.lowerings.backends.portable.context import bind, bind_repairs, variant_for
-from inductor_ext.lowerings.backends.portable.forward import schedule
-from inductor_ext.lowerings.backends.portable.reduction import layout, summed
-from inductor_ext.lowerings.codegen import compiler
-from inductor_ext.lowerings.problem import Call, Candidate, Run, ceil_div, strides, sum_stride
-from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.portable.configs import (
+    Tiling,
+    fallback_tilings,
+    fixup_tiling,
+    padded_widths,
+    tilings,
+)
+from inductor_ext.lowerings.backends.portable.context import PARTIALS
+from inductor_ext.lowerings.backends.portable.forward import tile_order
+from inductor_ext.lowerings.backends.portable.launches import config_for, launch_fixups, launch_template
+from inductor_ext.lowerings.backends.portable.reduction import summed
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
+from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.shapes import Integer, TensorMeta, long_stride, matrix_strides
+from inductor_ext.lowerings.sizes import Int, ceil_div, hint, product
 
-
-def plane_size(call: Call) -> dict[str, int]:
-    return {"PLANE": call.positions * ceil_div(call.queries, BLOCK) * BLOCK}
+PASSES = ("queries", "keys")
 
 
 class _Targets:
-    """Where a pass puts operand gradients: in place, or in float32 shares that are summed afterwards."""
+    """Where a pass puts operands' gradients: in place, or as float32 partials that are summed afterwards."""
 
-    def __init__(self, call: Call, names: Sequence[str], batch: Sequence[int], splits: int = 1) -> None:
-        self.call = call
+    def __init__(self, problem: Problem, gradients: Sequence[str], batch: Sequence[Int], num_splits: int = 1) -> None:
         self.names: list[str] = []
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.scalars: dict[str, int] = {}
-        for name in (name for name in names if name in call.tensors):
-            shape = (splits, *batch, *call.tensors[name].shape[-2:])
-            if math.prod(shape) != call.tensors[name].numel():
-                name = f"P{name[1]}"
-                self.shapes[name] = shape
-                self.scalars.update(strides(name, layout(*shape[1:])))
-                self.scalars[f"{name}_STRIDE"] = math.prod(shape[1:])
-            self.names.append(name)
-
-    def around(self, kernel: Run) -> Run:
-        call, sums = self.call, []
-        for name, shape in self.shapes.items():
-            sums.append(summed(call, name, layout(*shape), f"D{name[1]}", call.tensors[f"D{name[1]}"]))
-        return compiler.chain([Scratch(call.device, self.shapes), kernel, *sums]) if sums else kernel
+        self.buffers: dict[str, Buffer] = {}
+        self.integers: dict[str, Integer] = {}
+        self.sums = LaunchPlan()
+        for name in (name for name in gradients if name in problem.tensors):
+            gradient = problem.tensors[name]
+            if num_splits == 1 and tuple(batch) == gradient.shape[:-2]:
+                self.names.append(name)
+                continue
+            partials = Buffer(PARTIALS[name], (num_splits, *batch, *gradient.shape[-2:]))
+            each = TensorMeta.contiguous(partials.shape[1:])
+            self.names.append(partials.name)
+            self.buffers[partials.name] = partials
+            self.integers |= {**matrix_strides(partials.name, each), f"{partials.name}_STRIDE": long_stride(each.numel)}
+            self.sums += summed(problem, partials, TensorMeta.contiguous(partials.shape), name, gradient)
 
 
-def build_queries(call: Call, tiling: Tiling, stage: str = "whole", accumulates: bool = False) -> Run:
-    targets = _Targets(call, ["DQ"] if stage != "prepare" else [], call.batch)
-    variant = variant_for(
-        call, "backward_queries", stage, tiling, targets=tuple(targets.names), accumulates=accumulates
-    )
-    scalars = {**schedule(call, call.positions, ("K", "V")), **plane_size(call), **targets.scalars}
-    scalars["DQ32_s0"] = sum_stride(call)
-    return targets.around(bind(call, variant, call.positions * ceil_div(call.queries, tiling.outer), scalars))
+def plan_queries(problem: Problem, tiling: Tiling) -> LaunchPlan:
+    targets = _Targets(problem, ["DQ"], problem.batch)
+    config = config_for(problem, "backward_queries", "whole", tiling, targets=tuple(targets.names))
+    integers = {**tile_order(problem, problem.batch_heads, ("K", "V")), **targets.integers}
+    grid = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
+    return launch_template(problem, config, grid, integers, targets.buffers) + targets.sums
 
 
-def shared_axes(call: Call) -> tuple[int, ...]:
-    """The batch axes along which both keys and values are the same."""
-    attention = call.analysis.attention
-    return tuple(n for n in range(len(call.batch)) if not (attention.key.spans[n] or attention.value.spans[n]))
+def _shared_axes(problem: Problem) -> tuple[tuple[int, ...], Int, Int]:
+    """The batch axes along which keys and values are both the same, their size, and that of the other axes."""
+    shared = problem.attention.shared_kv_axes
+    others = (size for axis, size in enumerate(problem.batch) if axis not in shared)
+    return shared, product(problem.batch[axis] for axis in shared), product(others)
 
 
-def build_keys(call: Call, tiling: Tiling) -> Run:
+def plan_keys(problem: Problem, tiling: Tiling) -> LaunchPlan:
     """If the sums for dK and dV do not fit the registers together, each gets a launch."""
-    wanted, attention = [name for name in ("DK", "DV") if name in call.tensors], call.analysis.attention
-    if not (wanted or call.analysis.key_slots):
-        return compiler.chain([])
-    each_thread = tiling.outer * sum(padded_widths(attention)) // (32 * tiling.warps)
+    wanted = [name for name in ("DK", "DV") if name in problem.tensors]
+    if not (wanted or problem.analysis.key_slots):
+        return LaunchPlan()
+    each_thread = tiling.outer * sum(padded_widths(problem.attention)) // (32 * tiling.warps)
     groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
-    return compiler.chain(
-        compiler.build_all([partial(_build_keys, call, tiling, names) for names in groups], call.device)
+    return joined(_plan_keys(problem, tiling, gradients) for gradients in groups)
+
+
+def _plan_keys(problem: Problem, tiling: Tiling, gradients: Sequence[str]) -> LaunchPlan:
+    shared, members, kv_heads = _shared_axes(problem)
+    tiles = kv_heads * ceil_div(problem.seqlen_k, tiling.outer)
+    # Few long CTAs leave the card idle, more so when a mask makes them uneven.
+    waves = 4 if problem.analysis.mask or problem.analysis.band else 1
+    wanted = problem.device.num_sms * waves * (128 // max(tiling.outer, 64))
+    num_splits = min(hint(members), 1 << max(wanted // hint(tiles), 1).bit_length() - 1)
+    batch = [1 if axis in shared else size for axis, size in enumerate(problem.batch)]
+    targets = _Targets(problem, gradients, batch, num_splits)
+    config = config_for(problem, "backward_keys", "whole", tiling, shared=shared, targets=tuple(targets.names))
+    integers = {**tile_order(problem, kv_heads, ("Q", "DO")), "SHARED": members, "SPLITS": num_splits}
+    return (
+        launch_template(problem, config, tiles * num_splits, integers | targets.integers, targets.buffers)
+        + targets.sums
     )
 
 
-def _build_keys(call: Call, tiling: Tiling, names: Sequence[str]) -> Run:
-    shared = shared_axes(call)
-    members = math.prod(call.batch[axis] for axis in shared)
-    positions = call.positions // members
-    programs = positions * ceil_div(call.keys, tiling.outer)
-    # Few long programs leave the card idle, more so when a mask makes them uneven.
-    wanted = call.processors * (4 if call.analysis.mask or call.analysis.band else 1) * (128 // max(tiling.outer, 64))
-    splits = min(members, 1 << max(wanted // programs, 1).bit_length() - 1)
-    kept = [1 if axis in shared else size for axis, size in enumerate(call.batch)]
-    targets = _Targets(call, names, kept, splits)
-    variant = variant_for(call, "backward_keys", "whole", tiling, shared=shared, targets=tuple(targets.names))
-    scalars = {**schedule(call, positions, ("Q", "DO")), **plane_size(call), "SHARED": members, "SPLITS": splits}
-    return targets.around(bind(call, variant, programs * splits, {**scalars, **targets.scalars}))
+def pass_tilings(problem: Problem, name: str, fallbacks: bool = False) -> list[Tiling]:
+    """For one of PASSES, best guess first."""
+    options = tilings(problem, name, problem.seqlen_q if name == "queries" else problem.seqlen_k)
+    return fallback_tilings(options[0]) if fallbacks else options
 
 
-def pass_candidates(call: Call, name: str) -> tuple[list[Candidate], list[Candidate]]:
-    """For the pass over "queries" or "keys": those worth timing, and spares."""
-    build, length = (build_queries, call.queries) if name == "queries" else (build_keys, call.keys)
-
-    def candidate(tiling: Tiling) -> Candidate:
-        return Candidate(f"triton {tiling}", partial(build, call, tiling))
-
-    options = tilings(call, name, length)
-    return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
+def one_pass(problem: Problem, name: str, tiling: Tiling) -> Choice:
+    return Choice(f"triton {tiling}", partial(plan_queries if name == "queries" else plan_keys, problem, tiling))
 
 
-def joined(call: Call, queries: Candidate, keys: Candidate) -> Candidate:
-    name = f"{queries.name} + {keys.name.removeprefix('triton ')}"
-    return Candidate(name, lambda: compiler.chain(compiler.build_all([queries.build, keys.build], call.device)))
+def both_passes(problem: Problem, queries: Tiling, keys: Tiling) -> Choice:
+    return Choice(f"triton {queries} + {keys}", lambda: plan_queries(problem, queries) + plan_keys(problem, keys))
 
 
-def can_repair(call: Call) -> bool:
-    """Whether each gradient has one writer in the repair, which adds to it in place."""
-    attention = call.analysis.attention
-    return attention.key.spans == attention.value.spans and call.tensors["Q"].shape[:-2] == call.batch
+def why_no_fixup(problem: Problem) -> str | None:
+    """The fix-up adds to each gradient in place, so each element must have one writer."""
+    attention = problem.attention
+    if attention.key.spans != attention.value.spans or problem.tensors["Q"].shape[:-2] != problem.batch:
+        return "the query is shared along a batch axis, or the key and the value are shared along different ones"
+    return None
 
 
-def build_repair(call: Call, keys_only: bool = False) -> Run:
-    """Adds the hard rows' share to the gradients that a fast path has stored."""
-    shared, tiles = shared_axes(call), {}
-    members = math.prod(call.batch[axis] for axis in shared)
-    for name, length, positions, wanted in (
-        ("queries", call.queries, call.positions, ("DQ",)),
-        ("keys", call.keys, call.positions // members, ("DK", "DV")),
-    )[keys_only:]:
-        tiling, targets = repair_tiling(call, name, length), tuple(x for x in wanted if x in call.tensors)
-        variant = variant_for(call, f"backward_{name}", "repair", tiling, shared=shared, targets=targets)
-        tiles[variant] = positions * ceil_div(length, tiling.outer)
-    return bind_repairs(call, tiles, {**plane_size(call), "SHARED": members, "SPLITS": 1})
+def dq_accumulator(problem: Problem) -> Buffer:
+    """dQ's sum in float32. Its rows are those of the kept output if they have room, so that it can take its memory."""
+    query, value = problem.attention.query.head_dim, problem.attention.value.head_dim
+    return Buffer(
+        "DQ32", (problem.batch_heads, problem.seqlen_q, max(query, value)), "KEPT" if value >= query else None
+    )
 
 
-def around_fast_path(call: Call, fast: Candidate) -> Candidate:
-    """A backward that has only the fast path, between this template's preparation and its repair."""
-    if fast.keys_only:
-        passes: list[Callable[[], Run]] = [
-            pass_candidates(call, "queries")[0][0].build,
-            fast.build,
-            partial(build_repair, call, True),
-        ]
-        return Candidate(fast.name, lambda: compiler.chain(compiler.build_all(passes, call.device)), keys_only=True)
-    stride = sum_stride(call)
-    spare = "DQ32" if stride == call.tensors["KEPT"].shape[-1] else None
-    first = [Scratch(call.device, {"DQ32": (call.positions, call.queries, stride)}, spare)] if fast.accumulates else []
-    prepare = partial(build_queries, call, Tiling(32, 16, 4, 1), "prepare", fast.accumulates)
-    builders: list[Callable[[], Run]] = [prepare, fast.build, partial(build_repair, call)]
-    return Candidate(fast.name, lambda: compiler.chain([*first, *compiler.build_all(builders, call.device)]))
+def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
+    """Fills ROWS with each row's shift and delta for another backend's kernel, and zeroes NEXT and the accumulator."""
+    config = config_for(
+        problem, "backward_queries", "prepare", Tiling(32, 16, 4, 1), accumulates=accumulator is not None
+    )
+    integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
+    if accumulator is not None:
+        integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)
+    grid = problem.batch_heads * ceil_div(problem.seqlen_q, config.tiling.outer)
+    return launch_template(problem, config, grid, integers, {"DQ32": accumulator} if accumulator else {})
+
+
+def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES) -> LaunchPlan:
+    """Adds the hard rows' part to the gradients that a fast path has stored."""
+    shared, members, kv_heads = _shared_axes(problem)
+    work = {
+        "queries": (problem.batch_heads, problem.seqlen_q, ("DQ",)),
+        "keys": (kv_heads, problem.seqlen_k, ("DK", "DV")),
+    }
+    tiles = {}
+    for name in passes:
+        matrices, length, gradients = work[name]
+        tiling, targets = fixup_tiling(problem, name, length), tuple(x for x in gradients if x in problem.tensors)
+        config = config_for(problem, f"backward_{name}", "repair", tiling, shared=shared, targets=targets)
+        tiles[config] = matrices * ceil_div(length, tiling.outer)
+    return launch_fixups(problem, tiles, {"SHARED": members, "SPLITS": 1})

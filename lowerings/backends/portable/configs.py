@@ -10,16 +10,17 @@ import torch
 from inductor_ext.ir import Attention
 from inductor_ext.ir.expr import simplify
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
-from inductor_ext.lowerings.problem import Call, ceil_div
+from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
 
 @dataclass(frozen=True)
 class Tiling:
-    outer: int  # positions that a program owns: queries, or keys in the backward's pass over keys
+    outer: int  # positions that a CTA owns: queries, or keys in the backward's pass over keys
     inner: int  # positions that it takes in each step
     warps: int
     stages: int
-    registers: int | None = None  # a cap that lets more programs share a processor
+    registers: int | None = None  # a cap that lets more CTAs share an SM
     partial_stages: int | None = None  # of the loop over partial tiles, if a dense mask leaves room for fewer
 
     def __str__(self) -> str:
@@ -123,13 +124,13 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
         yield tiling
 
 
-def _fitted(call: Call, name: str, tiling: Tiling) -> Tiling:
-    analysis, room = call.analysis, call.card.shared_memory - 2048
+def _fitted(problem: Problem, name: str, tiling: Tiling) -> Tiling:
+    analysis, room = problem.analysis, problem.device.shared_memory - 2048
     for option in (tiling, *_smaller(tiling)):
         if _shared_memory(analysis, name, option) <= room:
             break
     if _pair_bytes(analysis, "partial") > _pair_bytes(analysis, "full") and name != "pairs":
-        # Deep buffers for a dense mask would crowd out other programs for the sake of a few tiles. A bias is in all.
+        # Deep buffers for a dense mask would crowd out other CTAs for the sake of a few tiles. A bias is in all.
         deepest = option.stages if analysis.mask is not None and analysis.mask.per_head else min(option.stages, 2)
         depths = (
             n
@@ -140,31 +141,36 @@ def _fitted(call: Call, name: str, tiling: Tiling) -> Tiling:
     return option
 
 
-def tilings(call: Call, name: str, outer_length: int) -> list[Tiling]:
-    """For the pass `name`, whose programs divide `outer_length` positions among them."""
-    if call.capability == 0:
-        inner_length = call.queries if name == "keys" else call.keys
+def tilings(problem: Problem, name: str, length: Int) -> list[Tiling]:
+    """For the pass `name`, whose CTAs divide `length` positions among them. Each tiling is right for any length."""
+    outer_length = hint(length)
+    if problem.device.interpreted:
+        inner_length = hint(problem.seqlen_q if name == "keys" else problem.seqlen_k)
         return [Tiling(min(padded(outer_length), 128), min(padded(inner_length), 128), 4, 1)]
-    attention = call.analysis.attention
-    table = (SINGLE if torch.float32 in _product_types(call.analysis) else HALF)[name]
+    attention = problem.analysis.attention
+    table = (SINGLE if torch.float32 in _product_types(problem.analysis) else HALF)[name]
     widest = max(attention.query.head_dim, attention.value.head_dim)
     options = next(row for width, row in table.items() if widest <= width)
     if name == "decode":
         options = [replace(option, outer=padded(min(outer_length, 32))) for option in options]
     elif outer_length <= 64:
         options = [replace(option, outer=64, warps=4) if option.outer > 64 else option for option in options]
-    elif name == "forward" and widest <= 128 and call.positions * ceil_div(outer_length, 128) <= call.processors:
+    elif (
+        name == "forward"
+        and widest <= 128
+        and hint(problem.batch_heads) * ceil_div(outer_length, 128) <= problem.device.num_sms
+    ):
         options = sorted(options, key=lambda option: option.outer > 64)  # large tiles would not fill the card once
-    return list(dict.fromkeys(_fitted(call, name, option) for option in options))
+    return list(dict.fromkeys(_fitted(problem, name, option) for option in options))
 
 
-def repair_tiling(call: Call, name: str, outer_length: int) -> Tiling:
-    first = tilings(call, name, outer_length)[0]
-    fitted = _fitted(call, name, replace(first, inner=min(first.inner, 64), stages=min(first.stages, 2)))
+def fixup_tiling(problem: Problem, name: str, length: Int) -> Tiling:
+    first = tilings(problem, name, length)[0]
+    fitted = _fitted(problem, name, replace(first, inner=min(first.inner, 64), stages=min(first.stages, 2)))
     return replace(fitted, registers=None)
 
 
-def spares(tiling: Tiling) -> list[Tiling]:
+def fallback_tilings(tiling: Tiling) -> list[Tiling]:
     """Three ever smaller tilings to fall back on, if one turns out not to fit."""
     ladder = [replace(option, partial_stages=1) for option in (tiling, *_smaller(tiling))]
     return [ladder[min(step, len(ladder) - 1)] for step in (1, 3, len(ladder))]

@@ -1,28 +1,26 @@
-"""One rendering of an attention template, and the helpers that templates call."""
+"""The config of one portable kernel, and the helpers that its template calls."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from inductor_ext.ir import KEY, Operand
+from inductor_ext.ir import Operand
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, padded_widths, product_type
-from inductor_ext.lowerings.codegen import compiler, source
 from inductor_ext.lowerings.codegen.mods import Tile, TileCode
-from inductor_ext.lowerings.problem import Call, Run, ceil_div
 
-# The operand whose type, width and batch axes each tensor has. P* are float32 shares of the gradients D*.
+# The operand whose type, width and batch axes each tensor has.
 ROLES = {
     **dict.fromkeys(("Q", "DQ", "PQ"), "query"),
     **dict.fromkeys(("K", "DK", "PK"), "key"),
     **dict.fromkeys(("V", "DV", "PV", "OUT", "DO"), "value"),
 }
+PARTIALS = {"DQ": "PQ", "DK": "PK", "DV": "PV"}  # the float32 buffer of each gradient that is summed afterwards
 # PTX that rounds two float32 numbers, and gives them both packed and widened again.
 ROUND_PAIR = {
     torch.bfloat16: "cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;",
@@ -32,7 +30,7 @@ ROUND_PAIR = {
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelConfig:
     """All that a kernel's text depends on."""
 
     template: str
@@ -40,15 +38,20 @@ class Variant:
     analysis: ScoreAnalysis
     tiling: Tiling
     interpreted: bool = False
-    wide: bool = False
+    int64_index: bool = False
     ragged: bool = True  # the inner length is not a whole number of tiles
-    packed: int | None = None  # the batch axis whose heads share a tile's rows
-    shared: tuple[int, ...] = ()  # the batch axes that a program sums over
+    gqa_axis: int | None = None  # the batch axis whose heads share a tile's rows
+    shared: tuple[int, ...] = ()  # the batch axes that a CTA sums over
     targets: tuple[str, ...] = ()  # where operand gradients go
     has_dlse: bool = False
-    spreads: bool = False  # see `Call.spreads`
-    accumulates: bool = False  # see `Candidate.accumulates`
-    slot: int | None = None
+    spreads: bool = False  # see `Problem.spreads`
+    accumulates: bool = False  # the preprocessing zeroes DQ32
+    slot: int | None = None  # of the aux tensor whose gradient is made
+
+    @property
+    def outer(self) -> str:
+        """The position, "i" or "j", of which a CTA owns a tile."""
+        return "j" if self.template == "backward_keys" else "i"
 
 
 @dataclass(frozen=True)
@@ -62,23 +65,23 @@ class Context:
 
     log2e, ln2, finfo = LOG2E, math.log(2), torch.finfo
 
-    def __init__(self, variant: Variant) -> None:
-        self.v, self.analysis, attention = variant, variant.analysis, variant.analysis.attention
-        self.outer, self.inner, self.inner_length = ("j", "i", "NQ") if "keys" in variant.template else ("i", "j", "NK")
+    def __init__(self, config: KernelConfig) -> None:
+        self.v, self.analysis, attention = config, config.analysis, config.analysis.attention
+        self.outer, self.inner, self.inner_length = ("j", "i", "NQ") if config.outer == "j" else ("i", "j", "NK")
         self.axes = range(attention.batch_rank)
         self.query, self.value = map(
             Width, (attention.query.head_dim, attention.value.head_dim), padded_widths(attention)
         )
-        ok = "ok" if variant.packed is None else None  # packed rows past the end repeat the first
-        self.code = TileCode(self.analysis, "tl", variant.wide, self.outer, ok, variant.interpreted)
+        ok = "ok" if config.gqa_axis is None else None  # packed rows past the end repeat the first
+        self.code = TileCode(self.analysis, "tl", config.int64_index, self.outer, ok, config.interpreted)
         self.dialect = self.code.printer.dialect
         self.narrowed: dict[str, str] = {}
         self.weighted = self.analysis.weight.op != "prob"
-        is_apart = variant.interpreted or variant.stage == "repair"
-        self.careful_size = variant.tiling.inner if is_apart else min(variant.tiling.inner, 32)
+        is_apart = config.interpreted or config.stage == "repair"
+        self.careful_size = config.tiling.inner if is_apart else min(config.tiling.inner, 32)
         is_masked = self.analysis.mask or self.analysis.band
         # In the other order, ptxas serialises all matrix products when the partial loop is not pipelined.
-        self.kinds = ("full", "partial") if is_masked or variant.ragged else ("full",)
+        self.kinds = ("full", "partial") if is_masked or config.ragged else ("full",)
 
     def stages(self, kind: str) -> int | None:
         """The depth of a loop's pipeline, where it differs from the kernel's."""
@@ -100,7 +103,7 @@ class Context:
         return tile
 
     def target(self, gradient: str) -> str | None:
-        return next((name for name in self.v.targets if name[1] == gradient[1]), None)
+        return next((name for name in self.v.targets if name in (gradient, PARTIALS[gradient])), None)
 
     def _operand(self, name: str) -> Operand:
         return getattr(self.analysis.attention, ROLES[name])
@@ -109,7 +112,7 @@ class Context:
         return "dv" if ROLES[name] == "value" else "dk"
 
     def columns(self) -> str:
-        cast = ".to(tl.int64)" if self.v.wide else ""
+        cast = ".to(tl.int64)" if self.v.int64_index else ""
         widths = (("dk", self.query), ("dv", self.value))
         return "\n".join(f"{name} = tl.arange(0, {width.padded})[None, :]{cast}" for name, width in widths)
 
@@ -121,7 +124,7 @@ class Context:
 
     def spanned(self, name: str) -> list[int]:
         """The batch axes along which a tensor has a matrix of its own."""
-        is_whole = name[0] == "P" or name in ("OUT", "DO")
+        is_whole = name in ("OUT", "DO", *PARTIALS.values())
         return [axis for axis in self.axes if is_whole or self._operand(name).spans[axis]]
 
     def locate(self, *names: str | None, without: Sequence[int] = (), flat: bool = True) -> str:
@@ -142,7 +145,7 @@ class Context:
         return " & ".join(filter(None, conditions)) or None
 
     def _offsets(self, name: str, rows: str) -> str:
-        rank, cast = len(self.axes), ".to(tl.int64)" if self.v.wide else ""
+        rank, cast = len(self.axes), ".to(tl.int64)" if self.v.int64_index else ""
         return f"({rows}{cast} * {name}_s{rank} + {self._lanes(name)} * {name}_s{rank + 1})"
 
     def _read(self, variable: str, name: str, pointers: str, ok: str | None) -> str:
@@ -157,12 +160,12 @@ class Context:
 
     def load_tile(self, variable: str, name: str, start: str, size: int, length: str | None) -> str:
         """Likewise for `size` rows from `start`, checked against `length` if it is given."""
-        rows, cast = f"tl.arange(0, {size})[:, None]", ".to(tl.int64)" if self.v.wide else ""
+        rows, cast = f"tl.arange(0, {size})[:, None]", ".to(tl.int64)" if self.v.int64_index else ""
         pointers = f"{name.lower()}_at + {start}{cast} * {name}_s{len(self.axes)} + {self._offsets(name, rows)}"
         return self._read(variable, name, pointers, length and f"({rows} < {length} - {start})")
 
     def store(self, name: str, variable: str, rows: str, ok: str, add: bool = False) -> str:
-        dtype = torch.float32 if name[0] == "P" else self._operand(name).dtype
+        dtype = torch.float32 if name in PARTIALS.values() else self._operand(name).dtype
         pointers, mask = f"{name.lower()}_at + {self._offsets(name, rows)}", self.within(name, ok)
         before = f"{variable} += {self.dialect.widen(f'tl.load({pointers}, mask={mask})', dtype)}\n" if add else ""
         return f"{before}tl.store({pointers}, {self.dialect.narrow(variable, dtype)}, mask={mask})"
@@ -232,56 +235,3 @@ def _split_assembly(count: int) -> str:
         if n < count - 1:
             steps.append(f"shl.b32 u, ${n}, 16; and.b32 w, ${n}, 0xffff0000; sub.f32 x, x, u; sub.f32 y, y, w;")
     return f"{{ {' '.join(steps)} }}"
-
-
-@lru_cache(maxsize=2048)
-def kernel_of(variant: Variant) -> compiler.Kernel:
-    name = f"attention_{variant.template}" + ("" if variant.stage == "whole" else f"_{variant.stage}")
-    tiling = variant.tiling
-    body = source.render(variant.template, k=Context(variant))
-    return compiler.Kernel(name, body, tiling.warps, tiling.stages, tiling.registers)
-
-
-def variant_for(call: Call, template: str, stage: str, tiling: Tiling, **fields: object) -> Variant:
-    inner_length = call.queries if "keys" in template else call.keys
-    # With a block map, tiles past the end of the last block are visited too.
-    ragged = inner_length % (128 if call.analysis.mask else tiling.inner) != 0 and stage in ("whole", "split")
-    has_dlse = "DLSE" in call.tensors
-    return Variant(
-        template,
-        stage,
-        call.analysis,
-        tiling,
-        call.capability == 0,
-        call.wide,
-        ragged,
-        has_dlse=has_dlse,
-        spreads=call.spreads and template in ("forward", "library_rows"),
-        **fields,  # type: ignore[arg-type]
-    )
-
-
-def _target(call: Call) -> compiler.Target:
-    reads_keys = any(KEY in load.symbols for load in call.analysis.loads.values())
-    return compiler.Target(call.device, call.card, call.wide, reads_keys)
-
-
-def bind(call: Call, variant: Variant, programs: int, scalars: Mapping[str, int]) -> Run:
-    return compiler.bind(kernel_of(variant), programs, call.tensors, {**call.scalars, **scalars}, _target(call))
-
-
-@lru_cache(maxsize=1024)
-def _repair_kernel(variants: tuple[Variant, ...]) -> compiler.Kernel:
-    kernels = [kernel_of(variant) for variant in variants]
-    name = f"attention_{variants[0].template.split('_')[0]}_repair"
-    return replace(max(kernels, key=lambda kernel: kernel.warps), name=name, body="".join(x.body for x in kernels))
-
-
-def bind_repairs(call: Call, tiles: Mapping[Variant, int], scalars: Mapping[str, int]) -> Run:
-    """One launch of few programs, each with a run of each pass's tiles. Nearly always it finds nothing to do."""
-    programs, counts = min(call.processors, max(tiles.values())), {}
-    for variant, count in tiles.items():
-        axis = "J" if "keys" in variant.template else "I"
-        counts.update({f"TILES_{axis}": count, f"EACH_{axis}": ceil_div(count, programs)})
-    named = {**call.scalars, **scalars, **counts}
-    return compiler.bind(_repair_kernel(tuple(tiles)), programs, call.tensors, named, _target(call))

@@ -1,115 +1,121 @@
-"""The portable template's ways to run a forward."""
+"""The portable forward, and the fix-up that completes a forward of any backend."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from inductor_ext.ir import batch_axis
-from inductor_ext.lowerings.backends.portable.configs import Tiling, padded_widths, repair_tiling, spares, tilings
-from inductor_ext.lowerings.backends.portable.context import bind, bind_repairs, variant_for
-from inductor_ext.lowerings.codegen import compiler
-from inductor_ext.lowerings.problem import DECODE_QUERIES, Call, Candidate, Run, ceil_div
-from inductor_ext.lowerings.steps import Scratch
+from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.portable.configs import (
+    Tiling,
+    fallback_tilings,
+    fixup_tiling,
+    padded_widths,
+    tilings,
+)
+from inductor_ext.lowerings.backends.portable.launches import config_for, launch_fixups, launch_template
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan
+from inductor_ext.lowerings.problem import DECODE_QUERIES, Problem
+from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
-L2_SHARE = 16 * 2**20  # bytes of streamed operands that programs running together should stay within
+L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together should stay within
 
 
-def schedule(call: Call, positions: int, streamed: tuple[str, str]) -> dict[str, int]:
-    """The scalars of the templates' `schedule`. Without a mask all tiles are equally long."""
+def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
+    """The integers of the templates' `schedule`. Without a mask all tiles are equally long."""
     section = 1
-    if call.analysis.mask or call.analysis.band:
-        total = sum(call.tensors[name].numel() * call.tensors[name].element_size() for name in streamed)
-        section = ceil_div(positions, ceil_div(max(total, 1), L2_SHARE))
-    return {"POSITIONS": positions, "SECTION": section}
+    if problem.analysis.mask or problem.analysis.band:
+        total = sum(hint(problem.tensors[name].nbytes) for name in streamed)
+        section = ceil_div(hint(batch_heads), ceil_div(total, L2_BYTES))
+    return {"POSITIONS": batch_heads, "SECTION": section}
 
 
-def _packed_axis(call: Call) -> int | None:
-    """A batch axis along which keys, values and the mask are all the same."""
-    attention, mask = call.analysis.attention, call.analysis.mask
-    if call.queries > DECODE_QUERIES:
+def _gqa_axis(problem: Problem) -> int | None:
+    """A batch axis whose heads can share a tile's rows, since keys, values and the mask are the same along it."""
+    attention, mask = problem.attention, problem.analysis.mask
+    if problem.seqlen_q > DECODE_QUERIES:
         return None
-    for axis in reversed(range(len(call.batch))):
+    for axis in reversed(range(len(problem.batch))):
         is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
-        if call.batch[axis] > 1 and not (attention.key.spans[axis] or attention.value.spans[axis] or is_masked):
+        if not (attention.key.spans[axis] or attention.value.spans[axis] or is_masked) and problem.batch[axis] > 1:
             return axis
     return None
 
 
-def _splits(call: Call, programs: int, tiling: Tiling) -> int:
-    """Into how many shares to cut the keys, so that few queries still fill the card."""
-    wanted = call.processors * (8 if tiling.outer <= 32 else 1) // programs
-    return max(1, min(wanted, call.keys // 256, 64))
+def _rows(problem: Problem, gqa_axis: int | None) -> tuple[Int, Int]:
+    """How many matrices of rows the tiles are cut from, and the rows of each."""
+    if gqa_axis is None:
+        return problem.batch_heads, problem.seqlen_q
+    return problem.batch_heads // problem.batch[gqa_axis], problem.seqlen_q * problem.batch[gqa_axis]
 
 
-def _screens(call: Call) -> dict[str, int]:
-    return {"SCREENS": min(4 * call.processors, 512) if call.capability else 2}
+def _num_splits(problem: Problem, tiling: Tiling, gqa_axis: int | None) -> int:
+    """For split-KV, with which few queries still fill the card."""
+    matrices, rows = map(hint, _rows(problem, gqa_axis))
+    wanted = problem.device.num_sms * (8 if tiling.outer <= 32 else 1) // (matrices * ceil_div(rows, tiling.outer))
+    return max(1, min(wanted, hint(problem.seqlen_k) // 256, 64))
 
 
-def build_screen(call: Call) -> Run:
-    """Bounds the scores, for a site with a `score_limit`."""
-    scalars, rows = _screens(call), min(128, 8192 // padded_widths(call.analysis.attention)[0])
-    kernel = bind(
-        call, variant_for(call, "operand_norms", "screen", Tiling(rows, 16, 4, 1)), scalars["SCREENS"], scalars
-    )
-    return compiler.chain([Scratch(call.device, {"NORMS": [2 * scalars["SCREENS"]]}), kernel])
+def _score_bounds(problem: Problem) -> tuple[dict[str, Int], dict[str, Buffer]]:
+    count = 2 if problem.device.interpreted else min(4 * problem.device.num_sms, 512)
+    return {"SCREENS": count}, {"NORMS": Buffer("NORMS", (2 * count,))}
 
 
-def build(call: Call, tiling: Tiling, packed: int | None = None, splits: int = 1) -> Run:
-    group = 1 if packed is None else call.batch[packed]
-    positions = call.positions // group
-    scalars = {**schedule(call, positions, ("K", "V")), **_screens(call), "SPLITS": splits, "PROBES": call.probes}
+def plan_score_bound(problem: Problem) -> LaunchPlan:
+    """What comes before any forward of a site with a `score_limit`."""
+    if not problem.analysis.score_limit:
+        return LaunchPlan()
+    (integers, buffers), rows = _score_bounds(problem), min(128, 8192 // padded_widths(problem.attention)[0])
+    config = config_for(problem, "operand_norms", "screen", Tiling(rows, 16, 4, 1))
+    return launch_template(problem, config, integers["SCREENS"], integers, buffers)
 
-    def stage(name: str, tiling: Tiling, copies: int = 1) -> Run:
-        programs = positions * ceil_div(call.queries * group, tiling.outer) * copies
-        return bind(call, variant_for(call, "forward", name, tiling, packed=packed), programs, scalars)
 
-    if splits == 1:
+def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, num_splits: int = 1) -> LaunchPlan:
+    (matrices, rows), (integers, buffers) = _rows(problem, gqa_axis), _score_bounds(problem)
+    integers |= {**tile_order(problem, matrices, ("K", "V")), "SPLITS": num_splits}
+    partials = (problem.batch_heads, problem.seqlen_q, num_splits, padded_widths(problem.attention)[1] + 4)
+    buffers["PARTS"] = Buffer("PARTS", partials)
+
+    def stage(name: str, tiling: Tiling, copies: int = 1) -> LaunchPlan:
+        config = config_for(problem, "forward", name, tiling, gqa_axis=gqa_axis)
+        return launch_template(problem, config, matrices * ceil_div(rows, tiling.outer) * copies, integers, buffers)
+
+    if num_splits == 1:
         return stage("whole", tiling)
-    small = Tiling(16, min(tiling.inner, 32), 4, 1)
-    steps = compiler.build_all([partial(stage, "split", tiling, splits), partial(stage, "merge", small)], call.device)
-    size = call.positions * call.queries * splits * (padded_widths(call.analysis.attention)[1] + 4)
-    return compiler.chain([Scratch(call.device, {"PARTS": [size]}), *steps])
+    return stage("split", tiling, num_splits) + stage("merge", Tiling(16, min(tiling.inner, 32), 4, 1))
 
 
-def candidates(call: Call) -> tuple[list[Candidate], list[Candidate]]:
-    """Those worth timing, best guess first, and smaller ones in case none of them fits."""
-    packed = _packed_axis(call)
-    group = 1 if packed is None else call.batch[packed]
-    rows = call.queries * group
+def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
+    gqa_axis = _gqa_axis(problem)
+    rows = _rows(problem, gqa_axis)[1]
 
-    def candidate(tiling: Tiling) -> Candidate:
-        splits = _splits(call, call.positions // group * ceil_div(rows, tiling.outer), tiling)
-        name = f"triton {tiling}" + (" packed" if group > 1 else "") + (" split" if splits > 1 else "")
-        whole = Candidate(name, partial(build, call, tiling, packed, splits))
-        return around_fast_path(call, whole) if call.spreads else whole
+    def choice(tiling: Tiling) -> Choice:
+        num_splits = _num_splits(problem, tiling, gqa_axis)
+        name = f"triton {tiling}" + ("" if gqa_axis is None else " packed") + (" split" if num_splits > 1 else "")
+        whole = Choice(name, partial(plan_forward, problem, tiling, gqa_axis, num_splits), split_kv=num_splits > 1)
+        return with_fixup(problem, whole) if problem.spreads else whole
 
-    options = tilings(call, "decode" if rows <= DECODE_QUERIES else "forward", rows)
-    return [*map(candidate, options)], [*map(candidate, spares(options[0]))]
+    options = tilings(problem, "decode" if rows <= DECODE_QUERIES else "forward", rows)
+    return [choice(tiling) for tiling in (fallback_tilings(options[0]) if fallbacks else options)]
 
 
-def build_repair(call: Call) -> Run:
-    """Redoes the hard rows after a kernel that has only the fast path."""
-    tiling = repair_tiling(call, "forward", call.queries)
-    variant = variant_for(call, "forward", "repair", tiling)
-    tiles = call.positions * ceil_div(call.queries, tiling.outer)
-    return bind_repairs(call, {variant: tiles}, {**_screens(call), "PROBES": call.probes})
+def plan_fixup(problem: Problem) -> LaunchPlan:
+    """Redoes the hard rows on the exact path."""
+    tiling = fixup_tiling(problem, "forward", problem.seqlen_q)
+    tiles = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
+    return launch_fixups(problem, {config_for(problem, "forward", "repair", tiling): tiles}, *_score_bounds(problem))
 
 
-def _build_probes(call: Call) -> Run:
-    rows = min(128, 8192 // max(padded_widths(call.analysis.attention)))
-    variant = variant_for(call, "unread_keys", "whole", Tiling(rows, 16, 4, 1))
-    return bind(call, variant, call.positions * call.probes, {"PROBES": call.probes})
+def _plan_probes(problem: Problem) -> LaunchPlan:
+    if not problem.probes:
+        return LaunchPlan()
+    rows = min(128, 8192 // max(padded_widths(problem.attention)))
+    config = config_for(problem, "unread_keys", "whole", Tiling(rows, 16, 4, 1))
+    # It loads nothing along the keys, so their number's alignment is not worth a build.
+    return launch_template(problem, config, problem.batch_heads * problem.probes, {"NK": problem.seqlen_k})
 
 
-def around_fast_path(call: Call, fast: Candidate) -> Candidate:
-    """A forward that has only the fast path, with the search of unread keys before it and the repair after it."""
-    shapes = {} if call.analysis.attention.needs_grad else {"SUM": (*call.batch, call.queries)}
-    builders: list[Callable[[], Run]] = [fast.build, partial(build_repair, call)]
-    if call.spreads:
-        shapes["TAINT"] = (call.positions, call.queries + call.probes)
-    if call.probes:
-        shapes["NEXT"] = (1,)
-        builders.insert(0, partial(_build_probes, call))
-    scratch = Scratch(call.device, shapes)
-    return Candidate(fast.name, lambda: compiler.chain([scratch, *compiler.build_all(builders, call.device)]))
+def with_fixup(problem: Problem, fast: Choice) -> Choice:
+    """A forward that has only the fast path, with the search of unread keys before it and the fix-up after it."""
+    return replace(fast, make_plan=lambda: _plan_probes(problem) + fast.plan + plan_fixup(problem))

@@ -1,0 +1,85 @@
+"""Triton's compiler and launcher, below `@triton.jit`: compiling for a given signature, and launching from addresses.
+
+Triton is imported on first use, since a machine that declines every site need not have it.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+
+def compile_function(
+    function: Any,
+    signature: Mapping[str, str],
+    constants: Mapping[str, int],
+    divisors: Mapping[int, int],
+    capability: int,
+    options: Mapping[str, Any],
+) -> Any:
+    """A Triton or Gluon function for a card that need not be there. `divisors` go by the argument's position."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as Source
+    else:
+        from triton.compiler import ASTSource as Source
+    hints = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
+    source = Source(function, dict(signature), dict(constants), hints)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+
+
+def files_beside(compiled: Any) -> Any:
+    """The kernel's folder in Triton's cache, with `get_file(name)` and `put(text, name, binary=False)`."""
+    from triton.runtime.cache import get_cache_manager
+
+    return get_cache_manager(compiled.hash)
+
+
+def cubin_path(compiled: Any) -> str:
+    return next(str(path) for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+
+
+def descriptor_type(element: str, itemsize: int, block: Sequence[int], swizzle: int) -> str:
+    """A TMA descriptor's type in a Gluon kernel's signature."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    return f"tensordesc<{element}{list(block)},{NVMMASharedLayout(swizzle, 8 * itemsize, len(block))!r}>"
+
+
+def descriptor_encodings(compiled: Any) -> Sequence[Any]:
+    """Each descriptor's block and layout, as the compiler decided them."""
+    return getattr(compiled.metadata, "tensordesc_meta", None) or ()
+
+
+def encode_descriptor(encoding: Any, address: int, shape: Sequence[int], strides: Sequence[int]) -> list[Any]:
+    """The kernel arguments that stand for one descriptor."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    base = SimpleNamespace(data_ptr=lambda: address)
+    descriptor = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
+    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer Tritons have a third parameter
+    return list(make_tensordesc_arg(descriptor, encoding, *unused))
+
+
+def load(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Loads the kernel on the current card, or raises if it does not fit. Returns `launch` and `fixed`.
+
+    `launch(x, y, z, stream, *fixed, *arguments)` takes addresses for pointers, and descriptors that are encoded.
+    """
+    run = compiled.run
+    if descriptor_encodings(compiled):  # Triton's own launcher would encode them again at each launch
+        run = copy.copy(run)
+        run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+    fixed = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
+    if run.global_scratch_size or run.profile_scratch_size:
+        return run, fixed
+    # Where the launcher only passes its arguments on to compiled code, that code is called directly.
+    spy, passed, marker = copy.copy(run), list[Any](), object()
+    spy.launch = lambda *arguments: passed.extend(arguments)
+    spy(1, 1, 1, 0, *fixed, marker)
+    return (run.launch, tuple(passed[4:-1])) if passed[-1] is marker else (run, fixed)

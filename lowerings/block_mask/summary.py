@@ -1,0 +1,48 @@
+"""A call's blocks as the tuner and the report see them. Reading a block mask waits for the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis
+from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, parts_of
+from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.sizes import ceil_div
+
+
+def band_states(low: int, high: int, seqlen_q: int, seqlen_k: int) -> Tensor:
+    """`[1, row blocks, key blocks]`, for the band `low <= j - i <= high`."""
+    i0, j0 = (torch.arange(0, length, BLOCK, device="cpu") for length in (seqlen_q, seqlen_k))
+    least = j0 - (i0[:, None] + BLOCK).clamp(max=seqlen_q) + 1
+    most = (j0 + BLOCK).clamp(max=seqlen_k) - 1 - i0[:, None]
+    live = (most >= low) & (least <= high) & (low <= high)
+    return (live.int() + ((least >= low) & (most <= high)).int())[None]
+
+
+def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) -> Tensor:
+    """`[records, row blocks, key blocks]`, on the CPU."""
+    lengths = call.seqlen_q, call.seqlen_k
+    if analysis.mask is None:
+        return band_states(*analysis.band_limits(call.params, *lengths), *lengths)
+    return parts_of(call.views["MAP"].of(tensors), analysis.mask, *lengths).states.cpu()
+
+
+def density(states: Tensor) -> tuple[int, int]:
+    """The fractions of live and of partial blocks, in quarters."""
+    live, partial = int((states != EMPTY).sum()), int((states == PARTIAL).sum())
+    return math.ceil(4 * live / states.numel()), math.ceil(4 * partial / max(live, 1))
+
+
+def describe(states: Tensor, side: int = 64) -> tuple[dict[str, int], list[str]]:
+    """Counts over all records, and a picture of the first."""
+    kinds = {"empty": EMPTY, "partial": PARTIAL, "full": FULL}
+    counts = {name: int((states == state).sum()) for name, state in kinds.items()}
+    first, step = states[:1].float(), [ceil_div(size, side) for size in states.shape[1:]]
+    most, least = (sign * torch.max_pool2d(sign * first, step, ceil_mode=True)[0] for sign in (1, -1))
+    cells = torch.where(most == least, most, PARTIAL).int().tolist()
+    return {**counts, "tile_rows": BLOCK, "tile_cols": BLOCK}, ["".join(".+#"[n] for n in row) for row in cells]

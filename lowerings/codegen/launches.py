@@ -1,0 +1,76 @@
+"""A Triton kernel's body as a launch. Its parameters are the names that the body uses and does not define."""
+
+from __future__ import annotations
+
+import builtins
+import symtable
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+
+from inductor_ext.lowerings.plan import Argument, Buffer, Kernel, Launch, LaunchPlan, Pointer
+from inductor_ext.lowerings.shapes import Integer, Shapes, long_stride
+from inductor_ext.lowerings.sizes import Int, ceil_div, largest, product
+
+
+@dataclass(frozen=True)
+class Body:
+    name: str
+    text: str
+    num_warps: int = 4
+    num_stages: int = 1
+    max_registers: int | None = None
+
+    @cached_property
+    def free_names(self) -> list[str]:
+        symbols = symtable.symtable(self.text, self.name, "exec").get_symbols()
+        used = {symbol.get_name() for symbol in symbols if not symbol.is_assigned()}
+        return sorted(used - {"tl", *dir(builtins)})
+
+
+@lru_cache(maxsize=1024)
+def kernel_of(body: Body, parameters: tuple[str, ...]) -> Kernel:
+    names = textwrap.fill(", ".join(parameters), 116, initial_indent="    ", subsequent_indent="    ")
+    text = f"import triton\nimport triton.language as tl\n\n\n@triton.jit\ndef {body.name}(\n{names},\n):\n"
+    text += textwrap.indent(body.text, "    ")
+    return Kernel(body.name, text, "triton", body.num_warps, body.num_stages, body.max_registers)
+
+
+def launch(
+    shapes: Shapes,
+    body: Body,
+    grid: Int,
+    integers: Mapping[str, Integer | Int] | None = None,
+    buffers: Mapping[str, Buffer] | None = None,
+) -> LaunchPlan:
+    """The body may name the call's tensors, workspace and integers, and these `integers` and `buffers`."""
+    known_integers, known_buffers = {**shapes.integers, **(integers or {})}, {**shapes.workspace, **(buffers or {})}
+    pointers: list[Argument] = []
+    scalars: list[Argument] = []
+    for name in body.free_names:
+        if name in known_buffers:
+            pointers.append(Pointer(name, known_buffers[name].name, torch.float32))
+        elif name in shapes.tensors:
+            pointers.append(Pointer(name, name, shapes.tensors[name].dtype, shapes.tensors[name].aligned))
+        elif name in known_integers:
+            integer = known_integers[name]
+            scalars.append((integer if isinstance(integer, Integer) else Integer(integer)).scalar(name))
+        else:
+            raise NameError(f"{body.name} uses `{name}`, which it does not define and is not given")
+    arguments = (*pointers, *scalars)
+    kernel = kernel_of(body, tuple(argument.name for argument in arguments))
+    used = tuple(known_buffers[name] for name in body.free_names if name in known_buffers)
+    return LaunchPlan((Launch(kernel, grid, arguments),), used)
+
+
+def zeroing(shapes: Shapes, buffers: Iterable[Buffer]) -> LaunchPlan:
+    """Fills the buffers with zeros, in one launch."""
+    named = {f"BUFFER{number}": buffer for number, buffer in enumerate(buffers)}
+    counts = {name: product(buffer.shape) for name, buffer in named.items()}
+    text = "at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)\n"
+    text += "".join(f"tl.store({name} + at, 0.0, mask=at < {name}_SIZE)\n" for name in named)
+    sizes = {f"{name}_SIZE": long_stride(count) for name, count in counts.items()}
+    return launch(shapes, Body("attention_zeros", text), ceil_div(largest(*counts.values()), 4096), sizes, named)

@@ -1,0 +1,157 @@
+"""Runs plans. A plan is compiled once, bound once to each call's sizes, and then launched from addresses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_ext.compat import interpreter, triton
+from inductor_ext.compat.torch import allocator, current_stream
+from inductor_ext.ir.shapes import dense_strides
+from inductor_ext.lowerings.call import Call, View
+from inductor_ext.lowerings.codegen.compiler import Binary, binary_of, in_parallel
+from inductor_ext.lowerings.device import Device
+from inductor_ext.lowerings.plan import AtenCall, Launch, LaunchPlan, Pointer, Scalar, TensorMap
+from inductor_ext.lowerings.sizes import evaluator
+
+_GRAIN = 128  # float32 numbers, to which each buffer in the workspace is aligned
+
+# A node at given sizes. It takes the operator's tensors with the workspace after them, and their addresses.
+Start = Callable[[Sequence[Tensor], Sequence[int]], None]
+
+
+def _sizes_of(node: Launch | AtenCall) -> Any:
+    if isinstance(node, AtenCall):
+        return dict(node.sizes)
+    maps = [(each.shape, each.strides) for each in node.arguments if isinstance(each, TensorMap)]
+    return node.grid, maps, [each.value for each in node.arguments if isinstance(each, Scalar)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Descriptor:
+    """A tensor map without its address."""
+
+    encoding: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: int
+
+
+@lru_cache(maxsize=8192)
+def _encoded(descriptor: _Descriptor, address: int) -> list[Any]:
+    """Encoding a descriptor is most of a launch, and addresses recur from step to step."""
+    torch.cuda.set_device(descriptor.device)  # a new thread has no CUDA context yet
+    return triton.encode_descriptor(descriptor.encoding, address, descriptor.shape, descriptor.strides)
+
+
+def _on_card(node: Launch, binary: Binary, views: Mapping[str, View], sizes: Any, device: int) -> Start:
+    def places(kind: type[Pointer | TensorMap]) -> list[tuple[int, int]]:
+        found = (views[each.tensor] for each in node.arguments if isinstance(each, kind))
+        return [(view.base, view.offset * view.dtype.itemsize) for view in found]
+
+    (grid, maps, scalars), pointers, launch, fixed = sizes, places(Pointer), binary.launch, binary.fixed
+    assert launch is not None
+    encodings = zip(triton.descriptor_encodings(binary.kernel), maps, places(TensorMap), strict=True)
+    descriptors = [(_Descriptor(each, shape, strides, device), *place) for each, (shape, strides), place in encodings]
+
+    def start(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        arguments: list[Any] = []
+        for descriptor, base, offset in descriptors:
+            arguments += _encoded(descriptor, addresses[base] + offset)
+        arguments += [addresses[base] + offset for base, offset in pointers]
+        launch(grid, 1, 1, current_stream(device), *fixed, *arguments, *scalars)
+
+    return start
+
+
+def _interpreted(node: Launch, binary: Binary, views: Mapping[str, View], sizes: Any) -> Start:
+    grid, _, scalars = sizes
+    pointers = [views[each.tensor] for each in node.arguments if isinstance(each, Pointer)]
+
+    def start(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        with interpreter.session():
+            binary.kernel[(grid,)](*(view.of(tensors) for view in pointers), *scalars)
+
+    return start
+
+
+def _aten(node: AtenCall, views: Mapping[str, View], sizes: Any) -> Start:
+    def start(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        named = {
+            keyword: views[names].of(tensors) if isinstance(names, str) else [views[x].of(tensors) for x in names]
+            for keyword, names in node.tensors.items()
+        }
+        node.function(**named, **sizes, **node.constants)
+
+    return start
+
+
+class CompiledPlan:
+    """A plan with its binaries. Making one raises if a kernel does not build."""
+
+    def __init__(self, plan: LaunchPlan, device: Device) -> None:
+        self.plan, self.device = plan, device
+        launches = [node for node in plan.nodes if isinstance(node, Launch)]
+        self.binaries: list[Binary] = []
+        for built in in_parallel([partial(binary_of, launch, device) for launch in launches], device):
+            if isinstance(built, Exception):
+                raise built
+            self.binaries.append(built)
+
+    @cached_property
+    def _holds(self) -> Callable[[Mapping[str, int]], bool]:
+        return evaluator(" and ".join(self.plan.preconditions) or "True")
+
+    @cached_property
+    def sizes(self) -> Callable[[Mapping[str, int]], Any]:
+        """From a call's values: each buffer's shape, and each node's sizes."""
+        return evaluator(repr(([each.shape for each in self.plan.buffers], [*map(_sizes_of, self.plan.nodes)])))
+
+    def serves(self, call: Call) -> bool:
+        return self._holds(call.values)
+
+
+class BoundPlan:
+    """A compiled plan at one call's sizes and strides, for an operator with `count` tensors."""
+
+    def __init__(self, compiled: CompiledPlan, call: Call, count: int) -> None:
+        plan, device = compiled.plan, compiled.device
+        shapes, sizes = compiled.sizes(call.values)
+        self.views = dict(call.views)
+        # After the operator's tensors come the buffers that may lie in a donor, and then one block for all others.
+        self._donated: list[tuple[int, int]] = []
+        shared, self._workspace = count + sum(buffer.donor is not None for buffer in plan.buffers), 0
+        for buffer, shape in zip(plan.buffers, shapes, strict=True):
+            base, offset = shared, self._workspace
+            if buffer.donor is None:
+                self._workspace += -(-math.prod(shape) // _GRAIN) * _GRAIN
+            else:
+                base, offset = count + len(self._donated), 0
+                self._donated.append((self.views[buffer.donor].base, math.prod(shape)))
+            strides = dense_strides(shape, range(len(shape)))
+            self.views[buffer.name] = View(base, offset, shape, strides, torch.float32, aligned=True)
+        self._allocate, binaries = allocator(call.device), iter(compiled.binaries)
+        self.starts: list[Start] = []
+        for node, own in zip(plan.nodes, sizes, strict=True):
+            if isinstance(node, AtenCall):
+                self.starts.append(_aten(node, self.views, own))
+            elif device.interpreted:
+                self.starts.append(_interpreted(node, next(binaries), self.views, own))
+            else:
+                self.starts.append(_on_card(node, next(binaries), self.views, own, call.device.index))
+
+    def __call__(self, tensors: list[Tensor], donate: bool = False) -> None:
+        """Runs on the current device and stream. The workspace is appended to `tensors`, for `views` to find."""
+        for donor, size in self._donated:
+            tensors.append(tensors[donor] if donate else self._allocate((size,), (1,), torch.float32))
+        if self._workspace:
+            tensors.append(self._allocate((self._workspace,), (1,), torch.float32))
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        for start in self.starts:
+            start(tensors, addresses)
