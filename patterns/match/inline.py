@@ -198,19 +198,19 @@ class Inliner:
 
     # The rules for operators that make or gather elements: see `_RULES`.
 
-    def _inline_full(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_full(self, node: fx.Node, position: Index) -> Expr | None:
         fill = arg(node, 1)
         if isinstance(fill, (torch.SymFloat, torch.SymBool)):
             return None
         return self._stored(node, index(size_of(fill)) if isinstance(fill, torch.SymInt) else const(fill))
 
-    def _inline_arange(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_arange(self, node: fx.Node, position: Index) -> Expr | None:
         start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
         if not all(isinstance(each, (int, torch.SymInt)) for each in (start, step)):
             return None
         return self._stored(node, self._expression(sympy.expand(size_of(start) + size_of(step) * position[0])))
 
-    def _inline_eye(self, node: fx.Node, position: Index) -> Expr:
+    def inline_eye(self, node: fx.Node, position: Index) -> Expr:
         return store(call("eq", *map(self._expression, position)), value(node).dtype)
 
     def triangle(self, node: fx.Node, position: Index, source: Expr) -> Expr:
@@ -218,13 +218,13 @@ class Inliner:
         kept = call("le" if packet(node) is aten.tril else "ge", self._expression(position[-1]), edge)
         return call("and", kept, source) if source.dtype == BOOL else where(kept, source, const(0))
 
-    def _inline_triangle(self, node: fx.Node, position: Index) -> Expr:
+    def inline_triangle(self, node: fx.Node, position: Index) -> Expr:
         return self.triangle(node, position, self.at(first(node), position))
 
-    def _inline_detach(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_detach(self, node: fx.Node, position: Index) -> Expr | None:
         return None if value(first(node)).requires_grad else self.at(first(node), position)
 
-    def _inline_index(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_index(self, node: fx.Node, position: Index) -> Expr | None:
         source, indices = first(node), arg(node, 1)
         given = [dim for dim, each in enumerate(indices) if each is not None]
         if any(value(indices[dim]).dtype not in (INT, torch.int32) for dim in given):
@@ -243,19 +243,19 @@ class Inliner:
         found = (*others[:dim], self._position(at, shape(source)[dim]), *others[dim:])
         return self.at(source, broadcast(found, shape(source)))
 
-    def _inline_embedding(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_embedding(self, node: fx.Node, position: Index) -> Expr | None:
         if value(node).requires_grad:
             return None  # its gradient has options of its own
         return self._lookup(first(node), 0, self.at(arg(node, 1), position[:-1]), position[-1:])
 
-    def _inline_index_select(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_index_select(self, node: fx.Node, position: Index) -> Expr | None:
         if not position:
             return None
         dim, indices = arg(node, 1) % rank(node), arg(node, 2)
         at = self._operand(indices, position[dim : dim + 1])
         return self._lookup(first(node), dim, at, position[:dim] + position[dim + 1 :])
 
-    def _inline_gather(self, node: fx.Node, position: Index) -> Expr | None:
+    def inline_gather(self, node: fx.Node, position: Index) -> Expr | None:
         if not position or rank(first(node)) != rank(node):
             return None
         dim = arg(node, 1) % rank(node)
@@ -263,16 +263,16 @@ class Inliner:
 
 
 _RULES: dict[Any, Callable[[Inliner, fx.Node, Index], Expr | None]] = {
-    aten.full: Inliner._inline_full,
-    aten.arange: Inliner._inline_arange,
-    aten.eye: Inliner._inline_eye,
-    aten.tril: Inliner._inline_triangle,
-    aten.triu: Inliner._inline_triangle,
-    aten.detach: Inliner._inline_detach,
-    aten.index: Inliner._inline_index,
-    aten.embedding: Inliner._inline_embedding,
-    aten.index_select: Inliner._inline_index_select,
-    aten.gather: Inliner._inline_gather,
+    aten.full: Inliner.inline_full,
+    aten.arange: Inliner.inline_arange,
+    aten.eye: Inliner.inline_eye,
+    aten.tril: Inliner.inline_triangle,
+    aten.triu: Inliner.inline_triangle,
+    aten.detach: Inliner.inline_detach,
+    aten.index: Inliner.inline_index,
+    aten.embedding: Inliner.inline_embedding,
+    aten.index_select: Inliner.inline_index_select,
+    aten.gather: Inliner.inline_gather,
 }
 
 
