@@ -24,6 +24,7 @@ test-newest: $(NEWEST)/.ready
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy
 
 fuzz: $(VENV)/.ready

@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from inductor_ext.ir import Expr
-from inductor_ext.ir.index import BLOCK
+from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.score import plain_axis
 from inductor_ext.lowerings.call import Call
-from inductor_ext.lowerings.codegen.printer import NARROW
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, Scalar
 from inductor_ext.lowerings.sizes import Int, Preconditions, Size, hint, product
@@ -136,7 +135,7 @@ class Shapes:
     def choose_index_type(self, reaches: Sequence[Int]) -> None:
         """Given a bound on each kind of offset that kernels work out in the index type."""
         positions = (*map(abs, self.params), self.seqlen_q, self.seqlen_k, *self.batch)
-        self.int64_index = any(each >= 2**31 for each in reaches) or any(each >= NARROW - BLOCK for each in positions)
+        self.int64_index = any(each >= 2**31 for each in reaches) or any(each >= INT32_POSITIONS - BLOCK for each in positions)
         self.integers.update({f"p{n}": Integer(value, long=self.int64_index) for n, value in enumerate(self.params)})
 
     def finish(self, plan: LaunchPlan) -> LaunchPlan:

@@ -16,6 +16,7 @@ def _position(name: str) -> sympy.Symbol:
 
 
 BLOCK = 128  # the side of the blocks of positions that kernels skip; no tile crosses one
+INT32_POSITIONS = 2**22  # kernels index in 32 bits only while positions and parameters are below this
 QUERY = _position("i")
 KEY = _position("j")
 

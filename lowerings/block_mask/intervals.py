@@ -8,10 +8,10 @@ from functools import cache
 from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import BOOL, INT, apply, index, simplify
 from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, variable
-from inductor_ext.ir.index import BLOCK
+from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import plain_axis
-from inductor_ext.lowerings.codegen.printer import NARROW, Dialect, Printer, names_in
+from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
 Span = tuple[Expr, Expr]
@@ -83,7 +83,7 @@ class MapCode:
     def _reduce(self, node: Expr) -> Span:
         if (axis := plain_axis(node)) and not self.printer.dialect.wide:
             last = f"tl.minimum({axis}0 + {BLOCK - 1}, {'NQ' if axis == 'i' else 'NK'} - 1)"
-            first, end = (self.printer.let(text, NARROW) for text in (f"{axis}0", last))
+            first, end = (self.printer.let(text, INT32_POSITIONS) for text in (f"{axis}0", last))
             return variable(first, INT), variable(end, INT)
         printer, name = self.printer, self.printer.emit(node)
 

@@ -15,11 +15,10 @@ from inductor_ext.ir import KEY, QUERY, Expr
 from inductor_ext.ir.expr import BOOL, COMPARISONS, FLOAT, INT, MASKED_BELOW, apply, index, simplify
 from inductor_ext.ir.expr.operators import DIVISIONS, OPERATORS
 from inductor_ext.ir.expr.pretty import type_name
-from inductor_ext.ir.index import BLOCK, FloorDiv, Mod
+from inductor_ext.ir.index import BLOCK, INT32_POSITIONS, FloorDiv, Mod
 from inductor_ext.lowerings.analysis.score import plain_axis
 from inductor_ext.lowerings.codegen.decompose import spelled_out
 
-NARROW = 2**22  # unless a call is wide, positions and parameters are smaller than this
 DEEP = 40
 # Triton's `//` and `%` round towards zero, as in C. The operators that Python spells so are decomposed.
 INFIX = {name: entry.infix.sign for name, entry in OPERATORS.items() if entry.infix and name not in DIVISIONS}
@@ -239,7 +238,7 @@ class Printer:
             name = self.let(str(value), max(abs(int(value)), 1))
             return name if abs(value) < 2**31 else self._long(name)
         if value.is_Symbol:
-            self.sizes[value.name] = NARROW
+            self.sizes[value.name] = INT32_POSITIONS
             return self._long(value.name) if self.dialect.wide else value.name
         if isinstance(value, (FloorDiv, Mod)):
             plain = value.args[0].is_nonnegative and value.args[1].is_nonnegative

@@ -1,0 +1,110 @@
+"""Plans as data: which calls one serves, how it prints, and what a card would be handed."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from inductor_ext.compat import triton
+from inductor_ext.lowerings import executor
+from inductor_ext.lowerings.autotune.tuner import Tuner
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.pipeline import lower
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan, TensorMap
+from inductor_ext.lowerings.sizes import Size, ceil_div, evaluator, fixed, hint, smallest
+from tests.lowerings.harness import BF16, CARDS, Driver, Site, check
+from tests.lowerings.variants import VARIANTS
+
+pytestmark = pytest.mark.core
+
+
+def test_a_size_records_what_is_asked_of_it():
+    asked = {}
+    length = Size("N", 100, asked)
+    tiles = smallest(ceil_div(length, 64) * 3, 132)
+    assert hint(tiles) == 6 and not asked
+    assert length % 64 != 0 and fixed(length // 64) == 1
+    assert list(asked) == ["N % 64 != 0", "N // 64 == 1"]
+    assert evaluator(repr(tiles))({"N": 129}) == 9
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sizes_text_means_its_value(seed):
+    chance, values = random.Random(seed), {"A": 37, "B": 5}
+    terms = [*(Size(name, value, {}) for name, value in values.items()), 1, 2, 7]
+    for _ in range(30):
+        a, b = chance.choice(terms), chance.choice(terms)
+        terms.append(chance.choice([a + b, a - b, a * b, -a, *([a // b, a % b] if hint(b) else [])]))
+    assert [evaluator(repr(term))(values) for term in terms] == [hint(term) for term in terms]
+
+
+def test_two_buffers_cannot_share_a_name():
+    with pytest.raises(ValueError, match="one name"):
+        LaunchPlan(buffers=(Buffer("X", (1,)),)) + LaunchPlan(buffers=(Buffer("X", (2,)),))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Stands in for the compiler and the card. Lists each launch's kernel, grid and arguments."""
+    made = []
+
+    def binary_of(launch, device):
+        maps = [None for each in launch.arguments if isinstance(each, TensorMap)]
+        compiled = SimpleNamespace(metadata=SimpleNamespace(tensordesc_meta=maps))
+        kernel = launch.kernel, [*map(compiler._parameter, launch.arguments)]
+        return compiler.Binary(compiled, lambda grid, *rest: made.append((kernel, grid, rest[3:])))
+
+    monkeypatch.setattr(executor, "binary_of", binary_of)
+    monkeypatch.setattr(executor, "current_stream", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(triton, "encode_descriptor", lambda _, *layout: [layout])
+    return made
+
+
+def planned(site, direction):
+    problem = site.problem(direction, CARDS[90], backend="hopper")
+    return executor.CompiledPlan(lower(problem, Tuner(), trial=None).plan, problem.device)
+
+
+def test_a_card_is_handed_descriptors_then_addresses_then_integers(launches):
+    site = Site.random("cpu", batch=(2, 3), queries=200, width=64, dtype=BF16).frozen()
+    named = site.inputs() | site.outputs()
+    call, tensors = site.call(named)
+    bound = executor.BoundPlan(planned(site, "forward"), call, len(tensors))
+    bound(tensors)
+    (kernel, parameters), grid, arguments = launches[0]
+    given = dict(zip((each.name for each in parameters), arguments, strict=True))
+    assert (kernel.name, grid, given["NK"]) == ("hopper_forward", 12, 200)
+    assert given["K"] == (named["K"].data_ptr(), (2, 3, 200, 64), named["K"].stride())
+    assert given["MAX"] == bound.views["MAX"].of(tensors).data_ptr() != given["SUM"]
+
+
+@pytest.mark.parametrize("name", ["causal", "padding_dropout", "learned_bias", "sinks"])
+def test_a_plan_that_serves_another_length_launches_what_a_new_one_would(launches, name):
+    def launched(compiled, call, tensors):
+        launches.clear()
+        executor.BoundPlan(compiled, call, len(tensors))([*tensors])
+        # Not the addresses, since each run has a new workspace.
+        return [(kernel, grid, [x for x in rest if isinstance(x, int) and x < 2**31]) for kernel, grid, rest in launches]
+
+    first, *others = (
+        VARIANTS[name](Site.random("cpu", batch=(4, 4), queries=length, width=64, dtype=BF16))
+        for length in (1096, 1104, 1144, 1152, 2056)
+    )
+    compiled, served = planned(first, "forward"), []
+    for site in others:
+        call, tensors = site.call(site.inputs(classified=False) | site.outputs())
+        served.append(compiled.serves(call))
+        if served[-1]:
+            assert launched(compiled, call, tensors) == launched(planned(site, "forward"), call, tensors)
+    assert served == [True, True, False, False]  # whole tiles, and another bucket
+
+
+@pytest.mark.parametrize("name", ["causal", "bias_under_padding", "sinks"])
+def test_one_plan_is_right_at_other_lengths(device, name):
+    driver, plans = Driver(), []
+    for queries, keys in [(35, 67), (45, 99), (63, 125)]:
+        check(VARIANTS[name](Site.random(device, batch=(1, 2), queries=queries, keys=keys)), driver=driver)
+        plans.append([id(lowering) for lowering in driver.latest.values()])
+    assert plans[0] == plans[1] == plans[2]
