@@ -64,7 +64,7 @@ def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
 
         return call
 
-    ops = {name: timed(name, getattr(SiteRunner, name)) for name in ("block_map", "forward", "backward")}
+    ops = {name: timed(name, getattr(SiteRunner, name)) for name in ("block_mask", "forward", "backward")}
     with mock.patch.multiple(SiteRunner, **ops), torch.autograd.set_multithreading_enabled(False):  # type: ignore[call-overload]
         timing.host_ms(step, calls)
     return {name: statistics.median(each) * 1e6 for name, each in times.items()}

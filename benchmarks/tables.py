@@ -106,7 +106,7 @@ def _cost(title: str, case: Case) -> list[str]:
     memory = [_cell(row, f"{name}_mib", ".0f") for row in (eager, best, ours)]
     ops = ours.get("train_ops_us", {}) | ours.get("fwd_ops_us", {})
     host = [
-        " / ".join(_cell(ops, op, ".0f") for op in ("block_map", "forward", "backward")),
+        " / ".join(_cell(ops, op, ".0f") for op in ("block_mask", "forward", "backward")),
         _cell(ours, "fwd_host_us", ".0f"),
     ]
     return [title, *memory, *map(_errors, (eager, best, ours)), *host, _statuses(ours) or "–", kernels or "–"]
@@ -115,7 +115,7 @@ def _cost(title: str, case: Case) -> list[str]:
 def _costs(cases: dict[str, Case]) -> str:
     header = [f"{what}: {side}" for what in ("MiB", "Error") for side in ("eager", "rewrite", "ours")]
     return _table(
-        "Peak memory, error against float64 (output / worst gradient), and host time (block map / forward / backward)",
+        "Peak memory, error against float64 (output / worst gradient), and host time (block mask / forward / backward)",
         ["Workload", *header, "Host µs: ops", "Host µs: whole forward", "Sites", "Kernel"],
         [_cost(title, case) for title, case in cases.items()],
     )

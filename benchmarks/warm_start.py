@@ -43,7 +43,7 @@ def _plug_in(side: str, watch: Stopwatch) -> None:
         (register if side == "backend" else inductor_ext.enable)()
     watch.wrap("matching", Rewrite, "run")
     watch.wrap("checks", SiteRunner, "_check")
-    watch.wrap("kernels", SiteRunner, "forward", "backward", "block_map")
+    watch.wrap("kernels", SiteRunner, "forward", "backward", "block_mask")
 
 
 def first_step(side: str, args: argparse.Namespace) -> Row:

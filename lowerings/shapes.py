@@ -135,7 +135,8 @@ class Shapes:
     def choose_index_type(self, reaches: Sequence[Int]) -> None:
         """Given a bound on each kind of offset that kernels work out in the index type."""
         positions = (*map(abs, self.params), self.seqlen_q, self.seqlen_k, *self.batch)
-        self.int64_index = any(each >= 2**31 for each in reaches) or any(each >= INT32_POSITIONS - BLOCK for each in positions)
+        is_far = any(each >= 2**31 for each in reaches)
+        self.int64_index = is_far or any(each >= INT32_POSITIONS - BLOCK for each in positions)
         self.integers.update({f"p{n}": Integer(value, long=self.int64_index) for n, value in enumerate(self.params)})
 
     def finish(self, plan: LaunchPlan) -> LaunchPlan:

@@ -37,7 +37,7 @@ def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("--json", action="store_true", help="print only JSON; the script's own output goes to standard error")
-    add("--html", type=_path, metavar="FILE", help="write a page with each block map and the errors over time")
+    add("--html", type=_path, metavar="FILE", help="write a page with each block mask and the errors over time")
     add("--out", type=_path, metavar="DIR", help="write the FX graphs, before and after, and the Triton source")
     add("--steps", type=_positive, metavar="N", help="stop after N optimizer steps, or N calls if there is none")
     how = parser.add_mutually_exclusive_group().add_argument

@@ -155,7 +155,7 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
         read = [tensors[use.input] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
         blocks = replacer.once(
-            (mask, shape, *read), lambda: replacer.call(ops.block_map, spec.json, read, sizes, device)
+            (mask, shape, *read), lambda: replacer.call(ops.block_mask, spec.json, read, sizes, device)
         )
     results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
     return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]

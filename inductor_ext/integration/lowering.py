@@ -74,13 +74,13 @@ def _lower_backward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     return _call(ops.backward, spec, _inputs(tensors, binding.inputs), *rest[:-1], grads)
 
 
-@register_lowering(ops.block_map, type_promotion_kind=None)
-def _lower_block_map(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+@register_lowering(ops.block_mask, type_promotion_kind=None)
+def _lower_block_mask(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     site = parse_spec(spec)
     mask = lowerings.mask_of(site.attention)
     assert mask is not None
     inputs = [site.binding.inputs[site.binding.aux[slot].input] for slot in mask.slots]
-    return _call(ops.block_map, spec, _inputs(tensors, inputs), *rest)
+    return _call(ops.block_mask, spec, _inputs(tensors, inputs), *rest)
 
 
 @register_lowering(ops.kept_copy, type_promotion_kind=None)

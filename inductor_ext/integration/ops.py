@@ -12,11 +12,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import parse_spec
-from inductor_ext.runtime.layouts import block_map_layout, forward_layouts
+from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 from inductor_ext.runtime.registry import runner_for
 
 _library = torch.library.Library("inductor_ext", "DEF")
-_ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_map"
+_ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_mask"
 
 
 def _unobserved(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,8 +61,8 @@ def _fake_backward(spec: str, tensors: Sequence[Tensor], *rest: Any) -> list[Ten
     return allocate(parse_spec(spec).gradient_layouts(tensors), tensors[0].device)
 
 
-def _fake_block_map(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:
-    return allocate([block_map_layout(parse_spec(spec), sizes)], device)[0]
+def _fake_block_mask(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], device: torch.device) -> Tensor:
+    return allocate([block_mask_layout(parse_spec(spec), sizes)], device)[0]
 
 
 forward = _define(
@@ -75,10 +75,10 @@ backward = _define(
     lambda spec, *arguments: runner_for(spec).backward(*arguments),
     _fake_backward,
 )
-block_map = _define(
-    "block_map(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
-    lambda spec, *arguments: runner_for(spec).block_map(*arguments),
-    _fake_block_map,
+block_mask = _define(
+    "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
+    lambda spec, *arguments: runner_for(spec).block_mask(*arguments),
+    _fake_block_mask,
 )
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
 # A copy that is not dropped as needless, as `clone` is.

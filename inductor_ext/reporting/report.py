@@ -67,7 +67,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
     def to_html(self, title: str = "Attention sites") -> str:
-        """One self-contained page, with each block map and the guard's errors over time."""
+        """One self-contained page, with each block mask and the guard's errors over time."""
         from inductor_ext.reporting.page import render
 
         return render(fold(self.sites), title)

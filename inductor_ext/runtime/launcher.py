@@ -14,7 +14,7 @@ from inductor_ext.compat.torch import allocator, current_device, is_deterministi
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, View
-from inductor_ext.runtime.layouts import block_map_layout, forward_layouts
+from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 
 _OPERANDS = ("Q", "K", "V")
 
@@ -25,10 +25,10 @@ class Arguments(NamedTuple):
     inputs: Sequence[Tensor]
     sizes: Sequence[int]
     seed: Tensor | None
-    block_map: Tensor | None
+    block_mask: Tensor | None
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.inputs, self.seed, self.block_map) if tensor is not None]
+        return [tensor for tensor in (*self.inputs, self.seed, self.block_mask) if tensor is not None]
 
 
 class Prepared:
@@ -115,7 +115,7 @@ class Launcher:
         tensors = arguments.tensors()
         views = {name: _view(tensors, *use) for name, use in zip(self._names, geometry.uses, strict=True)}
         given = [
-            name for name, tensor in (("SEED", arguments.seed), ("MAP", arguments.block_map)) if tensor is not None
+            name for name, tensor in (("SEED", arguments.seed), ("MAP", arguments.block_mask)) if tensor is not None
         ]
         return views | {name: View.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
@@ -225,7 +225,7 @@ class BlockMaskLauncher:
         return prepared([*inputs])[0]
 
     def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
-        geometry, layouts = Geometry(self.spec.binding, sizes), [block_map_layout(self.spec, sizes)]
+        geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
         tensors, aux = [*inputs, *allocate(layouts, device)], geometry.uses[len(_OPERANDS) :]
         views = {f"T{base}": _view(tensors, base, aux[slot][1]) for base, slot in enumerate(self.mask.slots)}
         call = _call(geometry, views | {"MAP": View.whole(tensors, len(inputs))}, tensors[-1].device)

@@ -21,7 +21,7 @@ def forward_layouts(spec: SiteSpec, sizes: Sequence[Any]) -> list[Layout]:
     return layouts
 
 
-def block_map_layout(spec: SiteSpec, sizes: Sequence[Any]) -> Layout:
+def block_mask_layout(spec: SiteSpec, sizes: Sequence[Any]) -> Layout:
     mask, binding = lowerings.mask_of(spec.attention), spec.binding
     assert mask is not None
     *batch, queries, keys = resolve((*binding.batch, binding.queries, binding.keys), sizes)

@@ -81,14 +81,14 @@ class SiteRunner:
         return self._on_cuda and torch.cuda.is_current_stream_capturing()
 
     def forward(
-        self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_map: Tensor | None
+        self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None
     ) -> list[Tensor]:
         self.log.called()
         if not self._started:
             self._start()
         if self._saved_by_failed_tier and backward_pass() == -1:
             self._saved_by_failed_tier = False
-        arguments, capturing = Arguments(inputs, sizes, seed, block_map), self._is_capturing()
+        arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
         results = self._first_accepted(self._try_forward, arguments, self.schedule.count_call(), capturing)
         if capturing:
             self._log_capture()
@@ -99,13 +99,13 @@ class SiteRunner:
         inputs: Sequence[Tensor],
         sizes: Sequence[int],
         seed: Tensor | None,
-        block_map: Tensor | None,
+        block_mask: Tensor | None,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
     ) -> list[Tensor]:
         if not self._started:
             self._start()
-        arguments, capturing = Arguments(inputs, sizes, seed, block_map), self._is_capturing()
+        arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
         if capturing:
             self._log_capture()
         if self.spec.binding.fp32_output:
@@ -240,6 +240,6 @@ class SiteRunner:
         """By direction."""
         return {direction: each.plan for direction, each in self._launcher.latest.items()} if self._launcher else {}
 
-    def block_map(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+    def block_mask(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
         assert self._classify is not None
         return self._classify(inputs, sizes, device)

@@ -23,7 +23,7 @@ HALF_MIN = torch.finfo(torch.float16).min
 
 @dataclass(frozen=True)
 class Mask:
-    """What a block map is built from. Layers that share a mask get equal values."""
+    """What a block mask is built from. Layers that share a mask get equal values."""
 
     masked: Expr  # true where the key cannot count
     clear: Expr  # true where the mask leaves the score as it is

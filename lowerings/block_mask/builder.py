@@ -50,12 +50,12 @@ def _states_body(mask: Mask, dialect: Dialect, warps: int, exhaustive: bool) -> 
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
     options = {"sample": mask.per_head or not is_dense(mask), "exhaustive": exhaustive, "warps": warps}
     context = {"mask": mask, "code": MapCode(mask, dialect), "group": _group(mask), **options}
-    return Body("block_map_states", source.render(_TEMPLATES / "map_states.py.jinja", **context), warps)
+    return Body("block_mask_states", source.render(_TEMPLATES / "map_states.py.jinja", **context), warps)
 
 
 @lru_cache(maxsize=1)
 def _lists_body() -> Body:
-    return Body("block_map_lists", source.render(_TEMPLATES / "map_lists.py.jinja"), num_warps=1)
+    return Body("block_mask_lists", source.render(_TEMPLATES / "map_lists.py.jinja"), num_warps=1)
 
 
 def _aux_names(mask: Mask) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ class TileCode:
         return names
 
     def map_base(self) -> str:
-        """The block map's record for this batch position."""
+        """The block mask's record for this batch position."""
         assert self.analysis.mask is not None
         cast = f".to({self.printer.dialect.ns}.int64)" if self.printer.dialect.wide else ""
         return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.analysis.mask.axes)])

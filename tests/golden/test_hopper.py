@@ -21,7 +21,7 @@ launch hopper_forward[min((NQ + 127) // 128 * (B0 * B1), 132)]
     LOW: i32 = -NQ, HIGH: i32 = max(min(NK, 0), -NQ), B0: i32, B1: i32, PROBES: i32 = 0,
     ITEMS: i32 = (NQ + 127) // 128 * (B0 * B1), TILES: i32 = (NQ + 127) // 128, POSITIONS: i32 = B0 * B1,
     SECTION: i32 = min(B0 * B1, (132 + ((NQ + 127) // 128 - 1)) // ((NQ + 127) // 128))
-launch attention_forward_repair[132]
+launch attention_forward_fixup[132]
     K: *bf16, KEPT: *fp32, MAX: *fp32, OUT: *bf16, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B1: i32,
     EACH_I: i32 = (B0 * B1 * ((NQ + 127) // 128) + 131) // 132, K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1,
     NK: i32, NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, PROBES: i32 = 0, Q_s0: i32,
@@ -35,7 +35,7 @@ def test_backward_plan():
 DQ32 = workspace[B0 * B1, NQ, 128], or in KEPT
 NEXT = workspace[1]
 ROWS = workspace[5, B0 * B1, (NQ + 127) // 128 * 128]
-launch attention_backward_queries_prepare[B0 * B1 * ((NQ + 31) // 32)]
+launch attention_backward_queries_preprocess[B0 * B1 * ((NQ + 31) // 32)]
     DO: *bf16, DQ32: *fp32, K: *bf16, KEPT: *fp32, MAX: *fp32, NEXT: *fp32, Q: *bf16, ROWS: *fp32, SUM: *fp32, V: *bf16,
     B1: i32, DO_s0: i32, DO_s1: i32, DO_s2: i32, DO_s3: constexpr = 1, DQ32_s0: i32 = 128, K_s0: i32, K_s1: i32,
     NQ: i32, PLANE: i64 = B0 * B1 * ((NQ + 127) // 128 * 128), POSITIONS: i32 = B0 * B1, Q_s0: i32, Q_s1: i32,
@@ -48,10 +48,10 @@ launch hopper_backward[min((NK + 127) // 128 * (B0 * B1), 132)]
     NK: i32, LOW: i32 = -NQ, HIGH: i32 = max(min(NK, 0), -NQ), B0: i32, B1: i32, SHARE: i32 = 1,
     ITEMS: i32 = (NK + 127) // 128 * (B0 * B1), TILES: i32 = (NK + 127) // 128, POSITIONS: i32 = B0 * B1,
     SECTION: i32 = min(B0 * B1, (264 + ((NK + 127) // 128 - 1)) // ((NK + 127) // 128))
-launch hopper_narrow[B0 * B1 * ((NQ + 31) // 32)]
+launch hopper_postprocess[B0 * B1 * ((NQ + 31) // 32)]
     DQ: *bf16, DQ32: *fp32, DQ_n0: i32 = B0, DQ_n1: i32 = B1, DQ_n2: i32 = NQ, DQ_s0: i32, DQ_s1: i32, DQ_s2: i32,
     LENGTH: i32 = NQ
-launch attention_backward_repair[132]
+launch attention_backward_fixup[132]
     DK: *bf16, DO: *bf16, DQ: *bf16, DV: *bf16, K: *bf16, MAX: *fp32, Q: *bf16, ROWS: *fp32, SUM: *fp32, V: *bf16,
     B1: i32, DK_s0: i32, DK_s1: i32, DK_s2: i32, DK_s3: constexpr = 1, DO_s0: i32, DO_s1: i32, DO_s2: i32,
     DO_s3: constexpr = 1, DQ_s0: i32, DQ_s1: i32, DQ_s2: i32, DQ_s3: constexpr = 1, DV_s0: i32, DV_s1: i32, DV_s2: i32,

@@ -37,18 +37,18 @@ def test_backward_plan():
 NEXT = workspace[1]
 ROWS = workspace[5, B0 * B1, (NQ + 127) // 128 * 128]
 LSE = workspace[B0, B1, NQ]
-launch attention_backward_queries_prepare[B0 * B1 * ((NQ + 31) // 32)]
+launch attention_backward_queries_preprocess[B0 * B1 * ((NQ + 31) // 32)]
     DO: *bf16, K: *bf16, KEPT: *fp32, MAX: *fp32, NEXT: *fp32, Q: *bf16, ROWS: *fp32, SUM: *fp32, V: *bf16, B1: i32,
     DO_s0: i32, DO_s1: i32, DO_s2: i32, DO_s3: constexpr = 1, K_s0: i32, K_s1: i32, NQ: i32,
     PLANE: i64 = B0 * B1 * ((NQ + 127) // 128 * 128), POSITIONS: i32 = B0 * B1, Q_s0: i32, Q_s1: i32, SECTION: i32 = 16,
     V_s0: i32, V_s1: i32
-launch attention_stand_in[B0 * B1 * ((NQ + 31) // 32)]
+launch attention_surrogate_output[B0 * B1 * ((NQ + 31) // 32)]
     DO: *bf16, DQ: *bf16, LSE: *fp32, ROWS: *fp32, B1: i32, DO_s0: i32, DO_s1: i32, DO_s2: i32, DO_s3: constexpr = 1,
     DQ_s0: i32, DQ_s1: i32, DQ_s2: i32, DQ_s3: constexpr = 1, NQ: i32, PLANE: i64 = B0 * B1 * ((NQ + 127) // 128 * 128)
 call library_backward
     do = DO, q = Q, k = K, v = V, lse = LSE, dq = DQ, dk = DK, dv = DV, library = Library(name='cudnn'), causal = True,
     scale = 0.08838834764831843
-launch attention_backward_repair[132]
+launch attention_backward_fixup[132]
     DK: *bf16, DO: *bf16, DQ: *bf16, DV: *bf16, K: *bf16, MAX: *fp32, Q: *bf16, ROWS: *fp32, SUM: *fp32, V: *bf16,
     B1: i32, DK_s0: i32, DK_s1: i32, DK_s2: i32, DK_s3: constexpr = 1, DO_s0: i32, DO_s1: i32, DO_s2: i32,
     DO_s3: constexpr = 1, DQ_s0: i32, DQ_s1: i32, DQ_s2: i32, DQ_s3: constexpr = 1, DV_s0: i32, DV_s1: i32, DV_s2: i32,
@@ -88,14 +88,14 @@ def attention_library_rows(
 
 
 def test_surrogate_output():
-    text = source(backward(), "attention_stand_in")
+    text = source(backward(), "attention_surrogate_output")
     expecttest.assert_expected_inline(text, """\
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def attention_stand_in(
+def attention_surrogate_output(
     DO, DQ, LSE, ROWS, B1, DO_s0, DO_s1, DO_s2, DO_s3, DQ_s0, DQ_s1, DQ_s2, DQ_s3, NQ, PLANE,
 ):
     position, tile = tl.program_id(0) // tl.cdiv(NQ, 32), tl.program_id(0) % tl.cdiv(NQ, 32)

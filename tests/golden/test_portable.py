@@ -17,7 +17,7 @@ launch attention_forward[B0 * B1 * ((NQ + 127) // 128)]
     NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, POSITIONS: i32 = B0 * B1, PROBES: i32 = 0,
     Q_s0: i32, Q_s1: i32, Q_s2: i32, Q_s3: constexpr = 1, SECTION: i32 = 16, V_s0: i32, V_s1: i32, V_s2: i32,
     V_s3: constexpr = 1
-launch attention_forward_repair[132]
+launch attention_forward_fixup[132]
     K: *bf16, KEPT: *fp32, MAX: *fp32, OUT: *bf16, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B1: i32,
     EACH_I: i32 = (B0 * B1 * ((NQ + 127) // 128) + 131) // 132, K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1,
     NK: i32, NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, PROBES: i32 = 0, Q_s0: i32,

@@ -206,8 +206,8 @@ def two_layers_with_one_mask(q, k, v, keep):
 @pytest.mark.parametrize(
     ("kernel", "status"),
     [
-        ("block_map_states", "fused"),
-        ("block_map_lists", "fused"),
+        ("block_mask_states", "fused"),
+        ("block_mask_lists", "fused"),
         ("operand_norms", "declined"),
         ("backward_keys", "declined"),
     ],

@@ -63,7 +63,7 @@ def test_a_kernel_with_a_lost_descriptor_is_refused():
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean_on_ragged_sizes():
-    prefix = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", "regex=attention_|block_map")
+    prefix = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", "regex=attention_|block_mask")
     assert "ERROR SUMMARY: 0 errors" in python("-m", "tests.lowerings.ragged", prefix=prefix)
 
 

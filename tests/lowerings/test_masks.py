@@ -1,4 +1,4 @@
-"""Mask analysis and block maps."""
+"""Mask analysis and block masks."""
 
 import math
 

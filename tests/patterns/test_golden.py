@@ -81,14 +81,14 @@ def test_rewritten_graph(monkeypatch):
         """\
 snapshot_default = snapshot(l_keep_)
 randint = torch.randint(4611686018427387904, (1,), device = DEVICE)
-block_map_default = block_map(SITE, [snapshot_default], [], DEVICE)
-attention_default = attention(SITE, [l_q_, l_k_, l_v_, snapshot_default], [], randint, block_map_default)
+block_mask_default = block_mask(SITE, [snapshot_default], [], DEVICE)
+attention_default = attention(SITE, [l_q_, l_k_, l_v_, snapshot_default], [], randint, block_mask_default)
 getitem_3 = attention_default[0]
 return (getitem_3,)""",
     )
 
 
-def test_layers_share_a_block_map_and_a_declined_site_stays(monkeypatch):
+def test_layers_share_a_block_mask_and_a_declined_site_stays(monkeypatch):
     def fn(x, mask):
         for dim in (-1, -1, -2):
             x = (x @ x.mT + mask).softmax(dim) @ x
@@ -97,10 +97,10 @@ def test_layers_share_a_block_map_and_a_declined_site_stays(monkeypatch):
     assert_expected_inline(
         rewritten(fn, rand(2, 8, 16), rand(8, 8, grad=False), monkeypatch=monkeypatch),
         """\
-block_map_default = block_map(SITE, [l_mask_], [], DEVICE)
-attention_default = attention(SITE, [l_x_, l_mask_], [], None, block_map_default)
+block_mask_default = block_mask(SITE, [l_mask_], [], DEVICE)
+attention_default = attention(SITE, [l_x_, l_mask_], [], None, block_mask_default)
 getitem = attention_default[0]
-attention_default_1 = attention(SITE, [getitem, l_mask_], [], None, block_map_default)
+attention_default_1 = attention(SITE, [getitem, l_mask_], [], None, block_mask_default)
 getitem_1 = attention_default_1[0]
 getattr_3 = getitem_1.mT
 matmul_4 = getitem_1 @ getattr_3

@@ -1,4 +1,4 @@
-"""Masks as people spell them reach the block map, and their empty tiles are skipped."""
+"""Masks as people spell them reach the block mask, and their empty tiles are skipped."""
 
 import math
 

@@ -10,7 +10,7 @@ import torch
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.fetch import captured_tiles
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
-from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_rounding
+from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_postprocess
 from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.backends.portable import backward as portable
@@ -106,7 +106,7 @@ def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
     accumulator = portable.dq_accumulator(problem) if "DQ" in problem.tensors else None
     plan = portable.plan_preprocess(problem, accumulator) + BackwardKernel(problem, config).plan()
     if accumulator is not None:
-        plan += plan_rounding(problem, "DQ", accumulator, problem.analysis.score_scale)
+        plan += plan_postprocess(problem, "DQ", accumulator, problem.analysis.score_scale)
     plan += portable.plan_fixup(problem)
     if config.dbias_slot is None:
         return plan

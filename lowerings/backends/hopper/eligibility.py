@@ -12,7 +12,7 @@ from inductor_ext.lowerings.problem import MATRICES, Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import largest
 
-MAX_BATCH_AXES = 3  # the copy engine has five dimensions
+MAX_BATCH_AXES = 3  # TMA has five dimensions
 MIN_QUERIES = 33  # a consumer group works on 64
 
 

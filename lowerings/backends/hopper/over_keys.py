@@ -84,16 +84,16 @@ class OverKeys(HopperKernel):
         """The launch, and any that zero and round the float32 sums of dK and dV."""
         if not self.sums:
             return super().plan()
-        rounding = joined(plan_rounding(self.problem, name, sums, 1.0) for name, sums in self.sums.items())
+        rounding = joined(plan_postprocess(self.problem, name, sums, 1.0) for name, sums in self.sums.items())
         return zeroing(self.problem, self.sums.values()) + super().plan() + rounding
 
 
-def plan_rounding(problem: Problem, name: str, sums: Buffer, scale: float) -> LaunchPlan:
+def plan_postprocess(problem: Problem, name: str, sums: Buffer, scale: float) -> LaunchPlan:
     """Scales a gradient's float32 sum, whose rows and columns may be padded, and rounds it into the gradient."""
     *batch, length, width = shape = problem.tensors[name].shape
     columns = 1 << (width - 1).bit_length()
     rows = min(128, 4096 // columns)
     sizes = {"rows": rows, "columns": columns, "width": width, "stride": sums.shape[-1]}
-    body = Body("hopper_narrow", render("narrow", name=name, rank=len(batch), scale=scale, **sizes))
+    body = Body("hopper_postprocess", render("postprocess", name=name, rank=len(batch), scale=scale, **sizes))
     integers = {**{f"{name}_n{dim}": size for dim, size in enumerate(shape)}, "LENGTH": sums.shape[-2]}
     return launch(problem, body, product(batch) * ceil_div(length, rows), integers, {f"{name}32": sums})

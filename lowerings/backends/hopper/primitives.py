@@ -99,7 +99,7 @@ def uniform(value):
 
 @gluon.jit
 def stage_out(buffer, values, pending: gl.constexpr = 0):
-    """Put registers where the copy engine can read them, once at most `pending` of the group's copies are left."""
+    """Put registers where TMA can read them, once at most `pending` of the group's copies are left."""
     tma.store_wait(pending)
     group_barrier()
     buffer.store(values)

@@ -1,4 +1,4 @@
-"""Tensors as the copy engine (TMA) sees them: a shape, strides, and the block that one copy moves."""
+"""Tensors as TMA sees them: a shape, strides, and the block that one copy moves."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Tiles(Block):
 
 
 def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
-    """Whether the copy engine takes these strides, with 0 for the dimensions that are shared."""
+    """Whether TMA takes these strides, with 0 for the dimensions that are shared."""
     size = tensor.dtype.itemsize
     aligned = all(stride * size % ALIGNMENT == 0 for stride in strides[:-1])
     return aligned and strides[-1] == 1 and len(strides) <= 5 and tensor.aligned

@@ -86,7 +86,7 @@ def plan_backward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
     tensors = {"do": "DO", "q": "Q", "k": "K", "v": "V", "lse": "LSE"}
     tensors |= {name.lower(): name for name in ("DQ", "DK", "DV") if name in problem.tensors}
     fast = LaunchPlan((AtenCall(sdpa.library_backward, tensors, constants=_constants(problem, library)),))
-    surrogate = _by_rows(problem, "stand_in", {"LSE": lse})
+    surrogate = _by_rows(problem, "surrogate_output", {"LSE": lse})
     return backward.plan_preprocess(problem) + surrogate + fast + backward.plan_fixup(problem)
 
 

@@ -215,4 +215,4 @@ def dbias_choices(problem: Problem, slot: int, fallbacks: bool = False) -> list[
 
 def plan_dbias_fixup(problem: Problem, slot: int) -> LaunchPlan:
     """Completes a bias's gradient that a fast path has summed in one of `dbias_tables`."""
-    return _DBias(problem, slot, fixup_tiling(problem, "queries", problem.seqlen_q)).through_tables("repair", 1, 1)
+    return _DBias(problem, slot, fixup_tiling(problem, "queries", problem.seqlen_q)).through_tables("fixup", 1, 1)

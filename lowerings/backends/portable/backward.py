@@ -122,7 +122,7 @@ def dq_accumulator(problem: Problem) -> Buffer:
 def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
     """Fills ROWS with each row's shift and delta for another backend's kernel, and zeroes NEXT and the accumulator."""
     config = config_for(
-        problem, "backward_queries", "prepare", Tiling(32, 16, 4, 1), accumulates=accumulator is not None
+        problem, "backward_queries", "preprocess", Tiling(32, 16, 4, 1), accumulates=accumulator is not None
     )
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
@@ -142,6 +142,6 @@ def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES) -> LaunchPlan:
     for name in passes:
         matrices, length, gradients = work[name]
         tiling, targets = fixup_tiling(problem, name, length), tuple(x for x in gradients if x in problem.tensors)
-        config = config_for(problem, f"backward_{name}", "repair", tiling, shared=shared, targets=targets)
+        config = config_for(problem, f"backward_{name}", "fixup", tiling, shared=shared, targets=targets)
         tiles[config] = matrices * ceil_div(length, tiling.outer)
     return launch_fixups(problem, tiles, {"SHARED": members, "SPLITS": 1})

@@ -77,7 +77,7 @@ class Context:
         self.dialect = self.code.printer.dialect
         self.narrowed: dict[str, str] = {}
         self.weighted = self.analysis.weight.op != "prob"
-        is_apart = config.interpreted or config.stage == "repair"
+        is_apart = config.interpreted or config.stage == "fixup"
         self.careful_size = config.tiling.inner if is_apart else min(config.tiling.inner, 32)
         is_masked = self.analysis.mask or self.analysis.band
         # In the other order, ptxas serialises all matrix products when the partial loop is not pipelined.

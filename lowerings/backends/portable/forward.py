@@ -59,7 +59,7 @@ def _num_splits(problem: Problem, tiling: Tiling, gqa_axis: int | None) -> int:
 
 def _score_bounds(problem: Problem) -> tuple[dict[str, Int], dict[str, Buffer]]:
     count = 2 if problem.device.interpreted else min(4 * problem.device.num_sms, 512)
-    return {"SCREENS": count}, {"NORMS": Buffer("NORMS", (2 * count,))}
+    return {"NUM_NORMS": count}, {"NORMS": Buffer("NORMS", (2 * count,))}
 
 
 def plan_score_bound(problem: Problem) -> LaunchPlan:
@@ -67,8 +67,8 @@ def plan_score_bound(problem: Problem) -> LaunchPlan:
     if not problem.analysis.score_limit:
         return LaunchPlan()
     (integers, buffers), rows = _score_bounds(problem), min(128, 8192 // padded_widths(problem.attention)[0])
-    config = config_for(problem, "operand_norms", "screen", Tiling(rows, 16, 4, 1))
-    return launch_template(problem, config, integers["SCREENS"], integers, buffers)
+    config = config_for(problem, "operand_norms", "score_bound", Tiling(rows, 16, 4, 1))
+    return launch_template(problem, config, integers["NUM_NORMS"], integers, buffers)
 
 
 def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, num_splits: int = 1) -> LaunchPlan:
@@ -83,7 +83,7 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
 
     if num_splits == 1:
         return stage("whole", tiling)
-    return stage("split", tiling, num_splits) + stage("merge", Tiling(16, min(tiling.inner, 32), 4, 1))
+    return stage("split", tiling, num_splits) + stage("combine", Tiling(16, min(tiling.inner, 32), 4, 1))
 
 
 def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
@@ -101,10 +101,10 @@ def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
 
 
 def plan_fixup(problem: Problem) -> LaunchPlan:
-    """Redoes the hard rows on the exact path."""
+    """Redoes the hard rows on the careful path."""
     tiling = fixup_tiling(problem, "forward", problem.seqlen_q)
     tiles = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
-    return launch_fixups(problem, {config_for(problem, "forward", "repair", tiling): tiles}, *_score_bounds(problem))
+    return launch_fixups(problem, {config_for(problem, "forward", "fixup", tiling): tiles}, *_score_bounds(problem))
 
 
 def _plan_probes(problem: Problem) -> LaunchPlan:

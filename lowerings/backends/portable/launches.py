@@ -57,7 +57,7 @@ def launch_template(
 def _fixup_body(direction: str, configs: tuple[KernelConfig, ...]) -> Body:
     bodies = [_body(config) for config in configs]
     widest = max(bodies, key=lambda body: body.num_warps)
-    return replace(widest, name=f"attention_{direction}_repair", text="".join(body.text for body in bodies))
+    return replace(widest, name=f"attention_{direction}_fixup", text="".join(body.text for body in bodies))
 
 
 def launch_fixups(
