@@ -77,4 +77,5 @@ class Call:
     @property
     def signature(self) -> tuple[object, ...]:
         """All that a plan depends on apart from sizes and strides."""
-        return self.device, *((name, view.aligned) for name, view in self.views.items())
+        alignments = ((name, view.aligned) for name, view in self.views.items())
+        return self.device, len(self.batch), len(self.params), *alignments

@@ -23,13 +23,15 @@ from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.pipeline import Lowering, lower
 from inductor_ext.lowerings.problem import Direction, Options, Problem
 
+MAX_PLANS = 128  # for one pass and signature, since a call may try each
+
 
 @dataclass
 class _Shared:
     """What equal descriptions have in common."""
 
     tuner: Tuner = field(default_factory=Tuner)
-    # By pass and signature: the plans so far.
+    # By pass and signature: the latest plans.
     plans: caches.BoundedCache[list[tuple[CompiledPlan, Lowering]]] = field(default_factory=caches.BoundedCache)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -60,7 +62,7 @@ class Kernels:
                     lowering = lower(problem, shared.tuner, Trial(call, tensors))
                     found = CompiledPlan(lowering.plan, problem.device), lowering
                 if lowering.is_final:
-                    shared.plans.add(key, [*known, found])
+                    shared.plans.add(key, [found, *known][:MAX_PLANS])
         compiled, lowering = found
         return BoundPlan(compiled, call, len(tensors)), lowering
 

@@ -13,7 +13,7 @@ from inductor_ext.lowerings.call import Call
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer
 from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, long_stride, matrix_strides
-from inductor_ext.lowerings.sizes import Int, ceil_div, hint
+from inductor_ext.lowerings.sizes import Int, ceil_div, fixed, hint
 
 Direction = Literal["forward", "backward"]
 MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")  # `[*batch, length, head size]`, with any strides
@@ -40,6 +40,9 @@ class Problem(Shapes):
         super().__init__(call, device, analysis.loads)
         self.analysis, self.attention = analysis, analysis.attention
         self.direction, self.options = direction, options
+        if options.deterministic:  # hints decide the order of sums, which must not depend on earlier calls
+            for name in call.values:
+                fixed(self.size(name))
         self.aux_names = tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
         self._describe_tensors()
         # Offsets along the matrices' batch axes are always 64-bit.
@@ -91,13 +94,13 @@ class Problem(Shapes):
         return [counter, Buffer("ROWS", (ROW_PLANES, self.batch_heads, padded_queries)), *lines]
 
     @property
-    def work(self) -> int:
+    def work(self) -> Int:
         """Multiply-adds of the scores."""
-        return hint(self.batch_heads * self.seqlen_q * self.seqlen_k) * self.attention.query.head_dim
+        return self.batch_heads * self.seqlen_q * self.seqlen_k * self.attention.query.head_dim
 
     @property
     def is_tiny(self) -> bool:
-        return self.work < TINY_WORK and 2 * hint(self.tensors["K"].nbytes) < TINY_BYTES
+        return self.work < TINY_WORK and 2 * self.tensors["K"].nbytes < TINY_BYTES
 
     @property
     def spreads(self) -> bool:

@@ -6,14 +6,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from inductor_ext import lowerings
 from inductor_ext.compat import triton
+from inductor_ext.ir import param
+from inductor_ext.ir.expr import index
 from inductor_ext.lowerings import executor
 from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, TensorMap
 from inductor_ext.lowerings.sizes import Size, ceil_div, evaluator, fixed, hint, smallest
-from tests.lowerings.harness import BF16, CARDS, Driver, Site, check
+from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, fused, op, to_float
 from tests.lowerings.variants import VARIANTS
 
 pytestmark = pytest.mark.core
@@ -108,3 +111,26 @@ def test_one_plan_is_right_at_other_lengths(device, name):
         check(VARIANTS[name](Site.random(device, batch=(1, 2), queries=queries, keys=keys)), driver=driver)
         plans.append([id(lowering) for lowering in driver.latest.values()])
     assert plans[0] == plans[1] == plans[2]
+
+
+def test_sites_with_one_mask_and_other_parameters(device):
+    first, second = (Site.random(device, queries=20).frozen() for _ in range(2))
+    first.score, first.params = op.add(first.score, to_float(index(param(0)))), (3,)
+    for site in (first, second):
+        check(VARIANTS["padding"](site))
+
+
+def test_in_deterministic_mode_earlier_calls_change_no_bit(device):
+    earlier, site = (Site.random(device, batch=(1,), queries=1, keys=keys).frozen() for keys in (520, 1000))
+    lowerings.clear_caches()
+    alone = fused(site, deterministic=True)["out"]
+    lowerings.clear_caches()
+    fused(earlier, deterministic=True)
+    assert torch.equal(fused(site, deterministic=True)["out"], alone)
+
+
+def test_a_tiny_calls_plan_does_not_serve_a_larger_one(launches):
+    tiny, large = (Site.random("cpu", batch=(4, 8), queries=n, width=64, dtype=BF16).frozen() for n in (520, 1000))
+    problem = tiny.problem("forward", CARDS[90])
+    compiled = executor.CompiledPlan(lower(problem, Tuner(), trial=None).plan, problem.device)
+    assert [compiled.serves(site.call(site.inputs() | site.outputs())[0]) for site in (tiny, large)] == [True, False]
