@@ -76,7 +76,7 @@ def _kept_where(keep: Expr, inner: Split, fill: Expr) -> Split:
     return Split(masked, both(*others, inner.clear), simplify.where(both(*riders), plain, fill))
 
 
-def _overwhelming(attention: Attention) -> float:
+def overwhelming(attention: Attention) -> float:
     """Half-precision scores end at -HALF_MIN, so there that value is as strong as a mask can be."""
     return HALF_MIN if attention.query.dtype == torch.float16 else OVERWHELMING
 
@@ -86,7 +86,7 @@ class _Finder:
 
     def __init__(self, attention: Attention, biases_may_mask: bool) -> None:
         self.attention, self.biases_may_mask = attention, biases_may_mask
-        self.overwhelming = _overwhelming(attention)
+        self.overwhelming = overwhelming(attention)
         self.done: dict[tuple[Expr, float], Split] = {}
 
     def split(self, node: Expr, limit: float) -> Split:
@@ -156,9 +156,31 @@ def split_score(attention: Attention, score: Expr, limit: float = NEGLIGIBLE) ->
     return Split(FALSE, TRUE, score)
 
 
+def _signed_loads(node: Expr, sign: int) -> set[tuple[int, int]]:
+    """The slots of a term's float tensors that vary with the key, each with the sign that it is added with."""
+    if node.op == "load":
+        return {(node.value, sign)} if node.dtype == FLOAT and KEY in node.symbols else set()
+    is_negated = node.op == "neg" or (node.op == "mul" and (number(node.args[1]) or 0.0) < 0)
+    signs = (sign, -sign) if node.op == "sub" else (-sign if is_negated else sign,) * len(node.args)
+    terms = (pair for pair in zip(node.args, signs, strict=True) if pair[0].dtype == FLOAT)
+    return {found for arg, own in terms for found in _signed_loads(arg, own)}
+
+
+def masked_biases(attention: Attention, score: Expr) -> tuple[tuple[int, int], ...]:
+    """The slots and signs of the tensors that a mask is added to. One that replaces the score has none."""
+    found = set()
+    for node in score.walk():
+        if node.op in ("add", "sub"):
+            signs = (1, 1 if node.op == "add" else -1)
+            for own, other in ((0, 1), (1, 0)) if node.op == "add" else ((0, 1),):
+                if split_score(attention, node.args[own], overwhelming(attention)).masked != FALSE:
+                    found |= _signed_loads(node.args[other], signs[other])
+    return tuple(sorted(found))
+
+
 def has_soft_constant(attention: Attention, score: Expr) -> bool:
     sizes = (abs(number(node) or 0.0) for node in score.walk())
-    return any(-SOFT <= size < -_overwhelming(attention) for size in sizes)
+    return any(-SOFT <= size < -overwhelming(attention) for size in sizes)
 
 
 def split_soft(attention: Attention, score: Expr) -> Split | None:

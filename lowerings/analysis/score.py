@@ -96,6 +96,10 @@ class ScoreAnalysis:
         return exact == loose and self.score_limit is None
 
     @cached_property
+    def masked_biases(self) -> tuple[tuple[int, int], ...]:
+        return masks.masked_biases(self.attention, self.logits["partial"])
+
+    @cached_property
     def score_scale(self) -> float:
         """The constant that score gradients leave out, to be applied once to dQ and dK."""
         return simplify.scaled_score(self.logits["careful"])[1]

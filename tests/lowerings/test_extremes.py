@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from inductor_ext.ir import PROB
+from inductor_ext.lowerings.analysis.score import analyse
 from tests.lowerings.harness import BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
 from tests.lowerings.variants import VARIANTS
 
@@ -108,6 +109,26 @@ def test_a_nan_in_a_block_that_a_library_skips(device, only):
     site = VARIANTS["causal"](Site.random(device, queries=512, width=64, dtype=BF16)).frozen()
     site.value[0, 1, -1, 3] = math.nan
     assert check(site, only=only)["out"][0, 1, :, 3].isnan().all()
+
+
+@families
+@pytest.mark.parametrize(
+    ("join", "value", "spoils"),
+    [(op.add, math.nan, True), (op.add, math.inf, True), (op.sub, -math.inf, True), (op.add, -math.inf, False)],
+    ids=["nan", "inf", "minus_minus_inf", "minus_inf"],
+)
+def test_a_bias_under_an_added_mask_spoils_its_row_as_in_eager(device, only, join, value, spoils):
+    site = Site.random(device, batch=(1,), queries=256, dtype=BF16).frozen()
+    bias = torch.randn(256, 264, device=device, dtype=BF16)[:, :256]
+    bias[5, 200] = value
+    site.score = op.add(join(site.score, site.read(bias, ROW, COL)), op.where(op.ge(ROW, COL), 0.0, -math.inf))
+    assert site.tiles()[1][0] == "+."
+    assert check(site, only=only)["out"].isnan().any(-1).nonzero().tolist() == [[0, 5]] * spoils
+
+
+@pytest.mark.parametrize(("name", "count"), [("bias_under_padding", 1), ("top_k", 0), ("alibi", 0), ("padding", 0)])
+def test_only_a_bias_that_a_mask_is_added_to_is_searched(name, count):
+    assert len(analyse(VARIANTS[name](Site.random("cpu")).describe()).masked_biases) == count
 
 
 def test_decoding_does_not_read_the_unused_part_of_its_cache(device):

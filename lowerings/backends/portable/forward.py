@@ -7,6 +7,7 @@ from functools import partial
 
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.portable import bias_scan
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
@@ -104,7 +105,11 @@ def plan_fixup(problem: Problem) -> LaunchPlan:
     """Redoes the hard rows on the careful path."""
     tiling = fixup_tiling(problem, "forward", problem.seqlen_q)
     tiles = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
-    return launch_fixups(problem, {config_for(problem, "forward", "fixup", tiling): tiles}, *_score_bounds(problem))
+    (integers, buffers), scan = _score_bounds(problem), LaunchPlan()
+    if problem.spreads and problem.analysis.masked_biases:
+        scan, buffers["BIAS_FLAGS"] = bias_scan.plan_scan(problem), bias_scan.flags(problem)
+        integers["NUM_FLAGS"] = buffers["BIAS_FLAGS"].shape[0]
+    return scan + launch_fixups(problem, {config_for(problem, "forward", "fixup", tiling): tiles}, integers, buffers)
 
 
 def _plan_probes(problem: Problem) -> LaunchPlan:

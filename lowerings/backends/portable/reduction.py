@@ -26,15 +26,15 @@ class Dim:
     target: Int  # 0 along a dimension that is summed
 
 
-def _merged(dims: Sequence[Dim]) -> list[Dim]:
+def merged(dims: Sequence[Dim]) -> list[Dim]:
     """Each dimension costs the kernel a division for each element."""
-    merged: list[Dim] = []
+    found: list[Dim] = []
     for dim in dims:
-        if merged and (merged[-1].source, merged[-1].target) == (dim.size * dim.source, dim.size * dim.target):
-            merged[-1] = replace(dim, size=merged[-1].size * dim.size)
+        if found and (found[-1].source, found[-1].target) == (dim.size * dim.source, dim.size * dim.target):
+            found[-1] = replace(dim, size=found[-1].size * dim.size)
         else:
-            merged.append(dim)
-    return merged or [Dim(1, 0, 0)]
+            found.append(dim)
+    return found or [Dim(1, 0, 0)]
 
 
 def _count(dims: Sequence[Dim]) -> Int:
@@ -87,7 +87,7 @@ def summed(shapes: Shapes, buffer: Buffer, values: TensorMeta, name: str, gradie
     """`gradient.copy_(values.sum_to_size(gradient.shape))`, for layouts that start at the buffer and at `name`."""
     strides = (0,) * (len(values.shape) - len(gradient.shape)) + gradient.strides
     dims = [Dim(*each) for each in zip(values.shape, values.strides, strides, strict=True) if each[0] != 1]
-    results, terms = (_merged([dim for dim in dims if bool(dim.target) == kept]) for kept in (True, False))
+    results, terms = (merged([dim for dim in dims if bool(dim.target) == kept]) for kept in (True, False))
     whole = _Sum(shapes, buffer, results, terms)
     grid, iterations = (
         ceil_div(hint(_count(own)), size) for own, size in zip((results, terms), whole.tile, strict=True)
