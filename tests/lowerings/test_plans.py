@@ -11,12 +11,13 @@ from inductor_ext.compat import triton
 from inductor_ext.ir import param
 from inductor_ext.ir.expr import index
 from inductor_ext.lowerings import executor
+from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, TensorMap
 from inductor_ext.lowerings.sizes import Size, ceil_div, evaluator, fixed, hint, smallest
-from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, fused, op, to_float
+from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, fused, op, saved_of, to_float
 from tests.lowerings.variants import VARIANTS
 
 pytestmark = pytest.mark.core
@@ -81,6 +82,23 @@ def test_a_card_is_handed_descriptors_then_addresses_then_integers(launches):
     assert (kernel.name, grid, given["NK"]) == ("hopper_forward", 12, 200)
     assert given["K"] == (named["K"].data_ptr(), (2, 3, 200, 64), named["K"].stride())
     assert given["MAX"] == bound.views["MAX"].of(tensors).data_ptr() != given["SUM"]
+
+
+def test_every_backends_choices_are_launched_for_timing(launches, monkeypatch):
+    def measure(runs, device):
+        for name, run in runs.items():
+            launches.clear()
+            run()
+            timed[name] = [kernel.name for (kernel, _), *_ in launches]
+        return {name: 1.0 + len(timed[name]) for name in runs}
+
+    timed, site = {}, Site.random("cpu", batch=(4, 8), queries=1024, width=64, dtype=BF16)
+    monkeypatch.setattr(tuner, "can_time", lambda problem: True)
+    monkeypatch.setattr(tuner, "measure", measure)
+    trial = tuner.Trial(*site.call(site.inputs() | saved_of(site.outputs()) | site.gradients()))
+    lowering = lower(site.problem("backward", CARDS[90]), Tuner(), trial)
+    assert timed.pop("hopper 128x128")[1:] == ["hopper_backward", "hopper_postprocess", "attention_backward_fixup"]
+    assert timed == {lowering.kernel: ["attention_backward_queries", "attention_backward_keys"]}
 
 
 @pytest.mark.parametrize("name", ["causal", "padding_dropout", "learned_bias", "sinks"])
