@@ -18,7 +18,7 @@ from inductor_ext.lowerings.call import Call, View
 from inductor_ext.lowerings.codegen.compiler import Binary, binary_of, in_parallel
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import AtenCall, Launch, LaunchPlan, Pointer, Scalar, TensorMap
-from inductor_ext.lowerings.sizes import evaluator
+from inductor_ext.lowerings.sizes import ceil_div, evaluator
 
 _GRAIN = 128  # float32 numbers, to which each buffer in the workspace is aligned
 
@@ -130,7 +130,7 @@ class BoundPlan:
         for buffer, shape in zip(plan.buffers, shapes, strict=True):
             base, offset = shared, self._workspace
             if buffer.donor is None:
-                self._workspace += -(-math.prod(shape) // _GRAIN) * _GRAIN
+                self._workspace += ceil_div(math.prod(shape), _GRAIN) * _GRAIN
             else:
                 base, offset = count + len(self._donated), 0
                 self._donated.append((self.views[buffer.donor].base, math.prod(shape)))

@@ -41,7 +41,6 @@ class Lowering:
     kernel: str = "triton"  # the name of the choice that runs the pass
     uses_library: bool = False
     timings: list[Timing] = field(default_factory=list)
-    unsupported: dict[str, str] = field(default_factory=dict)  # by backend, why it does not take the problem
     is_final: bool = True  # a guess made while a CUDA graph is captured is not kept for calls that could be timed
 
 
@@ -84,9 +83,7 @@ class _Passes:
         for backend in backends():
             if backend.kind is kind and self.options.backend in (None, backend.name):
                 is_tiny = self.options.backend is None and self.problem.is_tiny
-                if reason := "the call is tiny" if is_tiny else backend.unsupported(self.problem):
-                    self.lowering.unsupported[backend.name] = reason
-                else:
+                if not (is_tiny or backend.unsupported(self.problem)):
                     found += self._few(backend.choices(self.problem))
         return found
 

@@ -6,7 +6,6 @@ whole language again at each call of a device function. `session` remembers both
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,19 +14,10 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 Patches = dict[tuple[Any, str], Any]  # new values, by owner and attribute
 
 _ABSENT = object()
 _lock = threading.Lock()  # the interpreter patches Triton's language while it runs
-
-
-def tensor_at(address: int, dtype: torch.dtype) -> torch.Tensor:
-    """One element of host memory, which the interpreter takes for a pointer."""
-    if not address:  # of a tensor without elements
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
 @contextmanager

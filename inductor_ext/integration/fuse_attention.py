@@ -169,9 +169,8 @@ def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
 
 
 def _operands(matched: MatchedSite) -> dict[str, str]:
-    binding, found = matched.binding, {}
-    roles = [("query", binding.query), ("key", binding.key), ("value", binding.value)]
-    for name, use in roles + [(f"t{slot}", use) for slot, use in enumerate(binding.aux)]:
+    found = {}
+    for name, use in matched.binding.roles.items():
         node, dtype = matched.inputs[use.input]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found

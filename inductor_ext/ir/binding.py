@@ -58,3 +58,9 @@ class Binding:
     lse_shape: tuple[sympy.Expr, ...] = ()
     # The result is one term of a sum that may cancel, so it is left in float32.
     fp32_output: bool = False
+
+    @property
+    def roles(self) -> dict[str, InputView]:
+        """By the names that reports give them."""
+        aux = {f"t{slot}": use for slot, use in enumerate(self.aux)}
+        return {"query": self.query, "key": self.key, "value": self.value, **aux}

@@ -90,9 +90,7 @@ class SiteSpec:
 
     def gradient_names(self) -> dict[int, str]:
         """For each of `grad_inputs`, after its first role."""
-        binding = self.binding
-        roles = {"query": binding.query, "key": binding.key, "value": binding.value}
-        roles.update({f"t{slot}": use for slot, use in enumerate(binding.aux)})
+        roles = self.binding.roles
         return {
             number: "grad_" + next((name for name, use in roles.items() if use.input == number), f"input{number}")
             for number in self.grad_inputs
