@@ -4,9 +4,9 @@
 |---|---|
 | Q, K, V | `[*batch, length, head size]`, with size 1 on the batch axes that the operand does not span |
 | T0, T1... | the aux tensors |
-| SEED, MAP | dropout's seed, and the block mask |
+| SEED, BLOCK_MASK | dropout's seed, and the block mask |
 | OUT, LSE, TOP | the output, and each row's log-sum-exp and largest score if the site returns them |
-| KEPT, MAX, SUM | what the backward needs: see `analysis.saved_tensors` |
+| OUT32, MAX, SUM | what the backward needs: see `analysis.saved_tensors` |
 | DO, DLSE | the incoming gradients |
 | DQ, DK, DV, DT0... | the gradients that are wanted |
 

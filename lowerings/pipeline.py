@@ -156,7 +156,7 @@ def _plan_without_scores(problem: Problem) -> LaunchPlan:
         return tuple(name for name in names if name in problem.tensors)
 
     if problem.direction == "forward":
-        results = {"zeros": given("OUT", "KEPT", "MAX", "SUM"), "statistics": given("LSE", "TOP")}
+        results = {"zeros": given("OUT", "OUT32", "MAX", "SUM"), "statistics": given("LSE", "TOP")}
     else:
         results = {"zeros": given("DQ", "DK", "DV", *(f"D{name}" for name in problem.aux_names)), "statistics": ()}
     sizes, constants = {"params": problem.params}, {"sink": problem.analysis.sink}

@@ -17,7 +17,7 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, fixed, hint
 
 Direction = Literal["forward", "backward"]
 MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")  # `[*batch, length, head size]`, with any strides
-ROW_PLANES = 5  # of the backward's ROWS: see the portable backward_queries template
+STATS_PLANES = 5  # of the backward's STATS: see the portable `kernels.backward`
 DECODE_QUERIES = 32  # up to which a call's time goes into reading its keys and values
 # Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
 TINY_WORK, TINY_BYTES = 2**30, 2**25
@@ -47,7 +47,7 @@ class Problem(Shapes):
         self._describe_tensors()
         # Offsets along the matrices' batch axes are always 64-bit.
         reaches = [self.tensors[name].reach(slice(-2, None)) for name in MATRICES if name in self.tensors]
-        whole = ("MAP", *self.aux_names)
+        whole = ("BLOCK_MASK", *self.aux_names)
         self.choose_index_type(reaches + [self.tensors[name].reach() for name in whole if name in self.tensors])
         self.window = analysis.band_limits(self.params, *self.lengths)
         self.integers.update(LOW=Integer(self.window[0]), HIGH=Integer(self.window[1]))
@@ -55,7 +55,9 @@ class Problem(Shapes):
             self.integers["NK"] = Integer(self.seqlen_k, aligns=True)
         if analysis.mask:
             strides = layout.record_strides(analysis.mask, self.batch, self.seqlen_q, self.seqlen_k)
-            self.integers.update({f"MAP_s{axis}": Integer(step, aligns=True) for axis, step in enumerate(strides)})
+            self.integers.update(
+                {f"BLOCK_MASK_s{axis}": Integer(step, aligns=True) for axis, step in enumerate(strides)}
+            )
         self.workspace = {each.name: each for each in self._buffers() if each.name not in self.tensors}
 
     def _describe_tensors(self) -> None:
@@ -74,24 +76,24 @@ class Problem(Shapes):
             **{f"DT{slot}": tensors[f"T{slot}"].shape for slot in range(len(attention.aux))},
         }
         tensors.update({name: replace(tensors[name], shape=shape) for name, shape in shapes.items() if name in tensors})
-        if "KEPT" in tensors:
-            tensors["KEPT"] = TensorMeta.contiguous(shapes["OUT"])
+        if "OUT32" in tensors:
+            tensors["OUT32"] = TensorMeta.contiguous(shapes["OUT"])
         for name in tensors.keys() & MATRICES:
             self.integers.update(matrix_strides(name, tensors[name]))
 
     def _buffers(self) -> list[Buffer]:
         analysis, rows = self.analysis, (*self.batch, self.seqlen_q)
-        counter = Buffer("NEXT", (1,))
+        counter = Buffer("COUNTER", (1,))
         if self.direction == "forward":
             self.integers["PROBES"] = Integer(self.probes)
             taint = Buffer("TAINT", (self.batch_heads, self.seqlen_q + self.probes))
             return [counter, Buffer("MAX", rows), Buffer("SUM", rows), taint]
         padded_queries = ceil_div(self.seqlen_q, BLOCK) * BLOCK
-        self.integers["PLANE"] = long_stride(self.batch_heads * padded_queries)
+        self.integers["STATS_STRIDE"] = long_stride(self.batch_heads * padded_queries)
         # A gradient for each row or for each key, of the aux tensors that vary with at most one of them.
         lines = [Buffer(f"G{slot}", rows) for slot in (*analysis.row_slots, *analysis.sink_slots)]
         lines += [Buffer(f"G{slot}", (*self.batch, self.seqlen_k)) for slot in analysis.key_slots]
-        return [counter, Buffer("ROWS", (ROW_PLANES, self.batch_heads, padded_queries)), *lines]
+        return [counter, Buffer("STATS", (STATS_PLANES, self.batch_heads, padded_queries)), *lines]
 
     @property
     def work(self) -> Int:

@@ -17,5 +17,5 @@ def package_digest() -> str:
     root = Path(__file__).parents[1]
     # Named apart, since in a checkout they are links, which `rglob` does not follow.
     folders = (root, root / "patterns", root / "lowerings")
-    files = sorted({file for folder in folders for kind in ("*.py", "*.jinja") for file in folder.rglob(kind)})
+    files = sorted({file for folder in folders for file in folder.rglob("*.py")})
     return digest(b"".join(file.read_bytes() for file in files))

@@ -115,7 +115,9 @@ class Launcher:
         tensors = arguments.tensors()
         views = {name: _view(tensors, *use) for name, use in zip(self._names, geometry.uses, strict=True)}
         given = [
-            name for name, tensor in (("SEED", arguments.seed), ("MAP", arguments.block_mask)) if tensor is not None
+            name
+            for name, tensor in (("SEED", arguments.seed), ("BLOCK_MASK", arguments.block_mask))
+            if tensor is not None
         ]
         return views | {name: View.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
@@ -228,6 +230,6 @@ class BlockMaskLauncher:
         geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
         tensors, aux = [*inputs, *allocate(layouts, device)], geometry.uses[len(_OPERANDS) :]
         views = {f"T{base}": _view(tensors, base, aux[slot][1]) for base, slot in enumerate(self.mask.slots)}
-        call = _call(geometry, views | {"MAP": View.whole(tensors, len(inputs))}, tensors[-1].device)
+        call = _call(geometry, views | {"BLOCK_MASK": View.whole(tensors, len(inputs))}, tensors[-1].device)
         run, is_final = lowerings.bind_block_mask(self.mask, call, tensors)
         return Prepared(run, layouts, call.device), is_final

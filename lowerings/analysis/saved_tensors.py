@@ -13,7 +13,7 @@ import torch
 
 from inductor_ext.ir import Attention
 
-SAVED = ("KEPT", "MAX", "SUM")
+SAVED = ("OUT32", "MAX", "SUM")
 
 
 def saved_shapes(attention: Attention, batch: Sequence[int], queries: int) -> list[tuple[tuple[int, ...], torch.dtype]]:

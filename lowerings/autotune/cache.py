@@ -28,9 +28,8 @@ def folder() -> Path:
 def sources_digest() -> str:
     """Timings say nothing about a kernel whose code has changed."""
     digest = hashlib.blake2b(digest_size=8)
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".jinja"):
-            digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

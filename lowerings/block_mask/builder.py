@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
 from torch import Tensor
 
@@ -21,11 +21,12 @@ from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
-from inductor_ext.lowerings.block_mask.intervals import MapCode, is_dense, loads_of
+from inductor_ext.lowerings.block_mask.intervals import ClassifierCode, is_dense, loads_of
 from inductor_ext.lowerings.call import Call
-from inductor_ext.lowerings.codegen import source
 from inductor_ext.lowerings.codegen.compiler import building
-from inductor_ext.lowerings.codegen.launches import Body, launch
+from inductor_ext.lowerings.codegen.launches import launch
+from inductor_ext.lowerings.codegen.mods import problem_argument
+from inductor_ext.lowerings.codegen.module import Body, KernelCall, calling, tuple_of
 from inductor_ext.lowerings.codegen.printer import Dialect
 from inductor_ext.lowerings.device import Device, device_of
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
@@ -33,7 +34,7 @@ from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.shapes import Integer, Shapes
 from inductor_ext.lowerings.sizes import ceil_div, hint
 
-_TEMPLATES = Path(__file__).parent
+_KERNELS = f"{__package__}.classify"
 # By mask and signature: the plans whose classifiers have agreed with the mask.
 _plans: caches.BoundedCache[list[CompiledPlan]] = caches.BoundedCache()
 # Masks and their kind of classifier, exhaustive or not, that did not build or did not agree.
@@ -46,16 +47,29 @@ def _group(mask: Mask) -> int:
 
 
 @lru_cache(maxsize=256)
-def _states_body(mask: Mask, dialect: Dialect, warps: int, exhaustive: bool) -> Body:
+def _states_body(mask: Mask, rank: int, dialect: Dialect, warps: int, exhaustive: bool) -> Body:
+    code, group = ClassifierCode(mask, rank, dialect), _group(mask)
     # A sample settles a block only if it is partial, which few blocks of a true mask are and all of a bias.
-    options = {"sample": mask.per_head or not is_dense(mask), "exhaustive": exhaustive, "warps": warps}
-    context = {"mask": mask, "code": MapCode(mask, dialect), "group": _group(mask), **options}
-    return Body("block_mask_states", source.render(_TEMPLATES / "map_states.py.jinja", **context), warps)
+    samples = not exhaustive and (mask.per_head or not is_dense(mask))
+    config = {
+        "axes": tuple(mask.axes),
+        "group": group,
+        "rows": (8 if group == 1 else 4) * warps,  # of a block, that are evaluated at once
+        "has_bits": mask.packed,
+        "start": code.start,
+        "ranges": None if exhaustive else code.ranges(),
+        "sample": code.elements(checks_bounds=False) if samples else None,
+        "whole_block": code.elements(checks_bounds=True),
+    }
+    problem = problem_argument(rank, seqlen_k="NK", aux=tuple_of(code.start.needs))
+    classify = KernelCall(_KERNELS, "classify_blocks", config, {"problem": problem, "block_mask": "BLOCK_MASK"})
+    return replace(calling("block_mask_states", [classify]), num_warps=warps)
 
 
 @lru_cache(maxsize=1)
 def _lists_body() -> Body:
-    return Body("block_mask_lists", source.render(_TEMPLATES / "map_lists.py.jinja"), num_warps=1)
+    arguments = {"problem": problem_argument(0, seqlen_k="NK"), "block_mask": "BLOCK_MASK"}
+    return replace(calling("block_mask_lists", [KernelCall(_KERNELS, "list_blocks", None, arguments)]), num_warps=1)
 
 
 def _aux_names(mask: Mask) -> tuple[str, ...]:
@@ -70,9 +84,8 @@ def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = F
     groups = count * rows * ceil_div(columns, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if CTAs are few.
     warps = 1 if not (is_dense(mask) or exhaustive) and hint(groups) >= 32 * device.num_sms else 4
-    states = _states_body(
-        mask, Dialect("tl", device.interpreted, shapes.int64_index, streaming=True), warps, exhaustive
-    )
+    dialect = Dialect("tl", device.interpreted, shapes.int64_index, streaming=True)
+    states = _states_body(mask, len(shapes.batch), dialect, warps, exhaustive)
     keys = {"NK": Integer(shapes.seqlen_k, aligns=True)}
     plan = launch(shapes, states, groups, keys) + launch(shapes, _lists_body(), count * (rows + columns))
     return shapes.finish(plan)
@@ -95,7 +108,7 @@ def evaluate_mask(
 def _by_torch(mask: Mask, call: Call, device: Device) -> CompiledPlan:
     shapes = Shapes(call, device, {})
     sizes = {"params": shapes.params, "batch": shapes.batch, "lengths": shapes.lengths}
-    node = AtenCall(evaluate_mask, {"block_mask": "MAP", "aux": _aux_names(mask)}, sizes, {"mask": mask})
+    node = AtenCall(evaluate_mask, {"block_mask": "BLOCK_MASK", "aux": _aux_names(mask)}, sizes, {"mask": mask})
     return CompiledPlan(LaunchPlan((node,)), device)
 
 
@@ -121,14 +134,14 @@ def _checked_classifier(mask: Mask, call: Call, tensors: Sequence[Tensor], devic
             _give_up(mask, exhaustive, f"did not build ({error})")
             continue
         BoundPlan(compiled, call, len(tensors))([*tensors])
-        if direct.agrees_with(call.views["MAP"].of(tensors)):
+        if direct.agrees_with(call.views["BLOCK_MASK"].of(tensors)):
             return compiled
         _give_up(mask, exhaustive, "disagrees with the mask")
     return None
 
 
 def bind_block_mask(mask: Mask, call: Call, tensors: Sequence[Tensor]) -> tuple[BoundPlan, bool]:
-    """What fills MAP from the mask's own aux tensors, and whether later calls like this one may use it too."""
+    """What fills BLOCK_MASK from the mask's own aux tensors, and whether later calls like this one may use it too."""
     key: Hashable = (mask, call.signature)
     device, is_final = device_of(call.device), True
     compiled = next((each for each in _plans.get(key) or () if each.serves(call)), None)

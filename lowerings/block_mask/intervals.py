@@ -1,4 +1,4 @@
-"""The statements that classify blocks of a mask: by value ranges, and exactly."""
+"""The generated functions that classify blocks of a mask: by value ranges, and exactly."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, var
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import plain_axis
+from inductor_ext.lowerings.codegen.mods import IS_REAL, batch_position
+from inductor_ext.lowerings.codegen.module import CLOSURE, Function
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
 Span = tuple[Expr, Expr]
 MIRRORED = {"gt": "lt", "ge": "le"}
+_POSITIONS = {"positions": "i0, i, j0, j"}
 HUGE = 2**62  # sums of smaller numbers do not wrap around, as those of a sentinel such as `iinfo.min` do
 
 
@@ -34,37 +37,32 @@ def is_dense(mask: Mask) -> bool:
     return any({"i", "j"} <= names_in(node) for node in _loads(mask))
 
 
-class MapCode:
-    """Expects `i` and `j` to run along the last axis, so that terms of one position reduce over it."""
+class ClassifierCode:
+    """Each function takes positions, and the closure that `start` makes of a batch position."""
 
-    def __init__(self, mask: Mask, dialect: Dialect) -> None:
+    def __init__(self, mask: Mask, rank: int, dialect: Dialect) -> None:
+        self.start = Function({"b": batch_position(rank)}, [], [CLOSURE])
         self.mask, self.root = mask, Printer(dialect, mask.dtypes)
         self.printer = self.root.fork()
         self.spans: dict[Expr, Span | None] = {}
         self.no_wrap: list[Expr] = []  # conditions without which the spans say nothing
 
-    def ranges(self) -> str:
-        """Defines `all_masked` and `all_clear`, which hold only if that is certain."""
-        for name, expr in (("all_masked", self.mask.masked), ("all_clear", self.mask.clear)):
+    def ranges(self) -> Function:
+        """Returns whether each block is certain to be all masked, and all clear.
+
+        It expects `i` and `j` to run along the last axis, so that terms of one position reduce over it.
+        """
+        names = []
+        for expr in (self.mask.masked, self.mask.clear):
             holds = self._truth(expr)[0]
-            self.printer.define(name, both(holds, *self.no_wrap))
-        return self.printer.take()
+            names.append(self.printer.emit(both(holds, *self.no_wrap)))
+        return self.start.then(_POSITIONS, self.printer.take(), *names)
 
-    def _exact(self, scope: Printer) -> str:
-        scope.define("masked", self.mask.masked)
-        scope.define("clear", self.mask.clear)
-        return scope.take()
-
-    def sample(self, one_row: bool) -> str:
-        """Defines `masked` and `clear` along each block's anti-diagonal, or along its first row."""
-        scope = self.root.fork()
-        if one_row:
-            scope.lines.append("i = i0 + lanes * 0")
-        return self._exact(scope)
-
-    def whole_block(self) -> str:
-        """Likewise where `i` and `j` span a part of one block and may run past the ends."""
-        return self._exact(self.root.fork(i="i < NQ", j="j < NK"))
+    def elements(self, checks_bounds: bool) -> Function:
+        """Returns whether each element is masked, and whether it is clear."""
+        scope = self.root.fork(**IS_REAL) if checks_bounds else self.root.fork()
+        masked, clear = scope.emit(self.mask.masked), scope.emit(self.mask.clear)
+        return self.start.then(_POSITIONS, scope.take(), masked, clear)
 
     def _truth(self, node: Expr) -> Span:
         return self._span(node) or (FALSE, TRUE)
@@ -81,7 +79,7 @@ class MapCode:
         return self.spans[node]
 
     def _reduce(self, node: Expr) -> Span:
-        if (axis := plain_axis(node)) and not self.printer.dialect.wide:
+        if (axis := plain_axis(node)) and not self.printer.dialect.int64_index:
             last = f"tl.minimum({axis}0 + {BLOCK - 1}, {'NQ' if axis == 'i' else 'NK'} - 1)"
             first, end = (self.printer.let(text, INT32_POSITIONS) for text in (f"{axis}0", last))
             return variable(first, INT), variable(end, INT)

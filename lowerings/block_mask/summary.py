@@ -29,7 +29,7 @@ def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) ->
     lengths = call.seqlen_q, call.seqlen_k
     if analysis.mask is None:
         return band_states(*analysis.band_limits(call.params, *lengths), *lengths)
-    return parts_of(call.views["MAP"].of(tensors), analysis.mask, *lengths).states.cpu()
+    return parts_of(call.views["BLOCK_MASK"].of(tensors), analysis.mask, *lengths).states.cpu()
 
 
 def density(states: Tensor) -> tuple[int, int]:

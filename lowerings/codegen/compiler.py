@@ -56,7 +56,7 @@ def _parameter(argument: Argument) -> _Parameter:
 
 
 def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -> Binary:
-    function = getattr(source.load(kernel.source), kernel.name)
+    function = getattr(source.load(source.finish(kernel.source)), kernel.name)
     if device.capability is None:
         return Binary(function)
     signature = {each.name: each.type for each in parameters}

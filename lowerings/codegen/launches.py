@@ -1,42 +1,22 @@
-"""A Triton kernel's body as a launch. Its parameters are the names that the body uses and does not define."""
+"""A kernel's body as a launch, with a typed argument for each name that the body leaves free."""
 
 from __future__ import annotations
 
-import builtins
-import symtable
-import textwrap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import torch
 
-from inductor_ext.lowerings.plan import Argument, Buffer, Kernel, Launch, LaunchPlan, Pointer
+from inductor_ext.lowerings.codegen.module import Body
+from inductor_ext.lowerings.plan import Argument, Buffer, Kernel, Launch, LaunchPlan, Pointer, TensorMap
 from inductor_ext.lowerings.shapes import Integer, Shapes, long_stride
 from inductor_ext.lowerings.sizes import Int, ceil_div, largest, product
 
 
-@dataclass(frozen=True)
-class Body:
-    name: str
-    text: str
-    num_warps: int = 4
-    num_stages: int = 1
-    max_registers: int | None = None
-
-    @cached_property
-    def free_names(self) -> list[str]:
-        symbols = symtable.symtable(self.text, self.name, "exec").get_symbols()
-        used = {symbol.get_name() for symbol in symbols if not symbol.is_assigned()}
-        return sorted(used - {"tl", *dir(builtins)})
-
-
 @lru_cache(maxsize=1024)
 def kernel_of(body: Body, parameters: tuple[str, ...]) -> Kernel:
-    names = textwrap.fill(", ".join(parameters), 116, initial_indent="    ", subsequent_indent="    ")
-    text = f"import triton\nimport triton.language as tl\n\n\n@triton.jit\ndef {body.name}(\n{names},\n):\n"
-    text += textwrap.indent(body.text, "    ")
-    return Kernel(body.name, text, "triton", body.num_warps, body.num_stages, body.max_registers)
+    source = body.source(parameters)
+    return Kernel(body.name, source, body.language, body.num_warps, body.num_stages, body.max_registers)
 
 
 def launch(
@@ -45,13 +25,18 @@ def launch(
     grid: Int,
     integers: Mapping[str, Integer | Int] | None = None,
     buffers: Mapping[str, Buffer] | None = None,
+    tensor_maps: Iterable[TensorMap] = (),
 ) -> LaunchPlan:
-    """The body may name the call's tensors, workspace and integers, and these `integers` and `buffers`."""
+    """The body may name the call's tensors, workspace and integers, and all that is given here, which comes first."""
     known_integers, known_buffers = {**shapes.integers, **(integers or {})}, {**shapes.workspace, **(buffers or {})}
+    known_maps = {each.name: each for each in tensor_maps}
+    maps: list[Argument] = []
     pointers: list[Argument] = []
     scalars: list[Argument] = []
     for name in body.free_names:
-        if name in known_buffers:
+        if name in known_maps:
+            maps.append(known_maps[name])
+        elif name in known_buffers:
             pointers.append(Pointer(name, known_buffers[name].name, torch.float32))
         elif name in shapes.tensors:
             pointers.append(Pointer(name, name, shapes.tensors[name].dtype, shapes.tensors[name].aligned))
@@ -60,7 +45,7 @@ def launch(
             scalars.append((integer if isinstance(integer, Integer) else Integer(integer)).scalar(name))
         else:
             raise NameError(f"{body.name} uses `{name}`, which it does not define and is not given")
-    arguments = (*pointers, *scalars)
+    arguments = (*maps, *pointers, *scalars)
     kernel = kernel_of(body, tuple(argument.name for argument in arguments))
     used = tuple(known_buffers[name] for name in body.free_names if name in known_buffers)
     return LaunchPlan((Launch(kernel, grid, arguments),), used)

@@ -1,67 +1,93 @@
-"""The site-specific statements of a kernel: logits, weights and their gradients, for one tile at a time."""
+"""The device functions that are generated for a site: its mods and their gradients, for one tile at a time.
+
+| Function | Takes | Returns |
+|---|---|---|
+| `hoist` | `b`, and the other positions that a loop holds fixed | a closure with the loop's invariants |
+| `score_mod` | the scores `s`, and the step's positions | the logits, which times `factor` are in base 2; a closure |
+| `prob_mod` | the probabilities `p` | the values' weights; what the row's sum counts; a closure |
+| `score_grad` | `dp`, `delta`, and for careful tiles `dlse` | the scores' gradient; those of aux tensors |
+| `sink`, `sink_grad` | nothing; the sink's gradient | the sink's logit; the gradients of aux tensors |
+
+Each but the first also takes the closure of the one above it, and the last two that of `hoist`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
 
 from inductor_ext.ir import PROB, Expr
 from inductor_ext.ir.expr import BOOL, apply, const, simplify
 from inductor_ext.ir.expr.autodiff import gradients
+from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.expr.simplify import ZERO, variable
 from inductor_ext.lowerings.analysis.masks import without_fill
-from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis, plain_axis
+from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
 from inductor_ext.lowerings.codegen import dropout
+from inductor_ext.lowerings.codegen.module import CLOSURE, Function, call, tuple_of
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
+Position = Literal["i", "j"]
+IS_REAL = {"i": "i < NQ", "j": "j < NK"}
 KEEP = variable("keep")
+# PTX that rounds two float32 numbers, and gives them both packed and widened again.
+_ROUND_PAIR = {
+    torch.bfloat16: "cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;",
+    torch.float16: "{ .reg .b16 a, b; cvt.rn.f16x2.f32 $0, $4, $3; mov.b32 {a, b}, $0; "
+    "cvt.f32.f16 $1, a; cvt.f32.f16 $2, b; }",
+}
 
 
-def load_arguments(loads: Mapping[int, Expr]) -> list[str]:
-    """The kernel parameters through which these loads read their tensors."""
-    names = []
-    for slot, node in sorted(loads.items()):
-        names.append(f"T{slot}")
-        for dim, arg in enumerate(node.args):
-            names.append(f"T{slot}_s{dim}")
-            if not plain_axis(arg):
-                names.append(f"T{slot}_n{dim}")
-    return names
+def batch_position(rank: int) -> str:
+    return tuple_of(f"b{axis}" for axis in range(rank))
 
 
-class TileCode:
-    """The code of one loop over tiles. `outer` is the position, "i" or "j", that the loop holds fixed."""
+def problem_argument(rank: int, **fields: object) -> str:
+    """A `device_code.addressing.Problem`."""
+    return call("Problem", tuple_of(f"B{axis}" for axis in range(rank)), "NQ", **fields)
+
+
+def mask_arguments(analysis: ScoreAnalysis) -> dict[str, str]:
+    """The fields of such a problem by which a kernel skips tiles, if it can."""
+    if analysis.mask is None:
+        return {} if analysis.band is None else {"band": "(LOW, HIGH)"}
+    axes = range(analysis.attention.batch_rank)
+    strides = tuple_of(f"BLOCK_MASK_s{axis}" if axis in analysis.mask.axes else None for axis in axes)
+    return {"block_mask": "BLOCK_MASK", "block_mask_strides": strides}
+
+
+class LoopCode:
+    """The functions of one kernel, whose CTAs own a tile of the position `outer`.
+
+    Its loop runs over tiles of the other position, or else with one tile of that over the `batch_axes`. Loads along a
+    position in `checked` are masked by its length. The integers in `ones` are known to be 1.
+    """
 
     def __init__(
         self,
         analysis: ScoreAnalysis,
-        ns: str = "tl",
-        wide: bool = False,
-        outer: str = "i",
-        ok: str | None = None,
-        interpreted: bool = False,
+        dialect: Dialect,
+        outer: Position = "i",
+        checked: Sequence[Position] = (),
+        batch_axes: Sequence[int] | None = None,
+        ones: Sequence[str] = (),
     ) -> None:
         self.analysis, self.outer, self.inner = analysis, outer, "j" if outer == "i" else "i"
-        dialect = Dialect(ns, interpreted, wide, fast_tanh=not (analysis.precise or interpreted))
-        self.printer = Printer(dialect, [tensor.dtype for tensor in analysis.attention.aux]).fork(**{outer: ok})
+        attention, b = analysis.attention, batch_position(analysis.attention.batch_rank)
+        bounds = {position: IS_REAL[position] for position in checked}
+        self.printer = Printer(dialect, [tensor.dtype for tensor in attention.aux]).fork(**bounds)
+        self.printer.lines += [f"{name} = 1" for name in ones]
         self.random: tuple[str, str] | None = None
-
-    @property
-    def arguments(self) -> list[str]:
-        attention = self.analysis.attention
-        names = load_arguments(self.analysis.loads) + [f"p{n}" for n in range(attention.params)]
-        if attention.dropout:
-            names.append("SEED")
-        if self.analysis.mask:
-            names += ["MAP", *(f"MAP_s{axis}" for axis in range(attention.batch_rank))]
-        return names
-
-    def map_base(self) -> str:
-        """The block mask's record for this batch position."""
-        assert self.analysis.mask is not None
-        cast = f".to({self.printer.dialect.ns}.int64)" if self.printer.dialect.wide else ""
-        return " + ".join(["MAP", *(f"b{axis}{cast} * MAP_s{axis}" for axis in self.analysis.mask.axes)])
+        if batch_axes is None:
+            fixed, self.step = f"bi, {outer}0, {outer}", f"{self.inner}0, {self.inner}"
+            self._hoist({self.inner, f"{self.inner}0"})
+            self.random = dropout.print_outer(self.printer, outer) if attention.dropout else None
+        else:
+            fixed, self.step = "i0, i, j0, j", tuple_of([*(f"b{axis}" for axis in range(attention.batch_rank)), "bi"])
+            self._hoist({f"b{axis}" for axis in batch_axes})
+        self.hoist = Function({"b": b, "fixed": fixed}, self.printer.take(), [CLOSURE])
 
     def _hoist(self, changing: set[str]) -> None:
         for expr in (self.analysis.logits["partial"], self.analysis.weight):
@@ -69,103 +95,114 @@ class TileCode:
                 if node.op not in ("const", "index") and not node.varies and not changing & names_in(node):
                     self.printer.emit(node)
 
-    def invariants(self) -> str:
-        """Terms that the loop does not change."""
-        self._hoist({self.inner, f"{self.inner}0"})
-        if self.analysis.attention.dropout:
-            self.random = dropout.print_outer(self.printer, self.outer)
-        return self.printer.take()
+    @property
+    def aux(self) -> str:
+        """The argument of `hoist`. Ask only once all functions are made."""
+        return tuple_of(self.hoist.needs)
 
-    def invariants_of_pairs(self, axes: Sequence[int], ok: str) -> str:
-        """Likewise for a loop that keeps one tile and runs over these batch axes."""
-        self.printer = self.printer.fork(**{self.inner: ok})
-        self._hoist({f"b{axis}" for axis in axes})
-        return self.printer.take()
-
-    def destination(self, slot: int, base: str, ok: str) -> tuple[str, str, str]:
-        """Statements, pointers and their condition, to address the tensor `base` as `slot` is read."""
-        scope = self.printer.fork(**{self.inner: ok})
-        pointer, real = scope.address(self.analysis.loads[slot], base)
-        return scope.take(), pointer, real
-
-    def sink(self) -> str:
-        """Defines `z`, the sink's logit."""
-        assert self.analysis.sink is not None
+    def destination(self, slot: int, base: str) -> Function:
+        """Returns the pointers, and their condition, that address the tensor `base` as `slot` is read."""
         scope = self.printer.fork()
-        scope.define("z", self.analysis.sink)
-        return scope.take()
+        pointers, is_real = scope.address(self.analysis.loads[slot], base)
+        return self.hoist.then({}, scope.take(), pointers, is_real)
 
-    def sink_gradients(self) -> str:
-        """Reads `dz`. Defines `g{slot}` for the sink's tensors."""
-        assert self.analysis.sink is not None
+    def sink(self) -> Function | None:
+        if self.analysis.sink is None:
+            return None
+        scope = self.printer.fork()
+        logit = scope.emit(self.analysis.sink)
+        return self.hoist.then({}, scope.take(), logit)
+
+    def sink_grad(self, slots: Sequence[int]) -> Function | None:
+        if self.analysis.sink is None or not self.analysis.sink_slots:
+            return None
         scope, found = self.printer.fork(), gradients(self.analysis.sink, variable("dz"))
-        for slot in self.analysis.sink_slots:
-            scope.define(f"g{slot}", found.get(self.analysis.loads[slot], ZERO))
-        return scope.take()
+        names = [scope.emit(found.get(self.analysis.loads[slot], ZERO)) for slot in slots]
+        return self.hoist.then({"dz": "dz"}, scope.take(), tuple_of(names))
 
-    def tile(self, kind: str, ok: str | None = None, loaded: Mapping[int, str] | None = None) -> Tile:
-        scope = self.printer.fork(**{self.inner: ok})
-        scope.names.update({self.analysis.loads[slot]: name for slot, name in (loaded or {}).items()})
-        return Tile(self, kind, scope)
+    def tile(self, kind: str, checks_bounds: bool = False) -> TileCode:
+        return TileCode(self, kind, checks_bounds)
 
 
-class Tile:
-    """One place in a kernel where a tile of one kind ("full", "partial" or "careful") is worked on."""
+class TileCode:
+    """The functions for tiles of one kind: "full", "partial", "packed" or "careful". Ask for them in their order."""
 
-    def __init__(self, code: TileCode, kind: str, printer: Printer) -> None:
-        self.code, self.analysis, self.kind, self.printer = code, code.analysis, kind, printer
-        self.ok = printer.bounds.get(code.inner)
+    def __init__(self, loop: LoopCode, kind: str, checks_bounds: bool) -> None:
+        self.loop, self.analysis, self.kind = loop, loop.analysis, kind
+        self.is_real = IS_REAL[loop.inner] if checks_bounds else None
+        self.printer = loop.printer.fork(**{loop.inner: self.is_real})
         self.score = self.analysis.logits[kind]
         self.unscaled, factor = (self.score, 1.0) if kind == "careful" else simplify.peel_factor(self.score)
         self.factor = factor * LOG2E
+        self._last = loop.hoist
 
-    def logits(self) -> str:
-        """Reads `s`. Defines `x`: times `factor`, it is the logit in log2 units."""
-        x = self.printer.emit(self.unscaled)
-        reads_score = any(node.op == "score" for node in self.unscaled.walk())
-        self.printer.lines.append(f"x = {x}" if reads_score else f"x = {x} + {self.printer.dialect.ns}.zeros_like(s)")
-        return self.printer.take()
+    def _function(self, parameters: Mapping[str, str], *results: str) -> Function:
+        self._last = self._last.then(parameters, self.printer.take(), *results)
+        return self._last
+
+    def score_mod(self, loaded: Sequence[int] | None = None) -> Function:
+        """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any."""
+        parameters = {"s": "s", "step": self.loop.step}
+        if loaded is not None:
+            parameters |= {"tiles": tuple_of(f"tile{slot}" for slot in loaded), "bit": "bit"}
+            self.printer.sizes["bit"] = 2**25
+        for slot in loaded or ():
+            dtype = self.analysis.attention.aux[slot].dtype
+            self.printer.names[self.analysis.loads[slot]] = self.printer.held(f"tile{slot}", dtype)
+        logits = self.printer.emit(self.unscaled)
+        if not any(node.op == "score" for node in self.unscaled.walk()):
+            logits = self.printer.let(f"{logits} + {self.printer.dialect.ns}.zeros_like(s)")
+        return self._function(parameters, logits, CLOSURE)
 
     def _dropped(self, x: Expr) -> Expr:
         rate = self.analysis.attention.dropout
         if not rate:
             return x
         if KEEP not in self.printer.names:
-            shared = self.code.random or dropout.print_outer(self.printer, self.code.outer)
-            self.printer.names[KEEP] = dropout.print_keep(self.printer, rate, self.code.inner, shared)
+            shared = self.loop.random or dropout.print_outer(self.printer, self.loop.outer)
+            self.printer.names[KEEP] = dropout.print_keep(self.printer, rate, self.loop.inner, shared)
         return simplify.mul(x, KEEP)
 
-    def _define_real(self, name: str, node: Expr, could_poison: bool) -> None:
+    def _real(self, node: Expr, could_poison: bool) -> str:
         """Padding lanes hold whatever the expression makes of zeros, so sums must not see them."""
-        value = self.printer.emit(node)
-        text = f"{self.printer.dialect.ns}.where({self.ok}, {value}, 0.0)" if self.ok and could_poison else value
-        self.printer.lines.append(f"{name} = {text}")
+        value, ns = self.printer.emit(node), self.printer.dialect.ns
+        return self.printer.let(f"{ns}.where({self.is_real}, {value}, 0.0)") if self.is_real and could_poison else value
 
-    def weights(self) -> str:
-        """Reads `p`. Defines `pw`, which multiplies the values."""
-        self._define_real("pw", self._dropped(self.analysis.weight), self.analysis.weight != PROB)
-        return self.printer.take()
+    def prob_mod(self, rounds: bool = False) -> Function:
+        """If it `rounds`, the weights are those of the values' type. Without a `score_mod` it also takes the step."""
+        parameters = {"p": "p", "step": self.loop.step} if self._last is self.loop.hoist else {"p": "p"}
+        weight = self.analysis.weight
+        weights, counted = (
+            self._rounded_weights() if rounds else (self._real(self._dropped(weight), weight != PROB), "p")
+        )
+        return self._function(parameters, weights, counted, CLOSURE)
 
-    def rounded_weights(self) -> str:
-        """Likewise, rounded to the values' type. Also defines `counted`: the probability that `pw` now stands for."""
-        weight, dtype = self.analysis.weight, self.analysis.attention.value.dtype
-        counted = nearest = variable(self.printer.let(self.printer.dialect.nearest(self.printer.emit(weight), dtype)))
+    def _rounded_weights(self) -> tuple[str, str]:
+        """And the probabilities that they then stand for."""
+        printer, weight, attention = self.printer, self.analysis.weight, self.analysis.attention
+        dtype, dialect = attention.value.dtype, printer.dialect
+        if weight == PROB and not (attention.dropout or dialect.interpreted or self.kind == "careful"):
+            types = f"({dialect.ns}.{type_name(dtype)}, {dialect.ns}.float32)"
+            arguments = f'"{_ROUND_PAIR[dtype]}", "=r,=f,=f,f,f", [p], {types}, True, 2'
+            printer.lines.append(f"weights, counted = {dialect.ns}.inline_asm_elementwise({arguments})")
+            return "weights", "counted"
+        counted = nearest = variable(printer.let(dialect.nearest(printer.emit(weight), dtype)))
         if weight != PROB:
             size, limits = apply("abs", weight), torch.finfo(dtype)
             is_normal = simplify.both(apply("ge", size, const(limits.tiny)), apply("le", size, const(limits.max)))
             counted = simplify.where(is_normal, simplify.mul(PROB, simplify.div(nearest, weight)), PROB)
-        self.printer.define("counted", counted)
-        self._define_real("pw", self._dropped(nearest), weight != PROB)
-        return self.printer.take()
+        name = printer.emit(counted)
+        return self._real(self._dropped(nearest), weight != PROB), name
 
-    def spoiled(self) -> str:
-        """Defines `bad`: what `pw` would be if the probability were NaN."""
-        self._define_real("bad", simplify.substitute(self.analysis.weight, {PROB: const(torch.nan)}), True)
-        return self.printer.take()
+    def of_nan(self) -> Function | None:
+        """Returns the weights that NaN probabilities would get, if there is a `prob_mod` that could hide them."""
+        if self.analysis.weight == PROB:
+            return None
+        return self._function({}, self._real(simplify.substitute(self.analysis.weight, {PROB: const(torch.nan)}), True))
 
-    def gradients(self, slots: Sequence[int] = ()) -> str:
-        """Reads `p`, `dp` and `delta`, and in careful tiles `dlse`. Defines `pw`, `ds` and `g{slot}`."""
-        analysis, weights = self.analysis, self.weights()
+    def score_grad(self, slots: Sequence[int] = ()) -> Function:
+        """The scores' gradient leaves out `analysis.score_scale`."""
+        analysis = self.analysis
         of_weight = gradients(analysis.weight, simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale)))
         excess = simplify.sub(of_weight.get(PROB, ZERO), variable("delta"))
         if self.kind == "careful":
@@ -178,9 +215,12 @@ class Tile:
         ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / analysis.score_scale))
         if ds == ZERO:
             ds = simplify.mul(PROB, ZERO)
-        self._define_real("ds", ds, ds != upstream or analysis.weight != PROB)
+        name, aux_grads = self._real(ds, ds != upstream or analysis.weight != PROB), []
         for slot in slots:
-            load = analysis.loads[slot]
-            total = simplify.add(of_score.get(load, ZERO), of_weight.get(load, ZERO))
-            self._define_real(f"g{slot}", simplify.mul(PROB, ZERO) if total == ZERO else total, True)
-        return f"{weights}\n{self.printer.take()}"
+            total = simplify.add(*(found.get(analysis.loads[slot], ZERO) for found in (of_score, of_weight)))
+            aux_grads.append(self._real(simplify.mul(PROB, ZERO) if total == ZERO else total, True))
+        return self._function({each: each for each in ("dp", "delta", "dlse")}, name, tuple_of(aux_grads))
+
+
+def dialect_for(analysis: ScoreAnalysis, ns: str, interpreted: bool = False, int64_index: bool = False) -> Dialect:
+    return Dialect(ns, interpreted, int64_index, fast_tanh=not (analysis.precise or interpreted))

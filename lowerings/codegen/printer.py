@@ -37,7 +37,7 @@ class Dialect:
     ns: str = "tl"
     # The interpreter has no inline assembly, and neither rounds to bfloat16 nor computes in it.
     interpreted: bool = False
-    wide: bool = False
+    int64_index: bool = False
     fast_tanh: bool = False
     streaming: bool = False  # tiles that are loaded should not push the operands out of the L2 cache
 
@@ -48,19 +48,15 @@ class Dialect:
 
     def widen(self, text: str, dtype: torch.dtype) -> str:
         """Floats of `dtype` as float32."""
-        ns = self.ns
         if dtype == torch.bfloat16 and self.interpreted:
-            return f"({text}.to({ns}.uint16, bitcast=True).to({ns}.uint32) << 16).to({ns}.float32, bitcast=True)"
-        return text if dtype == torch.float32 else f"{text}.to({ns}.float32)"
+            return f"widen({text})"
+        return text if dtype == torch.float32 else f"{text}.to({self.ns}.float32)"
 
-    def narrow(self, name: str, dtype: torch.dtype) -> str:
-        """The float32 variable `name` as the nearest floats of `dtype`."""
-        ns = self.ns
+    def narrow(self, text: str, dtype: torch.dtype) -> str:
+        """Float32 numbers as the nearest floats of `dtype`."""
         if dtype == torch.bfloat16 and self.interpreted:
-            bits = f"{name}.to({ns}.uint32, bitcast=True)"
-            nearest = f"{ns}.where({name} == {name}, ({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16, 0x7FC0)"
-            return f"{nearest}.to({ns}.uint16).to({ns}.bfloat16, bitcast=True)"
-        return name if dtype == torch.float32 else f"{name}.to({ns}.{type_name(dtype)})"
+            return f"narrow({text}, tl.bfloat16)"
+        return text if dtype == torch.float32 else f"{text}.to({self.ns}.{type_name(dtype)})"
 
     def nearest(self, name: str, dtype: torch.dtype) -> str:
         """The same floats, held as float32."""
@@ -111,19 +107,16 @@ class Printer:
         merged = {name: text for name, text in {**self.bounds, **bounds}.items() if text}
         return replace(self, bounds=merged, names=dict(self.names), lines=[])
 
-    def take(self) -> str:
+    def take(self) -> list[str]:
         """The statements printed since the last call."""
-        text, self.lines = "\n".join(self.lines), []
-        return text
+        lines, self.lines = self.lines, []
+        return lines
 
     def let(self, text: str, size: float = math.inf) -> str:
         name = f"_{next(self.counter)}"
         self.lines.append(f"{name} = {text}")
         self.sizes[name] = size
         return name
-
-    def define(self, name: str, node: Expr) -> None:
-        self.lines.append(f"{name} = {self.emit(node)}")
 
     def emit(self, node: Expr) -> str:
         """The name of a variable that holds `node`."""
@@ -239,7 +232,7 @@ class Printer:
             return name if abs(value) < 2**31 else self._long(name)
         if value.is_Symbol:
             self.sizes[value.name] = INT32_POSITIONS
-            return self._long(value.name) if self.dialect.wide else value.name
+            return self._long(value.name) if self.dialect.int64_index else value.name
         if isinstance(value, (FloorDiv, Mod)):
             plain = value.args[0].is_nonnegative and value.args[1].is_nonnegative
             cheap, general = ("trunc_divide", "floor_divide") if isinstance(value, FloorDiv) else ("fmod", "remainder")
@@ -269,7 +262,7 @@ class Printer:
 
     def _as_difference(self, node: Expr) -> tuple[Expr, Expr] | None:
         """The two terms of `±(i - j)`, which convert to float exactly and as vectors."""
-        if self.dialect.wide or node.op != "index" or node.value not in (QUERY - KEY, KEY - QUERY):
+        if self.dialect.int64_index or node.op != "index" or node.value not in (QUERY - KEY, KEY - QUERY):
             return None
         a, b = node.value.args
         return index(a), index(b)
@@ -294,7 +287,7 @@ class Printer:
             if arg == index(0):
                 continue
             position = self.emit(arg)
-            pointer += f" + {self._long(position) if self.dialect.wide else position} * {base}_s{dim}"
+            pointer += f" + {self._long(position) if self.dialect.int64_index else position} * {base}_s{dim}"
             if not plain_axis(arg):  # sizes along plain positions are checked on the host
                 if not (arg.op == "index" and arg.value.is_nonnegative):
                     conditions.append(f"{position} >= 0")

@@ -14,6 +14,7 @@ from inductor_ext.lowerings.backends.portable import forward
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.runtime.launcher import Launcher
 from tests.attention import DEVICE
+from tests.faults import WRONG_SCALE
 from tests.fuzz import sites
 from tests.fuzz.__main__ import main
 from tests.fuzz.outcome import Failure, Options, Outcome, reproducer
@@ -51,7 +52,7 @@ def test_slice(seed):
 
 
 def test_a_wrong_scale_is_found_and_its_site_shrunk(plant):  # noqa: F811
-    plant(r"(?m)^(\s*s = )(.*)$", r"\1(\2) * 1.05")
+    plant(*WRONG_SCALE)
     outcome = shrunk(run_site(TINY, small()), small(), lambda outcome: None)
     assert "out: " in problems(outcome) and not outcome.parts
     assert f"--only {TINY} --sizes small --drop mask,dropout --shape 0 --ranges plain" in reproducer(outcome)

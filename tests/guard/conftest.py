@@ -1,9 +1,8 @@
-import re
-
 import pytest
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings.codegen import source
+from tests.faults import with_fault
 
 
 @pytest.fixture(autouse=True)
@@ -13,16 +12,11 @@ def always_quick(quick):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Changes the text of every kernel that is rendered from now on."""
+    """Changes the text of every kernel that is built from now on."""
     hits = []
 
     def change(pattern, replacement, only=""):
-        def finish(text):
-            changed, count = re.subn(pattern, replacement, text) if only in text else (text, 0)
-            hits.append(count)
-            return changed
-
-        monkeypatch.setattr(source, "finish", finish)
+        monkeypatch.setattr(source, "finish", with_fault(pattern, replacement, only, hits))
         lowerings.clear_caches()
 
     yield change

@@ -1,4 +1,4 @@
-"""Faults planted in the rendered kernels are rejected, and the caller still gets the right values."""
+"""Faults planted in the kernels are rejected, and the caller still gets the right values."""
 
 import math
 
@@ -26,9 +26,10 @@ from tests.attention import (
     sites,
     statuses,
 )
+from tests.faults import WRONG_SCALE
 
 BF16 = torch.bfloat16
-WRONG_SCALE = (r"(?m)^(\s*s = )(.*)$", r"\1(\2) * 1.05")
+PER_KEY_GRADIENT = r"(tl.store\(pointers, )total(?=, mask=ok\))"
 
 
 def causal(q, k, v):
@@ -48,7 +49,7 @@ def assert_rejected(fn, args, tensor):
 
 @pytest.mark.slow
 def test_bfloat16_accumulation(plant):
-    plant(r"(?m)^( *)(alpha = tl.exp2\(m - m_new\))$", r"\1\2\n\1acc = acc.to(tl.bfloat16).to(tl.float32)")
+    plant(r"softmax.acc \* alpha", "softmax.acc.to(tl.bfloat16).to(tl.float32) * alpha")
     # Rounding adds up over a long, growing sum. On a card: enough queries that the keys are not split, and a head
     # size that only this template takes.
     heads, queries, keys = (66, 512, 16384) if DEVICE == "cuda" else (4, 8, 8192)
@@ -57,12 +58,12 @@ def test_bfloat16_accumulation(plant):
 
 
 def test_dropped_tile(plant):
-    plant(r"(?m)^(\s*)(p = tl.exp2\(.*m_new.*)$", r"\1\2\n\1p = tl.where((j0 == 128) & (i0 == 128), 0.0, p)")
+    plant(r"tl.exp2\(shifted\(x, mods.factor, row_max\)\)", r"tl.where(j0 == 128, 0.0, \g<0>)")
     assert_rejected(plain, qkv(1, 2, 300, 16, dtype=BF16), "output")
 
 
 def test_causal_edge_off_by_one(plant):
-    plant(r"(?m)^(\s*)(j = j0 \+ tl.arange\(0, \d+\)\[None, :\])$", r"\1\2 - 1", only="OUT")
+    plant(r"j = j0 \+ tl.arange\(0, mods.size\)\[None, :\]", r"\g<0> - 1", only="OUT")
     assert_rejected(causal, qkv(1, 2, 150, 16, dtype=BF16), "output")
 
 
@@ -86,7 +87,7 @@ def test_delta_from_a_rounded_output(plant):
 
 
 def test_infinity_in_a_bias_gradient(plant):
-    plant(r"(tl.store\(per_key, )(sum\d+)", r"\1tl.where(j == 3, float('inf'), \2)")
+    plant(PER_KEY_GRADIENT, r"\1tl.where(j == 3, float('inf'), total)")
     assert_rejected(biased, (*qkv(2, 2, 40, 16), rand(2, 2, 1, 40)), "grad_t0 has NaN or infinity")
 
 
@@ -208,8 +209,8 @@ def two_layers_with_one_mask(q, k, v, keep):
     [
         ("block_mask_states", "fused"),
         ("block_mask_lists", "fused"),
-        ("operand_norms", "declined"),
-        ("backward_keys", "declined"),
+        ("score_bound", "declined"),
+        ("backward_dkdv", "declined"),
     ],
 )
 def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel, status):
@@ -224,12 +225,12 @@ def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel, status):
 
 
 def test_a_nan_in_what_the_forward_saves(plant):
-    plant(r"(tl.store\(KEPT \+ .*? dv, )out,", r"\1tl.where(i == 3, float('nan'), out),")
+    plant(r"(tl.store\(outputs.out32 \+ .*?, )out,", r"\1tl.where(queries.i == 3, float('nan'), out),")
     assert_rejected(plain, qkv(1, 2, 16, 16), "grad_")
 
 
 def test_an_overflow_that_only_the_kernel_has(plant):
-    plant(r"(tl.store\(per_key, )(sum\d+)", r"\1tl.where(tl.abs(\2) > 4200, float('inf'), \2)")
+    plant(PER_KEY_GRADIENT, r"\1tl.where(tl.abs(total) > 4200, float('inf'), total)")
     args = (*qkv(1, 2, 32, 16, dtype=torch.float16), rand(1, 2, 1, 32, dtype=torch.float16))
     with pytest.warns(FusionRejectedWarning, match="grad_t0 has NaN or infinity"):
         grads = torch.autograd.grad(compiled(biased, kernel="template")(*args), args, torch.full_like(args[0], 1000))

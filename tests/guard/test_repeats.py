@@ -102,7 +102,7 @@ def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
     def spoil_what_is_given_up(self, tensors, donate=False):
         results = run_plan(self, tensors, donate)
         if "DO" in self.views:
-            self.views["KEPT"].of(tensors).data.mul_(not donate)
+            self.views["OUT32"].of(tensors).data.mul_(not donate)
             given_up.append(donate)
         return results
 

@@ -9,7 +9,8 @@ from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import FusionRejectedWarning
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, grid, qkv, rand, sites, statuses
-from tests.guard.test_faults import WRONG_SCALE, causal
+from tests.faults import WRONG_SCALE
+from tests.guard.test_faults import causal
 
 BF16 = torch.bfloat16
 

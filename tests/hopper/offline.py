@@ -11,10 +11,11 @@ from triton import knobs
 
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings.backends.hopper.backward import BackwardKernel, backward_configs, backward_width
+from inductor_ext.lowerings.backends.hopper.backward_dkdv import DkDvKernel
 from inductor_ext.lowerings.backends.hopper.forward import ForwardKernel, forward_configs
-from inductor_ext.lowerings.backends.hopper.keys import KeysKernel
 from inductor_ext.lowerings.codegen import compiler, source
 from inductor_ext.lowerings.plan import Launch
+from tests.faults import with_fault
 from tests.hopper.sites import make_site, problems
 from tests.lowerings.harness import CARDS, FP16
 
@@ -50,10 +51,8 @@ def inspect(kernel):
 
 
 def build_with_an_idle_barrier():
-    kernel = KeysKernel(problems(make_site("dense", width=256))[1])
-    with mock.patch.object(
-        source, "finish", lambda text: text.replace("fetch_ring = 0", "fetch_ring = new_ring(2, 1)")
-    ):
+    kernel = DkDvKernel(problems(make_site("dense", width=256))[1])
+    with mock.patch.object(source, "finish", with_fault(r"new_pipeline\(config.aux_stages.*", "new_pipeline(2, 1))")):
         try:
             return inspect(kernel)
         except KernelBuildError as error:
@@ -67,7 +66,7 @@ if __name__ == "__main__":
         forward, backward = problems(make())
         found[f"{name} forward"] = inspect(ForwardKernel(forward, forward_configs(forward)[0]))
         is_wide = backward_width(backward) > 128
-        kernel = KeysKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])
+        kernel = DkDvKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])
         found[f"{name} backward"] = inspect(kernel)
     print(json.dumps([found, build_with_an_idle_barrier()]), flush=True)
     os._exit(0)  # newer Tritons list their bindings' leaks at exit

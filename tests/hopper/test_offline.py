@@ -16,7 +16,7 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels, refusal = json.loads(done.stdout.splitlines()[-1])
 
-    assert refusal.endswith("hopper_keys sets up a barrier that it does not use")
+    assert refusal.endswith("hopper_backward_dkdv sets up a barrier that it does not use")
     assert len(kernels) == 14
     for name, kernel in kernels.items():
         assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name

@@ -68,20 +68,20 @@ def test_no_backward_when_results_must_be_reproducible():
 @pytest.mark.parametrize(("keys", "fetched"), [(400, [0]), (401, [])])
 def test_masks_are_copied_only_if_their_rows_are_aligned(keys, fetched):
     forward, _ = problems(make_site("left_padding", keys=keys))
-    assert [fetch.slot for fetch in ForwardKernel(forward, ForwardConfig(2, 128)).fetches("partial")] == fetched
+    assert [fetch.slot for fetch in ForwardKernel(forward, ForwardConfig(2, 128)).fetched("partial")] == fetched
 
 
 def test_full_tiles_copy_no_mask():
     forward, backward = problems(make_site("additive_causal"))
     for kernel in (ForwardKernel(forward, ForwardConfig(2, 128)), BackwardKernel(backward, BackwardConfig(64))):
-        assert (len(kernel.fetches("partial")), len(kernel.fetches("full"))) == (1, 0)
+        assert (len(kernel.fetched("partial")), len(kernel.fetched("full"))) == (1, 0)
 
 
 @pytest.mark.parametrize(("num_sms", "share", "accumulates"), [(1, 4, False), (5, 2, True), (132, 1, True)])
 def test_grouped_heads_are_split_only_to_fill_the_card(num_sms, share, accumulates):
     _, problem = problems(make_site("causal", batch=(2, 4), kv_batch=(2, 1)), replace(CARDS[90], num_sms=num_sms))
     kernel = BackwardKernel(problem, BackwardConfig(64))
-    assert (kernel.scalars["SHARE"], kernel.accumulates) == (share, accumulates)
+    assert (kernel.heads, kernel.accumulates) == (share, accumulates)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_other_sizes_need_no_other_kernel():
     sources = set()
     for batch, queries, keys in [((2, 3), 333, 400), ((5, 3), 70, 1000), ((300, 3), 129, 8)]:
         forward, _ = problems(make_site("padding", batch=batch, queries=queries, keys=keys))
-        sources.add(ForwardKernel(forward, ForwardConfig(2, 128)).source())
+        sources.add(ForwardKernel(forward, ForwardConfig(2, 128)).body())
     assert len(sources) == 1
 
 

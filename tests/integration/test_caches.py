@@ -61,7 +61,7 @@ def test_a_second_process(tmp_path):
     assert run("parity") == [result(1, "accuracy"), result(1, "accuracy"), result(0, "parity")]
 
 
-@pytest.mark.parametrize("changed", ["backend.py", "patterns/pipeline.py", "lowerings/block_mask/map_lists.py.jinja"])
+@pytest.mark.parametrize("changed", ["backend.py", "patterns/pipeline.py", "lowerings/block_mask/classify.py"])
 def test_every_source_is_in_the_packages_digest(changed, tmp_path, monkeypatch):
     for folder in ("inductor_ext", "patterns", "lowerings"):
         shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))

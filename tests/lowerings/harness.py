@@ -125,7 +125,9 @@ class Site:
         mask = lowerings.mask_of(self.describe())
         found = self.query.new_empty(lowerings.block_mask_size(mask, self.batch, *self.lengths), dtype=torch.int32)
         if classified:
-            call, tensors = self.call({**{f"T{n}": self.aux[slot] for n, slot in enumerate(mask.slots)}, "MAP": found})
+            call, tensors = self.call(
+                {**{f"T{n}": self.aux[slot] for n, slot in enumerate(mask.slots)}, "BLOCK_MASK": found}
+            )
             lowerings.bind_block_mask(mask, call, tensors)[0](tensors)
         return found
 
@@ -135,7 +137,7 @@ class Site:
         if attention.dropout:
             named["SEED"] = torch.full((1,), 1234567890123, device=self.query.device)
         if lowerings.mask_of(attention):
-            named["MAP"] = self.block_mask(classified)
+            named["BLOCK_MASK"] = self.block_mask(classified)
         return named
 
     def outputs(self):

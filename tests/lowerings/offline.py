@@ -35,7 +35,9 @@ def compile_site(site, capability, fixups=False):
         plans, timings = [lowering.plan], timings + lowering.timings
         if direction == "forward" and (mask := problem.analysis.mask):
             read = {f"T{n}": site.aux[slot] for n, slot in enumerate(mask.slots)}
-            plans.append(plan_classifier(mask, site.call({**read, "MAP": site.block_mask(classified=False)})[0], card))
+            plans.append(
+                plan_classifier(mask, site.call({**read, "BLOCK_MASK": site.block_mask(classified=False)})[0], card)
+            )
         if fixups and direction == "forward":
             plans.append(library.plan_forward(site.frozen().problem(direction, card), LIBRARIES[0]))
             plans.append(forward.plan_fixup(problem))

@@ -1,6 +1,5 @@
 """Compiled classifiers of blocks are held to their mask, and kept from the fault of ptxas that once spoiled them."""
 
-import re
 import warnings
 
 import pytest
@@ -13,6 +12,7 @@ from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings.block_mask import direct_mask, layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.codegen import negation, source
+from tests.faults import with_fault
 from tests.lowerings.harness import BF16, Site, check, op
 from tests.lowerings.variants import VARIANTS, keep_only
 
@@ -77,20 +77,20 @@ def test_torchs_map_is_the_kernels_map(device, name):
     assert torch.equal(ours.states, theirs.states) and mask.agrees_with(filled)
 
 
-# The pattern, its replacement, the variant, and how many classifiers have the fault.
+# The pattern, its replacement, what the kernels with the fault hold, the variant, and how many classifiers have it.
 FAULTS = {
-    "a live block is skipped": (r"state = tl.where\(all_masked,", "state = tl.where(blocks == 0,", "documents", 1),
-    "a partial block is full": (r"\(2 - \(bits >> 1\)\)", "2", "additive_causal", 2),
-    "a list is short": (r"wanted - 1, count\)", "wanted - 1, count // 2)", "documents", 2),
-    "a bit is lost": (r"1 << \(j & 31\)", "1 << (j & 31) & -9", "causal_buffer", 2),
-    "it does not build": (r"(?s)\Aimport triton\n(?=.*all_clear)", "import no_such_compiler\n", "documents", 1),
+    "a live block is skipped": (r"tl.where\(all_masked,", "tl.where(blocks == 0,", "", "documents", 1),
+    "a partial block is full": (r"\(FULL - \(seen >> 1\)\)", "FULL", "", "additive_causal", 2),
+    "a list is short": (r"NUM_LIVE\), count\)", "NUM_LIVE), count // 2)", "", "documents", 2),
+    "a bit is lost": (r"1 << \(j & 31\)", "1 << (j & 31) & -9", "", "causal_buffer", 2),
+    "it does not build": (r"\Aimport triton\n", "import no_such_compiler\n", "def ranges", "documents", 1),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_classifier_is_replaced(device, monkeypatch, fault):
-    pattern, replacement, name, retreats = FAULTS[fault]
-    monkeypatch.setattr(source, "finish", lambda text: re.sub(pattern, replacement, text))
+    pattern, replacement, only, name, retreats = FAULTS[fault]
+    monkeypatch.setattr(source, "finish", with_fault(pattern, replacement, only))
     lowerings.clear_caches()
     site = VARIANTS[name](Site.random(device, batch=(1,), queries=256, dtype=BF16)).frozen()
     with warnings.catch_warnings(record=True) as caught:

@@ -13,7 +13,7 @@ from inductor_ext.ir import SCORE, AuxTensor
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.codegen.compiler import Binary
-from inductor_ext.lowerings.codegen.mods import TileCode
+from inductor_ext.lowerings.codegen.mods import LoopCode, dialect_for
 from tests.lowerings.harness import BF16, Site, op
 from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
@@ -70,45 +70,50 @@ def test_memcheck_is_clean_on_ragged_sizes():
 def test_printed_code():
     expecttest = pytest.importorskip("expecttest")
     analysis = analyse(VARIANTS["top_k"](Site.random("cpu")).describe())
-    code = TileCode(analysis, outer="j", ok="ok", interpreted=True)
-    parts = [code.invariants()]
-    for tile in (code.tile("full"), code.tile("partial", "i < NQ")):
-        parts += [f"# {tile.kind}, times {tile.factor:.4f}", tile.logits(), tile.gradients([1])]
+    code = LoopCode(analysis, dialect_for(analysis, "tl", interpreted=True), outer="j", checked=["j"])
+    tile = code.tile("partial", checks_bounds=True)
+    functions = {"hoist": code.hoist, "score_mod": tile.score_mod(), "prob_mod": tile.prob_mod()}
+    functions["score_grad"] = tile.score_grad([1])
     expecttest.assert_expected_inline(
-        "\n".join(parts),
+        "\n".join(each.text(name, "triton") for name, each in functions.items()),
         """\
-_1 = tl.load(T0 + b0 * T0_s0 + b1 * T0_s1 + j * T0_s2, mask=(ok), other=0) != 0
-_2 = tl.load(T1 + b0 * T1_s0 + b1 * T1_s1 + j * T1_s2, mask=(ok), other=0)
-# full, times 1.4427
-_3 = 0.25
-_4 = s * _3
-_5 = -3.4028234663852886e+38
-_6 = tl.where(_1, _2, _5)
-_7 = _4 + _6
-x = _7
-pw = p
-_8 = dp - delta
-_9 = p * _8
-ds = _9
-_10 = 0.0
-_11 = tl.where(_1, _9, _10)
-g1 = _11
-# partial, times 1.4427
-_12 = 0.25
-_13 = s * _12
-_14 = i >= j
-_15 = _1 & _14
-_16 = -3.4028234663852886e+38
-_17 = tl.where(_15, _2, _16)
-_18 = _13 + _17
-x = _18
-pw = p
-_19 = dp - delta
-_20 = p * _19
-ds = _20
-_21 = 0.0
-_22 = tl.where(_15, _20, _21)
-g1 = tl.where(i < NQ, _22, 0.0)""",
+@triton.jit
+def hoist(b, fixed, aux):
+    (NK, NQ, T0, T0_s0, T0_s1, T0_s2, T1, T1_s0, T1_s1, T1_s2) = aux
+    (b0, b1) = b
+    bi, j0, j = fixed
+    _1 = tl.load(T0 + b0 * T0_s0 + b1 * T0_s1 + j * T0_s2, mask=(j < NK), other=0) != 0
+    _2 = tl.load(T1 + b0 * T1_s0 + b1 * T1_s1 + j * T1_s2, mask=(j < NK), other=0)
+    return (NQ, j, _1, _2)
+
+@triton.jit
+def score_mod(s, step, closure):
+    (NQ, j, _1, _2) = closure
+    i0, i = step
+    _3 = 0.25
+    _4 = s * _3
+    _5 = i >= j
+    _6 = _1 & _5
+    _7 = -3.4028234663852886e+38
+    _8 = tl.where(_6, _2, _7)
+    _9 = _4 + _8
+    return _9, (NQ, i, _6)
+
+@triton.jit
+def prob_mod(p, closure):
+    (NQ, i, _6) = closure
+    return p, p, (NQ, i, p, _6)
+
+@triton.jit
+def score_grad(dp, delta, dlse, closure):
+    (NQ, i, p, _6) = closure
+    _10 = dp - delta
+    _11 = p * _10
+    _12 = 0.0
+    _13 = tl.where(_6, _11, _12)
+    _14 = tl.where(i < NQ, _13, 0.0)
+    return _11, (_14,)
+""",
     )
 
 
@@ -116,7 +121,7 @@ def test_source_is_python_with_the_score_inlined():
     attention = VARIANTS["softcap"](Site.random("cpu", dtype=BF16)).describe()
     text = lowerings.Kernels(attention, lowerings.Options()).source()
     compile(text, "source", "exec")
-    assert text.count("@triton.jit") == 3 and "tanh" in text
+    assert text.count("def attention_") == 3 and "tanh" in text
 
 
 def test_a_card_before_sm_80_is_declined(monkeypatch):

@@ -233,7 +233,7 @@ class OnlyTheFastPath:
     def choices(self, problem):
         if problem.direction == "backward":
             return [Choice("fast", lambda: self._backward(problem), self.kind)]
-        tensors = {"out": "OUT", "kept": "KEPT", "row_max": "MAX", "row_sum": "SUM"}
+        tensors = {"out": "OUT", "kept": "OUT32", "row_max": "MAX", "row_sum": "SUM"}
         spoil = LaunchPlan((AtenCall(spoil_hard_rows, tensors, constants={"floor": problem.analysis.floor}),))
         return [
             forward.with_fixup(problem, Choice("fast", lambda: forward.choices(problem)[0].plan + spoil, self.kind))
@@ -242,7 +242,7 @@ class OnlyTheFastPath:
     def _backward(self, problem):
         whole = backward.both_passes(problem, *(backward.pass_tilings(problem, x)[0] for x in backward.PASSES)).plan
         # The portable passes write the rows' workspace too, which the fix-up needs as the preprocess left it.
-        own = {name: each.shape for name, each in problem.workspace.items() if name != "NEXT"}
+        own = {name: each.shape for name, each in problem.workspace.items() if name != "COUNTER"}
         own["DO"] = problem.tensors["DO"].shape
         aside = tuple(Buffer(f"{name}_ASIDE", shape) for name, shape in own.items())
         moved = {"own": tuple(own), "aside": tuple(each.name for each in aside)}

@@ -14,7 +14,8 @@ from inductor_ext.ir.expr.constants import constant_value, fold_constants
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.expr.operators import DIVISIONS, FLAT, OPERATORS, Operator, Result
 from inductor_ext.ir.index import FloorDiv, Mod
-from inductor_ext.lowerings.codegen.launches import Body, launch
+from inductor_ext.lowerings.codegen.launches import launch
+from inductor_ext.lowerings.codegen.module import Body
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer
 from inductor_ext.lowerings.device import device_of
 from tests.lowerings.harness import COL, ROW, Site, check, op, run_alone, shapes_of
@@ -112,7 +113,7 @@ def printed(exprs, tensors, device):
         value = printer.emit(expr)
         printer.lines.append(f"tl.store(R{n} + i * 16 + j, {value})")
     loads = {node.value: node for expr in exprs for node in expr.walk() if node.op == "load"}
-    run_alone(launch(shapes_of(named, loads), Body("operators", printer.take() + "\n"), 1), named)
+    run_alone(launch(shapes_of(named, loads), Body("operators", "\n".join(printer.take()) + "\n"), 1), named)
     names = positions((), *[torch.arange(16, device=device)] * 2)
     for n, expr in enumerate(exprs):
         yield named[f"R{n}"], evaluate(expr, names, tensors, device).expand(16, 16).to(named[f"R{n}"].dtype)

@@ -98,7 +98,7 @@ def test_every_backends_choices_are_launched_for_timing(launches, monkeypatch):
     trial = tuner.Trial(*site.call(site.inputs() | saved_of(site.outputs()) | site.gradients()))
     lowering = lower(site.problem("backward", CARDS[90]), Tuner(), trial)
     assert timed.pop("hopper 128x128")[1:] == ["hopper_backward", "hopper_postprocess", "attention_backward_fixup"]
-    assert timed == {lowering.kernel: ["attention_backward_queries", "attention_backward_keys"]}
+    assert timed == {lowering.kernel: ["attention_backward_dq", "attention_backward_dkdv"]}
 
 
 @pytest.mark.parametrize("name", ["causal", "padding_dropout", "learned_bias", "sinks"])

@@ -18,6 +18,7 @@ from inductor_ext.lowerings.backends.base import Choice, backends
 from inductor_ext.lowerings.codegen import source
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from tests.faults import with_fault
 from tests.lowerings.harness import Driver, Site, check, fused
 from tests.lowerings.variants import VARIANTS
 
@@ -181,7 +182,7 @@ def test_the_bucket_changes_with_powers_of_two(device):
 def test_planted_faults_reach_the_kernels(device, monkeypatch):
     site = Site.random(device, batch=(1,), queries=9).frozen()
     check(site)
-    monkeypatch.setattr(source, "finish", lambda text: text.replace("(1.0 / l)", "(2.0 / l)"))
+    monkeypatch.setattr(source, "finish", with_fault(r"scale / stats.sum", "2 * scale / stats.sum"))
     lowerings.clear_caches()
     with pytest.raises(AssertionError, match="out: error"):
         check(site)

@@ -55,4 +55,7 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert names == expected
     assert "inductor_ext/py.typed" in names
-    assert any(name.startswith("inductor_ext/lowerings/") and name.endswith(".jinja") for name in names)
+    assert {
+        "inductor_ext/reporting/page.html.jinja",
+        "inductor_ext/lowerings/backends/hopper/kernels/forward.py",
+    } <= names

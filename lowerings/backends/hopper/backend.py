@@ -8,7 +8,7 @@ from functools import cache
 
 from inductor_ext.errors import InductorExtWarning
 from inductor_ext.lowerings.backends.base import Choice, Kind
-from inductor_ext.lowerings.backends.hopper import backward, forward, keys
+from inductor_ext.lowerings.backends.hopper import backward, backward_dkdv, forward
 from inductor_ext.lowerings.backends.hopper.eligibility import why_not_backward, why_not_forward
 from inductor_ext.lowerings.problem import Problem
 
@@ -16,7 +16,7 @@ from inductor_ext.lowerings.problem import Problem
 @cache
 def _why_no_gluon() -> str | None:
     try:
-        importlib.import_module(f"{__package__}.primitives")
+        importlib.import_module(f"{__package__}.kernels.primitives")
     except Exception as error:  # Gluon is experimental, and its names change between releases
         reason = f"the Hopper kernels do not load with this Triton ({error!r})"
         warnings.warn(f"inductor_ext: {reason}. Slower ones will run.", InductorExtWarning, stacklevel=1)
@@ -37,7 +37,7 @@ class Hopper:
     def choices(self, problem: Problem) -> list[Choice]:
         if problem.direction == "forward":
             return forward.choices(problem)
-        return keys.choices(problem) if backward.backward_width(problem) > 128 else backward.choices(problem)
+        return backward_dkdv.choices(problem) if backward.backward_width(problem) > 128 else backward.choices(problem)
 
 
 BACKEND = Hopper()

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from inductor_ext.lowerings.backends.base import Choice, Kind
-from inductor_ext.lowerings.backends.hopper.fetch import captured_tiles
+from inductor_ext.lowerings.backends.hopper.fetch import aux_tiles
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_postprocess
 from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.backends.portable import backward as portable
 from inductor_ext.lowerings.codegen.launches import zeroing
+from inductor_ext.lowerings.codegen.mods import LoopCode
+from inductor_ext.lowerings.codegen.module import Config
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import hint
 
-KEYS = 128  # of a work item
+KEYS = 128  # of a work tile
 # A bias that fewer batch positions share is too large to have a float32 copy.
 ENOUGH_SHARERS = 4
 
@@ -43,8 +46,8 @@ def backward_width(problem: Problem) -> int:
 def _dbias_tiles(problem: Problem, slot: int) -> Tiles | None:
     """The float32 sum of a bias's gradient."""
     total = TensorMeta.contiguous(problem.tensors[f"T{slot}"].shape)
-    tiles = captured_tiles(problem, slot, total, "i", 64)
-    return tiles and replace(tiles, name="PAIRS32", tensor=aux_grads.dbias_tables(problem, slot).name)
+    tiles = aux_tiles(problem, slot, total, "i", 64)
+    return tiles and replace(tiles, name="DBIAS32", tensor=aux_grads.dbias_tables(problem, slot).name)
 
 
 def _with_bias(problem: Problem) -> BackwardConfig | None:
@@ -73,15 +76,15 @@ def backward_configs(problem: Problem) -> list[BackwardConfig]:
 
 
 class BackwardKernel(OverKeys):
-    template, keys = "backward", KEYS
+    function, keys = "backward", KEYS
 
     def __init__(self, problem: Problem, config: BackwardConfig) -> None:
         super().__init__(problem, 2, config.step)
         width = backward_width(problem)
-        # The groups split a step's dQ by rows if it has 128, else by columns.
+        # The warpgroups split a step's dQ by rows if it has 128, else by columns.
         dq_width = width if self.step == 128 else width // 2
-        self.describe(width, width, dq_width)
-        self.exchange = Block(problem.tensors["Q"].dtype, (KEYS, self.step), 64)
+        self.map_operands(width, width, dq_width)
+        self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step), 64)
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in problem.tensors:
             half, stride = (
@@ -91,15 +94,25 @@ class BackwardKernel(OverKeys):
             shape = (problem.batch_heads, problem.seqlen_q, problem.attention.query.head_dim)
             self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (problem.seqlen_q * stride, stride, 1))
         self.dbias_slot = config.dbias_slot
-        if self.dbias_slot is not None and (pairs := _dbias_tiles(problem, self.dbias_slot)):
-            self.tiles["PAIRS32"] = pairs
-        self.fit(("item", "fetch", "step", "step", "fetch") if width <= 64 else ("step", "fetch"))
-        for name in self.divide_work():
+        if self.dbias_slot is not None and (dbias := _dbias_tiles(problem, self.dbias_slot)):
+            self.tiles["DBIAS32"] = dbias
+        self.fit(("work", "aux", "step", "step", "aux") if width <= 64 else ("step", "aux"))
+        self.divide_work()
+        for name in () if self.accumulates else self.wanted:
             self.tiles[name] = operand_tiles(name, problem.tensors[name], 64, width)
 
     def shared_bytes(self, stages: Stages) -> int:
-        pairs = self.tiles["PAIRS32"].bytes if "PAIRS32" in self.tiles else 0
-        return self.operand_bytes(stages) + 2 * (self.exchange.bytes + self.staging.bytes + pairs)
+        dbias = self.tiles["DBIAS32"].bytes if "DBIAS32" in self.tiles else 0
+        return self.operand_bytes(stages) + 2 * (self.ds.bytes + self.staging.bytes + dbias)
+
+    def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
+        code, config, tensors = self.describe_shared(() if self.dbias_slot is None else (self.dbias_slot,))
+        config |= {"releases_do_apart": False, "ds": self.ds.config, "staging": self.staging.config}
+        config["gradient_layout"] = self.tiles["Q"].layout
+        if self.dbias_slot is not None:
+            config["dbias32"] = self.tiles["DBIAS32"].config
+        tensors |= {name.lower(): name for name in ("DK", "DV", "DQ32", "DBIAS32") if name in self.tiles}
+        return code, config, tensors
 
 
 def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:

@@ -1,9 +1,10 @@
-"""Which aux tensors the loader brings into shared memory. The consumers load the others themselves."""
+"""Which aux tensors the producer brings into shared memory. The consumers load the others themselves."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, is_addressable, make_tiles
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
@@ -15,24 +16,25 @@ BUFFER_ALIGNMENT = 128  # bytes
 class Fetch:
     slot: int
     tiles: Tiles
-    copies: int  # per step: a tile for each consumer group, or one vector for them all
+    copies: int  # per step: a tile for each consumer warpgroup, or one vector for them all
 
     @property
     def bytes(self) -> int:
         return self.copies * self.tiles.bytes
 
 
-def fetch_of(problem: Problem, slot: int, inner: str, step: int, groups: int) -> Fetch | None:
-    tiles = captured_tiles(problem, slot, problem.tensors[f"T{slot}"], inner, step)
-    return Fetch(slot, tiles, groups if len(tiles.block) > 1 else 1) if tiles else None
+def fetch_of(problem: Problem, slot: int, inner: str, step: int, warpgroups: int) -> Fetch | None:
+    tiles = aux_tiles(problem, slot, problem.tensors[f"T{slot}"], inner, step)
+    return Fetch(slot, tiles, warpgroups if len(tiles.block) > 1 else 1) if tiles else None
 
 
-def captured_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step: int) -> Tiles | None:
+def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step: int) -> Tiles | None:
     """How to copy a tensor that is indexed plainly and varies along `inner`, the position that steps advance."""
     axes = problem.analysis.direct_axes(slot)
     if axes is None or inner not in axes:
         return None
-    batch_axes = [axis for axis in axes if axis and axis not in ("i", "j")]
+    numbers = {batch_axis(number).name: number for number in range(len(problem.batch))}
+    batch_axes = [axis for axis in axes if axis and axis in numbers]
     tile_axes = [axis for axis in ("i", "j") if axis in axes]
     is_vector = len(tile_axes) == 1
     block = tuple(step if axis == inner else 64 for axis in tile_axes)
@@ -45,4 +47,4 @@ def captured_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, 
     if buffer.bytes % BUFFER_ALIGNMENT or (not is_vector and tensor.dtype.itemsize > 4):
         return None
     shape = [problem.extents[axis] for axis in batch_axes + tile_axes]
-    return make_tiles(f"F{slot}", f"T{slot}", buffer, shape, strides, batch_axes)
+    return make_tiles(f"F{slot}", f"T{slot}", buffer, shape, strides, [numbers[axis] for axis in batch_axes])

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from inductor_ext.ir import PROB
+from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
 from inductor_ext.lowerings.backends.hopper.tiles import operand_tiles, padded_width
-from inductor_ext.lowerings.backends.portable.context import ROUND_PAIR
+from inductor_ext.lowerings.backends.portable.calls import TAINT
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.block_mask.layout import record_size, records
+from inductor_ext.lowerings.codegen.mods import LoopCode
+from inductor_ext.lowerings.codegen.module import Config, call
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.shapes import Integer
 from inductor_ext.lowerings.sizes import ceil_div, hint
 
 SHORT = 1024  # queries
@@ -21,12 +25,12 @@ SHORT = 1024  # queries
 
 @dataclass(frozen=True)
 class ForwardConfig:
-    groups: int  # consumer groups, of 64 queries each
+    warpgroups: int  # consumers, of 64 queries each
     step: int  # keys
 
     @property
     def name(self) -> str:
-        return f"hopper {64 * self.groups}x{self.step}"
+        return f"hopper {64 * self.warpgroups}x{self.step}"
 
 
 def forward_configs(problem: Problem) -> list[ForwardConfig]:
@@ -35,7 +39,7 @@ def forward_configs(problem: Problem) -> list[ForwardConfig]:
     width = padded_width(max(attention.query.head_dim, attention.value.head_dim))
     configs, count = [ForwardConfig(2, 128)] * (width <= 128) + [ForwardConfig(2, 64)], 1
     if width <= 64 and problem.analysis.mask is None:  # the block mask has no rows of 192
-        # A third group hides more of the softmax, but its copy of a long score overflows the instruction cache.
+        # A third warpgroup hides more of the softmax, but its copy of a long score overflows the instruction cache.
         if attention.dropout or problem.analysis.loads:
             configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
         else:
@@ -49,60 +53,64 @@ def forward_configs(problem: Problem) -> list[ForwardConfig]:
 
 
 class ForwardKernel(HopperKernel):
-    template, outer = "forward", "i"
+    function = tensors_module = "forward"
+    outer = "i"
 
     def __init__(self, problem: Problem, config: ForwardConfig) -> None:
-        mask = problem.analysis.mask
+        mask, tensors = problem.analysis.mask, problem.tensors
         self.edge = "packed" if mask and mask.packed else "partial"
-        super().__init__(problem, config.groups, config.step)
-        if mask and mask.packed:
-            self.scalars["BITS"] = records(mask, problem.batch) * record_size(problem.seqlen_q, problem.seqlen_k)
-        self.registers = {2: (232, 40), 3: (160, 32)}[config.groups]
-        self.ragged = problem.seqlen_k % (128 if self.listed else self.step) != 0
-        tensors = problem.tensors
+        super().__init__(problem, config.warpgroups, config.step)
+        self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
+        self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step) != 0
         width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
-        self.narrow = max(width, value_width) <= 64
-        if self.narrow:  # a stage holds a step's keys and values, and is in use for two steps
+        self.is_narrow = max(width, value_width) <= 64
+        if self.is_narrow:  # a stage holds a step's keys and values, and is in use for two steps
             self.stages = Stages(step=3)
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
         if value_width <= 128:
             self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
-        else:
-            self.store_directly("OUT")
         # A narrow float32 output has a buffer of its own, and a wider one goes through OUT's in two halves.
-        self.kept_apart = "KEPT" in tensors and value_width <= 64
-        if "KEPT" in tensors and value_width <= 128:
-            self.tiles["KEPT"] = operand_tiles("KEPT", tensors["KEPT"], 64, min(value_width, 64))
-        if problem.spreads:
-            self.point_at("TAINT")
-            self.scalars["PROBES"] = problem.probes
-        for name in ("KEPT", "MAX", "SUM", "LSE", "TOP"):
-            if (name in tensors or name in problem.workspace) and name not in self.tiles:
-                self.point_at(name)
-        self.read_arguments("i < NQ", "j < NK" if self.ragged else None)
-        # Longer sections even out better, but wide heads then overflow L2, which short items feel most.
-        waves = 2 if self.narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
-        self.schedule(ceil_div(problem.seqlen_q, 64 * self.groups), problem.batch_heads, waves)
-        self.fit(("fetch", "step", "item", "step", "fetch"))
-
-    @property
-    def rounding(self) -> str | None:
-        """PTX that rounds probabilities for both their sum and their product, where they are the weights."""
-        attention = self.analysis.attention
-        is_plain = self.analysis.weight == PROB and not attention.dropout
-        return ROUND_PAIR[attention.value.dtype] if is_plain and self.analysis.rounds_weights else None
+        self.stages_out32 = "OUT32" in tensors and value_width <= 64
+        if "OUT32" in tensors and value_width <= 128:
+            self.tiles["OUT32"] = operand_tiles("OUT32", tensors["OUT32"], 64, min(value_width, 64))
+        # Longer sections even out better, but wide heads then overflow L2, which short work tiles feel most.
+        waves = 2 if self.is_narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
+        self.schedule(ceil_div(problem.seqlen_q, 64 * self.warpgroups), problem.batch_heads, waves)
+        self.fit(("aux", "step", "work", "step", "aux"))
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
-        staged = size.get("OUT", 0) + (size["KEPT"] if self.kept_apart else 0)
-        return self.groups * (stages.item * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
+        staged = size.get("OUT", 0) + (size["OUT32"] if self.stages_out32 else 0)
+        return self.warpgroups * (stages.work * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
 
-    def partial_conditions(self, n: object) -> list[str]:
-        if self.listed:
-            return [f"{n} < first"]
-        return self.crosses_band(64, self.step) + [f"j0 > NK - {self.step}"] * self.ragged
+    def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
+        problem, analysis, code = self.problem, self.analysis, self.loop_code(checks_outer=True)
+        kinds = ("full", "partial") if self.is_masked or self.is_uneven else ("full",)
+        config = {
+            "is_narrow": self.is_narrow,
+            "stages_out32": self.stages_out32,
+            "head_dim": analysis.attention.value.head_dim,
+            **{name: getattr(analysis, name) for name in ("floor", "ceiling", "keep_scale", "has_exact_sum")},
+            **dict.fromkeys(("out", "out32", "partial")),
+            **{name.lower(): tiles.config for name, tiles in self.tiles.items()},
+            **{kind: self.score_mods(code, kind, self.is_uneven)[1] for kind in kinds},
+            # One copy serves both kinds of step.
+            "prob_mod": code.tile("partial", self.is_uneven).prob_mod(rounds=analysis.rounds_weights),
+            "sink": code.sink(),
+        }
+        rows = {name.lower(): name for name in ("LSE", "TOP") if name in problem.tensors}
+        tensors = {
+            **{name.lower(): name for name in "QKV"},
+            "out": "OUT" if "OUT" in self.tiles else self.stored_rows("OUT"),
+            "out32": "OUT32" if "OUT32" in problem.tensors else None,
+            "rows": call("RowOutputs", "MAX", "SUM", **rows, **(TAINT if problem.spreads else {})),
+        }
+        if analysis.mask and analysis.mask.packed:
+            self.integers["BITS"] = Integer(records(analysis.mask, problem.batch) * record_size(*problem.lengths))
+            config["mask_axes"], tensors["bits"] = tuple(analysis.mask.axes), "BLOCK_MASK + BITS"
+        return code, config, tensors
 
 
 def plan_forward(problem: Problem, config: ForwardConfig) -> LaunchPlan:

@@ -2,98 +2,107 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages, flat_position, render
+from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.backends.hopper.kernel import KERNELS, HopperKernel, Stages
 from inductor_ext.lowerings.backends.hopper.tiles import Block, make_tiles, operand_tiles
-from inductor_ext.lowerings.codegen.launches import Body, launch, zeroing
+from inductor_ext.lowerings.codegen.launches import launch, zeroing
+from inductor_ext.lowerings.codegen.mods import LoopCode
+from inductor_ext.lowerings.codegen.module import KernelCall, calling, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import dense_strides
 from inductor_ext.lowerings.sizes import ceil_div, fixed, hint, product
 
-# Fewer work items than this for each multiprocessor leave the card unevenly loaded.
+# Fewer work tiles than this for each SM leave the card unevenly loaded.
 ENOUGH_WAVES = 3
 OPERAND_OF = {"DK": "K", "DV": "V"}
+_OPERANDS = ("Q", "K", "V", "DO", "STATS")
 
 
 class OverKeys(HopperKernel):
-    """A kernel whose items are tiles of `keys` keys. It sums dK and dV in registers."""
+    """A kernel whose work tiles are `keys` keys. It sums dK and dV in registers."""
 
-    outer, registers = "j", (240, 24)
-    operand_of = OPERAND_OF
+    tensors_module, outer, registers = "over_keys", "j", (240, 24)
     keys: int
 
-    def describe(self, key_width: int, value_width: int, key_columns: int | None = None) -> None:
+    def map_operands(self, key_width: int, value_width: int, key_columns: int | None = None) -> None:
         problem, tensors = self.problem, self.problem.tensors
-        self.sums: dict[str, Buffer] = {}  # in float32, of the gradients that several items add to
-        self.ragged_keys = problem.seqlen_k % self.keys != 0
-        self.ragged_queries = problem.seqlen_q % (128 if self.listed else self.step) != 0
+        self.uneven_keys = problem.seqlen_k % self.keys != 0
+        self.uneven_queries = problem.seqlen_q % (BLOCK if self.analysis.mask else self.step) != 0
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step, key_width)
         self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step, value_width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.keys, key_width, key_columns)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.keys, value_width)
-        rows, vector = problem.workspace["ROWS"], Block(torch.float32, (self.step,), self.step)
-        self.tiles["ROWS"] = make_tiles("ROWS", "ROWS", vector, rows.shape, dense_strides(rows.shape))
-        self.buffers.append(rows)
-        for slot in self.analysis.key_slots:
-            self.point_at(f"G{slot}")
-        self.read_arguments("j < NK" if self.ragged_keys else None, "i < NQ" if self.ragged_queries else None)
+        stats, vector = problem.workspace["STATS"], Block(torch.float32, (self.step,), self.step)
+        self.tiles["STATS"] = make_tiles("STATS", "STATS", vector, stats.shape, dense_strides(stats.shape))
 
-    def divide_work(self, waves: float = 2) -> list[str]:
-        """Returns the gradients that one item completes. The others are summed in float32 scratch."""
+    def divide_work(self, waves: float = 2) -> None:
+        """Where several work tiles have a part of dK and dV, those are summed in float32 `buffers`."""
         problem, spans = self.problem, self.analysis.attention.key.spans
-        self.key_position = flat_position([axis for axis, spanned in enumerate(spans) if spanned])
-        share = self._choose_share()
-        self.shares = share > 1
-        self.scalars["SHARE"] = share
-        self.accumulates = share < product(size for size, spanned in zip(problem.batch, spans) if not spanned)
-        self.schedule(ceil_div(problem.seqlen_k, self.keys), problem.batch_heads // share, waves)
-        wanted: list[str] = [name for name in ("DK", "DV") if name in problem.tensors]
-        if not self.accumulates:
-            return wanted
+        self.heads = self._choose_heads()
+        self.accumulates = self.heads < product(size for size, spanned in zip(problem.batch, spans) if not spanned)
+        self.schedule(ceil_div(problem.seqlen_k, self.keys), problem.batch_heads // self.heads, waves)
+        self.wanted = [name for name in OPERAND_OF if name in problem.tensors]
         rows = (*problem.tensors["K"].shape[:-2], ceil_div(problem.seqlen_k, self.keys) * self.keys)
-        for name in wanted:
-            self.sums[name] = Buffer(f"{name}32", (*rows, self.tiles[OPERAND_OF[name]].block[1]))
-            self.point_at(f"{name}32", self.sums[name])
-        return []
+        for name in self.wanted if self.accumulates else ():
+            self.buffers[f"{name}32"] = Buffer(f"{name}32", (*rows, self.tiles[OPERAND_OF[name]].block[1]))
 
     def operand_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
-        return (stages.item * (size["K"] + size["V"])) + stages.step * (size["Q"] + size["DO"] + 2 * size["ROWS"])
+        return (stages.work * (size["K"] + size["V"])) + stages.step * (size["Q"] + size["DO"] + 2 * size["STATS"])
 
-    def _choose_share(self) -> int:
-        """How many of the heads that share their keys one item takes: as many as leaves enough items."""
+    def _choose_heads(self) -> int:
+        """How many of the heads that share their keys one work tile takes: as many as leaves enough work tiles."""
         problem, mask = self.problem, self.analysis.mask
-        axis = self.axis_order[0] if problem.batch else None
+        axis = self.axis_order[-1] if problem.batch else None
         if axis is None or self.analysis.attention.key.spans[axis] or (mask and axis in mask.axes):
             return 1
-        most = hint(problem.batch_heads * ceil_div(problem.seqlen_k, self.keys)) // (
-            ENOUGH_WAVES * problem.device.num_sms
-        )
-        heads = fixed(problem.batch[axis])
+        tiles = hint(problem.batch_heads * ceil_div(problem.seqlen_k, self.keys))
+        most, heads = tiles // (ENOUGH_WAVES * problem.device.num_sms), fixed(problem.batch[axis])
         return max((n for n in range(1, min(most, heads) + 1) if heads % n == 0), default=1)
 
-    def partial_conditions(self, n: object) -> list[str]:
-        if self.listed:
-            return [f"{n} < first"]
-        edges = ["j0 > NK - 64"] * self.ragged_keys + [f"i0 > NQ - {self.step}"] * self.ragged_queries
-        return self.crosses_band(self.step, 64) + edges
+    def describe_shared(self, dbias_slots: Sequence[int] = ()) -> tuple[LoopCode, dict[str, object], dict[str, object]]:
+        """What both kernels `describe`. dK and dV are None, unless they are summed."""
+        analysis, code = self.analysis, self.loop_code(checks_outer=self.uneven_keys)
+        config: dict[str, object] = {
+            "uneven_keys": self.uneven_keys,
+            "accumulates": self.accumulates,
+            "key_axes": tuple(axis for axis, spanned in enumerate(analysis.attention.key.spans) if spanned),
+            "keep_scale": analysis.keep_scale,
+            "score_scale": analysis.score_scale,
+            **{name.lower(): self.tiles[name].config for name in _OPERANDS},
+            "partial": None,
+        }
+        for kind in ("full", "partial") if self.is_masked or self.uneven_keys or self.uneven_queries else ("full",):
+            tile, mods = self.score_mods(code, kind, self.uneven_queries)
+            slots = (*analysis.key_slots, *dbias_slots)
+            config[kind] = {**mods, "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
+        tensors: dict[str, object] = {name.lower(): name for name in _OPERANDS}
+        tensors |= {name.lower(): f"{name}32" if f"{name}32" in self.buffers else None for name in OPERAND_OF}
+        return code, config, {**tensors, "aux_grads": tuple_of(f"G{slot}" for slot in analysis.key_slots)}
 
     def plan(self) -> LaunchPlan:
         """The launch, and any that zero and round the float32 sums of dK and dV."""
-        if not self.sums:
-            return super().plan()
-        rounding = joined(plan_postprocess(self.problem, name, sums, 1.0) for name, sums in self.sums.items())
-        return zeroing(self.problem, self.sums.values()) + super().plan() + rounding
+        own = LaunchPlan(buffers=(self.problem.workspace["STATS"],)) + super().plan()
+        if not self.buffers:
+            return own
+        rounding = joined(plan_postprocess(self.problem, name, self.buffers[f"{name}32"], 1.0) for name in self.wanted)
+        return zeroing(self.problem, self.buffers.values()) + own + rounding
 
 
 def plan_postprocess(problem: Problem, name: str, sums: Buffer, scale: float) -> LaunchPlan:
     """Scales a gradient's float32 sum, whose rows and columns may be padded, and rounds it into the gradient."""
-    *batch, length, width = shape = problem.tensors[name].shape
-    columns = 1 << (width - 1).bit_length()
+    *shape, head_dim = problem.tensors[name].shape
+    columns = 1 << (head_dim - 1).bit_length()
     rows = min(128, 4096 // columns)
-    sizes = {"rows": rows, "columns": columns, "width": width, "stride": sums.shape[-1]}
-    body = Body("hopper_postprocess", render("postprocess", name=name, rank=len(batch), scale=scale, **sizes))
-    integers = {**{f"{name}_n{dim}": size for dim, size in enumerate(shape)}, "LENGTH": sums.shape[-2]}
-    return launch(problem, body, product(batch) * ceil_div(length, rows), integers, {f"{name}32": sums})
+    config = {"rows": rows, "columns": columns, "head_dim": head_dim, "row_stride": sums.shape[-1], "scale": scale}
+    sizes, strides = ([f"{name}_{kind}{dim}" for dim in range(len(shape))] for kind in "ns")
+    arguments = {"sums": sums.name, "padded_length": "LENGTH", "gradient": name}
+    arguments |= {"shape": tuple_of(sizes), "strides": tuple_of(strides)}
+    body = calling("hopper_postprocess", [KernelCall(f"{KERNELS}.postprocess", "postprocess", config, arguments)])
+    integers = {**dict(zip(sizes, shape, strict=True)), "LENGTH": sums.shape[-2]}
+    return launch(problem, body, product(shape[:-1]) * ceil_div(shape[-1], rows), integers, {sums.name: sums})

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.lowerings.call import ALIGNMENT
+from inductor_ext.lowerings.codegen.module import Code
 from inductor_ext.lowerings.plan import TensorMap
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import Int
@@ -33,12 +33,13 @@ class Block:
         return min(128, self.columns * self.dtype.itemsize) if len(self.block) > 1 else 0
 
     @property
-    def gluon_dtype(self) -> str:
-        return f"gl.{type_name(torch.uint8 if self.dtype == torch.bool else self.dtype)}"
+    def layout(self) -> Code:
+        return Code(f"gl.NVMMASharedLayout({self.swizzle}, {8 * self.dtype.itemsize}, {len(self.block)})")
 
     @property
-    def gluon_layout(self) -> str:
-        return f"gl.NVMMASharedLayout({self.swizzle}, {8 * self.dtype.itemsize}, {len(self.block)})"
+    def config(self) -> dict[str, object]:
+        """As a kernel knows it."""
+        return {"dtype": self.dtype, "shape": self.block, "bytes": self.bytes, "layout": self.layout}
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,15 @@ class Tiles(Block):
     tensor: str  # among the call's tensors and buffers
     shape: tuple[Int, ...]
     strides: tuple[Int, ...]
-    axes: tuple[str, ...]  # the batch position that indexes each leading dimension
+    axes: tuple[int, ...]  # the batch axis that indexes each leading dimension
 
     @property
     def tensor_map(self) -> TensorMap:
         return TensorMap(self.name, self.tensor, self.dtype, self.shape, self.strides, self.block, self.swizzle)
 
-    def position(self, *inner: object) -> str:
-        """The coordinates of a block. A dimension of size 1 is shared, without a kernel of its own for that."""
-        outer = [f"gl.minimum({axis}, {self.name}.shape[{dim}] - 1)" for dim, axis in enumerate(self.axes)]
-        return f"[{', '.join([*outer, *map(str, inner)])}]"
+    @property
+    def config(self) -> dict[str, object]:
+        return {**super().config, "axes": self.axes}
 
 
 def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
@@ -69,7 +69,7 @@ def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
 
 
 def make_tiles(
-    name: str, tensor: str, buffer: Block, shape: Sequence[Int], strides: Sequence[Int], axes: Sequence[str] = ()
+    name: str, tensor: str, buffer: Block, shape: Sequence[Int], strides: Sequence[Int], axes: Sequence[int] = ()
 ) -> Tiles:
     shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
     strides = [stride or ALIGNMENT for stride in strides]
@@ -78,7 +78,7 @@ def make_tiles(
 
 def operand_tiles(name: str, tensor: TensorMeta, rows: int, width: int, columns: int | None = None) -> Tiles:
     """A tensor of shape `[*batch, length, width]`."""
-    axes = [f"b{axis}" for axis in range(len(tensor.shape) - 2)]
+    axes = range(len(tensor.shape) - 2)
     buffer = Block(tensor.dtype, (rows, width), columns or width)
     return make_tiles(name, name, buffer, tensor.shape, tensor.strides, axes)
 

@@ -13,9 +13,9 @@ from inductor_ext.ir import PROB, SCORE
 from inductor_ext.ir.expr import simplify
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.library import sdpa
-from inductor_ext.lowerings.backends.portable import backward, forward
+from inductor_ext.lowerings.backends.portable import backward, calls, forward
 from inductor_ext.lowerings.backends.portable.configs import Tiling
-from inductor_ext.lowerings.backends.portable.launches import config_for, launch_template
+from inductor_ext.lowerings.backends.portable.launches import Caller, context_for, launch_kernel
 from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
@@ -69,15 +69,15 @@ def _constants(problem: Problem, library: sdpa.Library) -> dict[str, object]:
     return {"library": library, "causal": _is_causal(problem), "scale": scale}
 
 
-def _by_rows(problem: Problem, template: str, buffers: dict[str, Buffer] | None = None) -> LaunchPlan:
-    config = config_for(problem, template, "whole", Tiling(32, 16, 4, 1))
-    return launch_template(problem, config, problem.batch_heads * ceil_div(problem.seqlen_q, 32), buffers=buffers)
+def _by_rows(problem: Problem, caller: Caller, buffers: dict[str, Buffer] | None = None) -> LaunchPlan:
+    context, grid = context_for(problem, Tiling(32, 16, 4, 1)), problem.batch_heads * ceil_div(problem.seqlen_q, 32)
+    return launch_kernel(problem, caller, context, grid, buffers=buffers)
 
 
 def plan_forward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
     tensors = {"q": "Q", "k": "K", "v": "V", "out": "OUT", "row_max": "MAX"}
     node = AtenCall(sdpa.library_forward, tensors, constants=_constants(problem, library))
-    return LaunchPlan((node,), (problem.workspace["MAX"],)) + _by_rows(problem, "library_rows")
+    return LaunchPlan((node,), (problem.workspace["MAX"],)) + _by_rows(problem, calls.library_rows)
 
 
 def plan_backward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
@@ -86,7 +86,7 @@ def plan_backward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
     tensors = {"do": "DO", "q": "Q", "k": "K", "v": "V", "lse": "LSE"}
     tensors |= {name.lower(): name for name in ("DQ", "DK", "DV") if name in problem.tensors}
     fast = LaunchPlan((AtenCall(sdpa.library_backward, tensors, constants=_constants(problem, library)),))
-    surrogate = _by_rows(problem, "surrogate_output", {"LSE": lse})
+    surrogate = _by_rows(problem, calls.surrogate_output, {"LSE": lse})
     return backward.plan_preprocess(problem) + surrogate + fast + backward.plan_fixup(problem)
 
 

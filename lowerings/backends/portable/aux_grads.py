@@ -12,8 +12,9 @@ from torch import Tensor
 from inductor_ext.ir import Expr, batch_axis
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import Tiling, fallback_tilings, fixup_tiling, tilings
-from inductor_ext.lowerings.backends.portable.launches import config_for, launch_template
+from inductor_ext.lowerings.backends.portable.launches import context_for, launch_kernel
 from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.codegen.launches import zeroing
 from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan, joined
@@ -137,10 +138,11 @@ def dbias_tables(problem: Problem, slot: int, copies: int = 1) -> Buffer:
 class _DBias:
     """The kernel for the gradient of one tensor that varies with both the query and the key."""
 
-    def __init__(self, problem: Problem, slot: int, tiling: Tiling) -> None:
+    def __init__(self, problem: Problem, slot: int, tiling: Tiling, is_fixup: bool = False) -> None:
         self.problem, self.slot, self.tiling, self.name = problem, slot, tiling, f"DT{slot}"
         self.gradient, symbols = problem.tensors[self.name], problem.analysis.loads[slot].symbols
         self.shared = tuple(axis for axis in range(len(problem.batch)) if batch_axis(axis) not in symbols)
+        self.context = context_for(problem, tiling, shared=self.shared, slot=slot, is_fixup=is_fixup)
         self.members = product(problem.batch[axis] for axis in self.shared)
         self.matrices = product(size for axis, size in enumerate(problem.batch) if axis not in self.shared)
         self.rows = ceil_div(problem.seqlen_q, tiling.outer) * tiling.outer
@@ -152,51 +154,57 @@ class _DBias:
         return self.matrices * (rows // self.tiling.outer) * ceil_div(self.problem.seqlen_k, self.tiling.inner)
 
     def _launch(
-        self, stage: str, rows: Int, num_splits: int, integers: Mapping[str, Int], buffers: Mapping[str, Buffer]
+        self, target: str, rows: Int, num_splits: int, integers: Mapping[str, Int], buffers: Mapping[str, Buffer]
     ) -> LaunchPlan:
-        config = config_for(self.problem, "backward_pairs", stage, self.tiling, shared=self.shared, slot=self.slot)
-        own = {"POSITIONS": self.matrices, "SHARED": self.members, "SPLITS": num_splits, "FIRST": 0, "CHUNK": rows}
-        return launch_template(self.problem, config, self._tiles(rows) * num_splits, {**own, **integers}, buffers)
+        own = {
+            "MATRICES": self.matrices,
+            "MEMBERS": self.members,
+            "SPLITS": num_splits,
+            "FIRST_ROW": 0,
+            "NUM_ROWS": rows,
+        }
+        context, grid = replace(self.context, targets=(target,)), self._tiles(rows) * num_splits
+        return launch_kernel(self.problem, calls.backward_dbias, context, grid, {**own, **integers}, buffers)
 
     def direct(self) -> LaunchPlan:
-        return self._launch("direct", self.rows, 1, aux_strides(self.name, self.gradient), {})
+        return self._launch(self.name, self.rows, 1, aux_strides(self.name, self.gradient), {})
 
-    def _pairs(self, rows: Int, num_splits: int) -> Buffer:
+    def _dense(self, rows: Int, num_splits: int) -> Buffer:
         batch = _read_shape(self.problem, self.slot)[:-2]
-        return Buffer(f"PAIRS{self.slot}", (num_splits, *batch, rows, self.problem.seqlen_k))
+        return Buffer(f"DBIAS{self.slot}", (num_splits, *batch, rows, self.problem.seqlen_k))
 
     def in_splits(self) -> LaunchPlan:
-        pairs = self._pairs(self.rows, self.num_splits)
-        values = replace(TensorMeta.contiguous(pairs.shape), shape=(*pairs.shape[:-2], *self.problem.lengths))
-        fill = self._launch("dense", self.rows, self.num_splits, {}, {"PAIRS": pairs})
-        return fill + _placed(self.problem, self.slot, pairs, values)
+        dense = self._dense(self.rows, self.num_splits)
+        values = replace(TensorMeta.contiguous(dense.shape), shape=(*dense.shape[:-2], *self.problem.lengths))
+        fill = self._launch("DBIAS", self.rows, self.num_splits, {}, {"DBIAS": dense})
+        return fill + _placed(self.problem, self.slot, dense, values)
 
     def in_chunks(self) -> LaunchPlan:
         """Reproducible, in memory linear in the length: torch sorts the indices of each chunk of rows."""
         problem, outer, gathered = self.problem, self.tiling.outer, _Gathered(self.problem, self.slot)
         tiles = max(1, CHUNK_ELEMENTS // (hint(self.matrices * problem.seqlen_k) * outer))
         rows = min(hint(self.rows), tiles * outer)
-        pairs, chunks = self._pairs(rows, 1), fixed(ceil_div(problem.seqlen_q, rows))
+        dense, chunks = self._dense(rows, 1), fixed(ceil_div(problem.seqlen_q, rows))
 
         def chunk(number: int) -> LaunchPlan:
-            first, (_, *batch, _, keys) = number * rows, pairs.shape
+            first, (_, *batch, _, keys) = number * rows, dense.shape
             real_rows = rows if number < chunks - 1 else problem.seqlen_q - first
-            fill = self._launch("dense", rows, 1, {"FIRST": first}, {"PAIRS": pairs})
-            return fill + gathered.add(pairs, pairs.shape[1:], (*batch, real_rows, keys), first)
+            fill = self._launch("DBIAS", rows, 1, {"FIRST_ROW": first}, {"DBIAS": dense})
+            return fill + gathered.add(dense, dense.shape[1:], (*batch, real_rows, keys), first)
 
         return gathered.around(joined(map(chunk, range(chunks))))
 
-    def through_tables(self, stage: str, num_splits: int, copies: int) -> LaunchPlan:
+    def through_tables(self, num_splits: int, copies: int) -> LaunchPlan:
         """Adds to the tables, which are zeroed before, and sums them into the gradient."""
         tables, each = dbias_tables(self.problem, self.slot, copies), TensorMeta.contiguous(self.gradient.shape)
         integers = {**aux_strides("TABLES", each), "COPIES": copies, "COPY_STRIDE": long_stride(each.numel)}
-        add = self._launch(stage, self.rows, num_splits, integers, {"TABLES": tables})
+        add = self._launch("TABLES", self.rows, num_splits, integers, {"TABLES": tables})
         return add + summed(self.problem, tables, TensorMeta.contiguous(tables.shape), self.name, self.gradient)
 
     def by_atomics(self) -> LaunchPlan:
         copies = max(1, min(COPY_ELEMENTS // max(hint(self.gradient.numel), 1), hint(self._tiles(self.rows)), 509))
         return zeroing(self.problem, [dbias_tables(self.problem, self.slot, copies)]) + self.through_tables(
-            "scatter", self.num_splits, copies
+            self.num_splits, copies
         )
 
 
@@ -215,4 +223,4 @@ def dbias_choices(problem: Problem, slot: int, fallbacks: bool = False) -> list[
 
 def plan_dbias_fixup(problem: Problem, slot: int) -> LaunchPlan:
     """Completes a bias's gradient that a fast path has summed in one of `dbias_tables`."""
-    return _DBias(problem, slot, fixup_tiling(problem, "queries", problem.seqlen_q)).through_tables("fixup", 1, 1)
+    return _DBias(problem, slot, fixup_tiling(problem, "queries", problem.seqlen_q), is_fixup=True).through_tables(1, 1)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
@@ -16,7 +17,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
 )
 from inductor_ext.lowerings.backends.portable.context import PARTIALS
 from inductor_ext.lowerings.backends.portable.forward import tile_order
-from inductor_ext.lowerings.backends.portable.launches import config_for, launch_fixups, launch_template
+from inductor_ext.lowerings.backends.portable.launches import context_for, launch_fixups, launch_kernel
 from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
@@ -49,10 +50,10 @@ class _Targets:
 
 def plan_queries(problem: Problem, tiling: Tiling) -> LaunchPlan:
     targets = _Targets(problem, ["DQ"], problem.batch)
-    config = config_for(problem, "backward_queries", "whole", tiling, targets=tuple(targets.names))
+    context = context_for(problem, tiling, problem.seqlen_k, targets=tuple(targets.names))
     integers = {**tile_order(problem, problem.batch_heads, ("K", "V")), **targets.integers}
     grid = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
-    return launch_template(problem, config, grid, integers, targets.buffers) + targets.sums
+    return launch_kernel(problem, calls.backward_dq, context, grid, integers, targets.buffers) + targets.sums
 
 
 def _shared_axes(problem: Problem) -> tuple[tuple[int, ...], Int, Int]:
@@ -81,10 +82,14 @@ def _plan_keys(problem: Problem, tiling: Tiling, gradients: Sequence[str]) -> La
     num_splits = min(hint(members), 1 << max(wanted // hint(tiles), 1).bit_length() - 1)
     batch = [1 if axis in shared else size for axis, size in enumerate(problem.batch)]
     targets = _Targets(problem, gradients, batch, num_splits)
-    config = config_for(problem, "backward_keys", "whole", tiling, shared=shared, targets=tuple(targets.names))
-    integers = {**tile_order(problem, kv_heads, ("Q", "DO")), "SHARED": members, "SPLITS": num_splits}
+    context = context_for(problem, tiling, problem.seqlen_q, shared=shared, targets=tuple(targets.names))
+    integers = {
+        **tile_order(problem, kv_heads, ("Q", "DO")),
+        "MEMBERS": members,
+        "SPLITS": num_splits,
+    } | targets.integers
     return (
-        launch_template(problem, config, tiles * num_splits, integers | targets.integers, targets.buffers)
+        launch_kernel(problem, calls.backward_dkdv, context, tiles * num_splits, integers, targets.buffers)
         + targets.sums
     )
 
@@ -115,33 +120,33 @@ def dq_accumulator(problem: Problem) -> Buffer:
     """dQ's sum in float32. Its rows are those of the kept output if they have room, so that it can take its memory."""
     query, value = problem.attention.query.head_dim, problem.attention.value.head_dim
     return Buffer(
-        "DQ32", (problem.batch_heads, problem.seqlen_q, max(query, value)), "KEPT" if value >= query else None
+        "DQ32", (problem.batch_heads, problem.seqlen_q, max(query, value)), "OUT32" if value >= query else None
     )
 
 
 def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
-    """Fills ROWS with each row's shift and delta for another backend's kernel, and zeroes NEXT and the accumulator."""
-    config = config_for(
-        problem, "backward_queries", "preprocess", Tiling(32, 16, 4, 1), accumulates=accumulator is not None
-    )
+    """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
+    context = context_for(problem, Tiling(32, 16, 4, 1), targets=() if accumulator is None else ("DQ32",))
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
         integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)
-    grid = problem.batch_heads * ceil_div(problem.seqlen_q, config.tiling.outer)
-    return launch_template(problem, config, grid, integers, {"DQ32": accumulator} if accumulator else {})
+    grid = problem.batch_heads * ceil_div(problem.seqlen_q, context.tiling.outer)
+    return launch_kernel(
+        problem, calls.backward_preprocess, context, grid, integers, {"DQ32": accumulator} if accumulator else {}
+    )
 
 
 def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES) -> LaunchPlan:
     """Adds the hard rows' part to the gradients that a fast path has stored."""
     shared, members, kv_heads = _shared_axes(problem)
     work = {
-        "queries": (problem.batch_heads, problem.seqlen_q, ("DQ",)),
-        "keys": (kv_heads, problem.seqlen_k, ("DK", "DV")),
+        "queries": ("QUERY", calls.backward_dq, problem.batch_heads, problem.seqlen_q, ("DQ",), ()),
+        "keys": ("KEY", calls.backward_dkdv, kv_heads, problem.seqlen_k, ("DK", "DV"), shared),
     }
-    tiles = {}
+    fixups = {}
     for name in passes:
-        matrices, length, gradients = work[name]
+        position, caller, matrices, length, gradients, summed_axes = work[name]
         tiling, targets = fixup_tiling(problem, name, length), tuple(x for x in gradients if x in problem.tensors)
-        config = config_for(problem, f"backward_{name}", "fixup", tiling, shared=shared, targets=targets)
-        tiles[config] = matrices * ceil_div(length, tiling.outer)
-    return launch_fixups(problem, tiles, {"SHARED": members, "SPLITS": 1})
+        context = context_for(problem, tiling, shared=summed_axes, targets=targets, is_fixup=True)
+        fixups[position] = caller, context, matrices * ceil_div(length, tiling.outer)
+    return launch_fixups(problem, fixups, {"MEMBERS": members})

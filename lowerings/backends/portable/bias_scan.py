@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+import torch
+
 from inductor_ext.lowerings.analysis.masks import overwhelming
-from inductor_ext.lowerings.backends.portable.launches import TEMPLATES
+from inductor_ext.lowerings.backends.portable.context import KERNELS
+from inductor_ext.lowerings.backends.portable.launches import body_of
 from inductor_ext.lowerings.backends.portable.reduction import Dim, merged
-from inductor_ext.lowerings.codegen import source
-from inductor_ext.lowerings.codegen.launches import Body, launch
+from inductor_ext.lowerings.codegen.launches import launch
+from inductor_ext.lowerings.codegen.module import Body, KernelCall, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import Integer
@@ -20,8 +23,12 @@ MAX_FLAGS = 1024  # one for each CTA of each bias; the fix-up loads them at once
 
 @lru_cache(maxsize=256)
 def _body(slot: int, sign: int, limit: float, rank: int, int64_index: bool) -> Body:
-    context = {"slot": slot, "sign": sign, "limit": limit, "rank": rank, "int64_index": int64_index, "chunk": CHUNK}
-    return Body("attention_bias_scan", source.render(TEMPLATES / "bias_scan.py.jinja", **context))
+    config = {"sign": sign, "limit": limit, "chunk": CHUNK, "index_type": torch.int64 if int64_index else torch.int32}
+    sizes, strides = (tuple_of(f"{name}{dim}" for dim in range(rank)) for name in ("SIZE", "STRIDE"))
+    arguments = {"bias": f"T{slot}", "count": "COUNT", "sizes": sizes, "strides": strides}
+    return body_of(
+        [KernelCall(f"{KERNELS}.scans", "bias_scan", config, {**arguments, "flags": "BIAS_FLAGS + FIRST_FLAG"})]
+    )
 
 
 def _grid(problem: Problem) -> int:

@@ -7,7 +7,7 @@ from functools import partial
 
 from inductor_ext.ir import batch_axis
 from inductor_ext.lowerings.backends.base import Choice
-from inductor_ext.lowerings.backends.portable import bias_scan
+from inductor_ext.lowerings.backends.portable import bias_scan, calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
@@ -15,7 +15,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     padded_widths,
     tilings,
 )
-from inductor_ext.lowerings.backends.portable.launches import config_for, launch_fixups, launch_template
+from inductor_ext.lowerings.backends.portable.launches import Caller, context_for, launch_fixups, launch_kernel
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import DECODE_QUERIES, Problem
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint
@@ -24,12 +24,12 @@ L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together 
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
-    """The integers of the templates' `schedule`. Without a mask all tiles are equally long."""
+    """The integers of the kernels' `Order`. Without a mask all tiles are equally long."""
     section = 1
     if problem.analysis.mask or problem.analysis.band:
         total = sum(hint(problem.tensors[name].nbytes) for name in streamed)
         section = ceil_div(hint(batch_heads), ceil_div(total, L2_BYTES))
-    return {"POSITIONS": batch_heads, "SECTION": section}
+    return {"MATRICES": batch_heads, "SECTION": section}
 
 
 def _gqa_axis(problem: Problem) -> int | None:
@@ -68,8 +68,8 @@ def plan_score_bound(problem: Problem) -> LaunchPlan:
     if not problem.analysis.score_limit:
         return LaunchPlan()
     (integers, buffers), rows = _score_bounds(problem), min(128, 8192 // padded_widths(problem.attention)[0])
-    config = config_for(problem, "operand_norms", "score_bound", Tiling(rows, 16, 4, 1))
-    return launch_template(problem, config, integers["NUM_NORMS"], integers, buffers)
+    context = context_for(problem, Tiling(rows, 16, 4, 1))
+    return launch_kernel(problem, calls.score_bound, context, integers["NUM_NORMS"], integers, buffers)
 
 
 def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, num_splits: int = 1) -> LaunchPlan:
@@ -78,13 +78,15 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
     partials = (problem.batch_heads, problem.seqlen_q, num_splits, padded_widths(problem.attention)[1] + 4)
     buffers["PARTS"] = Buffer("PARTS", partials)
 
-    def stage(name: str, tiling: Tiling, copies: int = 1) -> LaunchPlan:
-        config = config_for(problem, "forward", name, tiling, gqa_axis=gqa_axis)
-        return launch_template(problem, config, matrices * ceil_div(rows, tiling.outer) * copies, integers, buffers)
+    def stage(caller: Caller, tiling: Tiling, inner_length: Int | None, copies: int = 1) -> LaunchPlan:
+        context = context_for(problem, tiling, inner_length, gqa_axis=gqa_axis)
+        grid = matrices * ceil_div(rows, tiling.outer) * copies
+        return launch_kernel(problem, caller, context, grid, integers, buffers)
 
     if num_splits == 1:
-        return stage("whole", tiling)
-    return stage("split", tiling, num_splits) + stage("combine", Tiling(16, min(tiling.inner, 32), 4, 1))
+        return stage(calls.forward, tiling, problem.seqlen_k)
+    combine = stage(calls.forward_combine, Tiling(16, min(tiling.inner, 32), 4, 1), None)
+    return stage(calls.forward_split, tiling, problem.seqlen_k, num_splits) + combine
 
 
 def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
@@ -109,16 +111,19 @@ def plan_fixup(problem: Problem) -> LaunchPlan:
     if problem.spreads and problem.analysis.masked_biases:
         scan, buffers["BIAS_FLAGS"] = bias_scan.plan_scan(problem), bias_scan.flags(problem)
         integers["NUM_FLAGS"] = buffers["BIAS_FLAGS"].shape[0]
-    return scan + launch_fixups(problem, {config_for(problem, "forward", "fixup", tiling): tiles}, integers, buffers)
+    fixup = calls.forward_fixup, context_for(problem, tiling, is_fixup=True), tiles
+    return scan + launch_fixups(problem, {"QUERY": fixup}, integers, buffers)
 
 
 def _plan_probes(problem: Problem) -> LaunchPlan:
     if not problem.probes:
         return LaunchPlan()
     rows = min(128, 8192 // max(padded_widths(problem.attention)))
-    config = config_for(problem, "unread_keys", "whole", Tiling(rows, 16, 4, 1))
+    context = context_for(problem, Tiling(rows, 16, 4, 1))
     # It loads nothing along the keys, so their number's alignment is not worth a build.
-    return launch_template(problem, config, problem.batch_heads * problem.probes, {"NK": problem.seqlen_k})
+    return launch_kernel(
+        problem, calls.unread_keys, context, problem.batch_heads * problem.probes, {"NK": problem.seqlen_k}
+    )
 
 
 def with_fixup(problem: Problem, fast: Choice) -> Choice:

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 import torch
 
-from inductor_ext.lowerings.backends.portable.launches import TEMPLATES
-from inductor_ext.lowerings.codegen import source
-from inductor_ext.lowerings.codegen.launches import Body, launch
-from inductor_ext.lowerings.codegen.printer import Dialect
+from inductor_ext.lowerings.backends.portable.context import KERNELS
+from inductor_ext.lowerings.backends.portable.launches import body_of
+from inductor_ext.lowerings.codegen.launches import launch
+from inductor_ext.lowerings.codegen.module import Body, KernelCall, call, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.shapes import Shapes, TensorMeta
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint, largest, product
@@ -42,9 +42,18 @@ def _count(dims: Sequence[Dim]) -> Int:
 
 
 @lru_cache(maxsize=256)
-def _body(target: str, ranks: tuple[int, int], tile: tuple[int, int], dtype: torch.dtype, dialect: Dialect) -> Body:
-    context = {"ranks": ranks, "tile": tile, "rounded": dialect.narrow("total", dtype), "wide": dialect.wide}
-    return Body("attention_sums", source.render(TEMPLATES / "sums.py.jinja", names=("VALUES", target), **context))
+def _body(target: str, ranks: tuple[int, int], tile: tuple[int, int], index_type: torch.dtype) -> Body:
+    def along(label: str, rank: int, what: str) -> str:
+        return tuple_of(f"{label}{dim}_{what}" for dim in range(rank))
+
+    results, terms = (
+        call("Dims", f"{label}S", along(label, rank, "SIZE"), along(label, rank, "FROM"))
+        for label, rank in zip(("RESULT", "TERM"), ranks, strict=True)
+    )
+    config = {"results": tile[0], "terms": tile[1], "index_type": index_type}
+    arguments = {"source": "VALUES", "results": results, "terms": terms, "each": "EACH", "target": target}
+    arguments["target_strides"] = along("RESULT", ranks[0], "TO")
+    return body_of([KernelCall(f"{KERNELS}.aux_grads", "sums", config, arguments)])
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,9 @@ class _Sum:
         int64_index = sum(dim.size * largest(dim.source, dim.target) for dim in dims) >= 2**30
         buffers = {"VALUES": self.values}
         if isinstance(target, Buffer):
-            name, dtype, buffers["PARTS"] = "PARTS", torch.float32, target
-        else:
-            name, dtype = target, shapes.tensors[target].dtype
-        dialect = Dialect("tl", shapes.device.interpreted, int64_index)
-        body = _body(name, (len(self.results), len(self.terms)), tile, dtype, dialect)
+            buffers["PARTS"] = target
+        name = "PARTS" if isinstance(target, Buffer) else target
+        body = _body(name, (len(self.results), len(self.terms)), tile, torch.int64 if int64_index else torch.int32)
         return launch(shapes, body, parts * ceil_div(count, tile[0]), integers, buffers)
 
 

@@ -1,0 +1,209 @@
+"""For each portable kernel that works on tiles: the config that it is compiled for, and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from inductor_ext.ir import PROB
+from inductor_ext.lowerings.backends.portable.context import KERNELS, Context
+from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
+from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
+
+ORDER = "Order(MATRICES, SECTION)"
+TAINT = {"taint": "TAINT", "probes": "PROBES"}
+
+
+def _forward_mods(context: Context, code: LoopCode, kind: str) -> Config:
+    tile = code.tile(kind, context.checks_bounds(kind))
+    mods = {"score_mod": tile.score_mod(), "prob_mod": tile.prob_mod(rounds=context.analysis.rounds_weights)}
+    return {
+        **context.steps(kind),
+        **mods,
+        **({"of_nan": tile.of_nan()} if kind == "careful" else {"factor": tile.factor}),
+    }
+
+
+def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], finishes: bool = True) -> Config:
+    """A kernel that `finishes` rows has the careful path too, unless it leaves that to a fix-up."""
+    analysis, attention = context.analysis, context.analysis.attention
+    config: dict[str, object] = {"gqa_axis": context.gqa_axis, "floor": analysis.floor}
+    config["has_exact_sum"] = analysis.has_exact_sum
+    config |= {"hoist": code.hoist, "partial": None, **{kind: _forward_mods(context, code, kind) for kind in kinds}}
+    if finishes:
+        config |= {"ceiling": analysis.ceiling, "score_limit": analysis.score_limit, "keep_scale": analysis.keep_scale}
+        config["sink"] = code.sink()
+    if finishes and (context.is_fixup or not context.spreads):
+        config |= {
+            "careful": _forward_mods(context, code, "careful"),
+            "reads_masked": attention.reads_masked,
+            "zero_dead_rows": attention.zero_dead_rows,
+            "values_may_overflow": torch.finfo(attention.value.dtype).max > 1e30,
+            "skips_empty_blocks": bool(analysis.mask and analysis.skips_minus_infinity and analysis.weight == PROB),
+        }
+    return context.config(**config)
+
+
+def _forward_outputs(context: Context) -> dict[str, object]:
+    attention = context.analysis.attention
+    rows = {"sum": "SUM"} if attention.needs_grad or context.spreads or context.is_fixup else {}
+    rows |= {"lse": "LSE", "top": "TOP"} if attention.returns_lse else {}
+    row_outputs = call("RowOutputs", "MAX", **rows, **(TAINT if context.spreads else {}))
+    outputs = call("Outputs", context.matrices("OUT"), "OUT32" if attention.needs_grad else None, row_outputs)
+    return {"outputs": outputs, **({"norms": "Flags(NORMS, NUM_NORMS)"} if context.analysis.score_limit else {})}
+
+
+def _forward_call(context: Context, function: str, kinds: Sequence[str], **arguments: object) -> KernelCall:
+    code = context.loop_code()
+    config = _forward_config(context, code, kinds, finishes="outputs" in arguments)
+    common = {"problem": context.problem(code), "operands": context.operands("Q", "K", "V")}
+    return KernelCall(f"{KERNELS}.forward", function, config, common | arguments)
+
+
+def forward(context: Context) -> KernelCall:
+    return _forward_call(context, "forward", context.fast_kinds, order=ORDER, **_forward_outputs(context))
+
+
+def forward_split(context: Context) -> KernelCall:
+    return _forward_call(context, "forward_split", context.fast_kinds, order=ORDER, splits="Splits(PARTS, SPLITS)")
+
+
+def forward_combine(context: Context) -> KernelCall:
+    arguments = {"order": ORDER, "splits": "Splits(PARTS, SPLITS)", **_forward_outputs(context)}
+    return _forward_call(context, "forward_combine", (), **arguments)
+
+
+def forward_fixup(context: Context) -> KernelCall:
+    arguments = {"runs": "Runs(QUERY_TILES, QUERY_RUN)", **_forward_outputs(context)}
+    if context.spreads and context.analysis.masked_biases:
+        arguments["bias_flags"] = "Flags(BIAS_FLAGS, NUM_FLAGS)"
+    return _forward_call(context, "forward_fixup", (), **arguments)
+
+
+def score_bound(context: Context) -> KernelCall:
+    config = context.config(query_axes=context.spanned("Q"), key_axes=context.spanned("K"))
+    operands = {"q": context.matrices("Q"), "k": context.matrices("K")}
+    return KernelCall(
+        f"{KERNELS}.scans",
+        "score_bound",
+        config,
+        {"problem": context.problem(skips=False), **operands, "norms": "NORMS"},
+    )
+
+
+def unread_keys(context: Context) -> KernelCall:
+    arguments = {"problem": context.problem(), "k": context.matrices("K"), "v": context.matrices("V")}
+    arguments |= {"rows": call("RowOutputs", None, **TAINT), "counter": "COUNTER"}
+    return KernelCall(f"{KERNELS}.scans", "unread_keys", context.config(), arguments)
+
+
+def library_rows(context: Context) -> KernelCall:
+    rows = call("RowOutputs", None, "SUM", **(TAINT if context.spreads else {}))
+    arguments = {"problem": problem_argument(len(context.axes)), "out": context.matrices("OUT"), "rows": rows}
+    return KernelCall(f"{KERNELS}.scans", "library_rows", context.config(), arguments)
+
+
+def surrogate_output(context: Context) -> KernelCall:
+    arguments = {"problem": problem_argument(len(context.axes)), "do": context.matrices("DO")}
+    arguments |= {"stats": "Statistics(STATS, STATS_STRIDE)", "out": context.matrices("DQ"), "lse": "LSE"}
+    config = context.config(largest=torch.finfo(context.analysis.attention.query.dtype).max)
+    return KernelCall(f"{KERNELS}.backward_dq", "surrogate_output", config, arguments)
+
+
+def _backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
+    tile = code.tile(kind, checks_bounds)
+    functions = {"score_mod": tile.score_mod(), "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
+    return {"factor": tile.factor, **functions}
+
+
+def _backward_loops(context: Context, code: LoopCode, slots: Sequence[int]) -> dict[str, object]:
+    loops = {
+        kind: context.steps(kind) | _backward_mods(code, kind, slots, context.checks_bounds(kind))
+        for kind in (*context.fast_kinds, "careful")
+    }
+    return {"score_scale": context.analysis.score_scale, "full": None, "partial": None, **loops}
+
+
+def _aux_grads(slots: Sequence[int]) -> str:
+    return tuple_of(f"G{slot}" for slot in slots)
+
+
+def _preprocessing(context: Context, code: LoopCode) -> tuple[dict[str, object], dict[str, object]]:
+    """Its part of a config, and of the arguments."""
+    analysis = context.analysis
+    slots = list(dict.fromkeys(analysis.row_slots + analysis.sink_slots))
+    config: dict[str, object] = {"precise": analysis.precise, "num_aux_grads": len(slots), "hoist": code.hoist}
+    config |= {"sink": code.sink() if analysis.sink_slots else None, "sink_grad": code.sink_grad(slots)}
+    return config, {"order": ORDER, "out32": "OUT32", "stats": context.statistics, "aux_grads": _aux_grads(slots)}
+
+
+def backward_preprocess(context: Context) -> KernelCall:
+    code = context.loop_code()
+    config, arguments = _preprocessing(context, code)
+    arguments |= {"do": context.matrices("DO"), "counter": "COUNTER"}
+    if "DQ32" in context.targets:
+        arguments |= {"dq32": "DQ32", "dq32_stride": "DQ32_s0"}
+    problem = problem_argument(len(context.axes), aux=code.aux)
+    return KernelCall(
+        f"{KERNELS}.backward_dq", "backward_preprocess", context.config(**config), {"problem": problem, **arguments}
+    )
+
+
+def backward_dq(context: Context) -> KernelCall:
+    analysis, code, target = context.analysis, context.loop_code(), context.target("DQ")
+    if context.is_fixup:
+        config: dict[str, object] = {"precise": analysis.precise, "hoist": code.hoist}
+        arguments: dict[str, object] = {"runs": "Runs(QUERY_TILES, QUERY_RUN)", "stats": context.statistics}
+        arguments["aux_grads"] = _aux_grads(analysis.row_slots)
+    else:
+        config, arguments = _preprocessing(context, code)
+    has_loops = target or analysis.row_slots or context.is_fixup
+    config |= _backward_loops(context, code, analysis.row_slots) if has_loops else {"full": None}
+    config |= {"has_dq": target is not None, "reads_masked": analysis.attention.reads_masked}
+    arguments |= {"operands": context.operands("Q", "K", "V", "DO"), "dq": context.matrices(target)}
+    problem = context.problem(code, skips=not context.is_fixup)
+    function = "backward_dq_fixup" if context.is_fixup else "backward_dq"
+    return KernelCall(f"{KERNELS}.backward_dq", function, context.config(**config), {"problem": problem, **arguments})
+
+
+def backward_dkdv(context: Context) -> KernelCall:
+    analysis, code, (dk, dv) = context.analysis, context.loop_code("j"), map(context.target, ("DK", "DV"))
+    config = {"shared_axes": context.shared, "has_dk": dk is not None, "has_dv": dv is not None}
+    config |= {"precise": analysis.precise, "keep_scale": analysis.keep_scale, "hoist": code.hoist}
+    config |= _backward_loops(context, code, analysis.key_slots)
+    gradients = (context.matrices(name, split=True) for name in (dk, dv))
+    arguments = {
+        "problem": context.problem(code, skips=not context.is_fixup),
+        **({"runs": "Runs(KEY_TILES, KEY_RUN)"} if context.is_fixup else {"order": ORDER, "num_splits": "SPLITS"}),
+        "operands": context.operands("Q", "K", "V", "DO"),
+        "stats": context.statistics,
+        "gradients": call("Gradients", *gradients, _aux_grads(analysis.key_slots)),
+        "members": "MEMBERS",
+    }
+    function = "backward_dkdv_fixup" if context.is_fixup else "backward_dkdv"
+    return KernelCall(f"{KERNELS}.backward_dkdv", function, context.config(**config), arguments)
+
+
+def backward_dbias(context: Context) -> KernelCall:
+    """Its target is DBIAS for a dense buffer, TABLES for copies that it adds to, or the gradient itself."""
+    analysis, code, (target,) = context.analysis, context.loop_code(batch_axes=context.shared), context.targets
+    assert context.slot is not None
+    config = {"shared_axes": context.shared, "precise": analysis.precise, "hoist": code.hoist, "partial": None}
+    # Only a loop that names its depth has its small loads fetched ahead too.
+    depths = {"partial": context.tiling.stages, "careful": min(context.tiling.stages, 2)}
+    for kind in ["careful"] if context.is_fixup else depths:
+        steps = {"kind": kind, "size": context.tiling.inner, "stages": depths[kind]}
+        config[kind] = steps | _backward_mods(code, kind, [context.slot], checks_bounds=False)
+    arguments: dict[str, object] = {"grid": "BiasGrid(MATRICES, MEMBERS, SPLITS, FIRST_ROW, NUM_ROWS)"}
+    arguments |= {"operands": context.operands("Q", "K", "V", "DO"), "stats": context.statistics}
+    if target == "DBIAS":
+        arguments["dense"] = target
+    else:
+        config["destination"] = code.destination(context.slot, target)
+        arguments |= {"copies": "(COPIES, COPY_STRIDE)"} if target == "TABLES" else {}
+    varies_in_group = analysis.mask is not None and bool(set(analysis.mask.axes) & set(context.shared))
+    problem = context.problem(code, skips=not (varies_in_group or context.is_fixup))
+    return KernelCall(
+        f"{KERNELS}.aux_grads", "backward_dbias", context.config(**config), {"problem": problem, **arguments}
+    )

@@ -1,0 +1,160 @@
+"""The forward's careful path: hard rows over all keys, in base e and with eager's roundings."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from inductor_ext.lowerings.backends.portable.kernels.matrices import (
+    Matrices,
+    Operands,
+    accumulate,
+    as_factor,
+    columns,
+    dot_rows,
+    load_rows,
+    load_seen,
+    load_tile,
+    matrix_at,
+    store_rows,
+    within,
+)
+from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
+from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
+from inductor_ext.lowerings.block_mask.lookup import BLOCK, BLOCKS, NUM_LIVE, record_of, row_list
+from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.softmax import RowOutputs
+
+
+class Outputs(NamedTuple):
+    out: Matrices
+    out32: tl.tensor  # the contiguous float32 copy for a backward
+    rows: RowOutputs
+
+
+class _Sums(NamedTuple):
+    acc: (
+        tl.tensor
+    )  # in units of `unit`, a power of two above the total, so that it overflows only where the output does
+    unit: tl.tensor
+    top: tl.tensor
+    total: tl.tensor
+    exact_total: tl.tensor
+    spoiled: tl.tensor  # the sum of what the `prob_mod` makes of NaNs
+
+
+@triton.jit
+def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: tl.tensor, ok: tl.tensor) -> None:
+    store_rows(matrix_at(outputs.out, queries.b), config.v, queries.i, out, ok)
+    if outputs.out32 is not None:
+        tl.store(outputs.out32 + queries.row * config.v.size + columns(config.v), out, mask=within(config.v, ok))
+
+
+@triton.jit
+def _step(
+    sums: _Sums,
+    config: tl.constexpr,
+    problem: Problem,
+    operands: Operands,
+    queries: Queries,
+    q: tl.tuple,
+    closure: tl.tuple,
+    j0: tl.tensor,
+) -> _Sums:
+    mods: tl.constexpr = config.careful
+    j = j0 + tl.arange(0, mods.size)[None, :]
+    k = load_tile(matrix_at(operands.k, queries.b), config.qk, j0, mods.size, problem.seqlen_k)
+    x, closure = mods.score_mod(dot_rows(q, as_factor(k, config.qk)), (j0, j), closure)
+    x = tl.where(j < problem.seqlen_k, x, float("-inf"))
+    if config.reads_masked:
+        v = load_tile(matrix_at(operands.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)
+    else:
+        counts = queries.ok & (j < problem.seqlen_k) & (x != float("-inf"))
+        v = load_seen(matrix_at(operands.v, queries.b), config.v, j0, counts)
+    top = tl.maximum(sums.top, tl.max(x, 1, keep_dims=True))
+    p, rescale = relative(x, top), relative(sums.top, top)
+    weights, counted, closure = mods.prob_mod(p, closure)
+    total = sums.total * rescale + tl.sum(counted, 1, keep_dims=True)
+    exact_total, unit, spoiled = sums.exact_total, sums.unit, sums.spoiled
+    if config.has_exact_sum:
+        exact_total = exact_total * rescale + tl.sum(p, 1, keep_dims=True)
+    if config.values_may_overflow:
+        bits = (total.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        per_unit = (0x7F000000 - bits).to(tl.float32, bitcast=True)
+        rescale *= unit * per_unit
+        unit = bits.to(tl.float32, bitcast=True)
+        weights *= per_unit
+    acc = accumulate(sums.acc * rescale, weights, as_factor(v, config.v), config.v)
+    if mods.of_nan is not None:
+        spoiled += tl.sum(tl.zeros_like(p) + mods.of_nan(closure), 1, keep_dims=True)
+    return _Sums(acc, unit, top, total, exact_total, spoiled)
+
+
+@triton.jit
+def _sums(
+    config: tl.constexpr,
+    problem: Problem,
+    operands: Operands,
+    queries: Queries,
+    closure: tl.tuple,
+    sink: tl.tensor,
+    is_tainted: tl.tensor,
+) -> _Sums:
+    size: tl.constexpr = config.careful.size
+    q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
+    zeros = tl.zeros([config.block, 1], tl.float32)
+    top, total = zeros + float("-inf"), zeros
+    if sink is not None:
+        top = zeros + sink
+        total = tl.where(top == top, 1.0, top)
+    sums = _Sums(tl.zeros([config.block, config.v.padded], tl.float32), zeros + 1.0, top, total, total, zeros)
+    if config.skips_empty_blocks:
+        listed = row_list(problem, record_of(problem, queries.b), queries.i0 // BLOCK)
+        count = tl.load(listed + NUM_LIVE)
+        if is_tainted is not None:
+            count = tl.where(is_tainted, tl.cdiv(problem.seqlen_k, BLOCK), count)
+        for n in tl.range(0, count * (BLOCK // size), num_stages=config.careful.stages):
+            block = tl.load(listed + BLOCKS + n // (BLOCK // size))
+            if is_tainted is not None:
+                block = tl.where(is_tainted, n // (BLOCK // size), block)
+            j0 = block * BLOCK + n % (BLOCK // size) * size
+            sums = _step(sums, config, problem, operands, queries, q, closure, j0)
+    else:
+        for start in tl.range(0, problem.seqlen_k, size, num_stages=config.careful.stages):
+            j0 = tl.multiple_of(start, size)
+            sums = _step(sums, config, problem, operands, queries, q, closure, j0)
+    return sums
+
+
+@triton.jit
+def redo_hard_rows(
+    config: tl.constexpr,
+    problem: Problem,
+    operands: Operands,
+    outputs: Outputs,
+    queries: Queries,
+    closure: tl.tuple,
+    sink: tl.tensor,
+    hard: tl.tensor,
+    is_tainted: tl.tensor = None,
+) -> None:
+    """Leaves their sums negated, by which the backward knows them. A tainted batch position skips no block."""
+    acc, unit, top, total, exact_total, spoiled = _sums(config, problem, operands, queries, closure, sink, is_tainted)
+    is_dead = (top == float("-inf")) & (total == total)
+    total = tl.where(tl.abs(top) == float("inf"), float("nan"), total)
+    out = acc * (config.keep_scale * unit / total)
+    if config.careful.of_nan is not None:
+        out = tl.where(total == total, out, spoiled)
+    if config.zero_dead_rows:
+        out = tl.where(is_dead, acc - acc if config.reads_masked else 0.0, out)
+    store_output(config, outputs, queries, out, hard)
+    if outputs.rows.lse is not None:
+        lse = top + tl.log(exact_total + total * 0.0 if config.has_exact_sum else total)
+        tl.store(outputs.rows.top + queries.row, top, mask=hard)
+        tl.store(outputs.rows.lse + queries.row, tl.where(is_dead, top, lse), mask=hard)
+    if config.zero_dead_rows:
+        # With these the backward's fast path gives such a row no weight, and its careful path has nothing to do.
+        top, total = tl.where(is_dead, float("inf"), top), tl.where(is_dead, -1.0, total)
+    tl.store(outputs.rows.max + queries.row, top, mask=hard)
+    if outputs.out32 is not None:
+        tl.store(outputs.rows.sum + queries.row, -total, mask=hard)

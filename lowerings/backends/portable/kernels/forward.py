@@ -1,0 +1,290 @@
+"""The forward kernels. A CTA owns a tile of queries."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs, redo_hard_rows, store_output
+from inductor_ext.lowerings.backends.portable.kernels.matrices import (
+    Matrix,
+    Operands,
+    accumulate,
+    as_factor,
+    columns,
+    dot_rows,
+    load_rows,
+    load_tile,
+    matrix_at,
+    zero_if_finite,
+)
+from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags
+from inductor_ext.lowerings.backends.portable.kernels.softmax import shifted
+from inductor_ext.lowerings.backends.portable.kernels.tiles import (
+    SCAN,
+    Queries,
+    Runs,
+    live_tiles,
+    over_live_tiles,
+    own_queries,
+    own_run,
+    own_tile,
+)
+from inductor_ext.lowerings.device_code.addressing import Problem, flatten, moved, origin, unflatten
+from inductor_ext.lowerings.device_code.scheduling import Order
+from inductor_ext.lowerings.device_code.softmax import RowOutputs, RowStats, store_row_stats, taint_of, with_sink
+
+
+class Splits(NamedTuple):
+    """For split-KV. Each row of each split leaves its accumulator and its statistics in `partials`."""
+
+    partials: tl.tensor
+    count: tl.tensor
+
+
+class _Softmax(NamedTuple):
+    acc: tl.tensor
+    stats: RowStats
+
+
+@triton.jit
+def _own_queries(config: tl.constexpr, problem: Problem, number: tl.tensor, order: Order) -> Queries:
+    """With GQA packing, the rows of a tile are the few queries of all the heads that share its keys."""
+    if config.gqa_axis is None:
+        return own_queries(config, problem, number, order)
+    else:
+        rows = problem.seqlen_q * problem.batch[config.gqa_axis]
+        matrix, tile = own_tile(number, tl.cdiv(rows, config.block), order, True)
+        packed = tile * config.block + tl.arange(0, config.block)[:, None]
+        ok = packed < rows
+        packed = tl.where(ok, packed, 0)
+        b = unflatten(origin(problem.batch), matrix, problem.batch, config.axes)
+        b = moved(b, config.gqa_axis, packed // problem.seqlen_q)
+        bi, i = flatten(b, problem.batch), packed % problem.seqlen_q
+        return Queries(b, bi, tile * 0, i, problem.seqlen_q, ok, bi.to(tl.int64) * problem.seqlen_q + i)
+
+
+@triton.jit
+def _empty_softmax(config: tl.constexpr) -> _Softmax:
+    # Columns, not vectors: only then does Triton keep them in the products' layout when a mask is loaded.
+    row_max, zeros = tl.full([config.block, 1], config.floor, tl.float32), tl.zeros([config.block, 1], tl.float32)
+    return _Softmax(tl.zeros([config.block, config.v.padded], tl.float32), RowStats(row_max, zeros, zeros))
+
+
+@triton.jit
+def _step(
+    softmax: _Softmax,
+    config: tl.constexpr,
+    mods: tl.constexpr,
+    problem: Problem,
+    j0: tl.tensor,
+    q: tl.tuple,
+    keys: Matrix,
+    values: Matrix,
+    closure: tl.tuple,
+) -> _Softmax:
+    stats, length = softmax.stats, problem.seqlen_k if mods.checks_bounds else None
+    j = j0 + tl.arange(0, mods.size)[None, :]
+    s = dot_rows(q, as_factor(load_tile(keys, config.qk, j0, mods.size, length), config.qk))
+    x, closure = mods.score_mod(s, (j0, j), closure)
+    if mods.checks_bounds:
+        x = tl.where(j < problem.seqlen_k, x, float("-inf"))
+    row_max = tl.maximum(stats.max, tl.max(x, 1, keep_dims=True) * mods.factor)
+    p = tl.exp2(shifted(x, mods.factor, row_max))
+    weights, counted, _ = mods.prob_mod(p, closure)
+    alpha = tl.exp2(stats.max - row_max)
+    row_sum, exact_sum = stats.sum * alpha + tl.sum(counted, 1, keep_dims=True), stats.exact_sum
+    if config.has_exact_sum:
+        exact_sum = exact_sum * alpha + tl.sum(p, 1, keep_dims=True)
+    v = as_factor(load_tile(values, config.v, j0, mods.size, length), config.v)
+    return _Softmax(accumulate(softmax.acc * alpha, weights, v, config.v), RowStats(row_max, row_sum, exact_sum))
+
+
+@triton.jit
+def _online_softmax(
+    config: tl.constexpr,
+    problem: Problem,
+    operands: Operands,
+    queries: Queries,
+    closure: tl.tuple,
+    split: tl.tensor = 0,
+    num_splits: tl.tensor = 1,
+) -> _Softmax:
+    """The fast path, over one split of the live keys."""
+    q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
+    live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
+    begin, end = live.num_live * split // num_splits, live.num_live * (split + 1) // num_splits
+    fixed = q, matrix_at(operands.k, queries.b), matrix_at(operands.v, queries.b), closure
+    return over_live_tiles(_step, _empty_softmax(config), config, problem, live, begin, end, fixed)
+
+
+@triton.jit
+def _is_easy(config: tl.constexpr, row_max: tl.tensor, row_sum: tl.tensor, is_bounded: tl.tensor) -> tl.tensor:
+    return (row_max > config.floor) & (row_max < config.ceiling) & (row_sum > 0) & is_bounded
+
+
+@triton.jit
+def _finish(
+    config: tl.constexpr,
+    problem: Problem,
+    operands: Operands,
+    outputs: Outputs,
+    queries: Queries,
+    closure: tl.tuple,
+    sink: tl.tensor,
+    softmax: _Softmax,
+    is_bounded: tl.tensor,
+) -> None:
+    """Stores the easy rows and redoes the hard ones. Where NaNs spread, a fix-up has to do that."""
+    acc, stats = softmax
+    scale = config.keep_scale
+    if sink is not None:
+        stats, alpha = with_sink(stats, sink)
+        scale = alpha * config.keep_scale
+    stats = RowStats(stats.max, stats.sum + zero_if_finite(acc), stats.exact_sum)
+    hard = queries.ok & (_is_easy(config, stats.max, stats.sum, is_bounded) == 0)
+    done = queries.ok & (hard == 0) if outputs.rows.taint is None else queries.ok
+    store_output(config, outputs, queries, acc * (scale / stats.sum), done)
+    store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, done)
+    if outputs.rows.taint is None:
+        if tl.max(hard.to(tl.int32)) > 0:
+            redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard)
+
+
+@triton.jit
+def forward(
+    config: tl.constexpr, problem: Problem, order: Order, operands: Operands, outputs: Outputs, norms: Flags = None
+) -> None:
+    bounded = is_bounded(config, norms)
+    queries = _own_queries(config, problem, tl.program_id(0), order)
+    closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
+    sink = None if config.sink is None else config.sink(closure)
+    softmax = _online_softmax(config, problem, operands, queries, closure)
+    _finish(config, problem, operands, outputs, queries, closure, sink, softmax, bounded)
+
+
+@triton.jit
+def _partial_of(config: tl.constexpr, splits: Splits, queries: Queries, split: tl.tensor) -> tl.tuple:
+    """Where a split's accumulators lie, and its statistics."""
+    partial = splits.partials + (queries.row * splits.count + split) * (config.v.padded + 4)
+    return partial + columns(config.v), partial + config.v.padded
+
+
+@triton.jit
+def forward_split(config: tl.constexpr, problem: Problem, order: Order, operands: Operands, splits: Splits) -> None:
+    split = tl.program_id(0) % splits.count
+    queries = _own_queries(config, problem, tl.program_id(0) // splits.count, order)
+    closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
+    acc, stats = _online_softmax(config, problem, operands, queries, closure, split, splits.count)
+    acc_at, stats_at = _partial_of(config, splits, queries, split)
+    tl.store(acc_at, acc, mask=queries.ok)
+    for n in tl.static_range(3 if config.has_exact_sum else 2):
+        tl.store(stats_at + n, stats[n], mask=queries.ok)
+
+
+@triton.jit
+def _with_split(
+    softmax: _Softmax, config: tl.constexpr, splits: Splits, queries: Queries, split: tl.tensor
+) -> _Softmax:
+    acc, stats = softmax
+    acc_at, stats_at = _partial_of(config, splits, queries, split)
+    ok = queries.ok & (split < splits.count)
+    own_max = tl.load(stats_at, mask=ok, other=config.floor)
+    row_max = tl.maximum(stats.max, own_max)
+    alpha, beta = tl.exp2(stats.max - row_max), tl.exp2(own_max - row_max)
+    row_sum, exact_sum = stats.sum * alpha + tl.load(stats_at + 1, mask=ok, other=0.0) * beta, stats.exact_sum
+    if config.has_exact_sum:
+        exact_sum = exact_sum * alpha + tl.load(stats_at + 2, mask=ok, other=0.0) * beta
+    return _Softmax(acc * alpha + tl.load(acc_at, mask=ok, other=0.0) * beta, RowStats(row_max, row_sum, exact_sum))
+
+
+@triton.jit
+def forward_combine(
+    config: tl.constexpr,
+    problem: Problem,
+    order: Order,
+    operands: Operands,
+    outputs: Outputs,
+    splits: Splits,
+    norms: Flags = None,
+) -> None:
+    """Joins what `forward_split` has left, and ends as `forward` does."""
+    bounded = is_bounded(config, norms)
+    queries = _own_queries(config, problem, tl.program_id(0), order)
+    closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
+    sink = None if config.sink is None else config.sink(closure)
+    softmax = _empty_softmax(config)
+    for first in range(0, splits.count, 4):
+        for offset in tl.static_range(4):
+            softmax = _with_split(softmax, config, splits, queries, first + offset)
+    _finish(config, problem, operands, outputs, queries, closure, sink, softmax, bounded)
+
+
+@triton.jit
+def _has_hard_rows(
+    config: tl.constexpr,
+    problem: Problem,
+    rows: RowOutputs,
+    first: tl.tensor,
+    end: tl.tensor,
+    bounded: tl.tensor,
+    bias_flag: tl.tensor,
+) -> tl.tensor:
+    """Whether a run of tiles has any, or one of its batch positions is tainted."""
+    tiles = tl.cdiv(problem.seqlen_q, config.block)
+    low = (first // tiles).to(tl.int64) * problem.seqlen_q + first % tiles * config.block
+    count = ((end // tiles).to(tl.int64) * problem.seqlen_q + end % tiles * config.block - low).to(tl.int32)
+    reach = count
+    if rows.taint is not None:
+        taint = taint_of(rows, first // tiles, problem.seqlen_q)
+        reach = ((end - 1) // tiles - first // tiles + 1) * (problem.seqlen_q + rows.probes)
+    found = tl.zeros([SCAN], tl.int1)
+    for start in range(0, reach, SCAN):
+        lanes = start + tl.arange(0, SCAN)
+        row_max = tl.load(rows.max + low + lanes, mask=lanes < count, other=0.0)
+        row_sum = tl.load(rows.sum + low + lanes, mask=lanes < count, other=1.0)
+        if rows.taint is not None:
+            row_sum += tl.load(taint + lanes, mask=lanes < reach, other=0.0) * 0.0 + bias_flag
+        found |= _is_easy(config, row_max, row_sum, bounded) == 0
+    return tl.max(found.to(tl.int32)) > 0
+
+
+@triton.jit
+def _is_tainted(problem: Problem, rows: RowOutputs, bi: tl.tensor, bias_flag: tl.tensor) -> tl.tensor:
+    """Whether a batch position has a NaN or a huge logit, whose like may outweigh the mask of a skipped tile."""
+    taint, count = taint_of(rows, bi, problem.seqlen_q), problem.seqlen_q + rows.probes
+    found = tl.zeros([1024], tl.float32)
+    for start in range(0, count, 1024):
+        lanes = start + tl.arange(0, 1024)
+        found += tl.load(taint + lanes, mask=lanes < count, other=0.0) * 0.0
+    return tl.sum(found) + bias_flag != 0
+
+
+@triton.jit
+def forward_fixup(
+    config: tl.constexpr,
+    problem: Problem,
+    runs: Runs,
+    operands: Operands,
+    outputs: Outputs,
+    norms: Flags = None,
+    bias_flags: Flags = None,
+) -> None:
+    """Redoes the hard rows that another kernel has left. All rows of a tainted batch position are hard."""
+    bounded, bias_flag = is_bounded(config, norms), sum_flags(bias_flags)
+    first, end = own_run(runs)
+    if first < end:
+        is_needed = _has_hard_rows(config, problem, outputs.rows, first, end, bounded, bias_flag)
+        for offset in range(0, tl.where(is_needed, end - first, 0)):
+            queries = own_queries(config, problem, first + offset, None)
+            closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
+            sink = None if config.sink is None else config.sink(closure)
+            row_max = tl.load(outputs.rows.max + queries.row, mask=queries.ok, other=0.0)
+            row_sum = tl.load(outputs.rows.sum + queries.row, mask=queries.ok, other=1.0)
+            is_tainted = None
+            if outputs.rows.taint is not None:
+                is_tainted = _is_tainted(problem, outputs.rows, queries.bi, bias_flag)
+                row_sum = tl.where(is_tainted, 0.0, row_sum)
+            hard = queries.ok & (_is_easy(config, row_max, row_sum, bounded) == 0)
+            if tl.max(hard.to(tl.int32)) > 0:
+                redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard, is_tainted)

@@ -1,0 +1,121 @@
+"""Searches for what a skipped tile would hide: huge scores, NaNs and infinities."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from inductor_ext.lowerings.backends.portable.kernels.matrices import (
+    Matrices,
+    load_rows,
+    load_tile,
+    matrix_at,
+    zero_if_finite,
+)
+from inductor_ext.lowerings.backends.portable.kernels.tiles import own_queries
+from inductor_ext.lowerings.block_mask.lookup import BLOCK, NUM_LIVE, column_list, record_of
+from inductor_ext.lowerings.device_code.addressing import Problem, origin, strided_offset, unflatten
+from inductor_ext.lowerings.device_code.floats import widen
+from inductor_ext.lowerings.device_code.softmax import RowOutputs, taint_of
+
+
+class Flags(NamedTuple):
+    """What each CTA of a search has found."""
+
+    base: tl.tensor
+    count: tl.tensor
+
+
+@triton.jit
+def _largest_square(
+    config: tl.constexpr, problem: Problem, matrices: Matrices, axes: tl.constexpr, length: tl.tensor
+) -> tl.tensor:
+    """Among the squared norms of the rows in this CTA's tiles."""
+    tiles = tl.cdiv(length, config.block)
+    count = tiles
+    for n in tl.static_range(len(axes)):
+        count *= problem.batch[axes[n]]
+    largest = tl.zeros([config.block], tl.float32)
+    for number in range(tl.program_id(0), count, tl.num_programs(0)):
+        matrix = matrix_at(matrices, unflatten(origin(problem.batch), number // tiles, problem.batch, axes))
+        tile = load_tile(matrix, config.qk, number % tiles * config.block, config.block, length).to(tl.float32)
+        square = tl.sum(tile * tile, 1)
+        largest = tl.maximum(largest, tl.where(square == square, square, float("inf")))
+    return tl.max(largest)
+
+
+@triton.jit
+def score_bound(config: tl.constexpr, problem: Problem, q: Matrices, k: Matrices, norms: tl.tensor) -> None:
+    """Each CTA leaves the largest squared norm among its queries, and after all of those, that among its keys."""
+    own = norms + tl.program_id(0)
+    tl.store(own, _largest_square(config, problem, q, config.query_axes, problem.seqlen_q))
+    tl.store(own + tl.num_programs(0), _largest_square(config, problem, k, config.key_axes, problem.seqlen_k))
+
+
+@triton.jit
+def is_bounded(config: tl.constexpr, norms: Flags) -> tl.tensor:
+    """Whether no score can outweigh the mask, by what `score_bound` has found."""
+    if norms is None:
+        return True
+    else:
+        lanes = tl.arange(0, 512)
+        squares = tl.max(tl.load(norms.base + lanes, mask=lanes < norms.count, other=0.0))
+        squares *= tl.max(tl.load(norms.base + norms.count + lanes, mask=lanes < norms.count, other=0.0))
+        return tl.sqrt(squares) <= config.score_limit
+
+
+@triton.jit
+def unread_keys(
+    config: tl.constexpr, problem: Problem, k: Matrices, v: Matrices, rows: RowOutputs, counter: tl.tensor
+) -> None:
+    """Taints a batch position if keys or values that no tile reads are not finite. Also zeroes a kernel's counter."""
+    tl.store(counter, 0.0, mask=tl.program_id(0) == 0)
+    bi, probe = tl.program_id(0) // rows.probes, tl.program_id(0) % rows.probes
+    b = unflatten(origin(problem.batch), bi, problem.batch, config.axes)
+    keys, values = matrix_at(k, b), matrix_at(v, b)
+    found = 0.0
+    for block in range(probe, tl.cdiv(problem.seqlen_k, BLOCK), rows.probes):
+        end = tl.minimum(block * BLOCK + BLOCK, problem.seqlen_k)
+        if problem.block_mask is not None:
+            is_unread = tl.load(column_list(problem, record_of(problem, b), block) + NUM_LIVE) == 0
+        else:
+            is_unread = (problem.band[0] > block * BLOCK) | (end > problem.seqlen_q + problem.band[1])
+        if is_unread:
+            for start in range(block * BLOCK, end, config.block):
+                key = load_tile(keys, config.qk, start, config.block, problem.seqlen_k).to(tl.float32)
+                value = load_tile(values, config.v, start, config.block, problem.seqlen_k).to(tl.float32)
+                found += tl.sum(tl.sum(key * 0.0, 1) + tl.sum(value * 0.0, 1))
+    tl.store(taint_of(rows, bi, problem.seqlen_q) + problem.seqlen_q + probe, found)
+
+
+@triton.jit
+def bias_scan(
+    config: tl.constexpr, bias: tl.tensor, count: tl.tensor, sizes: tl.tuple, strides: tl.tuple, flags: tl.tensor
+) -> None:
+    """Leaves NaN in its flag if its part of a bias holds a NaN, or a number that could outweigh the mask."""
+    found = tl.zeros([config.chunk], tl.float32)
+    for number in range(tl.program_id(0), tl.cdiv(count, config.chunk), tl.num_programs(0)):
+        elements = tl.cast(number, config.index_type) * config.chunk + tl.arange(0, config.chunk)
+        values = tl.load(bias + strided_offset(elements, sizes, strides), mask=elements < count, other=0.0)
+        found += tl.where(widen(values) * config.sign < config.limit, 0.0, float("nan"))
+    tl.store(flags + tl.program_id(0), tl.sum(found))
+
+
+@triton.jit
+def sum_flags(flags: Flags) -> tl.tensor:
+    """NaN if `bias_scan` has found something, and else 0."""
+    if flags is None:
+        return 0.0
+    else:
+        return tl.sum(tl.load(flags.base + tl.arange(0, 1024), mask=tl.arange(0, 1024) < flags.count, other=0.0))
+
+
+@triton.jit
+def library_rows(config: tl.constexpr, problem: Problem, out: Matrices, rows: RowOutputs) -> None:
+    """Gives the rows of a library's output the sums that the fix-up expects: 1, or NaN where it is not finite."""
+    queries = own_queries(config, problem, tl.program_id(0), None)
+    tile = load_rows(matrix_at(out, queries.b), config.v, queries.i, queries.ok)
+    row_sum = 1.0 + zero_if_finite(tile.to(tl.float32))
+    tl.store(rows.sum + queries.row, row_sum, mask=queries.ok)
+    if rows.taint is not None:
+        tl.store(taint_of(rows, queries.bi, problem.seqlen_q) + queries.i, row_sum, mask=queries.ok)
