@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import pool, tables
-from benchmarks.bench import Job, Row
+from benchmarks import tables
+from benchmarks.harness import pool
+from benchmarks.harness.bench import Job, Row
 from benchmarks.models import MODELS
 from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS

@@ -41,7 +41,7 @@ def _loss(model: Callable[..., Any], ids: torch.Tensor) -> torch.Tensor:
 def cost(tiny: bool) -> Figures:
     """A step of GPT-2 (4 layers, 16 x 1024 tokens) with and without checks, by the host's clock."""
     import inductor_ext
-    from benchmarks.timing import finish
+    from benchmarks.harness.timing import finish
 
     model = _gpt(tiny, vocab_size=8192)
     fn, ids = torch.compile(model, backend="inductor_ext"), torch.randint(8192, (2, 17) if tiny else (16, 1025))

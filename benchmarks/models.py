@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import timing
-from benchmarks.bench import Job, Row, Unsupported, compiled, noting_sites
-from benchmarks.card import Card
+from benchmarks.harness import timing
+from benchmarks.harness.bench import Job, Row, Unsupported, compiled, noting_sites
+from benchmarks.harness.card import Card
 
 VOCABULARY = 8192
 

@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.timing import Stopwatch
+from benchmarks.harness.timing import Stopwatch
 
 SIDES = ("stock", "backend", "enable")
 Row = dict[str, Any]
@@ -50,8 +50,8 @@ def first_step(side: str, args: argparse.Namespace) -> Row:
     """One process's part."""
     from torch._dynamo.utils import counters
 
-    from benchmarks.bench import Job
-    from benchmarks.card import Card
+    from benchmarks.harness.bench import Job
+    from benchmarks.harness.card import Card
     from benchmarks.models import ModelBench
 
     bench = ModelBench(Job("models", args.model, (side,), args.tiny, 0), Card(args.caches))

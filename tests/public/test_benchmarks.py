@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import pool, publish, tables, timing, warm_start
-from benchmarks.attention import AttentionBench
-from benchmarks.bench import Job
-from benchmarks.card import Card
+from benchmarks import publish, tables, warm_start
+from benchmarks.harness import pool, timing
+from benchmarks.harness.attention import AttentionBench
+from benchmarks.harness.bench import Job
+from benchmarks.harness.card import Card
 from benchmarks.models import ModelBench
 from benchmarks.workloads import WORKLOADS
 from tests.public.helpers import ROOT, python

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.bench import Job, Row
-from benchmarks.worker import serve
+from benchmarks.harness.bench import Job, Row
+from benchmarks.harness.worker import serve
 
 # Called with the case, the side, what is newly known of them, and the worker's versions.
 Record = Callable[[str, str, Row, Row], None]

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 import inductor_ext
-from benchmarks import timing
+from benchmarks.harness import timing
 from inductor_ext.runtime.runner import SiteRunner
 
 Row = dict[str, Any]

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import timing
-from benchmarks.attention import AttentionBench
-from benchmarks.bench import Bench, Job, Row, Unsupported
-from benchmarks.card import Card
+from benchmarks.harness import timing
+from benchmarks.harness.attention import AttentionBench
+from benchmarks.harness.bench import Bench, Job, Row, Unsupported
+from benchmarks.harness.card import Card
 from benchmarks.models import ModelBench
 from inductor_ext.errors import InductorExtWarning
 

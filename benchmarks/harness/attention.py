@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import timing
-from benchmarks.bench import Job, Row, Unsupported, compiled, noting_sites, op_host_us
-from benchmarks.card import Card
+from benchmarks.harness import timing
+from benchmarks.harness.bench import Job, Row, Unsupported, compiled, noting_sites, op_host_us
+from benchmarks.harness.card import Card
 from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS
 
