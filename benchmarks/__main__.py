@@ -17,17 +17,7 @@ import torch
 from benchmarks import tables
 from benchmarks.harness import pool
 from benchmarks.harness.bench import Job, Row
-from benchmarks.models import MODELS
-from benchmarks.sweep import SWEEP
-from benchmarks.workloads import WORKLOADS
-
-ATTENTION_SIDES = ["inductor_ext", "template", "cudnn", "flash", "efficient", "flex", "eager", "inductor"]
-# suite: its cases, its default sides, and the sides that run only when named
-SUITES = {
-    "workloads": (list(WORKLOADS), ATTENTION_SIDES, ["flex_tuned"]),
-    "sweep": (list(SWEEP), ATTENTION_SIDES[:6], [*ATTENTION_SIDES[6:], "flex_tuned"]),
-    "models": (list(MODELS), ["inductor_ext", "sdpa", "inductor"], ["template", "sdpa_ext", "eager"]),
-}
+from benchmarks.suites import SUITES
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -73,16 +63,16 @@ class Results:
             partial = self.path.with_suffix(".partial")
             partial.write_text(json.dumps(self.data, separators=(",", ":")) + "\n")
             partial.replace(self.path)
-            if "skipped" not in row:
+            if "skipped" not in row or "absent" in row:
                 print(f"{time.monotonic() - self.start:4.0f} s {case} {side}: {tables.brief(row)}", flush=True)
 
 
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    all_cases, default_sides, other_sides = SUITES[args.suite]
-    cases = _select(parser, args.only or "*", all_cases)
-    sides = _select(parser, args.sides, default_sides + other_sides) if args.sides else default_sides
+    suite = SUITES[args.suite]
+    cases = _select(parser, args.only or "*", suite.cases)
+    sides = _select(parser, args.sides, [*suite.sides, *suite.optional_sides]) if args.sides else suite.sides
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if args.tiny and not args.out:
@@ -95,6 +85,7 @@ def main() -> int:
         os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
 
     results = Results(args.out or Path(__file__).parent / "results" / f"{args.suite}.json", args.suite, args.update)
+    results.data["tiny"] = args.tiny
     for case in cases:
         results.data["rows"].setdefault(case, {}).update({side: {} for side in sides})
     # A model's first step is timed in a process of its own.

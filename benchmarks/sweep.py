@@ -21,7 +21,8 @@ def _case(mask: str, length: int, head_size: int, dev: str, n: int | None = None
     args = tuple(qkv(dev, batch, heads, n, head_size))
     sdpa = F.scaled_dot_product_attention
     if mask == "dense":
-        return Workload(args, lambda q, k, v: scores(q, k).softmax(-1) @ v, sdpa, flex_attention, uniform=True)
+        plain = lambda q, k, v: scores(q, k).softmax(-1) @ v
+        return Workload(args, plain, sdpa, flex_attention, uniform=True, flash={})
     keep = is_causal if mask == "causal" else lambda b, h, i, j: (i >= j) & (i - j < n // 4)
     blocks = create_block_mask(keep, None, None, n, n, dev)
     return Workload(
@@ -31,6 +32,7 @@ def _case(mask: str, length: int, head_size: int, dev: str, n: int | None = None
         lambda q, k, v: flex_attention(q, k, v, block_mask=blocks),
         live=1 / 2 if mask == "causal" else 7 / 32,
         uniform=True,
+        flash={"causal": True} if mask == "causal" else None,
     )
 
 

@@ -11,7 +11,8 @@ from typing import Any
 Row = dict[str, Any]
 Case = dict[str, Row]  # by side
 
-REWRITES = ("cudnn", "flash", "efficient", "flex", "flex_tuned")
+REWRITES = ("cudnn", "flash", "efficient", "fa3", "varlen", "flex", "flex_tuned")
+FORWARD_ONLY = ("fa3",)
 OURS = ("inductor_ext", "template")
 PASSES = {"fwd": "Forward", "train": "Forward and backward"}
 TITLES = {
@@ -20,6 +21,8 @@ TITLES = {
     "cudnn": "cuDNN",
     "flash": "Flash",
     "efficient": "Efficient",
+    "fa3": "FA3",
+    "varlen": "Varlen",
     "flex": "Flex",
     "flex_tuned": "Flex, tuned",
     "sdpa": "SDPA, stock Inductor",
@@ -30,7 +33,7 @@ TITLES = {
 
 
 def best_rewrite(case: Case, key: str) -> str | None:
-    timed = [side for side in REWRITES if key in case.get(side, {})]
+    timed = [side for side, row in case.items() if key in row and (side in REWRITES or row.get("rewrite"))]
     return min(timed, key=lambda side: case[side][key], default=None)
 
 
@@ -46,11 +49,23 @@ def _statuses(row: Row) -> str:
 
 def brief(row: Row) -> str:
     figures = [f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms") if key in row]
-    return row.get("error") or " ".join([*figures, _statuses(row)]).strip()
+    return row.get("error") or row.get("skipped") or " ".join([*figures, _statuses(row)]).strip()
 
 
 def _cell(row: Row, key: str, form: str = ".3g") -> str:
-    return format(row[key], form) if key in row else "failed" if "error" in row else "–"
+    if key in row:
+        return format(row[key], form)
+    return "failed" if "error" in row else "absent" if "absent" in row else "–"
+
+
+def _unfused(row: Row) -> str:
+    """A remark on a figure of ours that is not wholly of our kernels."""
+    statuses = sorted({site["status"] for site in row.get("sites", [])} & {"declined", "rejected"})
+    return f" ({', '.join(statuses)})" if statuses else ""
+
+
+def _time(row: Row, key: str) -> str:
+    return _cell(row, key) + (_unfused(row) if key in row else "")
 
 
 def _ratio(value: float | None) -> str:
@@ -73,18 +88,24 @@ def _mean(ratios: Sequence[float | None]) -> str:
     return _ratio(geometric_mean(known)) + ("" if len(known) == len(ratios) else f" ({len(known)} of {len(ratios)})")
 
 
-def _times(cases: dict[str, Case], name: str) -> str:
-    key, sides = f"{name}_ms", _sides(cases)
-    cases = {title: case for title, case in cases.items() if any(key in row for row in case.values())}
+def _has_pass(case: Case, name: str) -> bool:
+    """A case in which nothing was timed keeps its forward row, to show what failed."""
+    return name == "fwd" or any(f"{name}_ms" in row for row in case.values())
+
+
+def _times(cases: dict[str, Case], name: str, heading: str) -> str:
+    key = f"{name}_ms"
+    sides = [side for side in _sides(cases) if name == "fwd" or side not in FORWARD_ONLY]
+    cases = {title: case for title, case in cases.items() if _has_pass(case, name)}
     if not cases:
         return ""
     ours = [side for side in OURS if side in sides]
     rows = [
-        [title, *(_cell(case.get(s, {}), key) for s in sides), *(_ratio(speedup(case, s, key)) for s in ours)]
+        [title, *(_time(case.get(s, {}), key) for s in sides), *(_ratio(speedup(case, s, key)) for s in ours)]
         for title, case in cases.items()
     ]
     means = [_mean([speedup(case, side, key) for case in cases.values()]) for side in ours]
-    header = ["Workload", *(TITLES[side] for side in sides), *(f"{TITLES[side]}: speed" for side in ours)]
+    header = [heading, *(TITLES[side] for side in sides), *(f"{TITLES[side]}: speed" for side in ours)]
     title = f"{PASSES[name]}, in ms, and speed relative to the fastest rewrite"
     return _table(title, header, [*rows, ["Geometric mean", *[""] * len(sides), *means]])
 
@@ -112,11 +133,11 @@ def _cost(title: str, case: Case) -> list[str]:
     return [title, *memory, *map(_errors, (eager, best, ours)), *host, _statuses(ours) or "–", kernels or "–"]
 
 
-def _costs(cases: dict[str, Case]) -> str:
+def _costs(cases: dict[str, Case], heading: str) -> str:
     header = [f"{what}: {side}" for what in ("MiB", "Error") for side in ("eager", "rewrite", "ours")]
     return _table(
         "Peak memory, error against float64 (output / worst gradient), and host time (block mask / forward / backward)",
-        ["Workload", *header, "Host µs: ops", "Host µs: whole forward", "Sites", "Kernel"],
+        [heading, *header, "Host µs: ops", "Host µs: whole forward", "Sites", "Kernel"],
         [_cost(title, case) for title, case in cases.items()],
     )
 
@@ -132,7 +153,19 @@ def _model(title: str, case: Case, sides: Sequence[str]) -> list[str]:
 
 
 def _machine(results: dict[str, Any]) -> str:
-    return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.\n"
+    merged = f" Merged from {results['runs']} runs." if results.get("runs", 1) > 1 else ""
+    return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.{merged}\n"
+
+
+def _gaps(cases: dict[str, Case]) -> list[str]:
+    """The sides that failed or were absent, for a table that has no column for them."""
+    lines = []
+    for side in _sides(cases):
+        if failed := [title for title, case in cases.items() if "error" in case.get(side, {})]:
+            lines.append(f"{TITLES[side]} failed on {', '.join(failed)}.\n")
+        if any("absent" in case.get(side, {}) for case in cases.values()):
+            lines.append(f"{TITLES[side]} was absent.\n")
+    return lines
 
 
 def by_size(results: dict[str, Any]) -> str:
@@ -141,18 +174,21 @@ def by_size(results: dict[str, Any]) -> str:
     for title, case in results["rows"].items():
         mask, length, head_size = re.split("[-x]", title)
         speeds = (speedup(case, "inductor_ext", f"{name}_ms") for name in PASSES)
-        cells[mask, int(head_size)][int(length)] = " / ".join(map(_ratio, speeds))
+        cells[mask, int(head_size)][int(length)] = " / ".join(map(_ratio, speeds)) + _unfused(
+            case.get("inductor_ext", {})
+        )
     lengths = sorted({length for row in cells.values() for length in row})
     rows = [[mask, str(size), *(row.get(n, "–") for n in lengths)] for (mask, size), row in cells.items()]
     header = ["Mask", "Head size", *(f"{length:,} tokens" for length in lengths)]
     title = "Speed relative to the fastest rewrite: forward / forward and backward"
-    return "\n".join([_machine(results), _table(title, header, rows)])
+    return "\n".join([_machine(results), _table(title, header, rows), *_gaps(results["rows"])])
 
 
 def render(results: dict[str, Any]) -> str:
     cases, machine = results["rows"], _machine(results)
     if results["suite"] != "models":
-        return "\n".join([machine, *(_times(cases, name) for name in PASSES), _costs(cases)])
+        heading = "Layer" if results["suite"] == "layers" else "Workload"
+        return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])
     sides = _sides(cases)
     header = ["Model", *(TITLES[side] for side in sides), "Speed against stock", "Speed against SDPA", "Sites"]
     rows = [_model(title, case, sides) for title, case in cases.items()]

@@ -25,6 +25,7 @@ class Workload:
     random: bool = False  # has dropout, so outputs are not comparable
     live: float = 1.0  # share of the scores that the mask keeps
     uniform: bool = False  # every head has the same mask and no bias, so one head can be run alone
+    flash: dict | None = None  # FlashAttention's keywords, where they say the same
     flops: float = field(init=False)
 
     def __post_init__(self):
@@ -70,6 +71,7 @@ def dense(dev: str, n: int = 4096) -> Workload:
         F.scaled_dot_product_attention,
         flex_attention,
         uniform=True,
+        flash={},
     )
 
 
@@ -83,6 +85,7 @@ def causal(dev: str, n: int = 4096) -> Workload:
         lambda q, k, v: flex_attention(q, k, v, block_mask=blocks),
         live=0.5,
         uniform=True,
+        flash={"causal": True},
     )
 
 

@@ -24,6 +24,10 @@ class Unsupported(Exception):
     """This side cannot run this case."""
 
 
+class Absent(Unsupported):
+    """This side's library is not installed."""
+
+
 @dataclass(frozen=True)
 class Job:
     """The sides of one case that share a process."""

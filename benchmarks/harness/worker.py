@@ -14,10 +14,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import timing
-from benchmarks.harness.attention import AttentionBench
-from benchmarks.harness.bench import Bench, Job, Row, Unsupported
+from benchmarks.harness.bench import Absent, Bench, Job, Row, Unsupported
 from benchmarks.harness.card import Card
-from benchmarks.models import ModelBench
+from benchmarks.suites import SUITES
 from inductor_ext.errors import InductorExtWarning
 
 RETRIES = 3
@@ -33,6 +32,8 @@ def _versions(card: Card) -> Row:
 def _attempt(bench: Bench, phase: str, side: str) -> Row:
     try:
         return getattr(bench, phase)(side)
+    except Absent as reason:
+        return {"skipped": str(reason), "absent": True}
     except Unsupported as reason:
         return {"skipped": str(reason)}
     except Exception as error:
@@ -81,7 +82,7 @@ def serve(pipe: Connection, job: Job, folder: Path) -> None:
     if card.device == "cuda":
         # Autograd ties each leaf to the stream it was first used on, and the default one cannot be captured.
         torch.cuda.set_stream(torch.cuda.Stream())
-    bench = (ModelBench if job.suite == "models" else AttentionBench)(job, card)
+    bench = SUITES[job.suite].bench(job, card)
     versions = _versions(card)
     while True:
         try:

@@ -9,9 +9,9 @@ import torch
 
 from benchmarks import publish, tables, warm_start
 from benchmarks.harness import pool, timing
-from benchmarks.harness.attention import AttentionBench
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
+from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.models import ModelBench
 from benchmarks.workloads import WORKLOADS
 from tests.public.helpers import ROOT, python
@@ -41,10 +41,10 @@ def test_a_sweep_has_a_column_for_each_length():
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if "dropout" not in name])
 def test_eager_is_near_the_float64_reference(name, tmp_path):
-    bench = AttentionBench(Job("workloads", name, ("eager",), True, 1), Card(tmp_path))
+    bench = WorkloadBench(Job("workloads", name, ("eager",), True, 1), Card(tmp_path))
     bench.prepare("eager")
     errors = bench._errors("eager")
-    assert len(errors) == (1 + len(bench.work.args) if bench.work.train else 1)
+    assert len(errors) == (1 + len(bench.args) if bench.train else 1)
     assert all(0 < error < 0.03 for error in errors.values()), errors
 
 

@@ -1,0 +1,34 @@
+"""The cases and the sides of each suite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from benchmarks.harness.bench import Bench, Job
+from benchmarks.harness.card import Card
+from benchmarks.harness.layer_bench import LayerBench
+from benchmarks.harness.workload_bench import WorkloadBench
+from benchmarks.layers import LAYERS
+from benchmarks.models import MODELS, ModelBench
+from benchmarks.sweep import SWEEP
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Suite:
+    bench: Callable[[Job, Card], Bench]
+    cases: Sequence[str]
+    sides: Sequence[str]  # in the order of compiling: tuned flex is the slowest, so a short wave leaves it for the next
+    optional_sides: Sequence[str] = ()  # run only when named
+
+
+_OURS = ("inductor_ext", "template")
+_PEERS = ("cudnn", "flash", "efficient", "fa3", "flex")
+_STOCK = ("eager", "inductor")
+SUITES = {
+    "workloads": Suite(WorkloadBench, list(WORKLOADS), (*_OURS, *_PEERS, *_STOCK, "flex_tuned")),
+    "layers": Suite(LayerBench, list(LAYERS), ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned"), ["template"]),
+    "sweep": Suite(WorkloadBench, list(SWEEP), (*_OURS, *_PEERS, "flex_tuned"), _STOCK),
+    "models": Suite(ModelBench, list(MODELS), ("inductor_ext", "sdpa", "inductor"), ("template", "sdpa_ext", "eager")),
+}
