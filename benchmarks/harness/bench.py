@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 import inductor_ext
-from benchmarks import timing
+from benchmarks.harness import timing
 from inductor_ext.runtime.runner import SiteRunner
 
 Row = dict[str, Any]
@@ -22,6 +22,10 @@ Row = dict[str, Any]
 
 class Unsupported(Exception):
     """This side cannot run this case."""
+
+
+class Absent(Unsupported):
+    """This side's library is not installed."""
 
 
 @dataclass(frozen=True)
