@@ -12,7 +12,7 @@ class Tier(Enum):
 
     TUNED = auto()  # the tuner's choice, which may be one of PyTorch's kernels
     OWN_KERNELS = auto()
-    FP32_MATMUL = auto()  # our template with float32 products
+    FP32_MATMUL = auto()  # the portable kernels with float32 products
     EAGER = auto()  # the original operations
 
 

@@ -1,4 +1,4 @@
-"""What the forward keeps for the backward: its output in float32, and each row's maximum and sum.
+"""What the forward saves for the backward: its output in float32, and each row's maximum and sum.
 
 The backward's delta sums the output times its gradient, and is then subtracted from numbers of about its own size. No
 16-bit copy is fine enough for that. A rounded one fails where values share an offset, and one that is scaled by rows
