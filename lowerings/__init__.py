@@ -7,7 +7,7 @@ from inductor_ext.lowerings.analysis.support import unsupported
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
-from inductor_ext.lowerings.call import Call, View
+from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import Kernels, clear_caches
 from inductor_ext.lowerings.pipeline import Lowering
@@ -25,7 +25,7 @@ __all__ = [
     "Lowering",
     "Mask",
     "Options",
-    "View",
+    "Placement",
     "bind_block_mask",
     "block_mask_size",
     "clear_caches",

@@ -26,8 +26,8 @@ ALIGNMENT = 16  # bytes, for vector loads and for TMA
 
 
 @dataclass(frozen=True)
-class View:
-    """A strided view of the operator's tensor number `base`."""
+class Placement:
+    """Where a kernel tensor lies in the operator's tensor number `base`."""
 
     base: int
     offset: int  # elements
@@ -37,14 +37,14 @@ class View:
     aligned: bool
 
     @classmethod
-    def whole(cls, tensors: Sequence[Tensor], base: int) -> View:
+    def whole(cls, tensors: Sequence[Tensor], base: int) -> Placement:
         tensor = tensors[base]
         return cls(base, 0, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
 
     @classmethod
     def part(
         cls, tensors: Sequence[Tensor], base: int, shape: Sequence[int], strides: Sequence[int], offset: int
-    ) -> View:
+    ) -> Placement:
         tensor = tensors[base]
         aligned = (tensor.data_ptr() + offset * tensor.element_size()) % ALIGNMENT == 0
         return cls(base, offset, tuple(shape), tuple(strides), tensor.dtype, aligned)
@@ -60,7 +60,7 @@ class Call:
     seqlen_q: int
     seqlen_k: int
     params: tuple[int, ...]
-    views: Mapping[str, View]
+    views: Mapping[str, Placement]
     device: torch.device
 
     @cached_property

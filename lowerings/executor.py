@@ -14,7 +14,7 @@ from torch import Tensor
 from inductor_ext.compat import interpreter, triton
 from inductor_ext.compat.torch import allocator, current_stream
 from inductor_ext.ir.shapes import dense_strides
-from inductor_ext.lowerings.call import Call, View
+from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.codegen.compiler import Binary, binary_of, in_parallel
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import AtenCall, Launch, LaunchPlan, Pointer, Scalar, TensorMap
@@ -50,7 +50,7 @@ def _encoded(descriptor: _Descriptor, address: int) -> list[Any]:
     return triton.encode_descriptor(descriptor.encoding, address, descriptor.shape, descriptor.strides)
 
 
-def _on_card(node: Launch, binary: Binary, views: Mapping[str, View], sizes: Any, device: int) -> Start:
+def _on_card(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any, device: int) -> Start:
     def places(kind: type[Pointer | TensorMap]) -> list[tuple[int, int]]:
         found = (views[each.tensor] for each in node.arguments if isinstance(each, kind))
         return [(view.base, view.offset * view.dtype.itemsize) for view in found]
@@ -70,7 +70,7 @@ def _on_card(node: Launch, binary: Binary, views: Mapping[str, View], sizes: Any
     return start
 
 
-def _interpreted(node: Launch, binary: Binary, views: Mapping[str, View], sizes: Any) -> Start:
+def _interpreted(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any) -> Start:
     grid, _, scalars = sizes
     pointers = [views[each.tensor] for each in node.arguments if isinstance(each, Pointer)]
 
@@ -81,7 +81,7 @@ def _interpreted(node: Launch, binary: Binary, views: Mapping[str, View], sizes:
     return start
 
 
-def _aten(node: AtenCall, views: Mapping[str, View], sizes: Any) -> Start:
+def _aten(node: AtenCall, views: Mapping[str, Placement], sizes: Any) -> Start:
     def start(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
         named = {
             keyword: views[names].of(tensors) if isinstance(names, str) else [views[x].of(tensors) for x in names]
@@ -135,7 +135,7 @@ class BoundPlan:
                 base, offset = count + len(self._donated), 0
                 self._donated.append((self.views[buffer.donor].base, math.prod(shape)))
             strides = dense_strides(shape, range(len(shape)))
-            self.views[buffer.name] = View(base, offset, shape, strides, torch.float32, aligned=True)
+            self.views[buffer.name] = Placement(base, offset, shape, strides, torch.float32, aligned=True)
         self._allocate, binaries = allocator(call.device), iter(compiled.binaries)
         self.starts: list[Start] = []
         for node, own in zip(plan.nodes, sizes, strict=True):

@@ -56,7 +56,7 @@ class Problem(Shapes):
         if analysis.mask:
             strides = layout.record_strides(analysis.mask, self.batch, self.seqlen_q, self.seqlen_k)
             self.integers.update(
-                {f"BLOCK_MASK_s{axis}": Integer(step, aligns=True) for axis, step in enumerate(strides)}
+                {f"BLOCK_MASK_s{axis}": Integer(stride, aligns=True) for axis, stride in enumerate(strides)}
             )
         self.workspace = {each.name: each for each in self._buffers() if each.name not in self.tensors}
 

@@ -16,7 +16,7 @@ from inductor_ext.lowerings.plan import Buffer, LaunchPlan, Scalar
 from inductor_ext.lowerings.sizes import Int, Preconditions, Size, hint, product
 
 
-def dense_strides(shape: Sequence[Int]) -> tuple[Int, ...]:
+def contiguous_strides(shape: Sequence[Int]) -> tuple[Int, ...]:
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
@@ -29,7 +29,7 @@ class TensorMeta:
 
     @classmethod
     def contiguous(cls, shape: Sequence[Int], dtype: torch.dtype = torch.float32) -> TensorMeta:
-        strides = (0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
+        strides = (0 if size == 1 else stride for size, stride in zip(shape, contiguous_strides(shape), strict=True))
         return cls(dtype, tuple(shape), tuple(strides))
 
     @property
@@ -69,11 +69,13 @@ def long_stride(value: Int) -> Integer:
 def matrix_strides(name: str, tensor: TensorMeta) -> dict[str, Integer]:
     """Of `[*batch, length, head size]`, whose last stride is nearly always 1."""
     last = len(tensor.strides) - 1
-    return {f"{name}_s{dim}": Integer(step, aligns=True, unit=dim == last) for dim, step in enumerate(tensor.strides)}
+    return {
+        f"{name}_s{dim}": Integer(stride, aligns=True, unit=dim == last) for dim, stride in enumerate(tensor.strides)
+    }
 
 
 def aux_strides(name: str, tensor: TensorMeta) -> dict[str, Integer]:
-    return {f"{name}_s{dim}": Integer(step, aligns=True, unit=True) for dim, step in enumerate(tensor.strides)}
+    return {f"{name}_s{dim}": Integer(stride, aligns=True, unit=True) for dim, stride in enumerate(tensor.strides)}
 
 
 def bucket(*sizes: int) -> tuple[int, ...]:

@@ -14,13 +14,18 @@ from typing import Any
 
 def compile_function(
     function: Any,
+    identity: str,
     signature: Mapping[str, str],
     constants: Mapping[str, int],
     divisors: Mapping[int, int],
     capability: int,
     options: Mapping[str, Any],
 ) -> Any:
-    """A Triton or Gluon function for a card that need not be there. `divisors` go by the argument's position."""
+    """A Triton or Gluon function for a card that need not be there. `divisors` go by the argument's position.
+
+    `identity` stands for the code of the function and of all that it calls, in Triton's cache. Triton's own hash of
+    those misses builtins and named tuples, and in 3.6 depends on what the process has compiled before.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -30,6 +35,7 @@ def compile_function(
         from triton.compiler import ASTSource as Source
     hints = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
     source = Source(function, dict(signature), dict(constants), hints)
+    source.hash = lambda: repr((identity, signature, constants, divisors))
     return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
 
 

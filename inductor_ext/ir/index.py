@@ -31,6 +31,11 @@ def param(number: int) -> sympy.Symbol:
     return sympy.Symbol(f"p{number}", integer=True)
 
 
+def is_param(symbol: sympy.Symbol) -> bool:
+    """Of the symbols in a description's expressions, only these may be negative. The others are positions."""
+    return not symbol.is_nonnegative
+
+
 class FloorDiv(sympy.Function):
     """Python's `//` on integers."""
 

@@ -13,7 +13,7 @@ from inductor_ext import lowerings
 from inductor_ext.compat.torch import allocator, current_device, is_deterministic
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, View
+from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 
 _OPERANDS = ("Q", "K", "V")
@@ -63,18 +63,18 @@ def _layout_key(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
     return *map(Tensor.stride, tensors), *[address & 15 for address in map(Tensor.data_ptr, tensors)]
 
 
-def _view(tensors: Sequence[Tensor], base: int, window: StridedView | None) -> View:
+def _view(tensors: Sequence[Tensor], base: int, window: StridedView | None) -> Placement:
     if window is None:
-        return View.whole(tensors, base)
-    return View.part(tensors, base, window.shape, *window.placed(tensors[base].stride()))
+        return Placement.whole(tensors, base)
+    return Placement.part(tensors, base, window.shape, *window.placed(tensors[base].stride()))
 
 
-def _by_row(tensors: Sequence[Tensor], base: int, geometry: Geometry) -> View:
+def _by_row(tensors: Sequence[Tensor], base: int, geometry: Geometry) -> Placement:
     shape, strides, _ = contiguous((*geometry.batch, geometry.queries), torch.float32)
-    return View.part(tensors, base, shape, strides, 0)
+    return Placement.part(tensors, base, shape, strides, 0)
 
 
-def _call(geometry: Geometry, views: dict[str, View], device: torch.device) -> Call:
+def _call(geometry: Geometry, views: dict[str, Placement], device: torch.device) -> Call:
     return Call(geometry.batch, geometry.queries, geometry.keys, geometry.params, views, device)
 
 
@@ -111,7 +111,7 @@ class Launcher:
         self.latest[direction] = found.lowering
         return found
 
-    def _input_views(self, arguments: Arguments, geometry: Geometry) -> dict[str, View]:
+    def _input_views(self, arguments: Arguments, geometry: Geometry) -> dict[str, Placement]:
         tensors = arguments.tensors()
         views = {name: _view(tensors, *use) for name, use in zip(self._names, geometry.uses, strict=True)}
         given = [
@@ -119,7 +119,7 @@ class Launcher:
             for name, tensor in (("SEED", arguments.seed), ("BLOCK_MASK", arguments.block_mask))
             if tensor is not None
         ]
-        return views | {name: View.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
+        return views | {name: Placement.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
     def _bound(
         self,
@@ -139,9 +139,9 @@ class Launcher:
         if is_widened:  # the result is a copy of what is kept, and the kernel's own output goes nowhere
             layouts.append(contiguous(layouts[kept][0], spec.attention.value.dtype))
         tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
-        views["OUT"] = View.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
+        views["OUT"] = Placement.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
         if spec.attention.needs_grad:
-            views |= {name: View.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, first + kept)}
+            views |= {name: Placement.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, first + kept)}
         if spec.attention.returns_lse:
             views |= {name: _by_row(tensors, base, geometry) for base, name in enumerate(("LSE", "TOP"), first + 1)}
 
@@ -166,7 +166,7 @@ class Launcher:
         tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
         saved = len(arguments.tensors())
         incoming = saved + len(lowerings.SAVED)
-        views |= {name: View.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, saved)}
+        views |= {name: Placement.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, saved)}
         views["DO"] = _view(tensors, incoming, geometry.out)
         if len(given) > incoming + 1:
             views["DLSE"] = _by_row(tensors, incoming + 1, geometry)
@@ -230,6 +230,6 @@ class BlockMaskLauncher:
         geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
         tensors, aux = [*inputs, *allocate(layouts, device)], geometry.uses[len(_OPERANDS) :]
         views = {f"T{base}": _view(tensors, base, aux[slot][1]) for base, slot in enumerate(self.mask.slots)}
-        call = _call(geometry, views | {"BLOCK_MASK": View.whole(tensors, len(inputs))}, tensors[-1].device)
+        call = _call(geometry, views | {"BLOCK_MASK": Placement.whole(tensors, len(inputs))}, tensors[-1].device)
         run, is_final = lowerings.bind_block_mask(self.mask, call, tensors)
         return Prepared(run, layouts, call.device), is_final

@@ -11,6 +11,7 @@ import torch
 from inductor_ext.ir import KEY, QUERY, Attention, Expr, batch_axis
 from inductor_ext.ir.expr import COMPARISONS, FLOAT, apply, const, simplify
 from inductor_ext.ir.expr.simplify import FALSE, ROUNDINGS, TRUE, ZERO, both, either, negate, number
+from inductor_ext.ir.index import is_param
 
 # A final logit at or below this has no weight in any row that the fast path keeps (see `score.LOWEST_MAX`).
 NEGLIGIBLE = -4096.0
@@ -228,7 +229,7 @@ def band_of(split: Split) -> Band | None:
     for value in map(sympy.expand, live):
         sign = value.coeff(KEY)
         rest = sympy.expand(value - sign * (KEY - QUERY))
-        if sign not in (1, -1) or any(not symbol.name.startswith("p") for symbol in rest.free_symbols):
+        if sign not in (1, -1) or not all(map(is_param, rest.free_symbols)):
             return None
         if sign == 1:
             lows.append(-rest)

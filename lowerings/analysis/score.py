@@ -12,7 +12,7 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.ir.expr import BOOL, INT, index, simplify
-from inductor_ext.ir.index import evaluator
+from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
 from inductor_ext.lowerings.sizes import Int, largest, smallest
 
@@ -146,7 +146,7 @@ class ScoreAnalysis:
 
 def plain_axis(node: Expr) -> str | None:
     """The name of the position that an index is, if it is just that."""
-    is_position = node.op == "index" and node.value.is_Symbol and not node.value.name.startswith("p")
+    is_position = node.op == "index" and node.value.is_Symbol and not is_param(node.value)
     return node.value.name if is_position else None
 
 

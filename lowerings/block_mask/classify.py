@@ -16,7 +16,7 @@ from inductor_ext.lowerings.block_mask.lookup import (
     row_list,
     row_states,
 )
-from inductor_ext.lowerings.device_code.addressing import Problem, origin, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, origin, unflatten
 from inductor_ext.lowerings.device_code.static import constant
 
 EMPTY, PARTIAL, FULL = map(constant, (layout.EMPTY, layout.PARTIAL, layout.FULL))
@@ -25,7 +25,7 @@ _UNSETTLED = constant(-1)
 
 @triton.jit
 def _settle(
-    config: tl.constexpr, problem: Problem, states: tl.tensor, closure: tl.tuple, i0: tl.tensor, first: tl.tensor
+    config: tl.constexpr, problem: DeviceProblem, states: tl.tensor, closure: tl.tuple, i0: tl.tensor, first: tl.tensor
 ) -> tl.tensor:
     """Stores the states that value ranges or a sampled line of each block prove. Returns a bit for each other block."""
     columns = tl.cdiv(problem.seqlen_k, BLOCK)
@@ -50,7 +50,7 @@ def _settle(
 
 @triton.jit
 def _evaluate(
-    config: tl.constexpr, problem: Problem, bits: tl.tensor, closure: tl.tuple, i0: tl.tensor, j0: tl.tensor
+    config: tl.constexpr, problem: DeviceProblem, bits: tl.tensor, closure: tl.tuple, i0: tl.tensor, j0: tl.tensor
 ) -> tl.tensor:
     """A block's state, from all of its elements. Also stores their bits, if the block mask has them."""
     j = j0 + tl.arange(0, BLOCK)[None, :]
@@ -68,7 +68,7 @@ def _evaluate(
 
 
 @triton.jit
-def classify_blocks(config: tl.constexpr, problem: Problem, block_mask: tl.tensor) -> None:
+def classify_blocks(config: tl.constexpr, problem: DeviceProblem, block_mask: tl.tensor) -> None:
     """Gives `config.group` blocks of one row their states. Without `config.ranges` it evaluates each one whole."""
     rows, columns = tl.cdiv(problem.seqlen_q, BLOCK), tl.cdiv(problem.seqlen_k, BLOCK)
     groups = tl.cdiv(columns, config.group)
@@ -91,7 +91,7 @@ def classify_blocks(config: tl.constexpr, problem: Problem, block_mask: tl.tenso
 
 
 @triton.jit
-def list_blocks(problem: Problem, block_mask: tl.tensor) -> None:
+def list_blocks(problem: DeviceProblem, block_mask: tl.tensor) -> None:
     """Makes the list of one row or one column from its states."""
     rows, columns = tl.cdiv(problem.seqlen_q, BLOCK), tl.cdiv(problem.seqlen_k, BLOCK)
     record = block_mask + (tl.program_id(0) // (rows + columns)).to(tl.int64) * record_size(problem)

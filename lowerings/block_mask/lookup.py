@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from inductor_ext.ir import index
-from inductor_ext.lowerings.device_code.addressing import Problem, batch_offset
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, batch_offset
 from inductor_ext.lowerings.device_code.static import constant
 
 BLOCK = constant(index.BLOCK)
@@ -15,31 +15,31 @@ ROW_WORDS = constant(index.BLOCK // 32)  # of one row of a block's bits
 
 
 @triton.jit
-def record_size(problem: Problem) -> tl.tensor:
+def record_size(problem: DeviceProblem) -> tl.tensor:
     rows, columns = tl.cdiv(problem.seqlen_q, BLOCK), tl.cdiv(problem.seqlen_k, BLOCK)
     return 3 * (rows * columns + rows + columns)
 
 
 @triton.jit
-def record_of(problem: Problem, b: tl.tuple) -> tl.tensor:
+def record_of(problem: DeviceProblem, b: tl.tuple) -> tl.tensor:
     return problem.block_mask + batch_offset(b, problem.block_mask_strides)
 
 
 @triton.jit
-def row_list(problem: Problem, record: tl.tensor, row: tl.tensor) -> tl.tensor:
+def row_list(problem: DeviceProblem, record: tl.tensor, row: tl.tensor) -> tl.tensor:
     """The blocks of keys that a block of queries visits."""
     return record + row * (tl.cdiv(problem.seqlen_k, BLOCK) + _OVERHEAD)
 
 
 @triton.jit
-def column_list(problem: Problem, record: tl.tensor, column: tl.tensor) -> tl.tensor:
+def column_list(problem: DeviceProblem, record: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The blocks of queries that visit a block of keys."""
     rows = tl.cdiv(problem.seqlen_q, BLOCK)
     return row_list(problem, record, rows) + column * (rows + _OVERHEAD)
 
 
 @triton.jit
-def row_states(problem: Problem, record: tl.tensor, row: tl.tensor) -> tl.tensor:
+def row_states(problem: DeviceProblem, record: tl.tensor, row: tl.tensor) -> tl.tensor:
     columns = tl.cdiv(problem.seqlen_k, BLOCK)
     return column_list(problem, record, columns) + row * columns
 

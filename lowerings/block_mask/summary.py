@@ -42,7 +42,7 @@ def describe(states: Tensor, side: int = 64) -> tuple[dict[str, int], list[str]]
     """Counts over all records, and a picture of the first."""
     kinds = {"empty": EMPTY, "partial": PARTIAL, "full": FULL}
     counts = {name: int((states == state).sum()) for name, state in kinds.items()}
-    first, step = states[:1].float(), [ceil_div(size, side) for size in states.shape[1:]]
-    most, least = (sign * torch.max_pool2d(sign * first, step, ceil_mode=True)[0] for sign in (1, -1))
+    first, pool = states[:1].float(), [ceil_div(size, side) for size in states.shape[1:]]
+    most, least = (sign * torch.max_pool2d(sign * first, pool, ceil_mode=True)[0] for sign in (1, -1))
     cells = torch.where(most == least, most, PARTIAL).int().tolist()
     return {**counts, "tile_rows": BLOCK, "tile_cols": BLOCK}, ["".join(".+#"[n] for n in row) for row in cells]

@@ -14,6 +14,7 @@ import torch
 
 from inductor_ext.compat import triton
 from inductor_ext.errors import KernelBuildError
+from inductor_ext.ir.digest import package_digest
 from inductor_ext.lowerings.call import ALIGNMENT
 from inductor_ext.lowerings.codegen import negation, sass_check, source
 from inductor_ext.lowerings.device import Device
@@ -56,7 +57,8 @@ def _parameter(argument: Argument) -> _Parameter:
 
 
 def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -> Binary:
-    function = getattr(source.load(source.finish(kernel.source)), kernel.name)
+    module = source.load(source.finish(kernel.source))
+    function = getattr(module, kernel.name)
     if device.capability is None:
         return Binary(function)
     signature = {each.name: each.type for each in parameters}
@@ -64,7 +66,8 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     divisors = {position: each.divisor for position, each in enumerate(parameters) if each.divisor > 1}
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "maxnreg": kernel.max_registers}
     options["enable_fp_fusion"] = True  # whatever the environment says
-    build = partial(triton.compile_function, function, signature, constants, divisors, device.capability)
+    identity = f"{package_digest()} {module.__name__}"  # a module is named after the hash of its text
+    build = partial(triton.compile_function, function, identity, signature, constants, divisors, device.capability)
     compiled = build(options)
     if path := negation.respelled_file(compiled):
         compiled = build({**options, "ir_override": path})

@@ -3,7 +3,7 @@
 | Function | Takes | Returns |
 |---|---|---|
 | `hoist` | `b`, and the other positions that a loop holds fixed | a closure with the loop's invariants |
-| `score_mod` | the scores `s`, and the step's positions | the logits, which times `factor` are in base 2; a closure |
+| `score_mod` | the scores `s`, and the step's `positions` | the logits, which times `factor` are in base 2; a closure |
 | `prob_mod` | the probabilities `p` | the values' weights; what the row's sum counts; a closure |
 | `score_grad` | `dp`, `delta`, and for careful tiles `dlse` | the scores' gradient; those of aux tensors |
 | `sink`, `sink_grad` | nothing; the sink's gradient | the sink's logit; the gradients of aux tensors |
@@ -45,8 +45,8 @@ def batch_position(rank: int) -> str:
 
 
 def problem_argument(rank: int, **fields: object) -> str:
-    """A `device_code.addressing.Problem`."""
-    return call("Problem", tuple_of(f"B{axis}" for axis in range(rank)), "NQ", **fields)
+    """A `device_code.addressing.DeviceProblem`."""
+    return call("DeviceProblem", tuple_of(f"B{axis}" for axis in range(rank)), "NQ", **fields)
 
 
 def mask_arguments(analysis: ScoreAnalysis) -> dict[str, str]:
@@ -81,11 +81,14 @@ class LoopCode:
         self.printer.lines += [f"{name} = 1" for name in ones]
         self.random: tuple[str, str] | None = None
         if batch_axes is None:
-            fixed, self.step = f"bi, {outer}0, {outer}", f"{self.inner}0, {self.inner}"
+            fixed, self.positions = f"bi, {outer}0, {outer}", f"{self.inner}0, {self.inner}"
             self._hoist({self.inner, f"{self.inner}0"})
             self.random = dropout.print_outer(self.printer, outer) if attention.dropout else None
         else:
-            fixed, self.step = "i0, i, j0, j", tuple_of([*(f"b{axis}" for axis in range(attention.batch_rank)), "bi"])
+            fixed, self.positions = (
+                "i0, i, j0, j",
+                tuple_of([*(f"b{axis}" for axis in range(attention.batch_rank)), "bi"]),
+            )
             self._hoist({f"b{axis}" for axis in batch_axes})
         self.hoist = Function({"b": b, "fixed": fixed}, self.printer.take(), [CLOSURE])
 
@@ -130,7 +133,7 @@ class TileCode:
     def __init__(self, loop: LoopCode, kind: str, checks_bounds: bool) -> None:
         self.loop, self.analysis, self.kind = loop, loop.analysis, kind
         self.is_real = IS_REAL[loop.inner] if checks_bounds else None
-        self.printer = loop.printer.fork(**{loop.inner: self.is_real})
+        self.printer = loop.printer.fork(**({loop.inner: self.is_real} if self.is_real else {}))
         self.score = self.analysis.logits[kind]
         self.unscaled, factor = (self.score, 1.0) if kind == "careful" else simplify.peel_factor(self.score)
         self.factor = factor * LOG2E
@@ -142,7 +145,7 @@ class TileCode:
 
     def score_mod(self, loaded: Sequence[int] | None = None) -> Function:
         """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any."""
-        parameters = {"s": "s", "step": self.loop.step}
+        parameters = {"s": "s", "positions": self.loop.positions}
         if loaded is not None:
             parameters |= {"tiles": tuple_of(f"tile{slot}" for slot in loaded), "bit": "bit"}
             self.printer.sizes["bit"] = 2**25
@@ -169,8 +172,8 @@ class TileCode:
         return self.printer.let(f"{ns}.where({self.is_real}, {value}, 0.0)") if self.is_real and could_poison else value
 
     def prob_mod(self, rounds: bool = False) -> Function:
-        """If it `rounds`, the weights are those of the values' type. Without a `score_mod` it also takes the step."""
-        parameters = {"p": "p", "step": self.loop.step} if self._last is self.loop.hoist else {"p": "p"}
+        """If it `rounds`, the weights are those of the values' type. Without a `score_mod` it takes `positions` too."""
+        parameters = {"p": "p", "positions": self.loop.positions} if self._last is self.loop.hoist else {"p": "p"}
         weight = self.analysis.weight
         weights, counted = (
             self._rounded_weights() if rounds else (self._real(self._dropped(weight), weight != PROB), "p")

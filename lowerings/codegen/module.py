@@ -27,7 +27,7 @@ _IMPORTS = {
 }
 # What any generated code may call, by module.
 _SHARED = {
-    f"{DEVICE_CODE}.addressing": ("Problem",),
+    f"{DEVICE_CODE}.addressing": ("DeviceProblem",),
     f"{DEVICE_CODE}.floats": ("narrow", "widen"),
     f"{DEVICE_CODE}.scheduling": ("Order",),
     f"{DEVICE_CODE}.softmax": ("RowOutputs",),

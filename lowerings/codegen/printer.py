@@ -103,9 +103,8 @@ class Printer:
     depth: int = 0
     counter: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
-    def fork(self, **bounds: str | None) -> Printer:
-        merged = {name: text for name, text in {**self.bounds, **bounds}.items() if text}
-        return replace(self, bounds=merged, names=dict(self.names), lines=[])
+    def fork(self, **bounds: str) -> Printer:
+        return replace(self, bounds=self.bounds | bounds, names=dict(self.names), lines=[])
 
     def take(self) -> list[str]:
         """The statements printed since the last call."""

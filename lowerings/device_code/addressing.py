@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 
-class Problem(NamedTuple):
+class DeviceProblem(NamedTuple):
     """The sizes of a call, and what its mask and mods read."""
 
     batch: tl.tuple

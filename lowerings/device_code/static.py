@@ -14,10 +14,7 @@ def constant(value: Any) -> Any:
 
 
 def static(config: type) -> Any:
-    """Makes a class of constants and generated functions an argument that device functions read as they compile.
-
-    Its name holds the hash of its module's text, and so keeps the kernels of different sites apart in Triton's cache.
-    """
+    """Makes a class of constants and generated functions an argument that device functions read as they compile."""
     if INTERPRETED:
         return config
     for name, value in list(vars(config).items()):

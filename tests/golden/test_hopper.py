@@ -78,7 +78,7 @@ from triton.experimental.gluon import language as gl
 
 from inductor_ext.lowerings.backends.hopper.kernels.forward import Tensors, forward
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
@@ -88,7 +88,7 @@ from inductor_ext.lowerings.device_code.static import static
 class Config:
     owns_keys = False
     warpgroups = 2
-    step = 128
+    step_size = 128
     axes = (0, 1)
     consumer_registers = 232
     producer_registers = 40
@@ -156,9 +156,9 @@ class Config:
         factor = 0.12751743082459868
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             (i,) = closure
-            j0, j = step
+            j0, j = positions
             _1 = float("-inf")
             _2 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _1, s], dtype=gl.float32, is_pure=True, pack=1)
             return _2, ()
@@ -171,11 +171,11 @@ class Config:
         factor = 0.12751743082459868
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             return s, ()
 
     @gluon.jit
-    def prob_mod(p, step, closure):
+    def prob_mod(p, positions, closure):
         weights, counted = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;", "=r,=f,=f,f,f", [p], (gl.bfloat16, gl.float32), True, 2)
         return weights, counted, ()
 
@@ -185,7 +185,7 @@ def hopper_forward(
     K, OUT, OUT32, Q, V, COUNTER, MAX, SUM, TAINT, B0, B1, HIGH, LOW, MATRICES, NK, NQ, PROBES, SECTION, TILES,
     WORK_TILES,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(q=Q, k=K, v=V, out=OUT, out32=OUT32, rows=RowOutputs(MAX, SUM, taint=TAINT, probes=PROBES))
     aux_maps = ()
@@ -206,7 +206,7 @@ from triton.experimental.gluon import language as gl
 from inductor_ext.lowerings.backends.hopper.kernels.backward import backward
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
@@ -215,7 +215,7 @@ from inductor_ext.lowerings.device_code.static import static
 class Config:
     owns_keys = True
     warpgroups = 2
-    step = 64
+    step_size = 64
     axes = (0, 1)
     consumer_registers = 240
     producer_registers = 24
@@ -296,9 +296,9 @@ class Config:
         factor = 0.12751743082459868
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             (j,) = closure
-            i0, i = step
+            i0, i = positions
             _3 = float("-inf")
             _4 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=gl.float32, is_pure=True, pack=1)
             return _4, ()
@@ -322,7 +322,7 @@ class Config:
         factor = 0.12751743082459868
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             return s, ()
 
         @gluon.jit
@@ -341,7 +341,7 @@ class Config:
 def hopper_backward(
     DK, DO, DQ32, DV, K, Q, STATS, V, COUNTER, B0, B1, HIGH, LOW, MATRICES, NK, NQ, SECTION, TILES, WORK_TILES,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(q=Q, k=K, v=V, do=DO, stats=STATS, dk=DK, dv=DV, aux_grads=(), dq32=DQ32)
     aux_maps = ()
@@ -363,7 +363,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.backward_dkdv import backwar
 from inductor_ext.lowerings.backends.hopper.kernels.copies import Rows
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
@@ -372,7 +372,7 @@ from inductor_ext.lowerings.device_code.static import static
 class Config:
     owns_keys = True
     warpgroups = 2
-    step = 64
+    step_size = 64
     axes = (0, 1)
     consumer_registers = 240
     producer_registers = 24
@@ -454,9 +454,9 @@ class Config:
         factor = 0.09016844005556021
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             (j,) = closure
-            i0, i = step
+            i0, i = positions
             _3 = float("-inf")
             _4 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=gl.float32, is_pure=True, pack=1)
             return _4, ()
@@ -480,7 +480,7 @@ class Config:
         factor = 0.09016844005556021
 
         @gluon.jit
-        def score_mod(s, step, tiles, bit, closure):
+        def score_mod(s, positions, tiles, bit, closure):
             return s, ()
 
         @gluon.jit
@@ -500,7 +500,7 @@ def hopper_backward_dkdv(
     DO, K, Q, STATS, V, COUNTER, DK, DV, B0, B1, DK_s0, DK_s1, DK_s2, DV_s0, DV_s1, DV_s2, HIGH, LOW, MATRICES, NK,
     NQ, SECTION, TILES, WORK_TILES,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(
         q=Q,

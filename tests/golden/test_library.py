@@ -75,7 +75,7 @@ import triton.language as tl
 
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices
 from inductor_ext.lowerings.backends.portable.kernels.scans import library_rows
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
 
@@ -104,7 +104,7 @@ class Config:
 def attention_library_rows(
     OUT, SUM, TAINT, B0, B1, NQ, OUT_s0, OUT_s1, OUT_s2, OUT_s3, PROBES,
 ):
-    problem = Problem((B0, B1), NQ)
+    problem = DeviceProblem((B0, B1), NQ)
     out = Matrices(OUT, (OUT_s0, OUT_s1), OUT_s2, OUT_s3)
     rows = RowOutputs(None, SUM, taint=TAINT, probes=PROBES)
     library_rows(Config, problem=problem, out=out, rows=rows)
@@ -123,7 +123,7 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dq import surrogate_output
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -152,7 +152,7 @@ class Config:
 def attention_surrogate_output(
     DO, DQ, LSE, STATS, B0, B1, DO_s0, DO_s1, DO_s2, DO_s3, DQ_s0, DQ_s1, DQ_s2, DQ_s3, NQ, STATS_STRIDE,
 ):
-    problem = Problem((B0, B1), NQ)
+    problem = DeviceProblem((B0, B1), NQ)
     do = Matrices(DO, (DO_s0, DO_s1), DO_s2, DO_s3)
     stats = Statistics(STATS, STATS_STRIDE)
     out = Matrices(DQ, (DQ_s0, DQ_s1), DQ_s2, DQ_s3)

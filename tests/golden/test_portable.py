@@ -62,7 +62,7 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs
 from inductor_ext.lowerings.backends.portable.kernels.forward import forward
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
@@ -108,9 +108,9 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             (i,) = closure
-            j0, j = step
+            j0, j = positions
             _1 = float("-inf")
             _2 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _1, s], dtype=tl.float32, is_pure=True, pack=1)
             return _2, ()
@@ -129,7 +129,7 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             return s, ()
 
         @triton.jit
@@ -143,7 +143,7 @@ def attention_forward(
     K, MAX, OUT, OUT32, Q, SUM, TAINT, V, B0, B1, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ, OUT_s0,
     OUT_s1, OUT_s2, OUT_s3, PROBES, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, V_s0, V_s1, V_s2, V_s3,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     operands = Operands(
         Matrices(Q, (Q_s0, Q_s1), Q_s2, Q_s3),
         Matrices(K, (K_s0, K_s1), K_s2, K_s3),
@@ -171,7 +171,7 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dq import backward_dq
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
@@ -217,7 +217,7 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             return s, ()
 
         @triton.jit
@@ -240,9 +240,9 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             (_, i) = closure
-            j0, j = step
+            j0, j = positions
             _3 = float("-inf")
             _4 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=tl.float32, is_pure=True, pack=1)
             return _4, ()
@@ -267,9 +267,9 @@ class Config:
         factor = 1.4426950408889634
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             (NK, i) = closure
-            j0, j = step
+            j0, j = positions
             _7 = float("-inf")
             _8 = 0.0883883461356163
             _9 = s * _8
@@ -302,7 +302,7 @@ def attention_backward_dq(
     K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, STATS_STRIDE, V_s0, V_s1, V_s2,
     V_s3,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NK,))
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NK,))
     order = Order(MATRICES, SECTION)
     out32 = OUT32
     stats = Statistics(STATS, STATS_STRIDE, MAX, SUM, None)
@@ -339,7 +339,7 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dkdv import Gradients, backward_dkdv
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
@@ -384,7 +384,7 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             return s, ()
 
         @triton.jit
@@ -407,9 +407,9 @@ class Config:
         factor = 0.12751743082459868
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             (_, j) = closure
-            i0, i = step
+            i0, i = positions
             _3 = float("-inf")
             _4 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=tl.float32, is_pure=True, pack=1)
             return _4, ()
@@ -434,9 +434,9 @@ class Config:
         factor = 1.4426950408889634
 
         @triton.jit
-        def score_mod(s, step, closure):
+        def score_mod(s, positions, closure):
             (NQ, j) = closure
-            i0, i = step
+            i0, i = positions
             _7 = float("-inf")
             _8 = 0.0883883461356163
             _9 = s * _8
@@ -469,7 +469,7 @@ def attention_backward_dkdv(
     DV_s1, DV_s2, DV_s3, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, MEMBERS, NK, NQ, Q_s0, Q_s1, Q_s2, Q_s3,
     SECTION, SPLITS, STATS_STRIDE, V_s0, V_s1, V_s2, V_s3,
 ):
-    problem = Problem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NQ,))
+    problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NQ,))
     order = Order(MATRICES, SECTION)
     num_splits = SPLITS
     operands = Operands(

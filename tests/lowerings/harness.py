@@ -10,7 +10,7 @@ from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, AuxTensor, Expr,
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.ir.expr.interpret import evaluate, positions
-from inductor_ext.lowerings import Call, Kernels, Options, View
+from inductor_ext.lowerings import Call, Kernels, Options, Placement
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.device import Device, device_of
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
@@ -50,7 +50,7 @@ def absorb(x, dtype):
 def call_on(named, batch=(), lengths=(16, 16), params=()):
     """A call on these tensors, and their list."""
     tensors = list(named.values())
-    views = {name: View.whole(tensors, base) for base, name in enumerate(named)}
+    views = {name: Placement.whole(tensors, base) for base, name in enumerate(named)}
     return Call(batch, *lengths, params, views, tensors[0].device), tensors
 
 

@@ -56,6 +56,8 @@ def main(capability):
         site = VARIANTS[name](Site.random("cpu", **{"batch": (2, 2), "queries": 256, **options}))
         for timing in compile_site(site.frozen() if frozen else site, capability, fixups):
             first_choices.setdefault(f"{name} {timing.part}", timing.chosen)
+    cache_keys = [binary.kernel.hash for binary in compiler.binaries()]
+    assert len(set(cache_keys)) == len(cache_keys), "two kernels share an entry of Triton's cache"
     shared = [[binary.kernel.name, binary.kernel.metadata.shared] for binary in compiler.binaries()]
     print(json.dumps([shared, first_choices]))
 

@@ -11,10 +11,11 @@ import triton
 from inductor_ext import lowerings
 from inductor_ext.ir import SCORE, AuxTensor
 from inductor_ext.lowerings.analysis.score import analyse
+from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.codegen.compiler import Binary
 from inductor_ext.lowerings.codegen.mods import LoopCode, dialect_for
-from tests.lowerings.harness import BF16, Site, op
+from tests.lowerings.harness import BF16, CARDS, Site, op
 from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
 from tests.public import helpers
@@ -87,9 +88,9 @@ def hoist(b, fixed, aux):
     return (NQ, j, _1, _2)
 
 @triton.jit
-def score_mod(s, step, closure):
+def score_mod(s, positions, closure):
     (NQ, j, _1, _2) = closure
-    i0, i = step
+    i0, i = positions
     _3 = 0.25
     _4 = s * _3
     _5 = i >= j
@@ -115,6 +116,15 @@ def score_grad(dp, delta, dlse, closure):
     return _11, (_14,)
 """,
     )
+
+
+def test_a_bias_gradient_reads_no_key_past_the_end():
+    site = VARIANTS["bias_under_padding"](Site.random("cpu", batch=(2, 2), queries=200, dtype=BF16))
+    problem = site.problem("backward", CARDS[90])
+    (slot,) = problem.analysis.tile_slots
+    text = aux_grads.dbias_choices(problem, slot)[0].plan.nodes[0].kernel.source
+    loads = [line for line in text.splitlines() if "tl.load(" in line and " j * " in line]
+    assert len(loads) >= 3 and all("(j < NK)" in line for line in loads)
 
 
 def test_source_is_python_with_the_score_inlined():

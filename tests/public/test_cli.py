@@ -81,7 +81,7 @@ def test_dump_shows_a_fused_site_and_writes_its_files(script, tmp_path, capfd):
     assert "<polyline" in (tmp_path / "new/page.html").read_text()
     assert "softmax" in (tmp_path / "files/graph0_before.py").read_text()
     assert "inductor_ext" in (tmp_path / "files/graph0_after.py").read_text()
-    assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+    assert ["def score_mod" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
     (plan,) = (path.read_text() for path in tmp_path.glob("files/plan_*.txt"))
     assert "attention_forward" in out and "launch attention_forward[" in plan and "Q: *fp32" in plan
 
@@ -194,7 +194,7 @@ def test_matching_alone_still_writes_the_rewritten_graph_and_the_kernel(script, 
     assert main(["dump", "--match-only", "--out", "files", name]) == 0
     assert statuses() == ["matched"]
     assert "inductor_ext.attention" in (tmp_path / "files/graph0_after.py").read_text()
-    assert ["tl.dot" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
+    assert ["def score_mod" in path.read_text() for path in tmp_path.glob("files/kernel_*.py")] == [True]
 
 
 def test_sigterm_keeps_the_report(script, capfd):

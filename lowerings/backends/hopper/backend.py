@@ -10,13 +10,15 @@ from inductor_ext.errors import InductorExtWarning
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper import backward, backward_dkdv, forward
 from inductor_ext.lowerings.backends.hopper.eligibility import why_not_backward, why_not_forward
+from inductor_ext.lowerings.backends.hopper.kernel import KERNELS
 from inductor_ext.lowerings.problem import Problem
 
 
 @cache
 def _why_no_gluon() -> str | None:
     try:
-        importlib.import_module(f"{__package__}.kernels.primitives")
+        for kernel in (forward.ForwardKernel, backward.BackwardKernel, backward_dkdv.DkDvKernel):
+            importlib.import_module(f"{KERNELS}.{kernel.function}")
     except Exception as error:  # Gluon is experimental, and its names change between releases
         reason = f"the Hopper kernels do not load with this Triton ({error!r})"
         warnings.warn(f"inductor_ext: {reason}. Slower ones will run.", InductorExtWarning, stacklevel=1)

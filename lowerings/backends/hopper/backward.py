@@ -30,12 +30,12 @@ ENOUGH_SHARERS = 4
 
 @dataclass(frozen=True)
 class BackwardConfig:
-    step: int  # queries
+    step_size: int  # queries
     dbias_slot: int | None = None  # of a bias whose gradient is summed too
 
     @property
     def name(self) -> str:
-        return f"hopper {self.step}x{KEYS}{'' if self.dbias_slot is None else ' with bias'}"
+        return f"hopper {self.step_size}x{KEYS}{'' if self.dbias_slot is None else ' with bias'}"
 
 
 def backward_width(problem: Problem) -> int:
@@ -79,12 +79,12 @@ class BackwardKernel(OverKeys):
     function, keys = "backward", KEYS
 
     def __init__(self, problem: Problem, config: BackwardConfig) -> None:
-        super().__init__(problem, 2, config.step)
+        super().__init__(problem, 2, config.step_size)
         width = backward_width(problem)
         # The warpgroups split a step's dQ by rows if it has 128, else by columns.
-        dq_width = width if self.step == 128 else width // 2
+        dq_width = width if self.step_size == 128 else width // 2
         self.map_operands(width, width, dq_width)
-        self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step), 64)
+        self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step_size), 64)
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in problem.tensors:
             half, stride = (

@@ -13,7 +13,7 @@ from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import largest
 
 MAX_BATCH_AXES = 3  # TMA has five dimensions
-MIN_QUERIES = 33  # a consumer group works on 64
+MIN_QUERIES = 33  # a consumer warpgroup works on 64
 
 
 def why_not_forward(problem: Problem) -> str | None:

@@ -23,12 +23,12 @@ class Fetch:
         return self.copies * self.tiles.bytes
 
 
-def fetch_of(problem: Problem, slot: int, inner: str, step: int, warpgroups: int) -> Fetch | None:
-    tiles = aux_tiles(problem, slot, problem.tensors[f"T{slot}"], inner, step)
+def fetch_of(problem: Problem, slot: int, inner: str, step_size: int, warpgroups: int) -> Fetch | None:
+    tiles = aux_tiles(problem, slot, problem.tensors[f"T{slot}"], inner, step_size)
     return Fetch(slot, tiles, warpgroups if len(tiles.block) > 1 else 1) if tiles else None
 
 
-def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step: int) -> Tiles | None:
+def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step_size: int) -> Tiles | None:
     """How to copy a tensor that is indexed plainly and varies along `inner`, the position that steps advance."""
     axes = problem.analysis.direct_axes(slot)
     if axes is None or inner not in axes:
@@ -37,7 +37,7 @@ def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step:
     batch_axes = [axis for axis in axes if axis and axis in numbers]
     tile_axes = [axis for axis in ("i", "j") if axis in axes]
     is_vector = len(tile_axes) == 1
-    block = tuple(step if axis == inner else 64 for axis in tile_axes)
+    block = tuple(step_size if axis == inner else 64 for axis in tile_axes)
     buffer = Block(tensor.dtype, block, block[-1])
 
     stride = dict(zip(axes, tensor.strides, strict=True))

@@ -26,11 +26,11 @@ SHORT = 1024  # queries
 @dataclass(frozen=True)
 class ForwardConfig:
     warpgroups: int  # consumers, of 64 queries each
-    step: int  # keys
+    step_size: int  # keys
 
     @property
     def name(self) -> str:
-        return f"hopper {64 * self.warpgroups}x{self.step}"
+        return f"hopper {64 * self.warpgroups}x{self.step_size}"
 
 
 def forward_configs(problem: Problem) -> list[ForwardConfig]:
@@ -59,16 +59,16 @@ class ForwardKernel(HopperKernel):
     def __init__(self, problem: Problem, config: ForwardConfig) -> None:
         mask, tensors = problem.analysis.mask, problem.tensors
         self.edge = "packed" if mask and mask.packed else "partial"
-        super().__init__(problem, config.warpgroups, config.step)
+        super().__init__(problem, config.warpgroups, config.step_size)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
-        self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step) != 0
+        self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step_size) != 0
         width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
         self.is_narrow = max(width, value_width) <= 64
         if self.is_narrow:  # a stage holds a step's keys and values, and is in use for two steps
             self.stages = Stages(step=3)
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
-        self.tiles["K"] = operand_tiles("K", tensors["K"], self.step, width)
-        self.tiles["V"] = operand_tiles("V", tensors["V"], self.step, value_width)
+        self.tiles["K"] = operand_tiles("K", tensors["K"], self.step_size, width)
+        self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width)
         if value_width <= 128:
             self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
         # A narrow float32 output has a buffer of its own, and a wider one goes through OUT's in two halves.

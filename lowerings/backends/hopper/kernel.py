@@ -42,7 +42,7 @@ class HopperKernel:
     """One configuration for one call.
 
     A work tile runs along the position `outer`, of which each consumer warpgroup owns 64. It advances along the other
-    position in steps of `step`.
+    position in steps of `step_size`.
     """
 
     function: str  # in the module of `kernels/` with the same name
@@ -52,22 +52,22 @@ class HopperKernel:
     edge = "partial"  # the kind of logits in partial steps
     heads = 1  # positions of the fastest batch axis that a work tile runs over
 
-    def __init__(self, problem: Problem, warpgroups: int, step: int, aux_readers: int | None = None) -> None:
-        self.problem, self.analysis, self.warpgroups, self.step = problem, problem.analysis, warpgroups, step
+    def __init__(self, problem: Problem, warpgroups: int, step_size: int, aux_readers: int | None = None) -> None:
+        self.problem, self.analysis, self.warpgroups, self.step_size = problem, problem.analysis, warpgroups, step_size
         self.is_masked = bool(self.analysis.mask or self.analysis.band)
         self.tiles: dict[str, Tiles] = {}
         self.buffers: dict[str, Buffer] = {}
         self.integers = {name: Integer(each.value) for name, each in problem.integers.items()}  # none is specialised on
         self.aux_readers = aux_readers or warpgroups
         inner, in_full = "j" if self.outer == "i" else "i", self.analysis.slots("full")
-        found = (fetch_of(problem, slot, inner, step, self.aux_readers) for slot in self.analysis.slots(self.edge))
+        found = (fetch_of(problem, slot, inner, step_size, self.aux_readers) for slot in self.analysis.slots(self.edge))
         self.fetches = sorted(filter(None, found), key=lambda fetch: fetch.slot not in in_full)
         self.stages = Stages()
 
     def stored_rows(self, name: str) -> str:
         """The `Rows` of a tensor that is stored without TMA."""
-        strides = {f"{name}_s{dim}": step for dim, step in enumerate(self.problem.tensors[name].strides[:-1])}
-        self.integers |= {key: Integer(step // 8) for key, step in strides.items()}
+        strides = {f"{name}_s{dim}": stride for dim, stride in enumerate(self.problem.tensors[name].strides[:-1])}
+        self.integers |= {key: Integer(stride // 8) for key, stride in strides.items()}
         *batch, row = strides
         return call("Rows", name, tuple_of(batch), row)
 
@@ -149,7 +149,7 @@ class HopperKernel:
         config = {
             "owns_keys": self.outer == "j",
             "warpgroups": self.warpgroups,
-            "step": self.step,
+            "step_size": self.step_size,
             "axes": self.axis_order,
             "consumer_registers": self.registers[0],
             "producer_registers": self.registers[1],

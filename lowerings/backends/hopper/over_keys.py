@@ -14,7 +14,7 @@ from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import KernelCall, calling, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
-from inductor_ext.lowerings.shapes import dense_strides
+from inductor_ext.lowerings.shapes import contiguous_strides
 from inductor_ext.lowerings.sizes import ceil_div, fixed, hint, product
 
 # Fewer work tiles than this for each SM leave the card unevenly loaded.
@@ -32,13 +32,13 @@ class OverKeys(HopperKernel):
     def map_operands(self, key_width: int, value_width: int, key_columns: int | None = None) -> None:
         problem, tensors = self.problem, self.problem.tensors
         self.uneven_keys = problem.seqlen_k % self.keys != 0
-        self.uneven_queries = problem.seqlen_q % (BLOCK if self.analysis.mask else self.step) != 0
-        self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step, key_width)
-        self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step, value_width)
+        self.uneven_queries = problem.seqlen_q % (BLOCK if self.analysis.mask else self.step_size) != 0
+        self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step_size, key_width)
+        self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step_size, value_width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.keys, key_width, key_columns)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.keys, value_width)
-        stats, vector = problem.workspace["STATS"], Block(torch.float32, (self.step,), self.step)
-        self.tiles["STATS"] = make_tiles("STATS", "STATS", vector, stats.shape, dense_strides(stats.shape))
+        stats, vector = problem.workspace["STATS"], Block(torch.float32, (self.step_size,), self.step_size)
+        self.tiles["STATS"] = make_tiles("STATS", "STATS", vector, stats.shape, contiguous_strides(stats.shape))
 
     def divide_work(self, waves: float = 2) -> None:
         """Where several work tiles have a part of dK and dV, those are summed in float32 `buffers`."""

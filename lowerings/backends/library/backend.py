@@ -45,7 +45,9 @@ def _has_heads(tensor: TensorMeta) -> bool:
     dims = [(size, stride) for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size != 1]
     heads = [(size, stride) for size, stride in zip(tensor.shape[1:-2], tensor.strides[1:], strict=False) if size != 1]
     merge = all(outer == size * inner for (_, outer), (size, inner) in zip(heads, heads[1:], strict=False))
-    return tensor.aligned and tensor.strides[-1] == 1 and merge and all(step and step % 8 == 0 for _, step in dims)
+    return (
+        tensor.aligned and tensor.strides[-1] == 1 and merge and all(stride and stride % 8 == 0 for _, stride in dims)
+    )
 
 
 def _usable(problem: Problem) -> list[sdpa.Library]:

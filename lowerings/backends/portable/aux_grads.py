@@ -14,6 +14,7 @@ from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings.backends.base import Choice
 from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import Tiling, fallback_tilings, fixup_tiling, tilings
+from inductor_ext.lowerings.backends.portable.context import BiasTarget
 from inductor_ext.lowerings.backends.portable.launches import context_for, launch_kernel
 from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.codegen.launches import zeroing
@@ -154,7 +155,7 @@ class _DBias:
         return self.matrices * (rows // self.tiling.outer) * ceil_div(self.problem.seqlen_k, self.tiling.inner)
 
     def _launch(
-        self, target: str, rows: Int, num_splits: int, integers: Mapping[str, Int], buffers: Mapping[str, Buffer]
+        self, target: BiasTarget, rows: Int, num_splits: int, integers: Mapping[str, Int], buffers: Mapping[str, Buffer]
     ) -> LaunchPlan:
         own = {
             "MATRICES": self.matrices,
@@ -163,11 +164,11 @@ class _DBias:
             "FIRST_ROW": 0,
             "NUM_ROWS": rows,
         }
-        context, grid = replace(self.context, targets=(target,)), self._tiles(rows) * num_splits
+        context, grid = replace(self.context, bias_target=target), self._tiles(rows) * num_splits
         return launch_kernel(self.problem, calls.backward_dbias, context, grid, {**own, **integers}, buffers)
 
     def direct(self) -> LaunchPlan:
-        return self._launch(self.name, self.rows, 1, aux_strides(self.name, self.gradient), {})
+        return self._launch(BiasTarget.GRADIENT, self.rows, 1, aux_strides(self.name, self.gradient), {})
 
     def _dense(self, rows: Int, num_splits: int) -> Buffer:
         batch = _read_shape(self.problem, self.slot)[:-2]
@@ -176,7 +177,7 @@ class _DBias:
     def in_splits(self) -> LaunchPlan:
         dense = self._dense(self.rows, self.num_splits)
         values = replace(TensorMeta.contiguous(dense.shape), shape=(*dense.shape[:-2], *self.problem.lengths))
-        fill = self._launch("DBIAS", self.rows, self.num_splits, {}, {"DBIAS": dense})
+        fill = self._launch(BiasTarget.DENSE, self.rows, self.num_splits, {}, {"DBIAS": dense})
         return fill + _placed(self.problem, self.slot, dense, values)
 
     def in_chunks(self) -> LaunchPlan:
@@ -189,7 +190,7 @@ class _DBias:
         def chunk(number: int) -> LaunchPlan:
             first, (_, *batch, _, keys) = number * rows, dense.shape
             real_rows = rows if number < chunks - 1 else problem.seqlen_q - first
-            fill = self._launch("DBIAS", rows, 1, {"FIRST_ROW": first}, {"DBIAS": dense})
+            fill = self._launch(BiasTarget.DENSE, rows, 1, {"FIRST_ROW": first}, {"DBIAS": dense})
             return fill + gathered.add(dense, dense.shape[1:], (*batch, real_rows, keys), first)
 
         return gathered.around(joined(map(chunk, range(chunks))))
@@ -198,7 +199,7 @@ class _DBias:
         """Adds to the tables, which are zeroed before, and sums them into the gradient."""
         tables, each = dbias_tables(self.problem, self.slot, copies), TensorMeta.contiguous(self.gradient.shape)
         integers = {**aux_strides("TABLES", each), "COPIES": copies, "COPY_STRIDE": long_stride(each.numel)}
-        add = self._launch("TABLES", self.rows, num_splits, integers, {"TABLES": tables})
+        add = self._launch(BiasTarget.ATOMIC, self.rows, num_splits, integers, {"TABLES": tables})
         return add + summed(self.problem, tables, TensorMeta.contiguous(tables.shape), self.name, self.gradient)
 
     def by_atomics(self) -> LaunchPlan:

@@ -126,7 +126,7 @@ def dq_accumulator(problem: Problem) -> Buffer:
 
 def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
     """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
-    context = context_for(problem, Tiling(32, 16, 4, 1), targets=() if accumulator is None else ("DQ32",))
+    context = context_for(problem, Tiling(32, 16, 4, 1), zeroes_dq=accumulator is not None)
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
         integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)

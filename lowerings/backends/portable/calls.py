@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from inductor_ext.ir import PROB
-from inductor_ext.lowerings.backends.portable.context import KERNELS, Context
+from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
 
@@ -142,7 +142,7 @@ def backward_preprocess(context: Context) -> KernelCall:
     code = context.loop_code()
     config, arguments = _preprocessing(context, code)
     arguments |= {"do": context.matrices("DO"), "counter": "COUNTER"}
-    if "DQ32" in context.targets:
+    if context.zeroes_dq:
         arguments |= {"dq32": "DQ32", "dq32_stride": "DQ32_s0"}
     problem = problem_argument(len(context.axes), aux=code.aux)
     return KernelCall(
@@ -186,8 +186,7 @@ def backward_dkdv(context: Context) -> KernelCall:
 
 
 def backward_dbias(context: Context) -> KernelCall:
-    """Its target is DBIAS for a dense buffer, TABLES for copies that it adds to, or the gradient itself."""
-    analysis, code, (target,) = context.analysis, context.loop_code(batch_axes=context.shared), context.targets
+    analysis, code = context.analysis, context.loop_code(batch_axes=context.shared)
     assert context.slot is not None
     config = {"shared_axes": context.shared, "precise": analysis.precise, "hoist": code.hoist, "partial": None}
     # Only a loop that names its depth has its small loads fetched ahead too.
@@ -197,11 +196,12 @@ def backward_dbias(context: Context) -> KernelCall:
         config[kind] = steps | _backward_mods(code, kind, [context.slot], checks_bounds=False)
     arguments: dict[str, object] = {"grid": "BiasGrid(MATRICES, MEMBERS, SPLITS, FIRST_ROW, NUM_ROWS)"}
     arguments |= {"operands": context.operands("Q", "K", "V", "DO"), "stats": context.statistics}
-    if target == "DBIAS":
-        arguments["dense"] = target
+    if context.bias_target is BiasTarget.DENSE:
+        arguments["dense"] = "DBIAS"
+    elif context.bias_target is BiasTarget.ATOMIC:
+        config["destination"], arguments["copies"] = code.destination(context.slot, "TABLES"), "(COPIES, COPY_STRIDE)"
     else:
-        config["destination"] = code.destination(context.slot, target)
-        arguments |= {"copies": "(COPIES, COPY_STRIDE)"} if target == "TABLES" else {}
+        config["destination"] = code.destination(context.slot, f"DT{context.slot}")
     varies_in_group = analysis.mask is not None and bool(set(analysis.mask.axes) & set(context.shared))
     problem = context.problem(code, skips=not (varies_in_group or context.is_fixup))
     return KernelCall(

@@ -173,4 +173,4 @@ def fixup_tiling(problem: Problem, name: str, length: Int) -> Tiling:
 def fallback_tilings(tiling: Tiling) -> list[Tiling]:
     """Three ever smaller tilings to fall back on, if one turns out not to fit."""
     ladder = [replace(option, partial_stages=1) for option in (tiling, *_smaller(tiling))]
-    return [ladder[min(step, len(ladder) - 1)] for step in (1, 3, len(ladder))]
+    return [ladder[min(rung, len(ladder) - 1)] for rung in (1, 3, len(ladder))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 
@@ -16,6 +17,14 @@ from inductor_ext.lowerings.codegen.module import Config, call, tuple_of
 _OPERANDS = {"Q": "query", "DQ": "query", "K": "key", "DK": "key", "V": "value", "DV": "value"}
 KERNELS = f"{__package__}.kernels"
 PARTIALS = {"DQ": "PQ", "DK": "PK", "DV": "PV"}  # the float32 buffer of each gradient that is summed afterwards
+
+
+class BiasTarget(Enum):
+    """Where the kernel for a bias's gradient puts its tiles."""
+
+    GRADIENT = auto()
+    DENSE = auto()  # DBIAS, a float32 buffer with an element for each score
+    ATOMIC = auto()  # TABLES, zeroed float32 copies of the gradient
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Context:
     has_dlse: bool = False
     spreads: bool = False  # see `Problem.spreads`
     slot: int | None = None  # of the aux tensor whose gradient is made
+    bias_target: BiasTarget = BiasTarget.GRADIENT
+    zeroes_dq: bool = False  # the preprocessing zeroes DQ32
     is_fixup: bool = False
 
     @property

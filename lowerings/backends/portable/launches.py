@@ -37,13 +37,13 @@ _ARGUMENT_TYPES = {
 def context_for(problem: Problem, tiling: Tiling, inner_length: Int | None = None, **fields: Any) -> Context:
     """`inner_length` is that along which the kernel's fast path loops, if it has one."""
     # With a block mask, tiles past the end of the last block are visited too.
-    step = BLOCK if problem.analysis.mask else tiling.inner
+    size = BLOCK if problem.analysis.mask else tiling.inner
     return Context(
         problem.analysis,
         tiling,
         interpreted=problem.device.interpreted,
         int64_index=problem.int64_index,
-        uneven=inner_length is not None and inner_length % step != 0,
+        uneven=inner_length is not None and inner_length % size != 0,
         has_dlse="DLSE" in problem.tensors,
         spreads=problem.direction == "forward" and problem.spreads,
         **fields,

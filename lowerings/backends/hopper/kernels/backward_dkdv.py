@@ -18,14 +18,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from inductor_ext.lowerings.backends.hopper.kernels.copies import release_aux, store_rows
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import (
-    Operands,
+    Buffers,
     Tensors,
     add_aux_sums,
     add_to_sum,
     for_each_query,
     head_of,
     is_partial,
-    new_operands,
+    new_operand_buffers,
     no_aux_sums,
     num_heads,
     own_keys,
@@ -52,7 +52,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     warpgroup_barrier,
 )
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule, Work, await_tile, take_work
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten
 
 
 class _Exchange(NamedTuple):
@@ -65,14 +65,14 @@ class _Exchange(NamedTuple):
 @gluon.jit
 def _start_product(config: gl.constexpr, left: Shared, right: Shared, step: gl.tensor) -> gl.base_value:
     """Of the keys or the values with a step's queries or DO."""
-    unused = gl.zeros([64, config.step], gl.float32, accumulator(config.step))
+    unused = gl.zeros([64, config.step_size], gl.float32, accumulator(config.step_size))
     return warpgroup_mma(left.index(moving_zero(step)), right.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _store_gradient(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     target: gl.base_value,
     head_dim: gl.constexpr,
@@ -90,8 +90,8 @@ def _store_gradient(
 def _add_dv(
     config: gl.constexpr,
     mods: gl.constexpr,
-    problem: Problem,
-    operands: Operands,
+    problem: DeviceProblem,
+    buffers: Buffers,
     exchange: _Exchange,
     s: gl.tensor,
     queries: gl.tuple,
@@ -103,23 +103,23 @@ def _add_dv(
     aux_use: gl.tensor,
 ) -> gl.tuple:
     """The scores' gradient is worked out and handed over while dV's product runs."""
-    p, closure = probabilities(config, mods, problem, operands, s, queries, j, closure, step, aux_use, 0)
+    p, closure = probabilities(config, mods, problem, buffers, s, queries, j, closure, step, aux_use, 0)
     weights, _, closure = mods.prob_mod(p, closure)
     weights = gl.convert_layout(to_half(weights, config.q.dtype), left_factor(config.v.shape[1]))
-    ready(operands.do_pipeline, step)
+    ready(buffers.do_pipeline, step)
     # If both branches work out one descriptor, ptxas may drop either's: see `codegen.sass_check`.
-    do = stage_of(operands.do, uniform(step) if mods.kind == "partial" else step)
+    do = stage_of(buffers.do, uniform(step) if mods.kind == "partial" else step)
     pending = warpgroup_mma(weights, do, dv, is_async=True)
     await_use(exchange.has_dp, step)
     dp = exchange.dp.index(moving_zero(step)).load(s.type.layout)
-    ds, aux_grads = mods.score_grad(dp, for_each_query(operands.deltas, step, s), None, closure)
+    ds, aux_grads = mods.score_grad(dp, for_each_query(buffers.deltas, step, s), None, closure)
     aux_sums = add_aux_sums(aux_sums, aux_grads)
     exchange.ds.index(moving_zero(step)).store(to_half(ds, config.q.dtype))
     fence_async_shared()
     warpgroup_barrier()
     mbarrier.arrive(exchange.has_ds.index(0))
-    release(operands.query_pipeline, step)
-    aux_use = release_aux(mods, operands.aux, aux_use)
+    release(buffers.query_pipeline, step)
+    aux_use = release_aux(mods, buffers.aux, aux_use)
     dv, weights = warpgroup_mma_wait(0, deps=[pending, weights])
     return dv, aux_sums, aux_use
 
@@ -127,122 +127,122 @@ def _add_dv(
 @gluon.jit
 def _sum_dv(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     tensors: Tensors,
-    operands: Operands,
+    buffers: Buffers,
     exchange: _Exchange,
 ) -> None:
     use, key_use, step, aux_use = 0, 0, 0, 0
-    tile = await_tile(operands.mailbox, use)
+    tile = await_tile(buffers.mailbox, use)
     while tile >= 0:
-        work = take_work(problem, operands.mailbox, use, tile)
+        work = take_work(problem, buffers.mailbox, use, tile)
         j0, j = own_keys(config, tile * 64)
         dv = gl.zeros([64, config.v.shape[1]], gl.float32, accumulator(config.v.shape[1]))
         if work.count > 0:
-            ready(operands.key_pipeline, key_use)
+            ready(buffers.key_pipeline, key_use)
         for head in range(num_heads(schedule)):
             b = head_of(config, schedule, work.b, head)
             bi = flatten(b, problem.batch)
             closure, aux_sums = config.hoist(b, (bi, j0, j), problem.aux), no_aux_sums(config, tensors)
             for n in range(work.count):
-                ready(operands.query_pipeline, step)
-                pending = _start_product(config, operands.k, stage_of(operands.q, step), step)
-                queries = step_queries(config, problem, operands, work, n, step)
+                ready(buffers.query_pipeline, step)
+                pending = _start_product(config, buffers.k, stage_of(buffers.q, step), step)
+                queries = step_queries(config, problem, buffers, work, n, step)
                 s = warpgroup_mma_wait(0, deps=[pending])
-                arguments = problem, operands, exchange, s, queries, j, closure, dv, aux_sums, step, aux_use
+                arguments = problem, buffers, exchange, s, queries, j, closure, dv, aux_sums, step, aux_use
                 if config.partial is None:
                     dv, aux_sums, aux_use = _add_dv(config, config.full, *arguments)
                 elif is_partial(config, problem, work, n, queries[0], j0):
                     dv, aux_sums, aux_use = _add_dv(config, config.partial, *arguments)
                 else:
                     dv, aux_sums, aux_use = _add_dv(config, config.full, *arguments)
-                release(operands.do_pipeline, step)
+                release(buffers.do_pipeline, step)
                 step += 1
             store_aux_sums(problem, tensors, bi, j0, aux_sums)
         if work.count > 0:
-            release(operands.key_pipeline, key_use)
+            release(buffers.key_pipeline, key_use)
             key_use += 1
         _store_gradient(config, problem, schedule, tensors.dv, config.value_dim, work, dv * config.keep_scale)
         use += 1
-        tile = await_tile(operands.mailbox, use)
+        tile = await_tile(buffers.mailbox, use)
 
 
 @gluon.jit
-def _start_dp(config: gl.constexpr, operands: Operands, step: gl.tensor) -> gl.base_value:
-    ready(operands.do_pipeline, step)
-    return _start_product(config, operands.v, stage_of(operands.do, step), step)
+def _start_dp(config: gl.constexpr, buffers: Buffers, step: gl.tensor) -> gl.base_value:
+    ready(buffers.do_pipeline, step)
+    return _start_product(config, buffers.v, stage_of(buffers.do, step), step)
 
 
 @gluon.jit
-def _hand_over(operands: Operands, exchange: _Exchange, dp: gl.tensor, step: gl.tensor) -> None:
+def _hand_over(buffers: Buffers, exchange: _Exchange, dp: gl.tensor, step: gl.tensor) -> None:
     exchange.dp.index(moving_zero(step)).store(dp)
     warpgroup_barrier()
     mbarrier.arrive(exchange.has_dp.index(0))
-    release(operands.do_pipeline, step)
+    release(buffers.do_pipeline, step)
 
 
 @gluon.jit
-def _start_dk(operands: Operands, exchange: _Exchange, dk: gl.tensor, step: gl.tensor) -> gl.base_value:
+def _start_dk(buffers: Buffers, exchange: _Exchange, dk: gl.tensor, step: gl.tensor) -> gl.base_value:
     await_use(exchange.has_ds, step)
-    ready(operands.query_pipeline, step)
-    return warpgroup_mma(exchange.ds.index(moving_zero(step)), stage_of(operands.q, step), dk, is_async=True)
+    ready(buffers.query_pipeline, step)
+    return warpgroup_mma(exchange.ds.index(moving_zero(step)), stage_of(buffers.q, step), dk, is_async=True)
 
 
 @gluon.jit
 def _sum_dk(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     tensors: Tensors,
-    operands: Operands,
+    buffers: Buffers,
     exchange: _Exchange,
 ) -> None:
     """Works out dP one step ahead."""
     use, key_use, step = 0, 0, 0
-    tile = await_tile(operands.mailbox, use)
+    tile = await_tile(buffers.mailbox, use)
     while tile >= 0:
-        work = take_work(problem, operands.mailbox, use, tile)
+        work = take_work(problem, buffers.mailbox, use, tile)
         dk = gl.zeros([64, config.k.shape[1]], gl.float32, accumulator(config.k.shape[1]))
         if work.count > 0:
-            ready(operands.key_pipeline, key_use)
-            _hand_over(operands, exchange, warpgroup_mma_wait(0, deps=[_start_dp(config, operands, step)]), step)
+            ready(buffers.key_pipeline, key_use)
+            _hand_over(buffers, exchange, warpgroup_mma_wait(0, deps=[_start_dp(config, buffers, step)]), step)
             for _ in range(1, work.count * num_heads(schedule)):
-                pending_dp = _start_dp(config, operands, step + 1)
-                dp, dk = warpgroup_mma_wait(0, deps=[pending_dp, _start_dk(operands, exchange, dk, step)])
-                release(operands.query_pipeline, step)
+                pending_dp = _start_dp(config, buffers, step + 1)
+                dp, dk = warpgroup_mma_wait(0, deps=[pending_dp, _start_dk(buffers, exchange, dk, step)])
+                release(buffers.query_pipeline, step)
                 step += 1
-                _hand_over(operands, exchange, dp, step)
-            release(operands.key_pipeline, key_use)
+                _hand_over(buffers, exchange, dp, step)
+            release(buffers.key_pipeline, key_use)
             key_use += 1
-            dk = warpgroup_mma_wait(0, deps=[_start_dk(operands, exchange, dk, step)])
-            release(operands.query_pipeline, step)
+            dk = warpgroup_mma_wait(0, deps=[_start_dk(buffers, exchange, dk, step)])
+            release(buffers.query_pipeline, step)
             step += 1
         _store_gradient(config, problem, schedule, tensors.dk, config.key_dim, work, dk * config.score_scale)
         use += 1
-        tile = await_tile(operands.mailbox, use)
+        tile = await_tile(buffers.mailbox, use)
 
 
 @gluon.jit
 def _consume(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     tensors: Tensors,
-    operands: Operands,
+    buffers: Buffers,
     exchange: _Exchange,
     warpgroup: gl.constexpr,
 ) -> None:
     if warpgroup == 0:
-        _sum_dv(config, problem, schedule, tensors, operands, exchange)
+        _sum_dv(config, problem, schedule, tensors, buffers, exchange)
     else:
-        _sum_dk(config, problem, schedule, tensors, operands, exchange)
+        _sum_dk(config, problem, schedule, tensors, buffers, exchange)
 
 
 @gluon.jit
 def backward_dkdv(
-    config: gl.constexpr, problem: Problem, schedule: Schedule, tensors: Tensors, aux_maps: gl.tuple
+    config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, aux_maps: gl.tuple
 ) -> None:
-    operands = new_operands(config, problem, aux_maps)
+    buffers = new_operand_buffers(config, problem, aux_maps)
     exchange = _Exchange(new_buffers(config.dp, 1), new_buffers(config.ds, 1), new_barriers(1, 1), new_barriers(1, 1))
-    specialize(config, _consume, produce, (config, problem, schedule, tensors, operands, exchange))
+    specialize(config, _consume, produce, (config, problem, schedule, tensors, buffers, exchange))

@@ -139,7 +139,7 @@ def read_aux(
     config: gl.constexpr, mods: gl.constexpr, aux: AuxTiles, use: gl.tensor, warpgroup: gl.constexpr
 ) -> gl.tuple:
     """The tiles that these mods take, in the scores' layout."""
-    layout: gl.constexpr = accumulator(config.step)
+    layout: gl.constexpr = accumulator(config.step_size)
     tiles = ()
     if mods.fetches > 0:
         ready(aux.pipeline, use)

@@ -55,7 +55,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
     take_work,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, ROW_WORDS, block_bits, record_of, row_list
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, RowStats, store_row_stats, with_sink
 
 # For each row, one number in each of the four lanes that hold it.
@@ -111,7 +111,7 @@ class _Logits(NamedTuple):
     x: gl.tensor
     factor: gl.tensor
     max: gl.tensor  # of each row so far
-    step: gl.tuple
+    keys: gl.tuple  # the first, and a row of all
 
 
 @gluon.jit
@@ -120,7 +120,9 @@ def _own_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor, warpgrou
 
 
 @gluon.jit
-def _produce(config: gl.constexpr, problem: Problem, schedule: Schedule, tensors: Tensors, shared: _Shared) -> None:
+def _produce(
+    config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, shared: _Shared
+) -> None:
     rows: gl.constexpr = 64 * config.warpgroups
     number, use, step, aux_use = gl.program_id(0), 0, 0, 0
     while number < schedule.count:
@@ -156,17 +158,19 @@ def _produce(config: gl.constexpr, problem: Problem, schedule: Schedule, tensors
 
 
 @gluon.jit
-def _mask_bits(config: gl.constexpr, problem: Problem, bits: gl.tensor, queries: _Queries, j0: gl.tensor) -> gl.tensor:
+def _mask_bits(
+    config: gl.constexpr, problem: DeviceProblem, bits: gl.tensor, queries: _Queries, j0: gl.tensor
+) -> gl.tensor:
     """Nonzero where the mask is clear. One part of the shift is the same for a whole thread, the other a constant."""
-    layout: gl.constexpr = accumulator(config.step)
+    layout: gl.constexpr = accumulator(config.step_size)
     row = (
         flatten(queries.work.b, problem.batch, config.mask_axes) * gl.cdiv(problem.seqlen_q, BLOCK) + queries.work.tile
     )
     words = block_bits(bits, row * gl.cdiv(problem.seqlen_k, BLOCK) + j0 // BLOCK) + j0 % BLOCK // 32
     words += (queries.i0 - queries.work.tile * BLOCK + rows_of(layout)) * ROW_WORDS
-    column = columns_of(layout, config.step)[None, :]
+    column = columns_of(layout, config.step_size)[None, :]
     word = gl.load(words)[:, None] + column * 0
-    for n in gl.static_range(1, config.step // 32):
+    for n in gl.static_range(1, config.step_size // 32):
         word = gl.where(column >> 5 == n, gl.load(words + n)[:, None], word)
     return (word >> (column & 6)) & (1 << (column & 25))
 
@@ -175,7 +179,7 @@ def _mask_bits(config: gl.constexpr, problem: Problem, bits: gl.tensor, queries:
 def _apply_mods(
     config: gl.constexpr,
     mods: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     bits: gl.tensor,
     shared: _Shared,
     queries: _Queries,
@@ -190,7 +194,9 @@ def _apply_mods(
     x, _ = mods.score_mod(s, keys, tiles, bit, queries.closure)
     if mods.checks_bounds:
         x = gl.where(keys[1] < problem.seqlen_k, x, float("-inf"))
-    maxima = gl.max(gl.max(x.reshape([64, config.step // 8, 8]), 1), 1)  # in four independent chains for each thread
+    maxima = gl.max(
+        gl.max(x.reshape([64, config.step_size // 8, 8]), 1), 1
+    )  # in four independent chains for each thread
     maxima = gl.convert_layout(maxima, row_max.type.layout, assert_trivial=True)
     factor = gl.to_tensor(mods.factor).to(gl.float32)
     return x, factor, gl.maximum(row_max, maxima * factor), release_aux(mods, shared.aux, aux_use)
@@ -199,7 +205,7 @@ def _apply_mods(
 @gluon.jit
 def _logits(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     bits: gl.tensor,
     shared: _Shared,
     queries: _Queries,
@@ -214,7 +220,7 @@ def _logits(
     j0 = posted_start(config, problem, shared.mailbox, queries.first + n, step)
     if not config.is_narrow:
         release(shared.key_pipeline, step)
-    keys = j0, (j0 + columns_of(s.type.layout, config.step))[None, :]
+    keys = j0, (j0 + columns_of(s.type.layout, config.step_size))[None, :]
     arguments = problem, bits, shared, queries, s, row_max, keys, aux_use
     if config.partial is None:
         x, factor, new_max, aux_use = _apply_mods(config, config.full, *arguments, warpgroup)
@@ -222,9 +228,9 @@ def _logits(
         if problem.block_mask is not None:
             is_partial = n < queries.work.first
         else:
-            is_partial = crosses_band(problem, queries.i0, j0, 64, config.step)
+            is_partial = crosses_band(problem, queries.i0, j0, 64, config.step_size)
             if config.partial.checks_bounds:
-                is_partial |= j0 > problem.seqlen_k - config.step
+                is_partial |= j0 > problem.seqlen_k - config.step_size
         if is_partial:
             x, factor, new_max, aux_use = _apply_mods(config, config.partial, *arguments, warpgroup)
         else:
@@ -243,7 +249,7 @@ def _add_lane_sums(sums: gl.tensor, shrink: gl.tensor, p: gl.tensor) -> gl.tenso
 def _exponentiate(config: gl.constexpr, softmax: _Softmax, logits: _Logits, closure: gl.tuple) -> gl.tuple:
     """The new state, the weights, and the factor by which earlier sums fall."""
     p = gl.exp2(gl.fma(logits.x, logits.factor, logits.max[:, None] * -1.0))
-    weights, counted, _ = config.prob_mod(p, logits.step, closure)
+    weights, counted, _ = config.prob_mod(p, logits.keys, closure)
     shrink = gl.exp2(softmax.max - logits.max)
     sums = _add_lane_sums(softmax.sums, shrink, counted)
     exact_sums = _add_lane_sums(softmax.exact_sums, shrink, p) if config.has_exact_sum else softmax.exact_sums
@@ -263,7 +269,7 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _start_scores(config: gl.constexpr, shared: _Shared, q: Shared, step: gl.tensor) -> gl.base_value:
     ready(shared.key_pipeline, step)
-    unused = gl.zeros([64, config.step], gl.float32, accumulator(config.step))
+    unused = gl.zeros([64, config.step_size], gl.float32, accumulator(config.step_size))
     return warpgroup_mma(q, stage_of(shared.k, step).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -279,7 +285,7 @@ def _start_values(
 @gluon.jit
 def _wide_steps(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     bits: gl.tensor,
     shared: _Shared,
     queries: _Queries,
@@ -316,7 +322,7 @@ def _wide_steps(
 @gluon.jit
 def _narrow_steps(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     bits: gl.tensor,
     shared: _Shared,
     queries: _Queries,
@@ -331,7 +337,7 @@ def _narrow_steps(
     The product with V ends with the search for the maxima, so that all other work can fill the gaps between
     exponentials. The first step multiplies zeros, which spares a second copy of the code.
     """
-    weights = gl.zeros([64, config.step], config.v.dtype, left_factor(config.v.shape[1]))
+    weights = gl.zeros([64, config.step_size], config.v.dtype, left_factor(config.v.shape[1]))
     for n in range(queries.count):
         scores = _start_scores(config, shared, queries.q, step)
         product = warpgroup_mma(weights, stage_of(shared.v, step - gl.minimum(n, 1)), acc, is_async=True)
@@ -381,7 +387,7 @@ def _skip(
 @gluon.jit
 def _store_results(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     tensors: Tensors,
     shared: _Shared,
     queries: _Queries,
@@ -429,13 +435,13 @@ def _store_results(
 @gluon.jit
 def _consume(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     tensors: Tensors,
     shared: _Shared,
     warpgroup: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = accumulator(config.step)
+    layout: gl.constexpr = accumulator(config.step_size)
     steps: gl.constexpr = _narrow_steps if config.is_narrow else _wide_steps
     use, step, aux_use = 0, 0, 0
     tile = await_tile(shared.mailbox, use)
@@ -468,7 +474,9 @@ def _consume(
 
 
 @gluon.jit
-def forward(config: gl.constexpr, problem: Problem, schedule: Schedule, tensors: Tensors, aux_maps: gl.tuple) -> None:
+def forward(
+    config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, aux_maps: gl.tuple
+) -> None:
     queries = new_buffers(config.q, config.work_stages * config.warpgroups)
     keys, values = new_buffers(config.k, config.step_stages), new_buffers(config.v, config.step_stages)
     staging = () if config.out is None else (new_buffers(config.out, config.warpgroups),)

@@ -40,25 +40,26 @@ from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
 )
 from inductor_ext.lowerings.backends.portable.kernels.backward import NET_DELTA, SHIFT
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, column_list, record_of
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten, moved
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved
 
 
 class Tensors(NamedTuple):
-    """Tensor maps, but for `aux_grads`, `dk` and `dv`, which each kernel describes."""
+    """Tensor maps, unless a field says otherwise."""
 
     q: gl.base_value
     k: gl.base_value
     v: gl.base_value
     do: gl.base_value
     stats: gl.base_value
+    # Float32 sums if `config.accumulates`. Else the kernel for wide heads takes `Rows`.
     dk: gl.base_value
     dv: gl.base_value
-    aux_grads: gl.tuple
+    aux_grads: gl.tuple  # pointers
     dq32: gl.base_value = None
     dbias32: gl.base_value = None
 
 
-class Operands(NamedTuple):
+class Buffers(NamedTuple):
     """In shared memory."""
 
     k: Shared
@@ -75,14 +76,14 @@ class Operands(NamedTuple):
 
 
 @gluon.jit
-def new_operands(config: gl.constexpr, problem: Problem, aux_maps: gl.tuple) -> Operands:
+def new_operand_buffers(config: gl.constexpr, problem: DeviceProblem, aux_maps: gl.tuple) -> Buffers:
     keys, values = new_buffers(config.k, config.work_stages), new_buffers(config.v, config.work_stages)
     queries, upstream = new_buffers(config.q, config.step_stages), new_buffers(config.do, config.step_stages)
     shifts, deltas = new_buffers(config.stats, config.step_stages), new_buffers(config.stats, config.step_stages)
     key_pipeline, query_pipeline = new_pipeline(config.work_stages, 2), new_pipeline(config.step_stages, 2)
     mailbox, aux = new_mailbox(config, problem), new_aux_tiles(config, aux_maps)
     own = new_pipeline(config.step_stages, 2) if config.releases_do_apart else query_pipeline
-    return Operands(keys, values, queries, upstream, shifts, deltas, key_pipeline, query_pipeline, own, mailbox, aux)
+    return Buffers(keys, values, queries, upstream, shifts, deltas, key_pipeline, query_pipeline, own, mailbox, aux)
 
 
 @gluon.jit
@@ -99,33 +100,38 @@ def head_of(config: gl.constexpr, schedule: Schedule, b: gl.tuple, head: gl.tens
 @gluon.jit
 def _load_step(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     tensors: Tensors,
-    operands: Operands,
+    buffers: Buffers,
     b: gl.tuple,
     i0: gl.tensor,
     step: gl.tensor,
 ) -> None:
     if config.releases_do_apart:
-        filled = acquire(operands.do_pipeline, step)
+        filled = acquire(buffers.do_pipeline, step)
         mbarrier.expect(filled, config.do.bytes)
-        load_tile(tensors.do, b, i0, filled, stage_of(operands.do, step))
-    filled, bi = acquire(operands.query_pipeline, step), flatten(b, problem.batch)
+        load_tile(tensors.do, b, i0, filled, stage_of(buffers.do, step))
+    filled, bi = acquire(buffers.query_pipeline, step), flatten(b, problem.batch)
     if problem.block_mask is not None:
-        put(stage_of(operands.mailbox.starts, step), i0)
+        put(stage_of(buffers.mailbox.starts, step), i0)
     mbarrier.expect(
         filled, config.q.bytes + 2 * config.stats.bytes + (0 if config.releases_do_apart else config.do.bytes)
     )
-    load_tile(tensors.q, b, i0, filled, stage_of(operands.q, step))
-    copy_in(tensors.stats, [SHIFT, bi, i0], filled, stage_of(operands.shifts, step))
-    copy_in(tensors.stats, [NET_DELTA, bi, i0], filled, stage_of(operands.deltas, step))
+    load_tile(tensors.q, b, i0, filled, stage_of(buffers.q, step))
+    copy_in(tensors.stats, [SHIFT, bi, i0], filled, stage_of(buffers.shifts, step))
+    copy_in(tensors.stats, [NET_DELTA, bi, i0], filled, stage_of(buffers.deltas, step))
     if not config.releases_do_apart:
-        load_tile(tensors.do, b, i0, filled, stage_of(operands.do, step))
+        load_tile(tensors.do, b, i0, filled, stage_of(buffers.do, step))
 
 
 @gluon.jit
 def produce(
-    config: gl.constexpr, problem: Problem, schedule: Schedule, tensors: Tensors, operands: Operands, exchange: gl.tuple
+    config: gl.constexpr,
+    problem: DeviceProblem,
+    schedule: Schedule,
+    tensors: Tensors,
+    buffers: Buffers,
+    exchange: gl.tuple,
 ) -> None:
     keys: gl.constexpr = config.k.shape[0]
     number, use, key_use, step, aux_use = gl.program_id(0), 0, 0, 0, 0
@@ -138,68 +144,68 @@ def produce(
         if listed is not None and config.uneven_keys:
             first = gl.where(j0 > problem.seqlen_k - keys, count, first)
         work = Work(tile, first, count, b)
-        post_work(operands.mailbox, use, work)
+        post_work(buffers.mailbox, use, work)
         if count > 0:
-            arrived = acquire(operands.key_pipeline, key_use)
+            arrived = acquire(buffers.key_pipeline, key_use)
             mbarrier.expect(arrived, config.k.bytes + config.v.bytes)
-            load_tile(tensors.k, b, j0, arrived, stage_of(operands.k, key_use))
-            load_tile(tensors.v, b, j0, arrived, stage_of(operands.v, key_use))
+            load_tile(tensors.k, b, j0, arrived, stage_of(buffers.k, key_use))
+            load_tile(tensors.v, b, j0, arrived, stage_of(buffers.v, key_use))
             key_use += 1
         for head in range(num_heads(schedule)):
             own = head_of(config, schedule, b, head)
             for n in range(count):
                 i0 = start_of_step(config, work, listed, n)
-                _load_step(config, problem, tensors, operands, own, i0, step)
-                aux_use = fetch_aux(config, operands.aux, aux_use, n < first, own, i0, j0)
+                _load_step(config, problem, tensors, buffers, own, i0, step)
+                aux_use = fetch_aux(config, buffers.aux, aux_use, n < first, own, i0, j0)
                 step += 1
         use += 1
         number = next_work(schedule, number)
-    post_end(operands.mailbox, use)
+    post_end(buffers.mailbox, use)
 
 
 @gluon.jit
 def own_keys(config: gl.constexpr, j0: gl.tensor) -> gl.tuple:
     """A consumer's first key, and a column of all 64."""
-    return j0, (j0 + rows_of(accumulator(config.step)))[:, None]
+    return j0, (j0 + rows_of(accumulator(config.step_size)))[:, None]
 
 
 @gluon.jit
 def step_queries(
-    config: gl.constexpr, problem: Problem, operands: Operands, work: Work, n: gl.tensor, step: gl.tensor
+    config: gl.constexpr, problem: DeviceProblem, buffers: Buffers, work: Work, n: gl.tensor, step: gl.tensor
 ) -> gl.tuple:
     """A step's first query, and a row of all."""
-    i0 = posted_start(config, problem, operands.mailbox, work.first + n, step)
-    return i0, (i0 + columns_of(accumulator(config.step), config.step))[None, :]
+    i0 = posted_start(config, problem, buffers.mailbox, work.first + n, step)
+    return i0, (i0 + columns_of(accumulator(config.step_size), config.step_size))[None, :]
 
 
 @gluon.jit
 def is_partial(
-    config: gl.constexpr, problem: Problem, work: Work, n: gl.tensor, i0: gl.tensor, j0: gl.tensor
+    config: gl.constexpr, problem: DeviceProblem, work: Work, n: gl.tensor, i0: gl.tensor, j0: gl.tensor
 ) -> gl.tensor:
     """Whether a step needs the mask or crosses an edge."""
     if problem.block_mask is not None:
         return n < work.first
     else:
-        found = crosses_band(problem, i0, j0, config.step, 64)
+        found = crosses_band(problem, i0, j0, config.step_size, 64)
         if config.uneven_keys:
             found |= j0 > problem.seqlen_k - 64
         if config.partial.checks_bounds:
-            found |= i0 > problem.seqlen_q - config.step
+            found |= i0 > problem.seqlen_q - config.step_size
         return found
 
 
 @gluon.jit
-def for_each_query(buffers: Shared, step: gl.tensor, like: gl.tensor) -> gl.tensor:
+def for_each_query(array: Shared, step: gl.tensor, like: gl.tensor) -> gl.tensor:
     """A step's shifts or deltas, as a row in the layout of a tile."""
-    return stage_of(buffers, step).load(gl.SliceLayout(0, like.type.layout))[None, :]
+    return stage_of(array, step).load(gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit
 def probabilities(
     config: gl.constexpr,
     mods: gl.constexpr,
-    problem: Problem,
-    operands: Operands,
+    problem: DeviceProblem,
+    buffers: Buffers,
     s: gl.tensor,
     queries: gl.tuple,
     j: gl.tensor,
@@ -209,18 +215,18 @@ def probabilities(
     warpgroup: gl.constexpr,
 ) -> gl.tuple:
     """And the closure of the `score_mod`."""
-    x, closure = mods.score_mod(s, queries, read_aux(config, mods, operands.aux, aux_use, warpgroup), None, closure)
+    x, closure = mods.score_mod(s, queries, read_aux(config, mods, buffers.aux, aux_use, warpgroup), None, closure)
     if mods.kind == "partial" and config.uneven_keys:
         x = gl.where(j < problem.seqlen_k, x, float("-inf"))
     if mods.checks_bounds:
         x = gl.where(queries[1] < problem.seqlen_q, x, float("-inf"))  # padding times an infinite key is NaN
-    return pinned(gl.exp2(gl.fma(x, mods.factor, for_each_query(operands.shifts, step, s) * -1.0))), closure
+    return pinned(gl.exp2(gl.fma(x, mods.factor, for_each_query(buffers.shifts, step, s) * -1.0))), closure
 
 
 @gluon.jit
 def no_aux_sums(config: gl.constexpr, tensors: Tensors) -> gl.tuple:
     """For the gradients of the aux tensors that vary with the key alone."""
-    return (gl.zeros([64], gl.float32, gl.SliceLayout(1, accumulator(config.step))),) * len(tensors.aux_grads)
+    return (gl.zeros([64], gl.float32, gl.SliceLayout(1, accumulator(config.step_size))),) * len(tensors.aux_grads)
 
 
 @gluon.jit
@@ -232,7 +238,7 @@ def add_aux_sums(sums: gl.tuple, tiles: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def store_aux_sums(problem: Problem, tensors: Tensors, bi: gl.tensor, j0: gl.tensor, sums: gl.tuple) -> None:
+def store_aux_sums(problem: DeviceProblem, tensors: Tensors, bi: gl.tensor, j0: gl.tensor, sums: gl.tuple) -> None:
     for n in gl.static_range(len(sums)):
         j = j0 + gl.arange(0, 64, sums[n].type.layout)
         gl.store(tensors.aux_grads[n] + bi.to(gl.int64) * problem.seqlen_k + j, sums[n], mask=j < problem.seqlen_k)
@@ -241,7 +247,7 @@ def store_aux_sums(problem: Problem, tensors: Tensors, bi: gl.tensor, j0: gl.ten
 @gluon.jit
 def add_to_sum(
     config: gl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     schedule: Schedule,
     total: gl.tensor,
     b: gl.tuple,

@@ -19,7 +19,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.pipeline import (
     stage_of,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, BLOCKS, NUM_LIVE, NUM_PARTIAL
-from inductor_ext.lowerings.device_code.addressing import Problem, moved, origin, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order, band_tiles, tile_order
 
 
@@ -47,14 +47,14 @@ class Mailbox(NamedTuple):
 
 
 @gluon.jit
-def new_mailbox(config: gl.constexpr, problem: Problem) -> Mailbox:
+def new_mailbox(config: gl.constexpr, problem: DeviceProblem) -> Mailbox:
     return Mailbox(
         new_words(2 * (3 + len(problem.batch))), new_pipeline(2, config.warpgroups), new_words(config.step_stages)
     )
 
 
 @gluon.jit
-def locate_work(config: gl.constexpr, problem: Problem, schedule: Schedule, number: gl.tensor) -> gl.tuple:
+def locate_work(config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, number: gl.tensor) -> gl.tuple:
     """Its batch position, and a rank that falls to 0 within each section of the order."""
     order = Order(schedule.order.matrices.to(gl.uint32), schedule.order.section.to(gl.uint32))
     matrix, rank = tile_order((schedule.count - 1 - number).to(gl.uint32), schedule.tiles.to(gl.uint32), order)
@@ -78,44 +78,46 @@ def next_work(schedule: Schedule, number: gl.tensor) -> gl.tensor:
 @gluon.jit
 def listed_steps(config: gl.constexpr, listed: gl.tensor) -> gl.tuple:
     """`first` and `count`, from a list of the block mask."""
-    per_block: gl.constexpr = BLOCK // config.step
+    per_block: gl.constexpr = BLOCK // config.step_size
     return gl.load(listed + NUM_PARTIAL) * per_block, gl.load(listed + NUM_LIVE) * per_block
 
 
 @gluon.jit
 def band_steps(
-    config: gl.constexpr, problem: Problem, start: gl.tensor, size: gl.constexpr, owns_keys: gl.constexpr
+    config: gl.constexpr, problem: DeviceProblem, start: gl.tensor, size: gl.constexpr, owns_keys: gl.constexpr
 ) -> gl.tuple:
     """`first` and `count` for `size` positions from `start`, without a block mask."""
     own, other = (problem.seqlen_k, problem.seqlen_q) if owns_keys else (problem.seqlen_q, problem.seqlen_k)
     if problem.band is None:
-        return start * 0, gl.cdiv(other, config.step)
+        return start * 0, gl.cdiv(other, config.step_size)
     else:
         low, high = (-problem.band[1], -problem.band[0]) if owns_keys else problem.band
-        first, stop = band_tiles(start, gl.minimum(start + size, own), low, high, other, config.step)
+        first, stop = band_tiles(start, gl.minimum(start + size, own), low, high, other, config.step_size)
         return first, stop - first
 
 
 @gluon.jit
 def start_of_step(config: gl.constexpr, work: Work, listed: gl.tensor, n: gl.tensor) -> gl.tensor:
     """For the producer, which has the list of a block mask or None."""
-    per_block: gl.constexpr = BLOCK // config.step
+    per_block: gl.constexpr = BLOCK // config.step_size
     if listed is None:
-        return (work.first + n) * config.step
+        return (work.first + n) * config.step_size
     else:
-        return gl.load(listed + BLOCKS + n // per_block) * BLOCK + n % per_block * config.step
+        return gl.load(listed + BLOCKS + n // per_block) * BLOCK + n % per_block * config.step_size
 
 
 @gluon.jit
 def posted_start(
-    config: gl.constexpr, problem: Problem, mailbox: Mailbox, number: gl.tensor, step: gl.tensor
+    config: gl.constexpr, problem: DeviceProblem, mailbox: Mailbox, number: gl.tensor, step: gl.tensor
 ) -> gl.tensor:
     """The same for a consumer, of the step with this `number` along the position, once that step's stage is ready."""
-    return number * config.step if problem.block_mask is None else get(stage_of(mailbox.starts, step))
+    return number * config.step_size if problem.block_mask is None else get(stage_of(mailbox.starts, step))
 
 
 @gluon.jit
-def crosses_band(problem: Problem, i0: gl.tensor, j0: gl.tensor, rows: gl.constexpr, keys: gl.constexpr) -> gl.tensor:
+def crosses_band(
+    problem: DeviceProblem, i0: gl.tensor, j0: gl.tensor, rows: gl.constexpr, keys: gl.constexpr
+) -> gl.tensor:
     """Whether a tile is not wholly inside it."""
     if problem.band is None:
         return False
@@ -154,7 +156,7 @@ def await_tile(mailbox: Mailbox, use: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def take_work(problem: Problem, mailbox: Mailbox, use: gl.tensor, tile: gl.tensor) -> Work:
+def take_work(problem: DeviceProblem, mailbox: Mailbox, use: gl.tensor, tile: gl.tensor) -> Work:
     first, count, b = get(_word(mailbox, use, 1)), get(_word(mailbox, use, 2)), ()
     for axis in gl.static_range(len(problem.batch)):
         b += (get(_word(mailbox, use, 3 + axis)),)

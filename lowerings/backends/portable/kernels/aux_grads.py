@@ -20,7 +20,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     matrix_at,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, record_of, row_states
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten, origin, strided_offset, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, strided_offset, unflatten
 from inductor_ext.lowerings.device_code.floats import narrow
 
 
@@ -44,7 +44,7 @@ class Dims(NamedTuple):
 def _member_gradient(
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     stats: Statistics,
     b: tl.tuple,
@@ -64,7 +64,7 @@ def _member_gradient(
 
 
 @triton.jit
-def _is_live(config: tl.constexpr, problem: Problem, b: tl.tuple, i0: tl.tensor, j0: tl.tensor) -> tl.tensor:
+def _is_live(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, i0: tl.tensor, j0: tl.tensor) -> tl.tensor:
     """Whether the tile can count for any member of its group."""
     is_real = i0 < problem.seqlen_q
     if problem.band is not None:
@@ -80,7 +80,7 @@ def _is_live(config: tl.constexpr, problem: Problem, b: tl.tuple, i0: tl.tensor,
 @triton.jit
 def _any_hard(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     stats: Statistics,
     b: tl.tuple,
     i0: tl.tensor,
@@ -100,7 +100,7 @@ def _any_hard(
 @triton.jit
 def backward_dbias(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     grid: BiasGrid,
     operands: Operands,
     stats: Statistics,

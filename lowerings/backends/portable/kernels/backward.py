@@ -12,7 +12,7 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.softmax import relative, shifted
 from inductor_ext.lowerings.backends.portable.kernels.tiles import SCAN
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.floats import LN2
 from inductor_ext.lowerings.device_code.static import constant
 
@@ -48,27 +48,27 @@ class HardRows(NamedTuple):
 
 
 @triton.jit
-def padded_queries(problem: Problem) -> tl.tensor:
+def padded_queries(problem: DeviceProblem) -> tl.tensor:
     return tl.cdiv(problem.seqlen_q, BLOCK) * BLOCK
 
 
 @triton.jit
-def plane_of(problem: Problem, stats: Statistics, plane: tl.constexpr, bi: tl.tensor) -> tl.tensor:
+def plane_of(problem: DeviceProblem, stats: Statistics, plane: tl.constexpr, bi: tl.tensor) -> tl.tensor:
     return stats.planes + bi.to(tl.int64) * padded_queries(problem) + plane * stats.plane_stride
 
 
 @triton.jit
-def _num_flags(problem: Problem) -> tl.tensor:
+def _num_flags(problem: DeviceProblem) -> tl.tensor:
     return tl.cdiv(problem.seqlen_q, BLOCK) * (BLOCK // GROUP)
 
 
 @triton.jit
-def flags_of(problem: Problem, stats: Statistics, bi: tl.tensor) -> tl.tensor:
+def flags_of(problem: DeviceProblem, stats: Statistics, bi: tl.tensor) -> tl.tensor:
     return stats.planes + _FLAGS * stats.plane_stride + bi.to(tl.int64) * _num_flags(problem)
 
 
 @triton.jit
-def any_flagged(problem: Problem, stats: Statistics, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+def any_flagged(problem: DeviceProblem, stats: Statistics, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Whether the batch positions from `first` to `last` may have a hard row."""
     flags, count = flags_of(problem, stats, first), (last - first + 1) * _num_flags(problem)
     found = tl.zeros([SCAN], tl.int1)
@@ -81,7 +81,7 @@ def any_flagged(problem: Problem, stats: Statistics, first: tl.tensor, last: tl.
 def load_row_stats(
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     stats: Statistics,
     bi: tl.tensor,
     i: tl.tensor,
@@ -111,12 +111,12 @@ def tile_gradients(
     s: tl.tensor,
     dp: tl.tensor,
     rows: tl.tuple,
-    step: tl.tuple,
+    positions: tl.tuple,
     closure: tl.tuple,
     ok: tl.tensor,
 ) -> tl.tuple:
     """Logits, weights, and the gradients of the scores and of aux tensors. Each path has zeros in the other's rows."""
-    x, closure = mods.score_mod(s, step, closure)
+    x, closure = mods.score_mod(s, positions, closure)
     if mods.kind == "careful":
         p = tl.where(rows.is_hard if ok is None else rows.is_hard & ok, relative(x, rows.top) / rows.total, 0.0)
     else:

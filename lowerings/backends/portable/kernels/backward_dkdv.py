@@ -30,7 +30,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     store_rows,
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Runs, live_tiles, over_live_tiles, own_run, own_tile
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten, origin, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order
 
 
@@ -53,7 +53,7 @@ def _step(
     sums: _Sums,
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     i0: tl.tensor,
     k: tl.tuple,
     v: tl.tuple,
@@ -76,7 +76,7 @@ def _step(
 
 
 @triton.jit
-def _hard_range(problem: Problem, stats: Statistics, bi: tl.tensor) -> tl.tuple:
+def _hard_range(problem: DeviceProblem, stats: Statistics, bi: tl.tensor) -> tl.tuple:
     """A range of rows that holds all the hard ones of a batch position. It ends at 0 if there is none."""
     flags, start, end = flags_of(problem, stats, bi), problem.seqlen_q, problem.seqlen_q * 0
     for first in range(0, tl.cdiv(problem.seqlen_q, GROUP), 256):
@@ -93,7 +93,7 @@ def _add_member(
     dk: tl.tensor,
     dv: tl.tensor,
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     stats: Statistics,
     aux_grads: tl.tuple,
@@ -125,7 +125,7 @@ def _add_member(
 @triton.jit
 def _sum_members(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     stats: Statistics,
     gradients: Gradients,
@@ -156,7 +156,7 @@ def _sum_members(
 
 
 @triton.jit
-def _own_keys(config: tl.constexpr, problem: Problem, number: tl.tensor, order: Order) -> tl.tuple:
+def _own_keys(config: tl.constexpr, problem: DeviceProblem, number: tl.tensor, order: Order) -> tl.tuple:
     """The group's first batch position, and the tile's first key."""
     matrix, tile = own_tile(number, tl.cdiv(problem.seqlen_k, config.block), order, False)
     return unflatten(origin(problem.batch), matrix, problem.batch, config.axes), tile * config.block
@@ -165,7 +165,7 @@ def _own_keys(config: tl.constexpr, problem: Problem, number: tl.tensor, order: 
 @triton.jit
 def backward_dkdv(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     order: Order,
     operands: Operands,
     stats: Statistics,
@@ -180,14 +180,14 @@ def backward_dkdv(
 
 
 @triton.jit
-def _member_of(config: tl.constexpr, problem: Problem, b: tl.tuple, member: tl.tensor) -> tl.tensor:
+def _member_of(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, member: tl.tensor) -> tl.tensor:
     return flatten(unflatten(b, member, problem.batch, config.shared_axes), problem.batch)
 
 
 @triton.jit
 def backward_dkdv_fixup(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     runs: Runs,
     operands: Operands,
     stats: Statistics,

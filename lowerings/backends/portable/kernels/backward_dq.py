@@ -49,7 +49,7 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     own_run,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.floats import LN2, LOG2E, narrow, widen
 from inductor_ext.lowerings.device_code.scheduling import Order
 
@@ -62,7 +62,7 @@ class _Sums(NamedTuple):
 @triton.jit
 def _store_stats(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     stats: Statistics,
     bi: tl.tensor,
     i0: tl.tensor,
@@ -82,7 +82,7 @@ def _store_stats(
 @triton.jit
 def _preprocess(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     stats: Statistics,
     queries: Queries,
     closure: tl.tuple,
@@ -118,7 +118,7 @@ def _step(
     sums: _Sums,
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     j0: tl.tensor,
     q: tl.tuple,
     do: tl.tuple,
@@ -145,7 +145,7 @@ def _step(
 def _add_hard_rows(
     sums: _Sums,
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     stats: Statistics,
     queries: Queries,
@@ -171,7 +171,7 @@ def _store_aux_grads(queries: Queries, aux_grads: tl.tuple, sums: tl.tuple) -> N
 @triton.jit
 def backward_preprocess(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     order: Order,
     do: Matrices,
     out32: tl.tensor,
@@ -197,7 +197,7 @@ def backward_preprocess(
 @triton.jit
 def backward_dq(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     order: Order,
     operands: Operands,
     out32: tl.tensor,
@@ -228,7 +228,7 @@ def backward_dq(
 @triton.jit
 def backward_dq_fixup(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     runs: Runs,
     operands: Operands,
     stats: Statistics,
@@ -265,7 +265,7 @@ def _rounded(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def surrogate_output(
-    config: tl.constexpr, problem: Problem, do: Matrices, stats: Statistics, out: Matrices, lse: tl.tensor
+    config: tl.constexpr, problem: DeviceProblem, do: Matrices, stats: Statistics, out: Matrices, lse: tl.tensor
 ) -> None:
     """What a library's backward reads in place of the output and its log-sum-exp.
 

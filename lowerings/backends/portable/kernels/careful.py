@@ -22,7 +22,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
 from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, BLOCKS, NUM_LIVE, record_of, row_list
-from inductor_ext.lowerings.device_code.addressing import Problem
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 
 
@@ -33,9 +33,8 @@ class Outputs(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    acc: (
-        tl.tensor
-    )  # in units of `unit`, a power of two above the total, so that it overflows only where the output does
+    # In units of a power of two above the total, so that it overflows only where the output does.
+    acc: tl.tensor
     unit: tl.tensor
     top: tl.tensor
     total: tl.tensor
@@ -54,7 +53,7 @@ def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: 
 def _step(
     sums: _Sums,
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     queries: Queries,
     q: tl.tuple,
@@ -93,7 +92,7 @@ def _step(
 @triton.jit
 def _sums(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     queries: Queries,
     closure: tl.tuple,
@@ -129,7 +128,7 @@ def _sums(
 @triton.jit
 def redo_hard_rows(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     outputs: Outputs,
     queries: Queries,

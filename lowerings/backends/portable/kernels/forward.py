@@ -30,7 +30,7 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     own_run,
     own_tile,
 )
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten, moved, origin, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, RowStats, store_row_stats, taint_of, with_sink
 
@@ -48,7 +48,7 @@ class _Softmax(NamedTuple):
 
 
 @triton.jit
-def _own_queries(config: tl.constexpr, problem: Problem, number: tl.tensor, order: Order) -> Queries:
+def _own_queries(config: tl.constexpr, problem: DeviceProblem, number: tl.tensor, order: Order) -> Queries:
     """With GQA packing, the rows of a tile are the few queries of all the heads that share its keys."""
     if config.gqa_axis is None:
         return own_queries(config, problem, number, order)
@@ -76,7 +76,7 @@ def _step(
     softmax: _Softmax,
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     j0: tl.tensor,
     q: tl.tuple,
     keys: Matrix,
@@ -103,7 +103,7 @@ def _step(
 @triton.jit
 def _online_softmax(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     queries: Queries,
     closure: tl.tuple,
@@ -126,7 +126,7 @@ def _is_easy(config: tl.constexpr, row_max: tl.tensor, row_sum: tl.tensor, is_bo
 @triton.jit
 def _finish(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     operands: Operands,
     outputs: Outputs,
     queries: Queries,
@@ -153,7 +153,12 @@ def _finish(
 
 @triton.jit
 def forward(
-    config: tl.constexpr, problem: Problem, order: Order, operands: Operands, outputs: Outputs, norms: Flags = None
+    config: tl.constexpr,
+    problem: DeviceProblem,
+    order: Order,
+    operands: Operands,
+    outputs: Outputs,
+    norms: Flags = None,
 ) -> None:
     bounded = is_bounded(config, norms)
     queries = _own_queries(config, problem, tl.program_id(0), order)
@@ -171,7 +176,9 @@ def _partial_of(config: tl.constexpr, splits: Splits, queries: Queries, split: t
 
 
 @triton.jit
-def forward_split(config: tl.constexpr, problem: Problem, order: Order, operands: Operands, splits: Splits) -> None:
+def forward_split(
+    config: tl.constexpr, problem: DeviceProblem, order: Order, operands: Operands, splits: Splits
+) -> None:
     split = tl.program_id(0) % splits.count
     queries = _own_queries(config, problem, tl.program_id(0) // splits.count, order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
@@ -201,7 +208,7 @@ def _with_split(
 @triton.jit
 def forward_combine(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     order: Order,
     operands: Operands,
     outputs: Outputs,
@@ -223,7 +230,7 @@ def forward_combine(
 @triton.jit
 def _has_hard_rows(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     rows: RowOutputs,
     first: tl.tensor,
     end: tl.tensor,
@@ -250,7 +257,7 @@ def _has_hard_rows(
 
 
 @triton.jit
-def _is_tainted(problem: Problem, rows: RowOutputs, bi: tl.tensor, bias_flag: tl.tensor) -> tl.tensor:
+def _is_tainted(problem: DeviceProblem, rows: RowOutputs, bi: tl.tensor, bias_flag: tl.tensor) -> tl.tensor:
     """Whether a batch position has a NaN or a huge logit, whose like may outweigh the mask of a skipped tile."""
     taint, count = taint_of(rows, bi, problem.seqlen_q), problem.seqlen_q + rows.probes
     found = tl.zeros([1024], tl.float32)
@@ -263,7 +270,7 @@ def _is_tainted(problem: Problem, rows: RowOutputs, bi: tl.tensor, bias_flag: tl
 @triton.jit
 def forward_fixup(
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     runs: Runs,
     operands: Operands,
     outputs: Outputs,

@@ -14,7 +14,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import own_queries
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, NUM_LIVE, column_list, record_of
-from inductor_ext.lowerings.device_code.addressing import Problem, origin, strided_offset, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, origin, strided_offset, unflatten
 from inductor_ext.lowerings.device_code.floats import widen
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, taint_of
 
@@ -28,7 +28,7 @@ class Flags(NamedTuple):
 
 @triton.jit
 def _largest_square(
-    config: tl.constexpr, problem: Problem, matrices: Matrices, axes: tl.constexpr, length: tl.tensor
+    config: tl.constexpr, problem: DeviceProblem, matrices: Matrices, axes: tl.constexpr, length: tl.tensor
 ) -> tl.tensor:
     """Among the squared norms of the rows in this CTA's tiles."""
     tiles = tl.cdiv(length, config.block)
@@ -45,7 +45,7 @@ def _largest_square(
 
 
 @triton.jit
-def score_bound(config: tl.constexpr, problem: Problem, q: Matrices, k: Matrices, norms: tl.tensor) -> None:
+def score_bound(config: tl.constexpr, problem: DeviceProblem, q: Matrices, k: Matrices, norms: tl.tensor) -> None:
     """Each CTA leaves the largest squared norm among its queries, and after all of those, that among its keys."""
     own = norms + tl.program_id(0)
     tl.store(own, _largest_square(config, problem, q, config.query_axes, problem.seqlen_q))
@@ -66,7 +66,7 @@ def is_bounded(config: tl.constexpr, norms: Flags) -> tl.tensor:
 
 @triton.jit
 def unread_keys(
-    config: tl.constexpr, problem: Problem, k: Matrices, v: Matrices, rows: RowOutputs, counter: tl.tensor
+    config: tl.constexpr, problem: DeviceProblem, k: Matrices, v: Matrices, rows: RowOutputs, counter: tl.tensor
 ) -> None:
     """Taints a batch position if keys or values that no tile reads are not finite. Also zeroes a kernel's counter."""
     tl.store(counter, 0.0, mask=tl.program_id(0) == 0)
@@ -111,7 +111,7 @@ def sum_flags(flags: Flags) -> tl.tensor:
 
 
 @triton.jit
-def library_rows(config: tl.constexpr, problem: Problem, out: Matrices, rows: RowOutputs) -> None:
+def library_rows(config: tl.constexpr, problem: DeviceProblem, out: Matrices, rows: RowOutputs) -> None:
     """Gives the rows of a library's output the sums that the fix-up expects: 1, or NaN where it is not finite."""
     queries = own_queries(config, problem, tl.program_id(0), None)
     tile = load_rows(matrix_at(out, queries.b), config.v, queries.i, queries.ok)

@@ -14,7 +14,7 @@ from inductor_ext.lowerings.block_mask.lookup import (
     record_of,
     row_list,
 )
-from inductor_ext.lowerings.device_code.addressing import Problem, flatten, origin, unflatten
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order, band_tiles, tile_order
 from inductor_ext.lowerings.device_code.static import constant
 
@@ -66,7 +66,7 @@ def own_tile(number: tl.tensor, tiles: tl.tensor, order: Order, last_first: tl.c
 
 
 @triton.jit
-def own_queries(config: tl.constexpr, problem: Problem, number: tl.tensor, order: Order) -> Queries:
+def own_queries(config: tl.constexpr, problem: DeviceProblem, number: tl.tensor, order: Order) -> Queries:
     matrix, tile = own_tile(number, tl.cdiv(problem.seqlen_q, config.block), order, True)
     b = unflatten(origin(problem.batch), matrix, problem.batch, config.axes)
     bi, i0 = flatten(b, problem.batch), tile * config.block
@@ -77,7 +77,7 @@ def own_queries(config: tl.constexpr, problem: Problem, number: tl.tensor, order
 
 @triton.jit
 def live_tiles(
-    problem: Problem, b: tl.tuple, first: tl.tensor, end: tl.tensor, size: tl.constexpr, owns_keys: tl.constexpr
+    problem: DeviceProblem, b: tl.tuple, first: tl.tensor, end: tl.tensor, size: tl.constexpr, owns_keys: tl.constexpr
 ) -> LiveTiles:
     """The tiles of `size` that a CTA needs for its own positions in `[first, end)`."""
     length = problem.seqlen_q if owns_keys else problem.seqlen_k
@@ -98,11 +98,11 @@ def live_tiles(
 
 @triton.jit
 def _loop(
-    step: tl.constexpr,
+    body: tl.constexpr,
     state: tl.tuple,
     config: tl.constexpr,
     mods: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     live: LiveTiles,
     begin: tl.tensor,
     end: tl.tensor,
@@ -123,26 +123,26 @@ def _loop(
                 start = (full_start + n - live.num_partial) * mods.size
         else:
             start = (live.num_live - 1 - n if mods.kind == "partial" else n - live.num_partial) * mods.size
-        state = step(state, config, mods, problem, start, *fixed)
+        state = body(state, config, mods, problem, start, *fixed)
     return state
 
 
 @triton.jit
 def over_live_tiles(
-    step: tl.constexpr,
+    body: tl.constexpr,
     state: tl.tuple,
     config: tl.constexpr,
-    problem: Problem,
+    problem: DeviceProblem,
     live: LiveTiles,
     begin: tl.tensor,
     end: tl.tensor,
     fixed: tl.tuple,
 ) -> tl.tuple:
-    """`state = step(state, config, mods, problem, start, *fixed)` for the tiles numbered from `begin` up to `end`."""
+    """`state = body(state, config, mods, problem, start, *fixed)` for the tiles numbered from `begin` up to `end`."""
     # In the other order, ptxas serialises all matrix products when the partial loop is not pipelined.
-    state = _loop(step, state, config, config.full, problem, live, tl.maximum(begin, live.num_partial), end, fixed)
+    state = _loop(body, state, config, config.full, problem, live, tl.maximum(begin, live.num_partial), end, fixed)
     if config.partial is not None:
         state = _loop(
-            step, state, config, config.partial, problem, live, begin, tl.minimum(end, live.num_partial), fixed
+            body, state, config, config.partial, problem, live, begin, tl.minimum(end, live.num_partial), fixed
         )
     return state
