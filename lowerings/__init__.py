@@ -3,13 +3,12 @@
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.saved_tensors import SAVED, saved_shapes
 from inductor_ext.lowerings.analysis.score import mask_of
-from inductor_ext.lowerings.analysis.support import unsupported
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.executor import BoundPlan
-from inductor_ext.lowerings.kernels import Kernels, clear_caches
+from inductor_ext.lowerings.kernels import Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options

@@ -13,7 +13,9 @@ from torch import Tensor
 from inductor_ext.ir import Attention
 from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
+from inductor_ext.lowerings.analysis.support import past_limit
 from inductor_ext.lowerings.autotune.tuner import Trial, Tuner
+from inductor_ext.lowerings.backends.portable.configs import least_shared_memory
 from inductor_ext.lowerings.backends.portable.launches import typical_source
 from inductor_ext.lowerings.block_mask import builder, summary
 from inductor_ext.lowerings.call import Call
@@ -74,6 +76,18 @@ class Kernels:
 
     def source(self) -> str:
         return typical_source(self.analysis)
+
+
+def unsupported(attention: Attention, device: torch.device | None) -> str | None:
+    """Why the site can have no kernels, if so. Without a device, only the description's own limits count."""
+    if (limit := past_limit(attention, device)) is not None or device is None:
+        return limit
+    if device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
+        return None
+    needs, has = least_shared_memory(analyse(attention)), device_of(device).shared_memory
+    if needs > has:
+        return f"its smallest tiles take {needs // 1024} KiB of shared memory, and the card has {has // 1024}"
+    return None
 
 
 def clear_caches() -> None:

@@ -62,6 +62,8 @@ class Attention:
     backends: tuple[str, ...] = SDPA_BACKENDS
     # Whether the user asked for SDPA's math backend, whose products are in float32.
     exact: bool = False
+    # Whether the value is the first columns of the key, in the same memory, as in latent attention's cache.
+    value_in_key: bool = False
 
     @property
     def batch_rank(self) -> int:

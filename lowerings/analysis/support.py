@@ -11,7 +11,7 @@ from inductor_ext.ir import Attention, Expr
 from inductor_ext.lowerings.device import interpreting
 from inductor_ext.lowerings.plan import ELEMENTS
 
-MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 256, 512
+MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 576, 512
 MAX_CAPTURED = 16
 MAX_NODES, MAX_DEPTH = 400, 100
 MAX_SINES = 16  # each has branches, and compile time grows faster than their number
@@ -37,7 +37,7 @@ def _of_device(device: torch.device) -> str | None:
     return None
 
 
-def unsupported(attention: Attention, device: torch.device | None) -> str | None:
+def past_limit(attention: Attention, device: torch.device | None) -> str | None:
     """The limit that the site is past, if any. Without a device, only the description's own limits count."""
     for name, operand, limit in (
         ("query", attention.query, MAX_KEY_WIDTH),

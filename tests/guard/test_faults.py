@@ -49,7 +49,7 @@ def assert_rejected(fn, args, tensor):
 
 @pytest.mark.slow
 def test_bfloat16_accumulation(plant):
-    plant(r"softmax.acc \* alpha", "softmax.acc.to(tl.bfloat16).to(tl.float32) * alpha")
+    plant(r"scaled\(softmax.acc,", "scaled([x.to(tl.bfloat16).to(tl.float32) for x in softmax.acc],")
     # Rounding adds up over a long, growing sum. On a card: enough queries that the keys are not split, and a head
     # size that only this template takes.
     heads, queries, keys = (66, 512, 16384) if DEVICE == "cuda" else (4, 8, 8192)
@@ -81,7 +81,7 @@ def test_wrong_scale_and_the_wording_of_the_warning(plant):
 
 
 def test_delta_from_a_rounded_output(plant):
-    plant(r"do.to\(tl.float32\) \* out,", "do.to(tl.float32) * out.to(tl.bfloat16).to(tl.float32),")
+    plant(r"row_products\(do, out\)", "row_products(do, [x.to(tl.bfloat16) for x in out])")
     args = rand(1, 1, 512, 64, dtype=BF16, std=0.5), *(rand(1, 1, 512, 64, dtype=BF16, mean=8) for _ in range(2))
     assert_rejected(plain, args, "grad_")
 
@@ -225,7 +225,7 @@ def test_any_of_a_sites_kernels_may_fail_to_build(plant, kernel, status):
 
 
 def test_a_nan_in_what_the_forward_saves(plant):
-    plant(r"(tl.store\(outputs.out32 \+ .*?, )out,", r"\1tl.where(queries.i == 3, float('nan'), out),")
+    plant(r"queries.row, out,", "queries.row, scaled(out, tl.where(queries.i == 3, float('nan'), 1.0)),")
     assert_rejected(plain, qkv(1, 2, 16, 16), "grad_")
 
 

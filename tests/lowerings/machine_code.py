@@ -25,7 +25,7 @@ def compile_forward():
 
 if __name__ == "__main__":
     if sys.argv[1] == "unequal":
-        context.padded_widths = lambda attention: (64, 32)
+        context.head_chunks = lambda attention: ((64,), (32,))
     try:
         compile_forward()
         print("built")

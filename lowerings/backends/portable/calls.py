@@ -6,13 +6,19 @@ from collections.abc import Sequence
 
 import torch
 
-from inductor_ext.ir import PROB
+from inductor_ext.ir import PROB, Attention
+from inductor_ext.lowerings.backends.portable.configs import padded, padded_widths, reads_key_as_value
 from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
 
 ORDER = "Order(MATRICES, SECTION)"
 TAINT = {"taint": "TAINT", "probes": "PROBES"}
+
+
+def partial_size(attention: Attention) -> int:
+    """Of what a split leaves for each row: its accumulator, and room for its statistics."""
+    return padded_widths(attention)[1] + 4
 
 
 def _forward_mods(context: Context, code: LoopCode, kind: str) -> Config:
@@ -29,7 +35,7 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
     """A kernel that `finishes` rows has the careful path too, unless it leaves that to a fix-up."""
     analysis, attention = context.analysis, context.analysis.attention
     config: dict[str, object] = {"gqa_axis": context.gqa_axis, "floor": analysis.floor}
-    config["has_exact_sum"] = analysis.has_exact_sum
+    config |= {"has_exact_sum": analysis.has_exact_sum, "value_in_key": reads_key_as_value(attention)}
     config |= {"hoist": code.hoist, "partial": None, **{kind: _forward_mods(context, code, kind) for kind in kinds}}
     if finishes:
         config |= {"ceiling": analysis.ceiling, "score_limit": analysis.score_limit, "keep_scale": analysis.keep_scale}
@@ -57,6 +63,8 @@ def _forward_outputs(context: Context) -> dict[str, object]:
 def _forward_call(context: Context, function: str, kinds: Sequence[str], **arguments: object) -> KernelCall:
     code = context.loop_code()
     config = _forward_config(context, code, kinds, finishes="outputs" in arguments)
+    if "splits" in arguments:
+        config = {**config, "partial_size": partial_size(context.analysis.attention)}
     common = {"problem": context.problem(code), "operands": context.operands("Q", "K", "V")}
     return KernelCall(f"{KERNELS}.forward", function, config, common | arguments)
 
@@ -107,7 +115,9 @@ def library_rows(context: Context) -> KernelCall:
 def surrogate_output(context: Context) -> KernelCall:
     arguments = {"problem": problem_argument(len(context.axes)), "do": context.matrices("DO")}
     arguments |= {"stats": "Statistics(STATS, STATS_STRIDE)", "out": context.matrices("DQ"), "lse": "LSE"}
-    config = context.config(largest=torch.finfo(context.analysis.attention.query.dtype).max)
+    query = context.analysis.attention.query
+    head = context.head(query, (padded(query.head_dim),))
+    config = context.config(largest=torch.finfo(query.dtype).max, q=head, v=head)
     return KernelCall(f"{KERNELS}.backward_dq", "surrogate_output", config, arguments)
 
 

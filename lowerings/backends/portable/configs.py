@@ -38,33 +38,33 @@ HALF = {
         64: _table("64x64 4 3 128, 128x64 4 3, 128x64 8 3 128, 64x64 4 3, 128x128 4 3, 128x128 8 3"),
         128: _table("128x128 8 3, 128x64 8 3, 64x64 4 3, 128x128 8 2, 128x64 4 3"),
         256: _table("128x64 8 2, 64x32 4 3, 128x32 8 3, 64x64 4 2"),
-        512: _table("32x32 8 2, 16x32 4 2"),
+        576: _table("32x32 8 2, 16x32 4 2"),
     },
     "queries": {
         64: _table("64x64 4 3, 128x64 8 3 128, 128x64 4 3, 64x64 4 2 128"),
         128: _table("128x64 8 3, 64x64 4 2, 128x128 8 2, 128x32 8 3"),
         256: _table("128x32 8 3, 128x64 8 1, 64x32 4 2"),
-        512: _table("32x32 8 1, 16x32 4 1"),
+        576: _table("32x32 8 1, 16x32 4 1"),
     },
     "keys": {
         64: _table("64x64 4 3, 64x64 4 2 168, 128x64 8 3, 128x32 4 3"),
         128: _table("128x64 8 3, 64x64 4 2, 128x32 8 3, 64x32 4 3"),
         256: _table("128x32 8 3, 64x64 8 2, 64x32 8 2"),
-        512: _table("16x32 8 1, 16x16 4 1"),
+        576: _table("16x32 8 1, 16x16 4 1"),
     },
-    "pairs": {128: _table("64x64 4 3, 128x64 8 3"), 512: _table("32x32 4 2")},
-    "decode": {128: _table("16x64 4 3, 16x64 4 2, 16x128 4 3, 16x64 2 4"), 512: _table("16x32 4 3, 16x64 4 2")},
+    "pairs": {128: _table("64x64 4 3, 128x64 8 3"), 576: _table("32x32 4 2")},
+    "decode": {128: _table("16x64 4 3, 16x64 4 2, 16x128 4 3, 16x64 2 4"), 576: _table("16x32 4 3, 16x64 4 2")},
 }
 SINGLE = {
     "forward": {
         64: _table("64x64 4 1, 128x64 8 2, 64x64 4 2"),
         128: _table("128x32 8 2, 64x32 4 1"),
-        512: _table("32x16 4 1, 16x16 4 1"),
+        576: _table("32x16 4 1, 16x16 4 1"),
     },
-    "queries": {64: _table("128x64 8 2, 64x32 4 2, 64x64 4 1"), 128: _table("64x32 4 1"), 512: _table("16x16 4 1")},
-    "keys": {64: _table("128x64 8 1, 64x32 4 1, 64x64 4 1"), 128: _table("64x16 4 1"), 512: _table("16x16 8 1")},
-    "pairs": {128: _table("64x64 4 1"), 512: _table("16x16 4 1")},
-    "decode": {128: _table("16x32 4 2, 16x64 4 2"), 512: _table("16x16 4 1")},
+    "queries": {64: _table("128x64 8 2, 64x32 4 2, 64x64 4 1"), 128: _table("64x32 4 1"), 576: _table("16x16 4 1")},
+    "keys": {64: _table("128x64 8 1, 64x32 4 1, 64x64 4 1"), 128: _table("64x16 4 1"), 576: _table("16x16 8 1")},
+    "pairs": {128: _table("64x64 4 1"), 576: _table("16x16 4 1")},
+    "decode": {128: _table("16x32 4 2, 16x64 4 2"), 576: _table("16x16 4 1")},
 }
 
 
@@ -73,17 +73,41 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def padded_widths(attention: Attention) -> tuple[int, int]:
-    """Of the keys' tiles and of the values'.
+def _chunks(head_dim: int) -> tuple[int, ...]:
+    """Two powers of two where that spares a quarter of one or more, as 128 and 64 do for 192."""
+    first = padded(head_dim) // 2
+    second = max(64, padded(head_dim - first))
+    return (first, second) if second < first else (2 * first,)
+
+
+def head_chunks(attention: Attention) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The widths of the chunks of the keys' tiles, and of the values'.
 
     Below 64 columns each width has a shared-memory swizzle of its own. When two swizzles share a buffer, ptxas 12.8
     can drop half of a tensor-core descriptor, and the kernel reads out of bounds. So such widths are made equal.
     """
-    key, value = padded(attention.key.head_dim), padded(attention.value.head_dim)
-    if max(key, value) > 256:  # their tiles have too few rows for the instructions that take descriptors
+    key, value = _chunks(attention.key.head_dim), _chunks(attention.value.head_dim)
+    if max(map(sum, (key, value))) > 256:  # their tiles have too few rows for the instructions that take descriptors
         return key, value
-    least = min(64, max(key, value))
-    return max(key, least), max(value, least)
+    least = min(64, max(*key, *value))
+    return (max(key[0], least), *key[1:]), (max(value[0], least), *value[1:])
+
+
+def padded_widths(attention: Attention) -> tuple[int, int]:
+    key, value = head_chunks(attention)
+    return sum(key), sum(value)
+
+
+def reads_key_as_value(attention: Attention) -> bool:
+    """Whether the forward finds a tile of values among the chunks of its tile of keys."""
+    key, value = head_chunks(attention)
+    is_whole = attention.value.head_dim in (sum(value), attention.key.head_dim)
+    return attention.value_in_key and is_whole and key[: len(value)] == value
+
+
+def rows_in(elements: int, width: int) -> int:
+    """The power of two of rows, up to 128, whose tile has about so many elements."""
+    return min(128, elements // padded(width))
 
 
 def product_type(analysis: ScoreAnalysis, dtype: torch.dtype) -> torch.dtype:
@@ -105,6 +129,8 @@ def _shared_memory(analysis: ScoreAnalysis, name: str, tiling: Tiling, kind: str
     attention = analysis.attention
     parts = zip(padded_widths(attention), (attention.key, attention.value), strict=True)
     key, value = (width * product_type(analysis, part.dtype).itemsize for width, part in parts)
+    if name in ("forward", "decode") and reads_key_as_value(attention):
+        value = 0
     streamed = tiling.inner + (tiling.outer if name == "pairs" else 0)
     resident = 0 if name == "pairs" else tiling.outer * (key if name in ("forward", "decode") else key + value)
     pairs = tiling.outer * tiling.inner * _pair_bytes(analysis, kind)
@@ -162,6 +188,12 @@ def tilings(problem: Problem, name: str, length: Int) -> list[Tiling]:
     ):
         options = sorted(options, key=lambda option: option.outer > 64)  # large tiles would not fill the card once
     return list(dict.fromkeys(_fitted(problem, name, option) for option in options))
+
+
+def least_shared_memory(analysis: ScoreAnalysis) -> int:
+    """Bytes without which some pass of the site has no tiling."""
+    passes = ("forward", "queries", "keys") if analysis.attention.needs_grad else ("forward",)
+    return max(_shared_memory(analysis, name, Tiling(16, 16, 4, 1)) for name in passes)
 
 
 def fixup_tiling(problem: Problem, name: str, length: Int) -> Tiling:

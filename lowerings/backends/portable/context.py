@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
 
 import torch
 
+from inductor_ext.ir import Operand
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
-from inductor_ext.lowerings.backends.portable.configs import Tiling, padded_widths, product_type
+from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
 from inductor_ext.lowerings.codegen.mods import LoopCode, Position, dialect_for, mask_arguments, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, call, tuple_of
 
@@ -62,19 +64,21 @@ class Context:
         checked: list[Position] = ["i", "j"] if batch_axes is not None else [outer] if self.gqa_axis is None else []
         return LoopCode(self.analysis, dialect, outer, checked, batch_axes)
 
-    def _head(self, size: int, padded: int, dtype: torch.dtype) -> Config:
+    def head(self, operand: Operand, chunks: tuple[int, ...]) -> dict[str, object]:
         """`dtype` is that of the products. Float32 factors are cut into bfloat16 parts: two are finer than TF32."""
-        dtype, parts = product_type(self.analysis, dtype), 1
+        dtype, parts = product_type(self.analysis, operand.dtype), 1
         if dtype == torch.float32 and not self.interpreted:
             parts = 2 if self.analysis.attention.tf32 and not self.analysis.exact else 3
-        return {"size": size, "padded": padded, "dtype": dtype, "parts": parts}
+        columns = {"size": operand.head_dim, "chunks": chunks, "starts": (0, *accumulate(chunks[:-1]))}
+        return {**columns, "dtype": dtype, "parts": parts, "mod": None}
 
     def config(self, **own: object) -> Config:
         """A CTA owns `block` positions of one matrix. The matrices are numbered along `axes`."""
         attention = self.analysis.attention
         axes = tuple(axis for axis in self.axes if axis != self.gqa_axis and axis not in self.shared)
-        heads = zip(("qk", "v"), (attention.query, attention.value), padded_widths(attention), strict=True)
-        described = {name: self._head(operand.head_dim, padded, operand.dtype) for name, operand, padded in heads}
+        key, value = head_chunks(attention)
+        heads = {"q": (attention.query, key), "k": (attention.key, key), "v": (attention.value, value)}
+        described = {name: self.head(*head) for name, head in heads.items()}
         return {"block": self.tiling.outer, "axes": axes, **described, **own}
 
     @property

@@ -13,6 +13,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     fallback_tilings,
     fixup_tiling,
     padded_widths,
+    rows_in,
     tilings,
 )
 from inductor_ext.lowerings.backends.portable.launches import Caller, context_for, launch_fixups, launch_kernel
@@ -67,7 +68,7 @@ def plan_score_bound(problem: Problem) -> LaunchPlan:
     """What comes before any forward of a site with a `score_limit`."""
     if not problem.analysis.score_limit:
         return LaunchPlan()
-    (integers, buffers), rows = _score_bounds(problem), min(128, 8192 // padded_widths(problem.attention)[0])
+    (integers, buffers), rows = _score_bounds(problem), rows_in(8192, padded_widths(problem.attention)[0])
     context = context_for(problem, Tiling(rows, 16, 4, 1))
     return launch_kernel(problem, calls.score_bound, context, integers["NUM_NORMS"], integers, buffers)
 
@@ -75,7 +76,7 @@ def plan_score_bound(problem: Problem) -> LaunchPlan:
 def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, num_splits: int = 1) -> LaunchPlan:
     (matrices, rows), (integers, buffers) = _rows(problem, gqa_axis), _score_bounds(problem)
     integers |= {**tile_order(problem, matrices, ("K", "V")), "SPLITS": num_splits}
-    partials = (problem.batch_heads, problem.seqlen_q, num_splits, padded_widths(problem.attention)[1] + 4)
+    partials = (problem.batch_heads, problem.seqlen_q, num_splits, calls.partial_size(problem.attention))
     buffers["PARTS"] = Buffer("PARTS", partials)
 
     def stage(caller: Caller, tiling: Tiling, inner_length: Int | None, copies: int = 1) -> LaunchPlan:
@@ -118,7 +119,7 @@ def plan_fixup(problem: Problem) -> LaunchPlan:
 def _plan_probes(problem: Problem) -> LaunchPlan:
     if not problem.probes:
         return LaunchPlan()
-    rows = min(128, 8192 // max(padded_widths(problem.attention)))
+    rows = rows_in(8192, max(padded_widths(problem.attention)))
     context = context_for(problem, Tiling(rows, 16, 4, 1))
     # It loads nothing along the keys, so their number's alignment is not worth a build.
     return launch_kernel(

@@ -53,8 +53,8 @@ def _member_gradient(
     closure: tl.tuple,
 ) -> tl.tensor:
     bi, i = flatten(b, problem.batch), i0 + tl.arange(0, config.block)[:, None]
-    q = as_factor(load_tile(matrix_at(operands.q, b), config.qk, i0, config.block, problem.seqlen_q), config.qk)
-    k = as_factor(load_tile(matrix_at(operands.k, b), config.qk, j0, mods.size, problem.seqlen_k), config.qk)
+    q = as_factor(load_tile(matrix_at(operands.q, b), config.q, i0, config.block, problem.seqlen_q), config.q)
+    k = as_factor(load_tile(matrix_at(operands.k, b), config.k, j0, mods.size, problem.seqlen_k), config.k)
     do = as_factor(load_tile(matrix_at(operands.do, b), config.v, i0, config.block, problem.seqlen_q), config.v)
     v = as_factor(load_tile(matrix_at(operands.v, b), config.v, j0, mods.size, problem.seqlen_k), config.v)
     rows = load_row_stats(config, mods, problem, stats, bi, i, i < problem.seqlen_q)

@@ -27,7 +27,9 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     load_rows,
     load_tile,
     matrix_at,
+    scaled,
     store_rows,
+    zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Runs, live_tiles, over_live_tiles, own_run, own_tile
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
@@ -43,8 +45,8 @@ class Gradients(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    dk: tl.tensor
-    dv: tl.tensor
+    dk: tl.tuple
+    dv: tl.tuple
     aux: tl.tuple
 
 
@@ -65,13 +67,13 @@ def _step(
 ) -> _Sums:
     i, length = i0 + tl.arange(0, mods.size)[None, :], problem.seqlen_q if mods.checks_bounds else None
     ok = i < problem.seqlen_q if mods.checks_bounds else None
-    q = as_factor(load_tile(queries, config.qk, i0, mods.size, length), config.qk)
+    q = as_factor(load_tile(queries, config.q, i0, mods.size, length), config.q)
     do = as_factor(load_tile(upstream, config.v, i0, mods.size, length), config.v)
     rows = load_row_stats(config, mods, problem, stats, bi, i, ok)
     s, dp = dot_rows(k, q, mirrored=True), dot_rows(v, do, mirrored=True)
     _, weights, ds, aux_grads = tile_gradients(config, mods, s, dp, rows, (i0, i), closure, ok)
     dv = accumulate(sums.dv, weights, do, config.v) if config.has_dv else sums.dv
-    dk = accumulate(sums.dk, ds, q, config.qk) if config.has_dk else sums.dk
+    dk = accumulate(sums.dk, ds, q, config.k) if config.has_dk else sums.dk
     return _Sums(dk, dv, add_row_sums(sums.aux, aux_grads))
 
 
@@ -90,8 +92,8 @@ def _hard_range(problem: DeviceProblem, stats: Statistics, bi: tl.tensor) -> tl.
 
 @triton.jit
 def _add_member(
-    dk: tl.tensor,
-    dv: tl.tensor,
+    dk: tl.tuple,
+    dv: tl.tuple,
     config: tl.constexpr,
     problem: DeviceProblem,
     operands: Operands,
@@ -138,10 +140,9 @@ def _sum_members(
     """Stores the gradients' sums over the group's members in `[first, end)`. A fix-up adds them."""
     j = j0 + tl.arange(0, config.block)[:, None]
     ok = j < problem.seqlen_k
-    k = as_factor(load_rows(matrix_at(operands.k, b), config.qk, j, ok), config.qk)
+    k = as_factor(load_rows(matrix_at(operands.k, b), config.k, j, ok), config.k)
     v = as_factor(load_rows(matrix_at(operands.v, b), config.v, j, ok), config.v)
-    dk = tl.zeros([config.block, config.qk.padded], tl.float32)
-    dv = tl.zeros([config.block, config.v.padded], tl.float32)
+    dk, dv = zeros(config.block, config.k), zeros(config.block, config.v)
     if len(config.shared_axes) == 0:
         dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, b, j0, k, v)
     else:
@@ -150,9 +151,9 @@ def _sum_members(
             dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, member, j0, k, v)
     adds: tl.constexpr = config.full is None
     if config.has_dk:
-        store_rows(matrix_at(gradients.dk, (split,) + b), config.qk, j, dk * config.score_scale, ok, adds)
+        store_rows(matrix_at(gradients.dk, (split,) + b), config.k, j, scaled(dk, config.score_scale), ok, adds)
     if config.has_dv:
-        store_rows(matrix_at(gradients.dv, (split,) + b), config.v, j, dv * config.keep_scale, ok, adds)
+        store_rows(matrix_at(gradients.dv, (split,) + b), config.v, j, scaled(dv, config.keep_scale), ok, adds)
 
 
 @triton.jit

@@ -31,13 +31,17 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     accumulate,
     as_factor,
     columns,
+    dense,
     dot_rows,
     load_rows,
     load_seen,
+    load_sums,
     load_tile,
     matrix_at,
+    row_products,
+    scaled,
     store_rows,
-    within,
+    zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
@@ -55,7 +59,7 @@ from inductor_ext.lowerings.device_code.scheduling import Order
 
 
 class _Sums(NamedTuple):
-    dq: tl.tensor
+    dq: tl.tuple
     aux: tl.tuple
 
 
@@ -86,14 +90,14 @@ def _preprocess(
     stats: Statistics,
     queries: Queries,
     closure: tl.tuple,
-    do: tl.tensor,
+    do: tl.tuple,
     out32: tl.tensor,
 ) -> tl.tuple:
     """Fills the rows' statistics. Returns them, whether any row is hard, and the sink's part of each aux gradient."""
-    out = tl.load(out32 + queries.row * config.v.size + columns(config.v), mask=within(config.v, queries.ok), other=0.0)
+    out = load_sums(dense(out32, config.v.size), config.v, queries.row, queries.ok)
     row_max = tl.load(stats.row_max + queries.row, mask=queries.ok, other=0.0)
     row_sum = tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0)
-    delta = tl.sum(do.to(tl.float32) * out, 1, keep_dims=True)
+    delta = row_products(do, out)
     net_delta = delta if stats.dlse is None else delta - tl.load(stats.dlse + queries.row, mask=queries.ok, other=0.0)
     is_easy = queries.ok & (row_sum > 0) & (row_max < float("inf"))
     any_hard = tl.max((row_sum > 0).to(tl.int32) ^ 1)
@@ -130,14 +134,14 @@ def _step(
 ) -> _Sums:
     j, length = j0 + tl.arange(0, mods.size)[None, :], problem.seqlen_k if mods.checks_bounds else None
     ok = j < problem.seqlen_k if mods.checks_bounds else None
-    k = as_factor(load_tile(keys, config.qk, j0, mods.size, length), config.qk)
+    k = as_factor(load_tile(keys, config.k, j0, mods.size, length), config.k)
     v = as_factor(load_tile(values, config.v, j0, mods.size, length), config.v)
     x, _, ds, aux_grads = tile_gradients(config, mods, dot_rows(q, k), dot_rows(do, v), rows, (j0, j), closure, ok)
     dq = sums.dq
     if config.has_dq:
         if mods.kind == "careful" and not config.reads_masked:
-            k = as_factor(load_seen(keys, config.qk, j0, is_real & ok & (x != float("-inf"))), config.qk)
-        dq = accumulate(dq, ds, k, config.qk)
+            k = as_factor(load_seen(keys, config.k, j0, is_real & ok & (x != float("-inf"))), config.k)
+        dq = accumulate(dq, ds, k, config.q)
     return _Sums(dq, add_row_sums(sums.aux, aux_grads))
 
 
@@ -188,8 +192,7 @@ def backward_preprocess(
     _, _, sums = _preprocess(config, problem, stats, queries, closure, upstream, out32)
     if dq32 is not None:
         tl.debug_barrier()  # it may lie over `out32`
-        zeros = tl.zeros([config.block, config.qk.padded], tl.float32)
-        tl.store(dq32 + queries.row * dq32_stride + columns(config.qk), zeros, mask=within(config.qk, queries.ok))
+        store_rows(dense(dq32, dq32_stride), config.q, queries.row, zeros(config.block, config.q), queries.ok)
     tl.store(counter, 0.0, mask=tl.program_id(0) == 0)
     _store_aux_grads(queries, aux_grads, sums)
 
@@ -209,10 +212,10 @@ def backward_dq(
     queries = own_queries(config, problem, tl.program_id(0), order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
     if config.full is not None:
-        q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
+        q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.q, queries.i, queries.ok), config.q)
     upstream = load_rows(matrix_at(operands.do, queries.b), config.v, queries.i, queries.ok)
     rows, any_hard, aux_sums = _preprocess(config, problem, stats, queries, closure, upstream, out32)
-    sums = _Sums(tl.zeros([config.block, config.qk.padded], tl.float32), aux_sums)
+    sums = _Sums(zeros(config.block, config.q), aux_sums)
     if config.full is not None:
         do = as_factor(upstream, config.v)
         live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
@@ -221,7 +224,7 @@ def backward_dq(
         if any_hard:
             sums = _add_hard_rows(sums, config, problem, operands, stats, queries, closure, q, do)
     if config.has_dq:
-        store_rows(matrix_at(dq, queries.b), config.qk, queries.i, sums.dq * config.score_scale, queries.ok)
+        store_rows(matrix_at(dq, queries.b), config.q, queries.i, scaled(sums.dq, config.score_scale), queries.ok)
     _store_aux_grads(queries, aux_grads, sums.aux)
 
 
@@ -245,14 +248,14 @@ def backward_dq_fixup(
             closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
             flags = tl.load(flags_of(problem, stats, queries.bi) + queries.i // GROUP, mask=queries.ok, other=0.0)
             if tl.max(flags) > 0:
-                q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
+                q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.q, queries.i, queries.ok), config.q)
                 do = as_factor(load_rows(matrix_at(operands.do, queries.b), config.v, queries.i, queries.ok), config.v)
                 aux_sums = [tl.load(each + queries.row, mask=queries.ok, other=0.0) for each in aux_grads]
-                sums = _Sums(tl.zeros([config.block, config.qk.padded], tl.float32), aux_sums)
+                sums = _Sums(zeros(config.block, config.q), aux_sums)
                 sums = _add_hard_rows(sums, config, problem, operands, stats, queries, closure, q, do)
                 if config.has_dq:
-                    scaled = sums.dq * config.score_scale
-                    store_rows(matrix_at(dq, queries.b), config.qk, queries.i, scaled, queries.ok, adds=True)
+                    part = scaled(sums.dq, config.score_scale)
+                    store_rows(matrix_at(dq, queries.b), config.q, queries.i, part, queries.ok, adds=True)
                 _store_aux_grads(queries, aux_grads, sums.aux)
 
 
@@ -260,7 +263,7 @@ def backward_dq_fixup(
 def _rounded(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The nearest finite numbers of the operands' type."""
     x = tl.minimum(tl.maximum(x, -config.largest, tl.PropagateNan.ALL), config.largest, tl.PropagateNan.ALL)
-    return widen(narrow(x, config.qk.dtype))
+    return widen(narrow(x, config.q.dtype))
 
 
 @triton.jit
@@ -271,12 +274,12 @@ def surrogate_output(
 
     It only sums the output times DO, and a rounded output would spoil that delta. So it gets a row whose sum is the
     true delta: one column, where DO is second largest, makes up for the rounding of all the others. A row where it
-    cannot, as when DO has only one column that is not zero, becomes hard.
+    cannot, as when DO has only one column that is not zero, becomes hard. Its heads have one chunk.
     """
     queries = own_queries(config, problem, tl.program_id(0), None)
-    upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, queries.ok).to(tl.float32)
+    upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, queries.ok)[0].to(tl.float32)
     delta = tl.load(plane_of(problem, stats, NET_DELTA, queries.bi) + queries.i)
-    size, column = tl.abs(upstream), columns(config.v)
+    size, column = tl.abs(upstream), columns(config.v, 0)
     is_last = column == tl.argmax(tl.where(column == tl.argmax(size, 1, keep_dims=True), -1.0, size), 1, keep_dims=True)
     total = tl.sum(tl.where(is_last, 0.0, size), 1, keep_dims=True)
     even = _rounded(delta / tl.where(total > 0, total, 1.0), config)
@@ -290,4 +293,4 @@ def surrogate_output(
     tl.store(flags_of(problem, stats, queries.bi) + queries.i // GROUP, 1.0, mask=misses)
     tl.store(lse + queries.row, shift * LN2, mask=queries.ok)
     surrogate = tl.where(is_last, rest, tl.where(upstream < 0, -even, even))
-    store_rows(matrix_at(out, queries.b), config.qk, queries.i, surrogate, queries.ok)
+    store_rows(matrix_at(out, queries.b), config.q, queries.i, (surrogate,), queries.ok)

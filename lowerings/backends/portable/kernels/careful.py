@@ -10,14 +10,16 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Operands,
     accumulate,
     as_factor,
-    columns,
+    dense,
     dot_rows,
     load_rows,
     load_seen,
     load_tile,
     matrix_at,
+    operand_at,
+    scaled,
     store_rows,
-    within,
+    zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
@@ -34,7 +36,7 @@ class Outputs(NamedTuple):
 
 class _Sums(NamedTuple):
     # In units of a power of two above the total, so that it overflows only where the output does.
-    acc: tl.tensor
+    acc: tl.tuple
     unit: tl.tensor
     top: tl.tensor
     total: tl.tensor
@@ -43,10 +45,10 @@ class _Sums(NamedTuple):
 
 
 @triton.jit
-def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: tl.tensor, ok: tl.tensor) -> None:
+def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: tl.tuple, ok: tl.tensor) -> None:
     store_rows(matrix_at(outputs.out, queries.b), config.v, queries.i, out, ok)
     if outputs.out32 is not None:
-        tl.store(outputs.out32 + queries.row * config.v.size + columns(config.v), out, mask=within(config.v, ok))
+        store_rows(dense(outputs.out32, config.v.size), config.v, queries.row, out, ok)
 
 
 @triton.jit
@@ -62,14 +64,14 @@ def _step(
 ) -> _Sums:
     mods: tl.constexpr = config.careful
     j = j0 + tl.arange(0, mods.size)[None, :]
-    k = load_tile(matrix_at(operands.k, queries.b), config.qk, j0, mods.size, problem.seqlen_k)
-    x, closure = mods.score_mod(dot_rows(q, as_factor(k, config.qk)), (j0, j), closure)
+    k = load_tile(operand_at(operands.k, config.k, queries.b), config.k, j0, mods.size, problem.seqlen_k)
+    x, closure = mods.score_mod(dot_rows(q, as_factor(k, config.k)), (j0, j), closure)
     x = tl.where(j < problem.seqlen_k, x, float("-inf"))
     if config.reads_masked:
-        v = load_tile(matrix_at(operands.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)
+        v = load_tile(operand_at(operands.v, config.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)
     else:
         counts = queries.ok & (j < problem.seqlen_k) & (x != float("-inf"))
-        v = load_seen(matrix_at(operands.v, queries.b), config.v, j0, counts)
+        v = load_seen(operand_at(operands.v, config.v, queries.b), config.v, j0, counts)
     top = tl.maximum(sums.top, tl.max(x, 1, keep_dims=True))
     p, rescale = relative(x, top), relative(sums.top, top)
     weights, counted, closure = mods.prob_mod(p, closure)
@@ -83,7 +85,7 @@ def _step(
         rescale *= unit * per_unit
         unit = bits.to(tl.float32, bitcast=True)
         weights *= per_unit
-    acc = accumulate(sums.acc * rescale, weights, as_factor(v, config.v), config.v)
+    acc = accumulate(scaled(sums.acc, rescale), weights, as_factor(v, config.v), config.v)
     if mods.of_nan is not None:
         spoiled += tl.sum(tl.zeros_like(p) + mods.of_nan(closure), 1, keep_dims=True)
     return _Sums(acc, unit, top, total, exact_total, spoiled)
@@ -100,13 +102,13 @@ def _sums(
     is_tainted: tl.tensor,
 ) -> _Sums:
     size: tl.constexpr = config.careful.size
-    q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
-    zeros = tl.zeros([config.block, 1], tl.float32)
-    top, total = zeros + float("-inf"), zeros
+    q = as_factor(load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok), config.q)
+    zero = tl.zeros([config.block, 1], tl.float32)
+    top, total = zero + float("-inf"), zero
     if sink is not None:
-        top = zeros + sink
+        top = zero + sink
         total = tl.where(top == top, 1.0, top)
-    sums = _Sums(tl.zeros([config.block, config.v.padded], tl.float32), zeros + 1.0, top, total, total, zeros)
+    sums = _Sums(zeros(config.block, config.v), zero + 1.0, top, total, total, zero)
     if config.skips_empty_blocks:
         listed = row_list(problem, record_of(problem, queries.b), queries.i0 // BLOCK)
         count = tl.load(listed + NUM_LIVE)
@@ -141,11 +143,14 @@ def redo_hard_rows(
     acc, unit, top, total, exact_total, spoiled = _sums(config, problem, operands, queries, closure, sink, is_tainted)
     is_dead = (top == float("-inf")) & (total == total)
     total = tl.where(tl.abs(top) == float("inf"), float("nan"), total)
-    out = acc * (config.keep_scale * unit / total)
+    out = scaled(acc, config.keep_scale * unit / total)
     if config.careful.of_nan is not None:
-        out = tl.where(total == total, out, spoiled)
+        out = [tl.where(total == total, chunk, spoiled) for chunk in out]
     if config.zero_dead_rows:
-        out = tl.where(is_dead, acc - acc if config.reads_masked else 0.0, out)
+        kept = ()
+        for n in tl.static_range(len(out)):
+            kept += (tl.where(is_dead, acc[n] - acc[n] if config.reads_masked else 0.0, out[n]),)
+        out = kept
     store_output(config, outputs, queries, out, hard)
     if outputs.rows.lse is not None:
         lse = top + tl.log(exact_total + total * 0.0 if config.has_exact_sum else total)

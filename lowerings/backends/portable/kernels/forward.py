@@ -10,13 +10,18 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrix,
     Operands,
     accumulate,
+    added,
     as_factor,
-    columns,
+    dense,
     dot_rows,
     load_rows,
+    load_sums,
     load_tile,
-    matrix_at,
+    operand_at,
+    scaled,
+    store_rows,
     zero_if_finite,
+    zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags
 from inductor_ext.lowerings.backends.portable.kernels.softmax import shifted
@@ -43,7 +48,7 @@ class Splits(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    acc: tl.tensor
+    acc: tl.tuple
     stats: RowStats
 
 
@@ -67,8 +72,8 @@ def _own_queries(config: tl.constexpr, problem: DeviceProblem, number: tl.tensor
 @triton.jit
 def _empty_softmax(config: tl.constexpr) -> _Softmax:
     # Columns, not vectors: only then does Triton keep them in the products' layout when a mask is loaded.
-    row_max, zeros = tl.full([config.block, 1], config.floor, tl.float32), tl.zeros([config.block, 1], tl.float32)
-    return _Softmax(tl.zeros([config.block, config.v.padded], tl.float32), RowStats(row_max, zeros, zeros))
+    row_max, zero = tl.full([config.block, 1], config.floor, tl.float32), tl.zeros([config.block, 1], tl.float32)
+    return _Softmax(zeros(config.block, config.v), RowStats(row_max, zero, zero))
 
 
 @triton.jit
@@ -85,7 +90,8 @@ def _step(
 ) -> _Softmax:
     stats, length = softmax.stats, problem.seqlen_k if mods.checks_bounds else None
     j = j0 + tl.arange(0, mods.size)[None, :]
-    s = dot_rows(q, as_factor(load_tile(keys, config.qk, j0, mods.size, length), config.qk))
+    k = as_factor(load_tile(keys, config.k, j0, mods.size, length), config.k)
+    s = dot_rows(q, k)
     x, closure = mods.score_mod(s, (j0, j), closure)
     if mods.checks_bounds:
         x = tl.where(j < problem.seqlen_k, x, float("-inf"))
@@ -96,8 +102,11 @@ def _step(
     row_sum, exact_sum = stats.sum * alpha + tl.sum(counted, 1, keep_dims=True), stats.exact_sum
     if config.has_exact_sum:
         exact_sum = exact_sum * alpha + tl.sum(p, 1, keep_dims=True)
-    v = as_factor(load_tile(values, config.v, j0, mods.size, length), config.v)
-    return _Softmax(accumulate(softmax.acc * alpha, weights, v, config.v), RowStats(row_max, row_sum, exact_sum))
+    if config.value_in_key:
+        v = k[: len(config.v.chunks)]
+    else:
+        v = as_factor(load_tile(values, config.v, j0, mods.size, length), config.v)
+    return _Softmax(accumulate(scaled(softmax.acc, alpha), weights, v, config.v), RowStats(row_max, row_sum, exact_sum))
 
 
 @triton.jit
@@ -111,10 +120,10 @@ def _online_softmax(
     num_splits: tl.tensor = 1,
 ) -> _Softmax:
     """The fast path, over one split of the live keys."""
-    q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.qk, queries.i, queries.ok), config.qk)
+    q = as_factor(load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok), config.q)
     live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
     begin, end = live.num_live * split // num_splits, live.num_live * (split + 1) // num_splits
-    fixed = q, matrix_at(operands.k, queries.b), matrix_at(operands.v, queries.b), closure
+    fixed = q, operand_at(operands.k, config.k, queries.b), operand_at(operands.v, config.v, queries.b), closure
     return over_live_tiles(_step, _empty_softmax(config), config, problem, live, begin, end, fixed)
 
 
@@ -144,7 +153,7 @@ def _finish(
     stats = RowStats(stats.max, stats.sum + zero_if_finite(acc), stats.exact_sum)
     hard = queries.ok & (_is_easy(config, stats.max, stats.sum, is_bounded) == 0)
     done = queries.ok & (hard == 0) if outputs.rows.taint is None else queries.ok
-    store_output(config, outputs, queries, acc * (scale / stats.sum), done)
+    store_output(config, outputs, queries, scaled(acc, scale / stats.sum), done)
     store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, done)
     if outputs.rows.taint is None:
         if tl.max(hard.to(tl.int32)) > 0:
@@ -170,9 +179,9 @@ def forward(
 
 @triton.jit
 def _partial_of(config: tl.constexpr, splits: Splits, queries: Queries, split: tl.tensor) -> tl.tuple:
-    """Where a split's accumulators lie, and its statistics."""
-    partial = splits.partials + (queries.row * splits.count + split) * (config.v.padded + 4)
-    return partial + columns(config.v), partial + config.v.padded
+    """The matrix of accumulators, a split's rows in it, and where their statistics lie."""
+    rows = queries.row * splits.count + split
+    return dense(splits.partials, config.partial_size), rows, splits.partials + (rows + 1) * config.partial_size - 4
 
 
 @triton.jit
@@ -183,8 +192,8 @@ def forward_split(
     queries = _own_queries(config, problem, tl.program_id(0) // splits.count, order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
     acc, stats = _online_softmax(config, problem, operands, queries, closure, split, splits.count)
-    acc_at, stats_at = _partial_of(config, splits, queries, split)
-    tl.store(acc_at, acc, mask=queries.ok)
+    partials, rows, stats_at = _partial_of(config, splits, queries, split)
+    store_rows(partials, config.v, rows, acc, queries.ok)
     for n in tl.static_range(3 if config.has_exact_sum else 2):
         tl.store(stats_at + n, stats[n], mask=queries.ok)
 
@@ -194,7 +203,7 @@ def _with_split(
     softmax: _Softmax, config: tl.constexpr, splits: Splits, queries: Queries, split: tl.tensor
 ) -> _Softmax:
     acc, stats = softmax
-    acc_at, stats_at = _partial_of(config, splits, queries, split)
+    partials, rows, stats_at = _partial_of(config, splits, queries, split)
     ok = queries.ok & (split < splits.count)
     own_max = tl.load(stats_at, mask=ok, other=config.floor)
     row_max = tl.maximum(stats.max, own_max)
@@ -202,7 +211,8 @@ def _with_split(
     row_sum, exact_sum = stats.sum * alpha + tl.load(stats_at + 1, mask=ok, other=0.0) * beta, stats.exact_sum
     if config.has_exact_sum:
         exact_sum = exact_sum * alpha + tl.load(stats_at + 2, mask=ok, other=0.0) * beta
-    return _Softmax(acc * alpha + tl.load(acc_at, mask=ok, other=0.0) * beta, RowStats(row_max, row_sum, exact_sum))
+    acc = added(scaled(acc, alpha), scaled(load_sums(partials, config.v, rows, ok), beta))
+    return _Softmax(acc, RowStats(row_max, row_sum, exact_sum))
 
 
 @triton.jit

@@ -10,6 +10,8 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     load_rows,
     load_tile,
     matrix_at,
+    operand_at,
+    row_products,
     zero_if_finite,
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import own_queries
@@ -28,18 +30,23 @@ class Flags(NamedTuple):
 
 @triton.jit
 def _largest_square(
-    config: tl.constexpr, problem: DeviceProblem, matrices: Matrices, axes: tl.constexpr, length: tl.tensor
+    config: tl.constexpr,
+    problem: DeviceProblem,
+    operand: Matrices,
+    head: tl.constexpr,
+    axes: tl.constexpr,
+    length: tl.tensor,
 ) -> tl.tensor:
     """Among the squared norms of the rows in this CTA's tiles."""
     tiles = tl.cdiv(length, config.block)
     count = tiles
     for n in tl.static_range(len(axes)):
         count *= problem.batch[axes[n]]
-    largest = tl.zeros([config.block], tl.float32)
+    largest = tl.zeros([config.block, 1], tl.float32)
     for number in range(tl.program_id(0), count, tl.num_programs(0)):
-        matrix = matrix_at(matrices, unflatten(origin(problem.batch), number // tiles, problem.batch, axes))
-        tile = load_tile(matrix, config.qk, number % tiles * config.block, config.block, length).to(tl.float32)
-        square = tl.sum(tile * tile, 1)
+        matrix = operand_at(operand, head, unflatten(origin(problem.batch), number // tiles, problem.batch, axes))
+        tile = load_tile(matrix, head, number % tiles * config.block, config.block, length)
+        square = row_products(tile, tile)
         largest = tl.maximum(largest, tl.where(square == square, square, float("inf")))
     return tl.max(largest)
 
@@ -48,8 +55,8 @@ def _largest_square(
 def score_bound(config: tl.constexpr, problem: DeviceProblem, q: Matrices, k: Matrices, norms: tl.tensor) -> None:
     """Each CTA leaves the largest squared norm among its queries, and after all of those, that among its keys."""
     own = norms + tl.program_id(0)
-    tl.store(own, _largest_square(config, problem, q, config.query_axes, problem.seqlen_q))
-    tl.store(own + tl.num_programs(0), _largest_square(config, problem, k, config.key_axes, problem.seqlen_k))
+    tl.store(own, _largest_square(config, problem, q, config.q, config.query_axes, problem.seqlen_q))
+    tl.store(own + tl.num_programs(0), _largest_square(config, problem, k, config.k, config.key_axes, problem.seqlen_k))
 
 
 @triton.jit
@@ -72,7 +79,7 @@ def unread_keys(
     tl.store(counter, 0.0, mask=tl.program_id(0) == 0)
     bi, probe = tl.program_id(0) // rows.probes, tl.program_id(0) % rows.probes
     b = unflatten(origin(problem.batch), bi, problem.batch, config.axes)
-    keys, values = matrix_at(k, b), matrix_at(v, b)
+    keys, values = operand_at(k, config.k, b), operand_at(v, config.v, b)
     found = 0.0
     for block in range(probe, tl.cdiv(problem.seqlen_k, BLOCK), rows.probes):
         end = tl.minimum(block * BLOCK + BLOCK, problem.seqlen_k)
@@ -82,9 +89,9 @@ def unread_keys(
             is_unread = (problem.band[0] > block * BLOCK) | (end > problem.seqlen_q + problem.band[1])
         if is_unread:
             for start in range(block * BLOCK, end, config.block):
-                key = load_tile(keys, config.qk, start, config.block, problem.seqlen_k).to(tl.float32)
-                value = load_tile(values, config.v, start, config.block, problem.seqlen_k).to(tl.float32)
-                found += tl.sum(tl.sum(key * 0.0, 1) + tl.sum(value * 0.0, 1))
+                key = load_tile(keys, config.k, start, config.block, problem.seqlen_k)
+                value = load_tile(values, config.v, start, config.block, problem.seqlen_k)
+                found += tl.sum(zero_if_finite(key) + zero_if_finite(value))
     tl.store(taint_of(rows, bi, problem.seqlen_q) + problem.seqlen_q + probe, found)
 
 
@@ -115,7 +122,7 @@ def library_rows(config: tl.constexpr, problem: DeviceProblem, out: Matrices, ro
     """Gives the rows of a library's output the sums that the fix-up expects: 1, or NaN where it is not finite."""
     queries = own_queries(config, problem, tl.program_id(0), None)
     tile = load_rows(matrix_at(out, queries.b), config.v, queries.i, queries.ok)
-    row_sum = 1.0 + zero_if_finite(tile.to(tl.float32))
+    row_sum = 1.0 + zero_if_finite(tile)
     tl.store(rows.sum + queries.row, row_sum, mask=queries.ok)
     if rows.taint is not None:
         tl.store(taint_of(rows, queries.bi, problem.seqlen_q) + queries.i, row_sum, mask=queries.ok)
