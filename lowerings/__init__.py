@@ -6,7 +6,7 @@ from inductor_ext.lowerings.analysis.score import mask_of
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
-from inductor_ext.lowerings.call import Call, Placement
+from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.pipeline import Lowering
@@ -28,7 +28,10 @@ __all__ = [
     "bind_block_mask",
     "block_mask_size",
     "clear_caches",
+    "incoming_name",
+    "input_names",
     "mask_of",
+    "output_name",
     "saved_shapes",
     "unsupported",
 ]

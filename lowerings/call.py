@@ -3,12 +3,14 @@
 | Name | Tensor |
 |---|---|
 | Q, K, V | `[*batch, length, head size]`, with size 1 on the batch axes that the operand does not span |
+| QS0, KS0, VS0, YS0... | the sources of the mods of Q, K, V and the output. Such an operand is at most workspace |
 | T0, T1... | the aux tensors |
 | SEED, BLOCK_MASK | dropout's seed, and the block mask |
 | OUT, LSE, TOP | the output, and each row's log-sum-exp and largest score if the site returns them |
+| Y, DY | with an output mod, its result and that one's gradient. They take the place of OUT and DO |
 | OUT32, MAX, SUM | what the backward needs: see `analysis.saved_tensors` |
 | DO, DLSE | the incoming gradients |
-| DQ, DK, DV, DT0... | the gradients that are wanted |
+| DQ, DK, DV, DQS0, DT0... | the gradients that are wanted |
 
 LSE, TOP, DLSE and the saved tensors are contiguous. The others may have any strides.
 """
@@ -22,7 +24,34 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from inductor_ext.ir import Attention
+from inductor_ext.ir.attention import ROLES
+
 ALIGNMENT = 16  # bytes, for vector loads and for TMA
+OPERAND_NAMES = {"query": "Q", "key": "K", "value": "V"}
+
+
+def source_names(attention: Attention, role: str) -> list[str]:
+    count = len(attention.mods[role].sources) if role in attention.mods else 0
+    return [f"{OPERAND_NAMES.get(role, 'Y')}S{number}" for number in range(count)]
+
+
+def input_names(attention: Attention) -> list[str]:
+    """In the order of a spec's `uses`."""
+    names = []
+    for role in ROLES:
+        is_plain = role in OPERAND_NAMES and role not in attention.mods
+        names += [OPERAND_NAMES[role]] if is_plain else source_names(attention, role)
+    return names + [f"T{slot}" for slot in range(len(attention.aux))]
+
+
+def output_name(attention: Attention) -> str:
+    return "OUT" if attention.output_mod is None else "Y"
+
+
+def incoming_name(attention: Attention) -> str:
+    """Of the output's gradient."""
+    return "DO" if attention.output_mod is None else "DY"
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,8 @@ class Placement:
 
     def of(self, tensors: Sequence[Tensor]) -> Tensor:
         tensor = tensors[self.base].detach()
+        if tensor.dtype != self.dtype:  # the workspace is one block of float32
+            tensor = tensor.view(self.dtype)
         return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
 
 

@@ -128,14 +128,14 @@ class BoundPlan:
         self._donated: list[tuple[int, int]] = []
         shared, self._workspace = count + sum(buffer.donor is not None for buffer in plan.buffers), 0
         for buffer, shape in zip(plan.buffers, shapes, strict=True):
-            base, offset = shared, self._workspace
+            base, offset = shared, self._workspace * 4 // buffer.dtype.itemsize
             if buffer.donor is None:
-                self._workspace += ceil_div(math.prod(shape), _GRAIN) * _GRAIN
+                self._workspace += ceil_div(math.prod(shape) * buffer.dtype.itemsize, 4 * _GRAIN) * _GRAIN
             else:
                 base, offset = count + len(self._donated), 0
                 self._donated.append((self.views[buffer.donor].base, math.prod(shape)))
             strides = dense_strides(shape, range(len(shape)))
-            self.views[buffer.name] = Placement(base, offset, shape, strides, torch.float32, aligned=True)
+            self.views[buffer.name] = Placement(base, offset, shape, strides, buffer.dtype, aligned=True)
         self._allocate, binaries = allocator(call.device), iter(compiled.binaries)
         self.starts: list[Start] = []
         for node, own in zip(plan.nodes, sizes, strict=True):

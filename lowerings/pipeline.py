@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from inductor_ext.ir import Expr
+from inductor_ext.ir.attention import ROLES
 from inductor_ext.ir.expr.interpret import evaluate, positions
+from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings.autotune.tuner import Trial, Tuner
-from inductor_ext.lowerings.backends.base import Choice, Kind, backends
-from inductor_ext.lowerings.backends.portable import aux_grads, backward, forward
+from inductor_ext.lowerings.backends.base import Backend, Choice, Kind, backends
+from inductor_ext.lowerings.backends.portable import aux_grads, backward, forward, rows
 from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
+from inductor_ext.lowerings.call import input_names
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 
@@ -50,12 +53,16 @@ def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
     if problem.is_empty:
         passes.add(_plan_without_scores(problem))
     elif problem.direction == "forward":
-        passes.add(forward.plan_score_bound(problem))
-        passes.choose_kernel(PORTABLE.choices(problem))
+        if problem.attention.mods.keys() & {"key", "value"} and problem.seqlen_q > FEW_QUERIES:
+            passes.apply_apart(("key", "value"))  # each tile of queries would redo them
+        passes.add(forward.plan_score_bound(passes.problem))
+        passes.choose_kernel(PORTABLE.choices(passes.problem))
     else:
+        passes.add(rows.plan_output_gradients(problem))
+        passes.apply_apart(ROLES)
         chosen = passes.choose_kernel(passes.portable_backwards())
         passes.choose_bias_kernels(done=chosen.dbias_slot)
-        passes.add(aux_grads.plan_lines(problem))
+        passes.add(aux_grads.plan_lines(passes.problem))
     passes.lowering.plan = problem.finish(passes.lowering.plan)
     return passes.lowering
 
@@ -63,10 +70,29 @@ def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
 class _Passes:
     def __init__(self, problem: Problem, tuner: Tuner, trial: Trial) -> None:
         self.problem, self.options, self.tuner, self.trial = problem, problem.options, tuner, trial
-        self.lowering = Lowering(problem.bucket)
+        self.whole, self.lowering = problem, Lowering(problem.bucket)  # `problem` is what is left of it
 
     def add(self, plan: LaunchPlan) -> None:
         self.lowering.plan += plan
+
+    def apply_apart(self, roles: Sequence[str]) -> None:
+        self.add(rows.plan_operands(self.problem, roles))
+        self.problem = self.problem.apart(roles)
+
+    def _between_mods(self, choice: Choice) -> Choice:
+        """A forward of the problem without its mods, between their passes."""
+        problem, name = self.problem, f"{choice.name}, mods apart"
+        return replace(
+            choice,
+            name=name,
+            make_plan=lambda: rows.plan_operands(problem, ROLES) + choice.plan + rows.plan_output(problem),
+        )
+
+    def _completed(self, choice: Choice) -> Choice:
+        """A backward, with the pass that reads its dQ."""
+        if self.problem.direction == "forward" or not self.problem.has_dq_pass:
+            return choice
+        return replace(choice, make_plan=lambda: choice.plan + rows.plan_query_gradients(self.whole, choice.dq))
 
     def _few(self, choices: Sequence[Choice], count: int = QUICK) -> list[Choice]:
         return list(choices if self.options.max_autotune else choices[:count])
@@ -82,9 +108,14 @@ class _Passes:
         found = []
         for backend in backends():
             if backend.kind is kind and self.options.backend in (None, backend.name):
-                is_tiny = self.options.backend is None and self.problem.is_tiny
-                if not (is_tiny or backend.unsupported(self.problem)):
-                    found += self._few(backend.choices(self.problem))
+                found += [] if self.options.backend is None and self.problem.is_tiny else self._of_backend(backend)
+        return found
+
+    def _of_backend(self, backend: Backend) -> list[Choice]:
+        """A mod inside a kernel spares a pass, but holds up its tensor cores. So both ways are timed."""
+        found = [] if backend.unsupported(self.problem) else self._few(backend.choices(self.problem))
+        if self.problem.attention.mods and not backend.unsupported(rest := self.problem.apart()):
+            found += map(self._between_mods, self._few(backend.choices(rest), 1 if found else QUICK))
         return found
 
     def _line_up(self, portable: Sequence[Choice]) -> list[Choice]:
@@ -103,6 +134,7 @@ class _Passes:
     def choose_kernel(self, portable: Sequence[Choice]) -> Choice:
         problem, choices = self.problem, self._line_up(portable)
         fallbacks = [] if self.options.backend else [portable[0], *PORTABLE.choices(problem, fallbacks=True)]
+        choices, fallbacks = ([*map(self._completed, each)] for each in (choices, fallbacks))
         chosen = self._pick(problem.direction, choices, fallbacks, self.lowering.plan)
         self.lowering.kernel, self.lowering.uses_library = chosen.name, chosen.kind is Kind.LIBRARY
         self.add(chosen.plan)
@@ -113,7 +145,7 @@ class _Passes:
         problem = self.problem
         if not self.options.max_autotune or self.options.backend not in (None, PORTABLE.name):
             return PORTABLE.choices(problem)
-        best, before = [], LaunchPlan()
+        best, before = [], self.lowering.plan
         for name in backward.PASSES:
             choices, fallbacks = (
                 {backward.one_pass(problem, name, each): each for each in backward.pass_tilings(problem, name, smaller)}
@@ -155,9 +187,14 @@ def _plan_without_scores(problem: Problem) -> LaunchPlan:
     def given(*names: str) -> tuple[str, ...]:
         return tuple(name for name in names if name in problem.tensors)
 
+    attention, has_rows = problem.attention, 0 not in (*problem.batch, problem.seqlen_q)
     if problem.direction == "forward":
         results = {"zeros": given("OUT", "OUT32", "MAX", "SUM"), "statistics": given("LSE", "TOP")}
+        of_output = rows.plan_output(problem) if has_rows else LaunchPlan()
     else:
-        results = {"zeros": given("DQ", "DK", "DV", *(f"D{name}" for name in problem.aux_names)), "statistics": ()}
+        gradients = given(*(f"D{name}" for name in input_names(attention)))
+        results = {"zeros": gradients, "statistics": ()}
+        of_output = rows.plan_output_gradients(problem) if has_rows else LaunchPlan()
     sizes, constants = {"params": problem.params}, {"sink": problem.analysis.sink}
-    return LaunchPlan((AtenCall(fill_without_scores, {**results, "aux": problem.aux_names}, sizes, constants),))
+    fill = AtenCall(fill_without_scores, {**results, "aux": problem.aux_names}, sizes, constants)
+    return LaunchPlan((fill,), tuple(problem.workspace[x] for x in given("OUT") if x in problem.workspace)) + of_output

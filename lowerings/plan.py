@@ -21,14 +21,16 @@ ELEMENTS = {
 
 @dataclass(frozen=True)
 class Buffer:
-    """Contiguous float32 workspace, which lasts for one run of the plan."""
+    """Contiguous workspace, which lasts for one run of the plan."""
 
     name: str
     shape: tuple[Int, ...]
     donor: str | None = None  # a tensor of this size whose memory it takes, if the call gives that up
+    dtype: torch.dtype = torch.float32
 
     def __str__(self) -> str:
-        return f"{self.name} = workspace{list(self.shape)}" + (f", or in {self.donor}" if self.donor else "")
+        element = "" if self.dtype == torch.float32 else f"<{ELEMENTS[self.dtype]}>"
+        return f"{self.name} = workspace{element}{list(self.shape)}" + (f", or in {self.donor}" if self.donor else "")
 
 
 @dataclass(frozen=True)

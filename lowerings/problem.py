@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
 from inductor_ext.ir import KEY, Operand
-from inductor_ext.ir.index import BLOCK
-from inductor_ext.lowerings.analysis.score import ScoreAnalysis
+from inductor_ext.ir.attention import ROLES
+from inductor_ext.ir.index import BLOCK, FEW_QUERIES
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.block_mask import layout
-from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.call import OPERAND_NAMES, Call, source_names
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer
-from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, long_stride, matrix_strides
+from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, aux_strides, long_stride, matrix_strides
 from inductor_ext.lowerings.sizes import Int, ceil_div, fixed, hint
 
 Direction = Literal["forward", "backward"]
-MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV")  # `[*batch, length, head size]`, with any strides
+MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV", "Y", "DY")  # `[*batch, length, head size]`, with any strides
 STATS_PLANES = 5  # of the backward's STATS: see the portable `kernels.backward`
-DECODE_QUERIES = 32  # up to which a call's time goes into reading its keys and values
 # Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
 TINY_WORK, TINY_BYTES = 2**30, 2**25
 
@@ -44,10 +48,13 @@ class Problem(Shapes):
             for name in call.values:
                 fixed(self.size(name))
         self.aux_names = tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
+        self.source_names = [name for role in ROLES for name in source_names(self.attention, role)]
+        # Whether a pass after the backward reads dQ, so that a kernel may leave it as an `UnscaledSum`.
+        self.has_dq_pass = self.attention.query.mod is not None
         self._describe_tensors()
         # Offsets along the matrices' batch axes are always 64-bit.
         reaches = [self.tensors[name].reach(slice(-2, None)) for name in MATRICES if name in self.tensors]
-        whole = ("BLOCK_MASK", *self.aux_names)
+        whole = ("BLOCK_MASK", *self.aux_names, *self.source_names, *(f"D{name}" for name in self.source_names))
         self.choose_index_type(reaches + [self.tensors[name].reach() for name in whole if name in self.tensors])
         self.window = analysis.band_limits(self.params, *self.lengths)
         self.integers.update(LOW=Integer(self.window[0]), HIGH=Integer(self.window[1]))
@@ -59,6 +66,14 @@ class Problem(Shapes):
                 {f"BLOCK_MASK_s{axis}": Integer(stride, aligns=True) for axis, stride in enumerate(strides)}
             )
         self.workspace = {each.name: each for each in self._buffers() if each.name not in self.tensors}
+        self.workspace |= {name: Buffer(name, meta.shape, dtype=meta.dtype) for name, meta in self._between.items()}
+
+    def apart(self, roles: Collection[str] = ROLES) -> Problem:
+        """What is left once the mods of these roles have passes of their own."""
+        rest = copy.copy(self)
+        rest.analysis = analyse(self.attention.without_mods(roles), self.analysis.exact)
+        rest.attention = rest.analysis.attention
+        return rest
 
     def _describe_tensors(self) -> None:
         """Gives each tensor whose shape follows from the site's own sizes that shape."""
@@ -72,14 +87,31 @@ class Problem(Shapes):
             **dict.fromkeys(("Q", "DQ"), shape_of(attention.query, self.seqlen_q)),
             **dict.fromkeys(("K", "DK"), shape_of(attention.key, self.seqlen_k)),
             **dict.fromkeys(("V", "DV"), shape_of(attention.value, self.seqlen_k)),
-            **dict.fromkeys(("OUT", "DO"), (*rows, attention.value.head_dim)),
+            **dict.fromkeys(("OUT", "DO", "Y", "DY"), (*rows, attention.value.head_dim)),
             **{f"DT{slot}": tensors[f"T{slot}"].shape for slot in range(len(attention.aux))},
         }
         tensors.update({name: replace(tensors[name], shape=shape) for name, shape in shapes.items() if name in tensors})
         if "OUT32" in tensors:
             tensors["OUT32"] = TensorMeta.contiguous(shapes["OUT"])
+        self._between = {
+            name: TensorMeta.contiguous(shapes[name], dtype) for name, dtype in self._tensors_between().items()
+        }
+        tensors.update(self._between)
+        for name in tensors.keys() & {*self.source_names, *(f"D{name}" for name in self.source_names)}:
+            self.integers.update(aux_strides(name, tensors[name]))
+            self.integers.update({f"{name}_n{dim}": Integer(size) for dim, size in enumerate(tensors[name].shape)})
         for name in tensors.keys() & MATRICES:
             self.integers.update(matrix_strides(name, tensors[name]))
+
+    def _tensors_between(self) -> dict[str, torch.dtype]:
+        """Those between a mod and the attention. They are workspace where a plan needs them."""
+        attention, is_forward = self.attention, self.direction == "forward"
+        found = {OPERAND_NAMES[role]: mod.dtype for role, mod in attention.mods.items() if role in OPERAND_NAMES}
+        if attention.query.mod is not None and attention.query.needs_grad and not is_forward:
+            found["DQ"] = attention.query.dtype
+        if attention.output_mod is not None:
+            found["OUT" if is_forward else "DO"] = attention.value.dtype
+        return found
 
     def _buffers(self) -> list[Buffer]:
         analysis, rows = self.analysis, (*self.batch, self.seqlen_q)
@@ -113,7 +145,7 @@ class Problem(Shapes):
         if self.is_empty or not self.attention.reads_masked or not (self.analysis.band or self.analysis.mask):
             return False
         has_blocks = self.analysis.band is not None or self.seqlen_q > BLOCK or self.seqlen_k > BLOCK
-        return has_blocks and self.seqlen_q > DECODE_QUERIES
+        return has_blocks and self.seqlen_q > FEW_QUERIES
 
     @property
     def probes(self) -> int:

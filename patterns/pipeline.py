@@ -14,9 +14,12 @@ from inductor_ext.patterns.trace.graph import AtenGraph
 from inductor_ext.patterns.trace.tracer import trace_graph
 
 
-def find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[SiteGroup]]]:
-    """The sites of a Dynamo graph, and of each body that it calls. The graph itself is not changed."""
-    found = [(aten_graph, run_passes(aten_graph)) for aten_graph in trace_graph(graph)]
+def find_sites(graph: fx.GraphModule, takes_mods: bool = True) -> list[tuple[AtenGraph, list[SiteGroup]]]:
+    """The sites of a Dynamo graph, and of each body that it calls. The graph itself is not changed.
+
+    Without `takes_mods`, sites leave the work around them alone.
+    """
+    found = [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in trace_graph(graph)]
     forms = [_smaller_forms(aten_graph, groups) for aten_graph, groups in found]
     if not any(forms):
         return found
@@ -24,16 +27,16 @@ def find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[SiteGroup]]]
     aten_graphs = trace_graph(graph)
     for aten_graph, names in zip(aten_graphs, forms, strict=True):
         stop_at_smaller_forms(aten_graph, names)
-    return [(aten_graph, run_passes(aten_graph)) for aten_graph in aten_graphs]
+    return [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in aten_graphs]
 
 
-def run_passes(aten_graph: AtenGraph) -> list[SiteGroup]:
+def run_passes(aten_graph: AtenGraph, takes_mods: bool) -> list[SiteGroup]:
     """Normalises one traced graph, matches its softmaxes, and describes the site around each."""
     merge_repeated_exponentials(aten_graph)
     divide_before_products(aten_graph)
     softmaxes = find_softmaxes(aten_graph)
     candidates = pair_with_matmuls(aten_graph, softmaxes)
-    return describe_sites(aten_graph, candidates)
+    return describe_sites(aten_graph, candidates, takes_mods)
 
 
 def _smaller_forms(aten_graph: AtenGraph, groups: list[SiteGroup]) -> set[str]:

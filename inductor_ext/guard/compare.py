@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from inductor_ext.guard.reference.indexing import Position
 from inductor_ext.guard.reference.sampled import Reference
 from inductor_ext.guard.sampling import Sample
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.ir.attention import Attention
+from inductor_ext.ir.attention import ROLES, Attention
 
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -45,8 +46,11 @@ def _draw(
     if row_max is not None:
         row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
-    signals = [*ranked, _row_peaks(original.geometry.views(original.inputs)[0]), *signals]
-    return sampling.draw(original.geometry, max(attention.key.head_dim, attention.value.head_dim), signals, rng)
+    geometry = original.geometry
+    if attention.query.mod is None:
+        (use,) = geometry.binding.reads[0]
+        ranked.append(_row_peaks(geometry.read(use, original.inputs[use.input])))
+    return sampling.draw(geometry, max(attention.key.head_dim, attention.value.head_dim), [*ranked, *signals], rng)
 
 
 def _places(original: Original, sample: Sample, count: int) -> list[Position]:
@@ -139,11 +143,30 @@ def gradients(
         sampled = zip(grads, places, cotangents, strict=True)
         probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in sampled]))
     for (number, name), is_faulty in zip(names.items(), faulty, strict=True):
-        found = _line_up(attention, name, probes.pop(0), expected.of(number), cleaned.of(number) if cleaned else None)
+        own = expected.of(number)
+        found, offsets = (
+            _line_up(attention, name, probes.pop(0), own, cleaned.of(number) if cleaned else None),
+            own.offsets,
+        )
         if is_faulty:
             found.fused.fill_(math.nan)
-        yield found
-        del found
+        yield from _by_role(found, original, number, offsets)
+        del found, own
+
+
+def _by_role(whole: Comparison, original: Original, number: int, offsets: Tensor) -> Iterator[Comparison]:
+    """The parts of a packed tensor's gradient are judged apart, since their sizes differ."""
+    geometry, tensor = original.geometry, original.inputs[number]
+    if not geometry.binding.inputs[number].is_packed:
+        yield whole
+        return
+    reads = zip(ROLES, geometry.binding.reads, strict=True)
+    for role, use in ((role, use) for role, uses in reads for use in uses if use.input == number):
+        is_own = tensor.new_zeros(tensor.shape, dtype=torch.bool)
+        geometry.read(use, is_own).fill_(True)
+        chosen = torch.cat([is_own.view(-1)[offsets], is_own.new_ones(1)])  # the last place is for strays
+        fields = ("fused", "eager", "truth", "terms", "noise")
+        yield replace(whole, tensor=f"grad_{role}", **{name: getattr(whole, name)[chosen] for name in fields})
 
 
 def _is_finite(tensor: Tensor) -> bool:

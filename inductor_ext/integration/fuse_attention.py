@@ -18,7 +18,7 @@ from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
-from inductor_ext.ir.spec import Origin, SiteSpec, Tuning
+from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
@@ -43,7 +43,8 @@ class Rewrite:
         if not may_hold_attention(graph):
             return
         try:
-            found = find_sites(graph)
+            # Mods skip eager's roundings, which parity would count against them.
+            found = find_sites(graph, takes_mods=self.settings.guard != "parity")
         except Exception as error:
             found = []
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
@@ -169,8 +170,12 @@ def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
 
 
 def _operands(matched: MatchedSite) -> dict[str, str]:
-    found = {}
-    for name, use in matched.binding.roles.items():
+    found, binding = {}, matched.binding
+    for role, length in (("query", binding.queries), ("key", binding.keys), ("value", binding.keys)):
+        operand = getattr(matched.attention, role)
+        sizes = (*(size if spans else 1 for size, spans in zip(binding.batch, operand.spans, strict=True)), length)
+        found[role] = f"{type_name(operand.dtype)}[{', '.join(map(str, sizes))}, {operand.head_dim}]"
+    for name, use in named_uses(matched.attention, matched.binding).items():
         node, dtype = matched.inputs[use.input]
         found[name] = f"{type_name(dtype)}[{', '.join(map(str, use.view.sizes if use.view else value(node).shape))}]"
     return found

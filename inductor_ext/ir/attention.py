@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
 
 from inductor_ext.ir.expr import PROB, Expr
 
 SDPA_BACKENDS = ("CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION", "MATH")  # names in `SDPBackend`
+ROLES = ("query", "key", "value", "output")
+OUTPUT = "out"  # the variable of an output's mod that holds the attention's own result
+
+
+@dataclass(frozen=True)
+class ModSource:
+    """A tensor that a `RowMod` reads. Its first dimensions each go by one axis, and have that axis's size."""
+
+    dtype: torch.dtype
+    computed: int  # the next dimensions, whose indices may be anything, and are checked against their sizes
+    widths: tuple[int, ...]  # the sizes of the last dimensions, which go by the column `d` alone
+    needs_grad: bool = False
+
+
+@dataclass(frozen=True)
+class RowMod:
+    """Work around the attention, on each row: an element as an expression of its batch position, its row and `d`.
+
+    A source with a gradient has at most one such dimension, which is read at `d + c` or `(d ^ 1) + c`.
+    """
+
+    expr: Expr
+    sources: tuple[ModSource, ...]
+    dtype: torch.dtype  # to which the result is rounded
 
 
 @dataclass(frozen=True)
@@ -20,6 +45,7 @@ class Operand:
     # One entry per batch axis. False: the operand has size 1 there and is shared, as keys are by grouped heads.
     spans: tuple[bool, ...]
     needs_grad: bool = False
+    mod: RowMod | None = None  # if set, it gives the elements, and the operand is no tensor
 
 
 @dataclass(frozen=True)
@@ -35,7 +61,7 @@ class AuxTensor:
 class Attention:
     """`dropout(prob_mod(softmax_j(score_mod(q_i . k_j)))) @ v`, at each position of the batch axes.
 
-    The query and the key share a dtype. The output has the value's.
+    The query and the key share a dtype. The output has the value's, unless it has a mod.
     """
 
     query: Operand
@@ -64,6 +90,22 @@ class Attention:
     exact: bool = False
     # Whether the value is the first columns of the key, in the same memory, as in latent attention's cache.
     value_in_key: bool = False
+    output_mod: RowMod | None = None  # such as a gate
+
+    @property
+    def mods(self) -> dict[str, RowMod]:
+        """Those that it has, by role."""
+        mods = (self.query.mod, self.key.mod, self.value.mod, self.output_mod)
+        return {role: mod for role, mod in zip(ROLES, mods, strict=True) if mod is not None}
+
+    def without_mods(self, roles: Collection[str] = ROLES) -> Attention:
+        """What is left to do once those mods are applied apart."""
+        operands = {role: replace(getattr(self, role), mod=None) for role in ROLES[:3] if role in roles}
+        return replace(self, **operands, output_mod=None if "output" in roles else self.output_mod)  # type: ignore[arg-type]
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self.value.dtype if self.output_mod is None else self.output_mod.dtype
 
     @property
     def batch_rank(self) -> int:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import sympy
 
+from inductor_ext.ir.attention import ROLES
+
 
 @dataclass(frozen=True)
 class View:
@@ -36,6 +38,8 @@ class Input:
     order: tuple[int, ...]  # its dimensions from outermost to innermost, as its gradient is laid out
     # The kernel is much slower on any other order than this one, so it is worth a copy.
     needs_order: bool = False
+    # Its roles each have a part of it, as of a packed QKV, and write their gradients side by side.
+    is_packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,8 @@ class Binding:
     batch: tuple[sympy.Expr, ...]
     queries: sympy.Expr
     keys: sympy.Expr
-    query: InputView
-    key: InputView
-    value: InputView
+    # For the query, the key, the value and the output: the operand's one tensor, or the sources of the role's mod.
+    reads: tuple[tuple[InputView, ...], ...]
     aux: tuple[InputView, ...]
     params: tuple[sympy.Expr, ...]
     # The result has eager's shape and strides; the kernel writes it through `out`.
@@ -59,8 +62,5 @@ class Binding:
     # The result is one term of a sum that may cancel, so it is left in float32.
     fp32_output: bool = False
 
-    @property
-    def roles(self) -> dict[str, InputView]:
-        """By the names that reports give them."""
-        aux = {f"t{slot}": use for slot, use in enumerate(self.aux)}
-        return {"query": self.query, "key": self.key, "value": self.value, **aux}
+    def inputs_of(self, *roles: str) -> list[int]:
+        return [use.input for role in roles for use in self.reads[ROLES.index(role)]]

@@ -19,6 +19,8 @@ BLOCK = 128  # the side of the blocks of positions that kernels skip; no tile cr
 INT32_POSITIONS = 2**22  # kernels index in 32 bits only while positions and parameters are below this
 QUERY = _position("i")
 KEY = _position("j")
+COLUMN = _position("d")  # along a head
+FEW_QUERIES = 32  # up to which they fit one tile, and a call's time goes into reading its keys and values
 
 
 def batch_axis(number: int) -> sympy.Symbol:

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from inductor_ext.ir.binding import Binding, View
+from inductor_ext.ir.binding import Binding, InputView, View
 from inductor_ext.ir.index import evaluator
 
 Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype]  # shape, strides, type
@@ -67,11 +67,11 @@ class Geometry:
         self.out = StridedView(binding.out, values)
         self.out_shape = resolve(binding.out_shape, values)
         self.lse_shape = resolve(binding.lse_shape, values)
-        # The query, the key, the value, then the aux tensors.
-        self.uses = [
-            (use.input, StridedView(use.view, values) if use.view else None)
-            for use in (binding.query, binding.key, binding.value, *binding.aux)
-        ]
+        self.binding = binding
 
-    def views(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [view(inputs[number]) if view else inputs[number] for number, view in self.uses]
+    def view(self, use: InputView) -> StridedView | None:
+        return StridedView(use.view, self.values) if use.view else None
+
+    def read(self, use: InputView, tensor: Tensor) -> Tensor:
+        view = self.view(use)
+        return view(tensor) if view else tensor

@@ -12,7 +12,7 @@ import torch
 from inductor_ext.errors import InductorExtError
 from inductor_ext.flags import Settings
 from inductor_ext.ir import serialize
-from inductor_ext.ir.attention import Attention, AuxTensor, Operand
+from inductor_ext.ir.attention import ROLES, Attention, AuxTensor, ModSource, Operand, RowMod
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.digest import digest
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
@@ -88,18 +88,21 @@ class SiteSpec:
         """The numbers of the inputs that get a gradient."""
         return [number for number, each in enumerate(self.binding.inputs) if each.needs_grad]
 
+    @functools.cached_property
+    def uses(self) -> dict[str, InputView]:
+        return named_uses(self.attention, self.binding)
+
     def gradient_names(self) -> dict[int, str]:
         """For each of `grad_inputs`, after its first role."""
-        roles = self.binding.roles
         return {
-            number: "grad_" + next((name for name, use in roles.items() if use.input == number), f"input{number}")
+            number: "grad_" + next((name for name, use in self.uses.items() if use.input == number), f"input{number}")
             for number in self.grad_inputs
         }
 
     def output_layouts(self, sizes: Sequence[Any]) -> list[Layout]:
         """The layouts of the `num_outputs` results that the model sees. `sizes` are ints or SymInts."""
         binding, shape = self.binding, resolve(self.binding.out_shape, sizes)
-        dtype = torch.float32 if binding.fp32_output else self.attention.value.dtype
+        dtype = torch.float32 if binding.fp32_output else self.attention.output_dtype
         layouts = [(shape, dense_strides(shape, binding.out_order), dtype)]
         if self.attention.returns_lse:
             statistic = contiguous(resolve(binding.lse_shape, sizes), torch.float32)
@@ -115,6 +118,14 @@ class SiteSpec:
         ]
 
 
+def named_uses(attention: Attention, binding: Binding) -> dict[str, InputView]:
+    """By the names that reports give them: "query", or "query0" and so on for the sources of its mod, and "t0"."""
+    found = {}
+    for role, uses in zip(ROLES, binding.reads, strict=True):
+        found |= {f"{role}{number if role in attention.mods else ''}": use for number, use in enumerate(uses)}
+    return found | {f"t{slot}": use for slot, use in enumerate(binding.aux)}
+
+
 _CLASSES = (
     SiteSpec,
     Origin,
@@ -123,6 +134,8 @@ _CLASSES = (
     Attention,
     Operand,
     AuxTensor,
+    RowMod,
+    ModSource,
     Binding,
     Input,
     InputView,

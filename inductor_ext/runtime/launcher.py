@@ -16,8 +16,6 @@ from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 
-_OPERANDS = ("Q", "K", "V")
-
 
 class Arguments(NamedTuple):
     """What the forward and the backward operator have in common."""
@@ -88,8 +86,10 @@ class Launcher:
     def __init__(self, spec: SiteSpec, kernels: lowerings.Kernels) -> None:
         self.spec, self.kernels = spec, kernels
         self.latest: dict[Direction, Lowering] = {}
-        self._aux_inputs = [use.input for use in spec.binding.aux]
-        self._names = [*_OPERANDS, *(f"T{slot}" for slot in range(len(self._aux_inputs)))]
+        self._uses = dict(zip(lowerings.input_names(spec.attention), spec.uses.values(), strict=True))
+        self._out = lowerings.output_name(spec.attention)
+        # The shapes of the other inputs follow from the site's sizes.
+        self._aux_inputs = [*(use.input for use in spec.binding.aux), *spec.binding.inputs_of(*spec.attention.mods)]
         self._passes: BoundedCache[Pass] = BoundedCache()
 
     @property
@@ -113,7 +113,7 @@ class Launcher:
 
     def _input_views(self, arguments: Arguments, geometry: Geometry) -> dict[str, Placement]:
         tensors = arguments.tensors()
-        views = {name: _view(tensors, *use) for name, use in zip(self._names, geometry.uses, strict=True)}
+        views = {name: _view(tensors, use.input, geometry.view(use)) for name, use in self._uses.items()}
         given = [
             name
             for name, tensor in (("SEED", arguments.seed), ("BLOCK_MASK", arguments.block_mask))
@@ -139,7 +139,9 @@ class Launcher:
         if is_widened:  # the result is a copy of what is kept, and the kernel's own output goes nowhere
             layouts.append(contiguous(layouts[kept][0], spec.attention.value.dtype))
         tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
-        views["OUT"] = Placement.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
+        views[self._out] = (
+            Placement.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
+        )
         if spec.attention.needs_grad:
             views |= {name: Placement.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, first + kept)}
         if spec.attention.returns_lse:
@@ -156,18 +158,19 @@ class Launcher:
         layouts, wanted = spec.gradient_layouts(arguments.inputs), spec.grad_inputs
         # An input's first role writes its gradient. Each further one writes a tensor of its own, which is added.
         places, unwritten, additions = {}, set(range(len(wanted))), []
-        for name, (number, window) in zip(self._names, geometry.uses, strict=True):
-            if number in wanted:
-                if (total := wanted.index(number)) not in unwritten:
-                    additions.append((total, len(layouts)))
+        for name, use in self._uses.items():
+            if use.input in wanted:
+                own = total = wanted.index(use.input)
+                if total not in unwritten and not spec.binding.inputs[use.input].is_packed:
+                    additions.append((total, own := len(layouts)))
                     layouts.append(layouts[total])
-                places[f"D{name}"] = len(given) + (total if total in unwritten else len(layouts) - 1), window
+                places[f"D{name}"] = len(given) + own, geometry.view(use)
                 unwritten.discard(total)
         tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
         saved = len(arguments.tensors())
         incoming = saved + len(lowerings.SAVED)
         views |= {name: Placement.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, saved)}
-        views["DO"] = _view(tensors, incoming, geometry.out)
+        views[lowerings.incoming_name(spec.attention)] = _view(tensors, incoming, geometry.out)
         if len(given) > incoming + 1:
             views["DLSE"] = _by_row(tensors, incoming + 1, geometry)
         views |= {name: _view(tensors, *place) for name, place in places.items()}
@@ -228,8 +231,10 @@ class BlockMaskLauncher:
 
     def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
         geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
-        tensors, aux = [*inputs, *allocate(layouts, device)], geometry.uses[len(_OPERANDS) :]
-        views = {f"T{base}": _view(tensors, base, aux[slot][1]) for base, slot in enumerate(self.mask.slots)}
+        tensors, aux = [*inputs, *allocate(layouts, device)], self.spec.binding.aux
+        views = {
+            f"T{base}": _view(tensors, base, geometry.view(aux[slot])) for base, slot in enumerate(self.mask.slots)
+        }
         call = _call(geometry, views | {"BLOCK_MASK": Placement.whole(tensors, len(inputs))}, tensors[-1].device)
         run, is_final = lowerings.bind_block_mask(self.mask, call, tensors)
         return Prepared(run, layouts, call.device), is_final

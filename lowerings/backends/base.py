@@ -11,14 +11,24 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Protocol
 
-from inductor_ext.lowerings.plan import LaunchPlan
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.shapes import TensorMeta
 
 
 class Kind(Enum):
     NATIVE = auto()  # written for one kind of card
     PORTABLE = auto()  # takes every call, and supplies the fix-up kernels of the others
     LIBRARY = auto()  # PyTorch's own
+
+
+@dataclass(frozen=True)
+class UnscaledSum:
+    """A gradient as a kernel has summed it in float32, without its constant factor."""
+
+    buffer: Buffer
+    meta: TensorMeta  # as `[*batch, length, head size]`
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Choice:
     split_kv: bool = False
     contested: bool = False  # a portable kernel may be faster than this native one, and is worth timing beside it
     dbias_slot: int | None = None  # of a bias whose gradient this backward makes too
+    dq: UnscaledSum | None = None  # what this backward leaves in place of DQ: see `Problem.has_dq_pass`
 
     @cached_property
     def plan(self) -> LaunchPlan:
@@ -42,7 +53,7 @@ class Backend(Protocol):
     kind: Kind
 
     def unsupported(self, problem: Problem) -> str | None:
-        """Why it cannot run the problem, if so."""
+        """Why it cannot run the problem, if so. It is also asked about the problem without its mods."""
 
     def choices(self, problem: Problem) -> list[Choice]:
         """For a problem that it supports, best guess first."""

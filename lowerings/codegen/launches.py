@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-import torch
-
 from inductor_ext.lowerings.codegen.module import Body
 from inductor_ext.lowerings.plan import Argument, Buffer, Kernel, Launch, LaunchPlan, Pointer, TensorMap
 from inductor_ext.lowerings.shapes import Integer, Shapes, long_stride
@@ -37,7 +35,7 @@ def launch(
         if name in known_maps:
             maps.append(known_maps[name])
         elif name in known_buffers:
-            pointers.append(Pointer(name, known_buffers[name].name, torch.float32))
+            pointers.append(Pointer(name, known_buffers[name].name, known_buffers[name].dtype))
         elif name in shapes.tensors:
             pointers.append(Pointer(name, name, shapes.tensors[name].dtype, shapes.tensors[name].aligned))
         elif name in known_integers:

@@ -28,6 +28,7 @@ _IMPORTS = {
 # What any generated code may call, by module.
 _SHARED = {
     f"{DEVICE_CODE}.addressing": ("DeviceProblem",),
+    f"{DEVICE_CODE}.columns": ("side_by_side", "swap_pairs"),
     f"{DEVICE_CODE}.floats": ("narrow", "widen"),
     f"{DEVICE_CODE}.scheduling": ("Order",),
     f"{DEVICE_CODE}.softmax": ("RowOutputs",),

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 _TYPES = {FLOAT, torch.float16, torch.bfloat16, BOOL, INT, torch.int32, torch.int16, torch.int8, torch.uint8}
 # Too slow to redo for each head, when a tensor can hold the result.
-_COSTLY = {"log", "log2", "log1p", "exp", "exp2", "expm1", "pow", "sin", "cos", "erf", "tanh", "sigmoid"}
+COSTLY = {"log", "log2", "log1p", "exp", "exp2", "expm1", "pow", "sin", "cos", "erf", "tanh", "sigmoid"}
 _MAX_DEPTH, _MAX_NODES, _MAX_LOADS = 64, 64, 8
 _FEW_NODES = 12  # for what varies with the query or the key but not both, and so is small as a tensor
 _LONGEST = 2**26  # no dynamic length of attention is larger
@@ -119,7 +119,7 @@ class Inliner:
             steps = zip(position, known.stride, strict=True)
             position = tuple(sympy.S.Zero if size_of(step) == 0 else at for at, step in steps)
         if (node, position) not in self._loaded:
-            axes = tuple(axis for axis in (*self.space.outer, QUERY, KEY) if axis in symbols(position))
+            axes = tuple(axis for axis in self.space.axes if axis in symbols(position))
             view = views.strided(position, axes, self.indexer)
             if view is not None and known.requires_grad and not views.covers(view, shape(node), self.space.zeros):
                 view = None
@@ -283,4 +283,4 @@ def _is_soft_fill(node: Expr) -> bool:
 
 
 def _costs(nodes: list[Expr]) -> bool:
-    return any(each.op in _COSTLY for each in nodes)
+    return any(each.op in COSTLY for each in nodes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import sympy
@@ -10,14 +11,27 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.binding import View
+from inductor_ext.ir.expr import Expr
+from inductor_ext.ir.index import COLUMN, KEY, QUERY
 from inductor_ext.patterns.arithmetic import NARROW
+from inductor_ext.patterns.match.rows import RowSource
 from inductor_ext.patterns.match.slices import OperandSlice, find_slice
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.axes import Index, Indexer
-from inductor_ext.patterns.trace.graph import AtenGraph, first, info, is_tensor, origin, packet, shape, value
+from inductor_ext.patterns.trace.axes import Index, Indexer, IterationSpace
+from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, is_tensor, origin, packet, rank, shape, value
 from inductor_ext.patterns.trace.symints import expression_of, surely
 
 aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Mod:
+    """Work around the attention: see `surroundings`."""
+
+    expr: Expr
+    sources: tuple[RowSource, ...]
+    absorbed: frozenset[fx.Node]  # the work on each row
+    inlined: frozenset[fx.Node]  # that, and what it looks through on the way to small tensors
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,12 @@ class OperandSource:
     node: fx.Node
     dtype: torch.dtype
     view: View
+    position: Index  # in `node`
     scale: float = 1.0
     passed: tuple[fx.Node, ...] = ()  # the operations that the kernel makes needless
     operand_slice: OperandSlice | None = None  # if `node` is cut out of a larger tensor
+    mod: Mod | None = None  # which gives the elements of `node`
+    is_packed: bool = False  # other operands have the rest of `node`
 
 
 def _constant_factor(node: fx.Node) -> float | None:
@@ -80,7 +97,7 @@ def find_source(
     """
     narrowed = value(node).dtype != dtype  # then the tensor itself must have the narrow type
     found: list[OperandSource] = []
-    partly_read: list[tuple[OperandSource, Index]] = []
+    partly_read: list[OperandSource] = []
     passed: list[fx.Node] = []
     scale = 1.0
     while True:
@@ -88,11 +105,11 @@ def find_source(
         exact = value(node).dtype == dtype or not (narrowed or scale != 1)
         # Kernels broadcast over batch axes only. Behind an `expand` of the last two, elements are missing.
         if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
-            source = OperandSource(node, dtype, view, scale, tuple(passed))
+            source = OperandSource(node, dtype, view, position, scale, tuple(passed))
             if views.covers(view, shape(node), indexer.zeros):
                 found.append(source)
             else:
-                partly_read.append((source, position))
+                partly_read.append(source)
         if node in stops or info(node).must_materialize:
             break
         if views.keeps_all(node) and (moved := views.pull(node, position, indexer)) is not None:
@@ -104,12 +121,70 @@ def find_source(
         passed.append(node)
         node = first(node)
     if not found and slices_in is not None:
-        for source, position in reversed(partly_read):
-            if (part := find_slice(slices_in, source.node, position, axes, indexer)) is not None:
+        for source in reversed(partly_read):
+            if (part := find_slice(slices_in, source.node, source.position, axes, indexer)) is not None:
                 return replace(source, node=part.node, view=part.view, operand_slice=part)
     # A copy that the model makes to get a contiguous last axis is worth keeping.
     fast = [each for each in found if _unit_stride(each) and (value(each.node).visible or each is found[-1])]
     return (fast or found)[-1] if found else None
+
+
+def _in_whole(source: OperandSource, axes: tuple[sympy.Symbol, ...], indexer: Indexer) -> OperandSource | None:
+    """The same operand as a view of the tensor that its own is cut from."""
+    node = source.node
+    if source.mod or source.operand_slice or views.keeps_all(node) or info(node).must_materialize:
+        return None
+    position = views.pull(node, source.position, indexer)
+    view = position and views.strided(position, axes, indexer)
+    if not position or not view or value(node).dtype != source.dtype:
+        return None
+    return replace(source, node=first(node), view=view, position=position, passed=(*source.passed, node))
+
+
+def _tile_a_dimension(parts: list[fx.Node]) -> bool:
+    """Whether these slices of one tensor have each of its elements once."""
+    whole, spans = first(parts[0]), []
+    dims = {arg(part, 1, "dim", 0) % rank(whole) for part in parts}
+    size = shape(whole)[dim := min(dims)]
+    for part in parts:
+        start = views.from_start(arg(part, 2) or 0, size)
+        length = 1 if packet(part) is aten.select else shape(part)[dim]
+        if start is None or not start.is_Integer or arg(part, 4, "step", 1) != 1:
+            return False
+        spans.append((start, start + length))
+    starts, ends = zip(*sorted(spans, key=lambda span: span[0]), strict=True)
+    return len(dims) == 1 and (0, *ends) == (*starts, size)
+
+
+def join_sources(sources: list[OperandSource], space: IterationSpace, stops: set[fx.Node]) -> list[OperandSource]:
+    """The query, the key and the value, where they are parts of one tensor.
+
+    The gradients of a packed projection are then written side by side, with no copy to join them.
+    """
+    joined, by_whole = [*sources], defaultdict(list)
+    for number, (source, row) in enumerate(zip(sources, (QUERY, KEY, KEY), strict=True)):
+        indexer = replace(space.indexer(source.view.sizes[-1]), splittable=frozenset())
+        if source.node not in stops and (wider := _in_whole(source, (*space.outer, row, COLUMN), indexer)):
+            by_whole[wider.node].append((number, wider))
+    for whole, parts in by_whole.items():
+        is_given = value(whole).visible is not None and value(whole).requires_grad
+        if is_given and _tile_a_dimension([sources[number].node for number, _ in parts]):
+            for number, wider in parts:
+                joined[number] = replace(wider, is_packed=True)
+    return joined
+
+
+def value_in_key(key: OperandSource, values: OperandSource, space: IterationSpace) -> bool:
+    """Whether the values are the first columns of the keys, by way of views alone."""
+    if key.mod or values.mod or key.dtype != values.dtype or values.view.sizes[-1] > key.view.sizes[-1]:
+        return False
+    node, position = values.node, values.position
+    indexer = replace(space.indexer(values.view.sizes[-1]), splittable=frozenset())
+    while node is not key.node:
+        if info(node).must_materialize or (moved := views.pull(node, position, indexer)) is None:
+            return False
+        node, position = first(node), moved
+    return position == key.position
 
 
 def find_result(
@@ -129,7 +204,7 @@ def find_result(
         # A view made inside a later call is of no use: that call has work of its own to do.
         replaceable = origin(node) is call or value(node).visible is origin(node)
         if view and replaceable and value(node).dtype == dtype and views.covers(view, shape(node), indexer.zeros):
-            found.append(OperandSource(node, dtype, view, passed=tuple(passed)))
+            found.append(OperandSource(node, dtype, view, position, passed=tuple(passed)))
         user = next(iter(node.users), None)
         if len(node.users) != 1 or user is None or not is_tensor(user):
             break

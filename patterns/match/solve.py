@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import sympy
@@ -9,15 +10,15 @@ import torch
 from torch import fx
 
 from inductor_ext.ir.expr.pretty import type_name
-from inductor_ext.ir.index import KEY, QUERY, FloorDiv
+from inductor_ext.ir.index import COLUMN, FEW_QUERIES, KEY, QUERY, FloorDiv
 from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import has_one_term
 from inductor_ext.patterns.match.matmuls import factors
-from inductor_ext.patterns.match.operands import OperandSource, find_result, find_source
+from inductor_ext.patterns.match.operands import OperandSource, find_result, find_source, join_sources
 from inductor_ext.patterns.match.score import Chain, ScoreBuilder, as_operand
+from inductor_ext.patterns.match.surroundings import Surroundings
 from inductor_ext.patterns.trace.axes import (
-    HEAD_DIM,
     MAX_BATCH_AXES,
     ONE,
     ZERO,
@@ -27,8 +28,8 @@ from inductor_ext.patterns.trace.axes import (
     ratio,
     symbols,
 )
-from inductor_ext.patterns.trace.graph import name, packet, shape, value
-from inductor_ext.patterns.trace.symints import fixed, guarded_zeros, size_of
+from inductor_ext.patterns.trace.graph import info, name, packet, shape, value
+from inductor_ext.patterns.trace.symints import fixed, guarded_zeros, size_of, typical_size
 
 aten = torch.ops.aten
 
@@ -54,8 +55,11 @@ class _Retry(Exception):
         self.space = space
 
 
-def solve(chain: Chain, stops: set[fx.Node]) -> Solution:
-    """The solution for a chain. It does not look through `stops`, which must be read as they are."""
+def solve(chain: Chain, stops: set[fx.Node], taken: Collection[fx.Node] | None = None) -> Solution:
+    """The solution for a chain. It does not look through `stops`, which must be read as they are.
+
+    If it is told which nodes other sites have `taken`, it also takes in the work around the attention.
+    """
     for product in (chain.qk, chain.pv):
         if value(product).dtype not in (*NARROW, torch.float32):
             raise Decline(f"it runs in {type_name(value(product).dtype)}", product, "use float32 or a 16-bit type")
@@ -76,6 +80,7 @@ def solve(chain: Chain, stops: set[fx.Node]) -> Solution:
     while True:
         try:
             found = _attempt(chain, space, stops)
+            found = found if taken is None else _with_surroundings(found, stops, taken)
         except SplitAxis as split:
             space = space.split(split.axis, split.inner)
             space = _likeliest_query(space) if split.axis == QUERY else space
@@ -106,12 +111,12 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
     left, right = factors(chain.qk)
     queries, keys = (left, right) if keys_last else (right, left)
     head_dim = shape(left)[-1]
-    inner = HEAD_DIM if head_dim != 1 else ZERO
+    inner = COLUMN if head_dim != 1 else ZERO
     query_at = as_operand(queries, batch, row, inner, plain=keys_last)
     key_at = as_operand(keys, batch, inner, column, plain=keys_last)
 
     def qk_source(node: fx.Node, at: Index, length: sympy.Symbol, dtype: torch.dtype) -> OperandSource | None:
-        axes, slices_in = (*space.outer, length, HEAD_DIM), chain.aten_graph if chain.others else None
+        axes, slices_in = (*space.outer, length, COLUMN), chain.aten_graph if chain.others else None
         return find_source(node, at, axes, space.indexer(head_dim), dtype, stops, fold_scale=True, slices_in=slices_in)
 
     query = key = None
@@ -125,19 +130,33 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
     return Solution(builder, query, key, values, result)
 
 
+def _with_surroundings(found: Solution, stops: set[fx.Node], taken: Collection[fx.Node]) -> Solution:
+    chain, space = found.builder.chain, found.builder.space
+    around = Surroundings(chain.aten_graph, space, stops, taken)
+    query, key, values, result = found.query, found.key, found.value, found.result
+    if all(moves or size == 1 for moves, size in zip(query.view.moves, result.view.sizes, strict=True)):
+        query = around.of_operand(query, QUERY)
+    if not value(chain.pv).requires_grad and typical_size(space.sizes[QUERY]) <= FEW_QUERIES:
+        key, values = around.of_operand(key, KEY), around.of_operand(values, KEY)
+    if not chain.softmax.statistics and not info(chain.softmax.probs).late_division:
+        result = around.of_output(result)
+    query, key, values = join_sources([query, key, values], space, stops)
+    return Solution(found.builder, query, key, values, result)
+
+
 def _pv_sources(
     chain: Chain, space: IterationSpace, dtype: torch.dtype, stops: set[fx.Node]
 ) -> tuple[OperandSource | None, OperandSource | None]:
     """The tensors behind the values and the output."""
     values = factors(chain.pv)[1 if chain.weights_first else 0]
     head_dim = size_of(value(chain.pv).shape[-1 if chain.weights_first else -2])
-    inner, indexer = HEAD_DIM if head_dim != 1 else ZERO, space.indexer(head_dim)
+    inner, indexer = COLUMN if head_dim != 1 else ZERO, space.indexer(head_dim)
     batch, row, column = space.position
     value_at = as_operand(values, batch, column, inner, plain=chain.weights_first)
     result_at = as_operand(chain.pv, batch, row, inner, plain=chain.weights_first)
     return (
-        find_source(values, value_at, (*space.outer, KEY, HEAD_DIM), indexer, dtype, stops, fold_scale=False),
-        find_result(chain.aten_graph, chain.pv, result_at, (*space.outer, QUERY, HEAD_DIM), indexer, dtype),
+        find_source(values, value_at, (*space.outer, KEY, COLUMN), indexer, dtype, stops, fold_scale=False),
+        find_result(chain.aten_graph, chain.pv, result_at, (*space.outer, QUERY, COLUMN), indexer, dtype),
     )
 
 
@@ -173,12 +192,20 @@ def _conflicts(found: Solution) -> set[fx.Node]:
     """
     sources = (found.query, found.key, found.value)
     inliner = found.builder.inliner
-    read = [(source.node, source.dtype) for source in sources] + [
-        (load.node, value(load.node).dtype) for load in found.builder.used_loads()
-    ]
-    passed = inliner.inlined.union(*(source.passed for source in sources))
+    mods = [source.mod for source in (*sources, found.result) if source.mod]
+    loaded = [each.node for each in (*found.builder.used_loads(), *(each for mod in mods for each in mod.sources))]
+    read = [(x.node, x.dtype) for x in sources if not x.mod] + [(node, value(node).dtype) for node in loaded]
+    passed = inliner.inlined.union(*(source.passed for source in sources), *(mod.inlined for mod in mods))
     conflicts = {node for node, _ in read if node in passed and value(node).requires_grad}
     for source in sources:
-        if source.dtype != value(source.node).dtype and any(n is source.node and t != source.dtype for n, t in read):
+        if source.is_packed and sum(node is source.node for node, _ in read) > sum(
+            x.node is source.node and x.is_packed for x in sources
+        ):
+            conflicts.add(source.passed[-1])  # another role would write over the parts' gradients
+        if (
+            not source.mod
+            and source.dtype != value(source.node).dtype
+            and any(n is source.node and t != source.dtype for n, t in read)
+        ):
             conflicts.update(node for node in source.passed if packet(node) is aten._to_copy)
     return conflicts

@@ -10,16 +10,16 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import reference
-from inductor_ext.ir.attention import Attention, AuxTensor, Operand
+from inductor_ext.ir.attention import Attention, AuxTensor, ModSource, Operand, RowMod
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.expr.constants import constant_value
-from inductor_ext.ir.index import KEY, QUERY, dynamic_size, param
+from inductor_ext.ir.index import COLUMN, KEY, QUERY, dynamic_size, param
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
 from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
-from inductor_ext.patterns.match.operands import OperandSource
+from inductor_ext.patterns.match.operands import OperandSource, value_in_key
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.trace.axes import product
 from inductor_ext.patterns.trace.graph import (
@@ -79,7 +79,10 @@ class _Describer:
         sources = (solution.query, solution.key, solution.value, solution.result)
         slices = [source.operand_slice for source in sources if source.operand_slice]
         self.stand_ins = {operand_slice.whole: operand_slice.stand_in[-1] for operand_slice in slices}
-        self.only_compared = self.builder.only_compared() - {source.node for source in sources}
+        self.mods = [source.mod for source in sources if source.mod]
+        in_rows = {source.node for source in sources}.union(each.node for mod in self.mods for each in mod.sources)
+        self.only_compared = self.builder.only_compared() - in_rows
+        self.packed = {source.node for source in sources if source.is_packed}
         self.on_path = {
             *(node for operand_slice in slices for node in operand_slice.stand_in),
             *self.chain.score_path,
@@ -87,6 +90,7 @@ class _Describer:
             *self.chain.softmax.inner,
             *self.chain.softmax.statistics,
             *(node for source in sources for node in (source.node, *source.passed)),
+            *(node for mod in self.mods for node in mod.absorbed),
         }
 
     def size(self, size: sympy.Expr) -> sympy.Expr:
@@ -112,7 +116,27 @@ class _Describer:
 
     def operand(self, source: OperandSource) -> Operand:
         spans = tuple(bool(moves) for moves in source.view.moves[:-2])
-        return Operand(source.dtype, int(source.view.sizes[-1]), spans, value(source.node).requires_grad)
+        return Operand(
+            source.dtype,
+            int(source.view.sizes[-1]),
+            spans,
+            value(source.node).requires_grad,
+            self.mod(source, source.dtype),
+        )
+
+    def mod(self, source: OperandSource, dtype: torch.dtype) -> RowMod | None:
+        if source.mod is None:
+            return None
+        expr = source.mod.expr.rewrite(lambda node: index(self.with_params(node.value)) if node.op == "index" else node)
+        described = (
+            ModSource(value(x.node).dtype, x.computed, x.widths, self.needs_grad(x.node)) for x in source.mod.sources
+        )
+        return RowMod(expr, tuple(described), dtype)
+
+    def reads(self, source: OperandSource) -> tuple[InputView, ...]:
+        if source.mod is None:
+            return () if source is self.solution.result else (self.use(source.node, source.dtype, source.view),)
+        return tuple(self.use(each.node, value(each.node).dtype, each.view) for each in source.mod.sources)
 
     def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
         known = value(load.node)
@@ -127,9 +151,10 @@ class _Describer:
 
     def with_params(self, position: sympy.Expr) -> sympy.Expr:
         """The position, with a run-time parameter for each part that does not move with the axes."""
-        if position.is_Integer or position in self.builder.space.sizes:
+        axes = {*self.builder.space.sizes, COLUMN}
+        if position.is_Integer or position in axes:
             return position
-        if position.is_Symbol or not position.free_symbols & self.builder.space.sizes.keys():
+        if position.is_Symbol or not position.free_symbols & axes:
             return self.params.setdefault(position, param(len(self.params)))
         return position.func(*map(self.with_params, position.args))
 
@@ -225,10 +250,12 @@ class _Describer:
         has_float32 = FLOAT in (solution.query.dtype, solution.value.dtype)
         # The switch is for matmuls. SDPA's kernels do not follow it.
         follows_tf32 = value(self.chain.pv).device.type == "cuda" and has_float32 and not is_sdpa
+        query, key, values = map(self.operand, (solution.query, solution.key, solution.value))
+        output_mod = self.mod(solution.result, value(solution.result.node).dtype)
         return Attention(
-            query=self.operand(solution.query),
-            key=self.operand(solution.key),
-            value=self.operand(solution.value),
+            query=query,
+            key=key,
+            value=values,
             score_mod=score_mod,
             prob_mod=prob_mod,
             sink=sink,
@@ -241,6 +268,8 @@ class _Describer:
             reads_masked=softmax.spelling.reads_masked,
             backends=backends,
             exact=is_sdpa and backends == ("MATH",),
+            value_in_key=value_in_key(solution.key, solution.value, builder.space),
+            output_mod=output_mod,
         )
 
     def reference_graph(self, exact: bool) -> ReferenceGraph:
@@ -261,20 +290,17 @@ class _Describer:
 
     def input(self, node: fx.Node) -> Input:
         order = self.orders.get(node, memory_order(node))
-        return Input(needs_grad=self.needs_grad(node), order=order, needs_order=node in self.orders)
+        return Input(self.needs_grad(node), order, needs_order=node in self.orders, is_packed=node in self.packed)
 
-    def binding(self, operands: list[InputView], aux: tuple[InputView, ...]) -> Binding:
+    def binding(self, reads: tuple[tuple[InputView, ...], ...], aux: tuple[InputView, ...]) -> Binding:
         space, result, statistics = self.builder.space, self.solution.result, self.chain.softmax.statistics
         assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
-        query, key, values = operands
         return Binding(
             inputs=tuple(map(self.input, self.inputs)),
             batch=self.shape(tuple(space.sizes[axis] for axis in space.outer)),
             queries=self.size(space.sizes[QUERY]),
             keys=self.size(space.keys),
-            query=query,
-            key=key,
-            value=values,
+            reads=reads,
             aux=aux,
             params=self.shape(tuple(self.params)),
             out_shape=self.shape(shape(result.node)),
@@ -286,7 +312,7 @@ class _Describer:
     def describe(self) -> MatchedSite:
         chain, result = self.chain, self.solution.result
         sources = (self.solution.query, self.solution.key, self.solution.value)
-        operands = [self.use(source.node, source.dtype, source.view) for source in sources]
+        reads = tuple(map(self.reads, (*sources, result)))
         aux = [self.aux(load) for load in self.builder.used_loads()]
         num_slices = sum(source.operand_slice is not None for source in sources)
         if len(self.stand_ins) < num_slices or self.stand_ins.keys() & self.inputs:
@@ -294,8 +320,9 @@ class _Describer:
         # In this order: the first two add parameters, inputs and sizes, which the binding lists.
         attention = self.attention(tuple(tensor for tensor, _ in aux))
         reference_graph = self.reference_graph(attention.exact)
-        binding = self.binding(operands, tuple(view for _, view in aux))
+        binding = self.binding(reads, tuple(view for _, view in aux))
         middle = {*chain.score_path, *chain.weight_path, *chain.softmax.inner, chain.pv}
+        passed = (*(source.passed for source in sources), *(mod.inlined for mod in self.mods))
         return MatchedSite(
             attention=attention,
             binding=binding,
@@ -307,8 +334,8 @@ class _Describer:
             dropout=self.builder.dropout,
             division=info(chain.softmax.probs).late_division,
             chain=tuple(in_order(middle)),
-            replaced=frozenset({*middle, *result.passed, result.node}),
-            bypassed=frozenset(self.builder.inliner.inlined.union(*(source.passed for source in sources))),
+            replaced=frozenset({*middle, *result.passed, result.node}.union(*(mod.absorbed for mod in self.mods))),
+            bypassed=frozenset(self.builder.inliner.inlined.union(*passed)),
         )
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import KEY, QUERY
+from inductor_ext.ir.attention import ROLES
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor, views
@@ -73,7 +74,7 @@ class _Inputs:
 
     def __init__(self, aten_graph: AtenGraph, site: MatchedSite) -> None:
         self.aten_graph, self.site, self.chain = aten_graph, site, set(site.chain)
-        self.operands = {use.input for use in (site.binding.query, site.binding.key, site.binding.value)}
+        self.operands = set(site.binding.inputs_of(*ROLES))
         self.library = next((node for node in site.chain if info(node).spelling.kind in ("sdpa", "flex")), None)
 
     @cached_property
@@ -169,7 +170,7 @@ def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashab
 def smaller_forms(aten_graph: AtenGraph, site: MatchedSite) -> Iterator[str]:
     """The names of the nodes that the site had better stop at, since they are less to copy than its inputs."""
     inputs = _Inputs(aten_graph, site)
-    query = site.inputs[site.binding.query.input][0]
+    query = site.inputs[site.binding.inputs_of("query")[0]][0]
     for number, (*_, site_input) in inputs.mutated():
         is_trifle = number in inputs.small and _elements(site_input) <= _elements(query)
         if not (is_trifle or value(site_input).requires_grad or info(site_input).must_materialize):

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from inductor_ext.patterns.decline import Decline, failure
+from inductor_ext.patterns.decline import Decline, failure, log
 from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.candidates import Candidates, Summand, looks_like_attention, require_one_rank, summands
+from inductor_ext.patterns.match.score import Chain
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.match.solve import solve
 from inductor_ext.patterns.rewrite.describe import MatchedSite, describe
 from inductor_ext.patterns.rewrite.replace import require_arguments
+from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, value
 from inductor_ext.patterns.trace.provenance import call_kind, call_name
 
@@ -40,18 +42,21 @@ class _Taken:
 
     results: set[fx.Node] = field(default_factory=set)
     pvs: set[fx.Node] = field(default_factory=set)
+    nodes: set[fx.Node] | None = None  # all that they replace; None if no site is to have mods
 
 
-def describe_sites(aten_graph: AtenGraph, candidates: Candidates) -> list[SiteGroup]:
+def describe_sites(aten_graph: AtenGraph, candidates: Candidates, takes_mods: bool) -> list[SiteGroup]:
     """Every site of the graph, in the order of their results."""
     groups = [[MatchResult(call, call_kind(call), declined=problem)] for call, problem in aten_graph.unreadable.items()]
     groups += [[_result(softmax, declined=problem)] for softmax, problem in candidates.near_misses]
-    taken = _Taken()
+    taken = _Taken(nodes=set() if takes_mods else None)
     for pv in in_order(candidates.by_pv):
         group = _describe_group(aten_graph, pv, candidates.by_pv[pv], taken)
         for site in filter(None, (result.matched for result in group)):
             taken.results.add(site.result)
             taken.pvs.add(pv)
+            if taken.nodes is not None:
+                taken.nodes |= site.replaced
         groups.append(group)
     order = {node: position for position, node in enumerate(aten_graph.source.graph.nodes)}
     return sorted(filter(None, groups), key=lambda group: order[_last_call(group[-1])])
@@ -77,17 +82,33 @@ def _describe_summand(aten_graph: AtenGraph, term: Summand, taken: _Taken) -> Ma
     problems = []
     for qk in term.ranked_qks(taken.pvs):
         try:
-            site = describe(solve(term.chain_from(qk, aten_graph), taken.results))
-            require_arguments(site)
-            return site
+            return _describe_chain(term.chain_from(qk, aten_graph), taken)
         except Decline as problem:
             problems.append(problem)
     raise problems[0] if problems else Decline("the scores are the output of another attention", term.softmax.probs)
 
 
+def _describe_chain(chain: Chain, taken: _Taken) -> MatchedSite:
+    """With the work around it if it can, and else without."""
+    if taken.nodes is not None and not chain.others and dtensor.sharding_of(origin(chain.pv)) is None:
+        try:
+            site = describe(solve(chain, taken.results, taken.nodes))
+            require_arguments(site)
+            return site
+        except Exception:
+            log.debug("no site with mods", exc_info=True)
+            import os
+            import traceback
+
+            os.environ.get("TB") and traceback.print_exc()  # DEBUG
+    site = describe(solve(chain, taken.results))
+    require_arguments(site)
+    return site
+
+
 def _is_router(site: MatchedSite) -> bool:
     """Whether it is a mixture of experts: each token weighs values of its own, by keys that are the model's."""
-    attention, keys = site.attention, site.inputs[site.binding.key.input][0]
+    attention, keys = site.attention, site.inputs[site.binding.inputs_of("key")[0]][0]
     own_values = any(own and not keyed for own, keyed in zip(attention.value.spans, attention.key.spans, strict=True))
     return site.binding.queries == 1 and own_values and matmuls.is_stored(keys)
 

@@ -13,12 +13,11 @@ from functools import cached_property
 
 import sympy
 
-from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod, batch_axis
+from inductor_ext.ir.index import COLUMN, KEY, QUERY, FloorDiv, Mod, batch_axis
 
 Index = tuple[sympy.Expr, ...]
 Sizes = tuple[tuple[sympy.Symbol, sympy.Expr], ...]
 
-HEAD_DIM = sympy.Symbol("d", integer=True, nonnegative=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 MAX_BATCH_AXES = 5
 
@@ -54,6 +53,10 @@ class IterationSpace:
         """The batch axes of the site's `Attention`: all but the query and the key."""
         return tuple(axis for axis in self.batch_axes + self.row_axes if axis != QUERY)
 
+    @property
+    def axes(self) -> tuple[sympy.Symbol, ...]:
+        return (*self.outer, QUERY, KEY)
+
     @cached_property
     def sizes(self) -> dict[sympy.Symbol, sympy.Expr]:
         return {
@@ -79,7 +82,7 @@ class IterationSpace:
     def indexer(self, head_dim: sympy.Expr = ONE, rows: bool = False) -> Indexer:
         splittable = self.outer + ((QUERY,) if rows else ())
         room = len(self.outer) < MAX_BATCH_AXES
-        return Indexer((*self.sizes.items(), (HEAD_DIM, head_dim)), frozenset(splittable if room else ()), self.zeros)
+        return Indexer((*self.sizes.items(), (COLUMN, head_dim)), frozenset(splittable if room else ()), self.zeros)
 
 
 def flatten(positions: Index, sizes: Index) -> sympy.Expr:

@@ -70,6 +70,18 @@ def typical(size: int | torch.SymInt) -> int:
     return int(size.node.hint) if size.node.hint is not None else 1024
 
 
+def typical_size(size: sympy.Expr) -> int:
+    """The same for a size as `size_of` gives it."""
+    mode = torch._guards.detect_fake_mode()
+    if size.is_Integer or mode is None or mode.shape_env is None:
+        return int(size) if size.is_Integer else 1024
+    return int(
+        size.xreplace(
+            {symbol: mode.shape_env.size_hint(symbol, allow_none=True) or 1024 for symbol in size.free_symbols}
+        )
+    )
+
+
 def surely(condition: bool | torch.SymBool) -> bool:
     """True only if it holds for every size. Sets no guard."""
     return bool(symbolic_shapes.statically_known_true(condition))

@@ -27,7 +27,8 @@ aten = torch.ops.aten
 
 _PRODUCTS = {aten.bmm, aten.mm, aten.baddbmm, aten.addmm}
 _SOFTMAXES = {aten._softmax, aten._safe_softmax, aten._log_softmax}
-_REDUCTIONS = {aten.sum, aten.amax, aten.logsumexp, aten.max}
+_REDUCTIONS = {aten.sum, aten.amax, aten.logsumexp, aten.max, aten.mean, aten.var, aten.linalg_vector_norm}
+_NORMS = {aten.native_layer_norm, aten._fused_rms_norm}
 # Masks and biases up to this size are computed whole, by the plain operator.
 WHOLE_ELEMENTS = 2**16
 SCALED_LOGITS = 1100
@@ -66,7 +67,7 @@ class Reference:
         cleaned: bool = False,
     ) -> None:
         self.original, self.keep_mask, self.exact, self.wanted = original, keep_mask, exact, wanted
-        self._cleaned = {number for number, _ in original.geometry.uses[1:3]} if cleaned else set()
+        self._cleaned = set(original.geometry.binding.inputs_of("key", "value")) if cleaned else set()
         self.nodes, self.sizes = original.graph.nodes, original.geometry.values
         self.device = original.inputs[0].device
         self.zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=self.device)
@@ -134,15 +135,19 @@ class Reference:
             return self._elementwise
         if node.on_path and kind in _PRODUCTS:
             return self._product
+        if node.on_path and kind is operator.getitem and self.nodes[node.args[0].node].target.overloadpacket in _NORMS:
+            return self._norm
         if node.on_path and (kind in _SOFTMAXES | _REDUCTIONS or kind is operator.getitem):
-            return self._along_keys
+            return self._along_row
         others: dict[Any, Callable[[Ref, Node, Position], Tensor]] = {
             aten.tril: self._triangle,
             aten.triu: self._triangle,
             aten.full: self._full,
             aten.eye: self._eye,
             aten.cat: self._cat,
+            aten.stack: self._stack,
             aten.index: self._index,
+            aten.index_select: self._index_select,
             reference.dropout: self._dropout,
         }
         return others.get(kind)
@@ -250,30 +255,42 @@ class Reference:
         result = torch.baddbmm(addend, a, b, **options)
         return round_if_masked(result, node.dtype) if self.exact and node.rounds_if_masked else result
 
-    def _along_keys(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        """A softmax or a reduction. Its dimension is taken whole, as the sample's columns."""
+    def _whole_rows(self, source: Ref, dim: int, others: Position) -> tuple[Tensor, int]:
+        """The elements along all of one dimension, and the sample's axis that they lie on: the last, if it is free."""
+        axis, size = 2 if all(indexing.is_constant(at, 2) for at in others) else 1, self.shape(source)[dim]
+        others = tuple(constant_along(at, axis) for at in others)
+        values = self.at(source, (*others[:dim], along(size, axis, self.device), *others[dim:]))
+        sizes = [size if each == axis else -1 for each in range(3)]
+        return (values.double() if self.exact else values).expand(sizes), axis
+
+    def _along_row(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        """A softmax or a reduction."""
         node = self.nodes[node.args[0].node] if node.target is operator.getitem else node
-        (source, dims, *rest), options = self._arguments(node)
+        (source, *rest), options = self._arguments(node)
         shape, kind = self.shape(source), node.target.overloadpacket
-        dim = (dims[0] if isinstance(dims, list) else dims) % len(shape)
+        order = [rest.pop(0)] if kind is aten.linalg_vector_norm else []
+        dim = (rest[0][0] if isinstance(rest[0], list) else rest[0]) % len(shape)
         after = dim + 1 if len(position) == len(shape) else dim  # a reduction may have dropped its dimension
-        others = position[:dim] + position[after:]
-        others = tuple(constant_along(at, 2) for at in others)
-        columns = along(shape[dim], 2, self.device)
-        values = self.at(source, (*others[:dim], columns, *others[dim:]))
-        values = (values.double() if self.exact else values).expand(-1, -1, shape[dim])
+        values, axis = self._whole_rows(source, dim, position[:dim] + position[after:])
         if kind in _SOFTMAXES:
-            result = (
-                node.target(values, 2, *(() if kind is aten._safe_softmax else (False,)))
-                if self.exact
-                else node.target(values, 2, *rest)
-            )
-            return torch.take_along_dim(result, position[dim], 2)
-        result = node.target(
-            values, 2 if kind is aten.max else [2], True, **({} if self.exact else _without(options, "keepdim"))
-        )
+            flags = (() if kind is aten._safe_softmax else (False,)) if self.exact else rest[1:]
+            return torch.take_along_dim(node.target(values, axis, *flags), position[dim], axis)
+        options = {**(_without(options, "dtype") if self.exact else options), "keepdim": True}
+        result = node.target(values, *order, axis if kind is aten.max else [axis], **options)
         found: Tensor = result[0] if kind is aten.max else result
         return found
+
+    def _norm(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        """A layer norm or an RMS norm. Like the operator, it applies the weight and the bias before it rounds."""
+        norm = self.nodes[node.args[0].node]
+        (source, sizes, *factors, eps), _ = self._arguments(norm)
+        values, axis = self._whole_rows(source, len(position) - 1, position[:-1])
+        rows = (values if self.exact else values.float()).movedim(axis, 2)
+        result = norm.target(rows, sizes, *(None for _ in factors), eps)[0].movedim(2, axis)
+        result = torch.take_along_dim(result, position[-1], axis)
+        for apply, factor in zip((torch.mul, torch.add), factors, strict=False):
+            result = result if factor is None else apply(result, self._operand(factor, position))
+        return result if self.exact else result.to(node.dtype)
 
     def _triangle(self, ref: Ref, node: Node, position: Position) -> Tensor:
         (source, *rest), options = self._arguments(node)
@@ -298,6 +315,20 @@ class Reference:
                 start += shape[dim]
         assert result is not None
         return result
+
+    def _stack(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        (pieces, *rest), options = self._arguments(node)
+        dim = (rest[0] if rest else options.get("dim", 0)) % len(position)
+        result, *others = (self.at(piece, position[:dim] + position[dim + 1 :]) for piece in pieces)
+        for number, values in enumerate(others, 1):
+            result = torch.where(position[dim] == number, values, result)
+        return result
+
+    def _index_select(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        source, dim, indices = node.args
+        dim %= len(position)
+        chosen = self._operand(indices, position[dim : dim + 1]).long()
+        return self.at(source, (*position[:dim], chosen, *position[dim + 1 :]))
 
     def _index(self, ref: Ref, node: Node, position: Position) -> Tensor:
         source, indices = node.args

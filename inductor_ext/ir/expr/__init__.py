@@ -17,6 +17,7 @@ import sympy
 import torch
 
 from inductor_ext.ir.expr.operators import BOOL, COMPARISONS, FLOAT, INT, MASKED_BELOW, OPERATORS, Result
+from inductor_ext.ir.index import COLUMN
 
 __all__ = ["BOOL", "COMPARISONS", "FLOAT", "INT", "MASKED_BELOW", "PROB", "SCORE", "Expr"]
 __all__ += ["apply", "const", "index", "load", "value_type"]
@@ -73,7 +74,8 @@ class Expr:
     def symbols(self) -> frozenset[sympy.Symbol]:
         """The positions and parameters that are read by name. `score` and `prob` add none."""
         own = self.value.free_symbols if self.op == "index" else ()
-        return frozenset(own).union(*(arg.symbols for arg in self.args))
+        found = frozenset(own).union(*(arg.symbols for arg in self.args))
+        return found - {COLUMN} if self.op == "row_sum" else found
 
     @cached_property
     def varies(self) -> bool:

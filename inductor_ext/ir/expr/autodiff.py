@@ -57,12 +57,12 @@ def _expr(value: Term | float) -> Expr:
     return value.expr if isinstance(value, Term) else const(value)
 
 
-def gradients(expr: Expr, upstream: Expr) -> dict[Expr, Expr]:
-    """The gradient at each float node of `expr` that one reaches."""
+def gradients(expr: Expr, upstream: Expr, is_leaf: Callable[[Expr], bool] | None = None) -> dict[Expr, Expr]:
+    """The gradient at each float node of `expr` that one reaches. It does not pass a node that `is_leaf`."""
     found = {expr: upstream}
     for node in reversed(list(expr.walk())):
         derivative = OPERATORS[node.op].derivative
-        if node not in found or derivative is FLAT:
+        if node not in found or derivative is FLAT or (is_leaf and is_leaf(node)):
             continue
         if derivative is None:
             raise NotImplementedError(f"the operator `{node.op}` has no derivative")

@@ -33,12 +33,12 @@ def positions(batch: Sequence[int], rows: Tensor, cols: Tensor, params: Sequence
     return found
 
 
-def _index(value: sympy.Expr, names: Mapping[str, Tensor | int]) -> Tensor | int:
+def index_value(value: sympy.Expr, names: Mapping[str, Tensor | int]) -> Tensor | int:
     if value.is_Integer:
         return int(value)
     if value.is_Symbol:
         return names[value.name]
-    return reduce(INDEX_FUNCTIONS[value.func], (_index(arg, names) for arg in value.args))
+    return reduce(INDEX_FUNCTIONS[value.func], (index_value(arg, names) for arg in value.args))
 
 
 def _load(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -62,7 +62,7 @@ def evaluate(
         if node.op in ("score", "prob", "variable"):
             result = names[node.value or node.op]
         elif node.op in ("const", "index"):
-            result = node.value if node.op == "const" else _index(node.value, names)
+            result = node.value if node.op == "const" else index_value(node.value, names)
         elif node.op == "load":
             result = _load(aux[node.value], args)
         elif entry.function is None:

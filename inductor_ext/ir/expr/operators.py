@@ -119,10 +119,12 @@ OPERATORS: dict[str, Operator] = {
     "variable": _LEAF,  # what the kernel's own code defines under the name in `value`
     "const": _LEAF,  # `value` is a bool or a float
     "index": _LEAF,  # `value` is a sympy polynomial, with FloorDiv and Mod, in the symbols of `ir.index`
-    # `value` is a slot of `Attention.aux`. One operand per dimension, none negative.
+    # `value` is a slot of `Attention.aux`, or of a mod's sources. One operand per dimension, none negative.
     "load": Operator(None, (INT,), None, FLAT, result=Result.OWN),
     # The operand's maximum over the keys. Only the matcher makes it, and removes it before a site is described.
     "row_max": Operator(1, FLOATS, None, None),
+    # The operand's sum over the first `value` columns `d`. Only a `RowMod` has it, and differentiates it as a whole.
+    "row_sum": Operator(1, FLOATS, None, None),
     # Conversions
     "cast": Operator(1, ANY, lambda x: x, _passes, result=Result.OWN),  # as `Tensor.to` the node's type
     "round_to": Operator(1, FLOATS, _round_to, _passes, narrows=True),  # to the nearest number of a 16-bit type

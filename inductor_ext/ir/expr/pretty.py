@@ -17,7 +17,7 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
+def _text(node: Expr, parts: list[tuple[str, int]], tensors: str) -> tuple[str, int]:
     """The node's text and how tightly it binds, from its operands'."""
     texts = [text for text, _ in parts]
     if (infix := OPERATORS[node.op].infix) is not None:
@@ -37,7 +37,7 @@ def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
         case "index":
             return str(node.value), 2 if re.search(r"[ *]", str(node.value)) else _ATOM
         case "load":
-            return f"t{node.value}[{', '.join(texts)}]" if texts else f"t{node.value}", _ATOM
+            return f"{tensors}{node.value}" + (f"[{', '.join(texts)}]" if texts else ""), _ATOM
         case "round_if_masked" | "cast" | "wrap":
             return parts[0]
         case "round_to":
@@ -45,14 +45,15 @@ def _text(node: Expr, parts: list[tuple[str, int]]) -> tuple[str, int]:
     return f"{node.op}({', '.join(texts)})", _ATOM
 
 
-def formula(expr: Expr) -> str:
+def formula(expr: Expr, tensors: str = "t") -> str:
     """`expr` as one line of text.
 
-    `i` is the query, `j` the key, `b0`.. are batch axes, `t0`.. aux tensors and `p0`.. run-time integers.
+    `i` is the query, `j` the key, `b0`.. are batch axes, `d` is the column of a head, `p0`.. are run-time
+    integers, and the names of the tensors start with `tensors`.
     """
     done: dict[Expr, tuple[str, int]] = {}
     for node in expr.walk():
-        text, level = _text(node, [done[arg] for arg in node.args])
+        text, level = _text(node, [done[arg] for arg in node.args], tensors)
         done[node] = (text if len(text) < 2000 else "...", level)  # shared subtrees double the text at each level
     return done[expr][0]
 
@@ -65,4 +66,4 @@ def formulas(attention: Attention) -> dict[str, str]:
         found["sink"] = formula(attention.sink)
     if attention.dropout:
         found["dropout"] = f"{attention.dropout:g}"
-    return found
+    return found | {f"{role} mod": formula(mod.expr, role) for role, mod in attention.mods.items()}

@@ -97,7 +97,7 @@ def tame(value: float) -> bool:
     return math.isfinite(value) and 1e-12 < abs(value) < 1e12
 
 
-def _fold(node: Expr) -> Expr:
+def fold_node(node: Expr) -> Expr:
     if node.op in ("add", "sub", "mul", "div") and node.dtype == FLOAT:
         return {"add": add, "sub": sub, "mul": mul, "div": div}[node.op](*node.args)
     if node.op in ("and", "or", "not") and node.dtype == BOOL:
@@ -108,11 +108,11 @@ def _fold(node: Expr) -> Expr:
 
 
 def fold(expr: Expr) -> Expr:
-    return expr.rewrite(_fold)
+    return expr.rewrite(fold_node)
 
 
 def substitute(expr: Expr, replacements: dict[Expr, Expr]) -> Expr:
-    return expr.rewrite(lambda node: _fold(replacements.get(node, node)))
+    return expr.rewrite(lambda node: fold_node(replacements.get(node, node)))
 
 
 def split_terms(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from inductor_ext.lowerings.backends.base import Choice, Kind
+from inductor_ext.lowerings.backends.base import Choice, Kind, UnscaledSum
 from inductor_ext.lowerings.backends.hopper.fetch import aux_tiles
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_postprocess
@@ -115,12 +115,16 @@ class BackwardKernel(OverKeys):
         return code, config, tensors
 
 
+def _left_as_sum(problem: Problem) -> UnscaledSum | None:
+    return portable.dq_sum(problem) if problem.has_dq_pass and "DQ" in problem.tensors else None
+
+
 def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
     accumulator = portable.dq_accumulator(problem) if "DQ" in problem.tensors else None
     plan = portable.plan_preprocess(problem, accumulator) + BackwardKernel(problem, config).plan()
-    if accumulator is not None:
+    if accumulator is not None and not problem.has_dq_pass:
         plan += plan_postprocess(problem, "DQ", accumulator, problem.analysis.score_scale)
-    plan += portable.plan_fixup(problem)
+    plan += portable.plan_fixup(problem, dq=_left_as_sum(problem))
     if config.dbias_slot is None:
         return plan
     tables = aux_grads.dbias_tables(problem, config.dbias_slot)
@@ -128,7 +132,8 @@ def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
 
 
 def choices(problem: Problem) -> list[Choice]:
+    dq = _left_as_sum(problem)
     return [
-        Choice(each.name, partial(plan_backward, problem, each), Kind.NATIVE, dbias_slot=each.dbias_slot)
+        Choice(each.name, partial(plan_backward, problem, each), Kind.NATIVE, dbias_slot=each.dbias_slot, dq=dq)
         for each in backward_configs(problem)
     ]

@@ -23,6 +23,8 @@ def why_not_forward(problem: Problem) -> str | None:
         return "the operands are not all bfloat16 or all float16"
     if any(width % 8 or width > 256 for width in (attention.query.head_dim, attention.value.head_dim)):
         return "a head size is not a multiple of 8 up to 256"
+    if attention.key.mod or attention.value.mod or attention.output_dtype != attention.value.dtype:
+        return "a key or a value has a mod, or the output's mod changes its type"
     if len(problem.batch) > MAX_BATCH_AXES:
         return f"there are more than {MAX_BATCH_AXES} batch axes"
     if problem.seqlen_q < MIN_QUERIES:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from inductor_ext.ir import QUERY, batch_axis
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
@@ -13,11 +14,13 @@ from inductor_ext.lowerings.backends.hopper.tiles import operand_tiles, padded_w
 from inductor_ext.lowerings.backends.portable.calls import TAINT
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.block_mask.layout import record_size, records
+from inductor_ext.lowerings.call import output_name, source_names
 from inductor_ext.lowerings.codegen.mods import LoopCode
-from inductor_ext.lowerings.codegen.module import Config, call
+from inductor_ext.lowerings.codegen.module import Code, Config, call
+from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
-from inductor_ext.lowerings.shapes import Integer
+from inductor_ext.lowerings.shapes import Integer, aux_strides
 from inductor_ext.lowerings.sizes import ceil_div, hint
 
 SHORT = 1024  # queries
@@ -60,6 +63,7 @@ class ForwardKernel(HopperKernel):
         mask, tensors = problem.analysis.mask, problem.tensors
         self.edge = "packed" if mask and mask.packed else "partial"
         super().__init__(problem, config.warpgroups, config.step_size)
+        self.out = output_name(problem.attention)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
         self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step_size) != 0
         width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
@@ -70,7 +74,7 @@ class ForwardKernel(HopperKernel):
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.step_size, width)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width)
         if value_width <= 128:
-            self.tiles["OUT"] = operand_tiles("OUT", tensors["OUT"], 64, value_width)
+            self.tiles["OUT"] = operand_tiles(self.out, tensors[self.out], 64, value_width)
         # A narrow float32 output has a buffer of its own, and a wider one goes through OUT's in two halves.
         self.stages_out32 = "OUT32" in tensors and value_width <= 64
         if "OUT32" in tensors and value_width <= 128:
@@ -78,17 +82,38 @@ class ForwardKernel(HopperKernel):
         # Longer sections even out better, but wide heads then overflow L2, which short work tiles feel most.
         waves = 2 if self.is_narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
         self.schedule(ceil_div(problem.seqlen_q, 64 * self.warpgroups), problem.batch_heads, waves)
-        self.fit(("aux", "step", "work", "step", "aux"))
+        # A consumer that works out its own queries has no use for a second stage of them.
+        self.fit(("aux", "step", *(() if problem.attention.query.mod else ("work",)), "step", "aux"))
 
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
         staged = size.get("OUT", 0) + (size["OUT32"] if self.stages_out32 else 0)
         return self.warpgroups * (stages.work * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
 
+    def _describe_mod(self, role: str) -> tuple[Config, str]:
+        """Its config, and its arguments."""
+        attention, problem = self.analysis.attention, self.problem
+        mod, names = attention.mods[role], source_names(attention, role)
+        # Its loads are vectors only if their strides are known to be aligned.
+        self.integers |= {
+            key: replace(each, unit=False) for x in names for key, each in aux_strides(x, problem.tensors[x]).items()
+        }
+        code = RowCode(mod, names, "i", attention.batch_rank, row_dialect(mod, "gl"), self.unit_strides(names))
+        axes = frozenset({QUERY, *map(batch_axis, range(attention.batch_rank))})
+        config: dict[str, object] = {"hoist": code.hoist, "cache_lines": code.cache_lines(axes)}
+        if role == "output":
+            config["mod"] = code.output(attention.value.head_dim, self.tiles["V"].block[1:])
+        else:
+            head = attention.query.head_dim, self.tiles["Q"].block[1:]
+            lanes = min(code.width_of_pieces(*head) // 8, 16)  # each loads 16 bytes of a row
+            layout = Code(f"gl.BlockedLayout([1, 8], [{32 // lanes}, {lanes}], [4, 1], [1, 0])")
+            config |= {"layout": layout, "mod": code.operand(*head)}
+        return config, code.aux
+
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
         problem, analysis, code = self.problem, self.analysis, self.loop_code(checks_outer=True)
         kinds = ("full", "partial") if self.is_masked or self.is_uneven else ("full",)
-        config = {
+        config: dict[str, object] = {
             "is_narrow": self.is_narrow,
             "stages_out32": self.stages_out32,
             "head_dim": analysis.attention.value.head_dim,
@@ -103,10 +128,14 @@ class ForwardKernel(HopperKernel):
         rows = {name.lower(): name for name in ("LSE", "TOP") if name in problem.tensors}
         tensors = {
             **{name.lower(): name for name in "QKV"},
-            "out": "OUT" if "OUT" in self.tiles else self.stored_rows("OUT"),
+            "out": self.out if "OUT" in self.tiles else self.stored_rows(self.out),
             "out32": "OUT32" if "OUT32" in problem.tensors else None,
             "rows": call("RowOutputs", "MAX", "SUM", **rows, **(TAINT if problem.spreads else {})),
         }
+        for role, name, argument in (("query", "query_mod", "q"), ("output", "output_mod", "out_aux")):
+            config[name] = None
+            if role in analysis.attention.mods:
+                config[name], tensors[argument] = self._describe_mod(role)
         if analysis.mask and analysis.mask.packed:
             self.integers["BITS"] = Integer(records(analysis.mask, problem.batch) * record_size(*problem.lengths))
             config["mask_axes"], tensors["bits"] = tuple(analysis.mask.axes), "BLOCK_MASK + BITS"

@@ -122,13 +122,13 @@ class HopperKernel:
 
         return tuple(sorted(range(len(self.problem.batch)), key=slowness, reverse=True))
 
+    def unit_strides(self, tensors: Iterable[str]) -> list[str]:
+        """They are compiled in, so that loads along them can be wide."""
+        strides = (pair for name in tensors for pair in aux_strides(name, self.problem.tensors[name]).items())
+        return [name for name, stride in strides if stride.value == 1]
+
     def loop_code(self, checks_outer: bool) -> LoopCode:
-        """The unit strides of aux tensors are compiled in, so that loads along them can be wide."""
-        strides = (
-            pair for name in self.problem.aux_names for pair in aux_strides(name, self.problem.tensors[name]).items()
-        )
-        ones = [name for name, stride in strides if stride.value == 1]
-        checked = [self.outer] if checks_outer else []
+        checked, ones = [self.outer] if checks_outer else [], self.unit_strides(self.problem.aux_names)
         return LoopCode(self.analysis, dialect_for(self.analysis, "gl"), self.outer, checked, ones=ones)
 
     def score_mods(self, code: LoopCode, kind: str, is_uneven: bool) -> tuple[TileCode, dict[str, object]]:

@@ -99,6 +99,8 @@ class Libraries:
         attention, is_forward = problem.attention, problem.direction == "forward"
         if not problem.device.is_card:
             return "the kernels do not run on a card"
+        if attention.mods:
+            return "it applies no mods"
         if is_forward and attention.needs_grad:
             return "its forward keeps no float32 output for the backward"
         if not is_forward and ("DQ" not in problem.tensors or attention.query.head_dim != attention.value.head_dim):

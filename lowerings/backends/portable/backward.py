@@ -4,9 +4,10 @@ complete a backward of another backend."""
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from inductor_ext.lowerings.backends.base import Choice
+from inductor_ext.lowerings.backends.base import Choice, UnscaledSum
 from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
@@ -124,6 +125,12 @@ def dq_accumulator(problem: Problem) -> Buffer:
     )
 
 
+def dq_sum(problem: Problem) -> UnscaledSum:
+    buffer, shape = dq_accumulator(problem), problem.tensors["DQ"].shape
+    meta = replace(TensorMeta.contiguous((*shape[:-1], buffer.shape[-1])), shape=shape)
+    return UnscaledSum(buffer, meta, problem.analysis.score_scale)
+
+
 def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
     """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
     context = context_for(problem, Tiling(32, 16, 4, 1), zeroes_dq=accumulator is not None)
@@ -136,8 +143,8 @@ def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> Laun
     )
 
 
-def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES) -> LaunchPlan:
-    """Adds the hard rows' part to the gradients that a fast path has stored."""
+def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum | None = None) -> LaunchPlan:
+    """Adds the hard rows' part to the gradients that a fast path has stored, or to the sum `dq`."""
     shared, members, kv_heads = _shared_axes(problem)
     work = {
         "queries": ("QUERY", calls.backward_dq, problem.batch_heads, problem.seqlen_q, ("DQ",), ()),
@@ -147,6 +154,9 @@ def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES) -> LaunchPlan:
     for name in passes:
         position, caller, matrices, length, gradients, summed_axes = work[name]
         tiling, targets = fixup_tiling(problem, name, length), tuple(x for x in gradients if x in problem.tensors)
-        context = context_for(problem, tiling, shared=summed_axes, targets=targets, is_fixup=True)
+        context = context_for(
+            problem, tiling, shared=summed_axes, targets=targets, adds_to_dq32=dq is not None, is_fixup=True
+        )
         fixups[position] = caller, context, matrices * ceil_div(length, tiling.outer)
-    return launch_fixups(problem, fixups, {"MEMBERS": members})
+    integers, buffers = ({}, {}) if dq is None else (matrix_strides("DQ32", dq.meta), {"DQ32": dq.buffer})
+    return launch_fixups(problem, fixups, {"MEMBERS": members, **integers}, buffers)

@@ -9,6 +9,7 @@ import torch
 from inductor_ext.ir import PROB, Attention
 from inductor_ext.lowerings.backends.portable.configs import padded, padded_widths, reads_key_as_value
 from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
+from inductor_ext.lowerings.call import output_name
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
 
@@ -39,7 +40,7 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
     config |= {"hoist": code.hoist, "partial": None, **{kind: _forward_mods(context, code, kind) for kind in kinds}}
     if finishes:
         config |= {"ceiling": analysis.ceiling, "score_limit": analysis.score_limit, "keep_scale": analysis.keep_scale}
-        config["sink"] = code.sink()
+        config |= {"sink": code.sink(), "output": context.mod_config("output")}
     if finishes and (context.is_fixup or not context.spreads):
         config |= {
             "careful": _forward_mods(context, code, "careful"),
@@ -56,7 +57,9 @@ def _forward_outputs(context: Context) -> dict[str, object]:
     rows = {"sum": "SUM"} if attention.needs_grad or context.spreads or context.is_fixup else {}
     rows |= {"lse": "LSE", "top": "TOP"} if attention.returns_lse else {}
     row_outputs = call("RowOutputs", "MAX", **rows, **(TAINT if context.spreads else {}))
-    outputs = call("Outputs", context.matrices("OUT"), "OUT32" if attention.needs_grad else None, row_outputs)
+    mod = {"aux": context.row_mods["output"][0].aux} if attention.output_mod else {}
+    out = context.matrices(output_name(attention))
+    outputs = call("Outputs", out, "OUT32" if attention.needs_grad else None, row_outputs, **mod)
     return {"outputs": outputs, **({"norms": "Flags(NORMS, NUM_NORMS)"} if context.analysis.score_limit else {})}
 
 
@@ -171,6 +174,8 @@ def backward_dq(context: Context) -> KernelCall:
     has_loops = target or analysis.row_slots or context.is_fixup
     config |= _backward_loops(context, code, analysis.row_slots) if has_loops else {"full": None}
     config |= {"has_dq": target is not None, "reads_masked": analysis.attention.reads_masked}
+    if context.adds_to_dq32:
+        config["score_scale"] = 1.0
     arguments |= {"operands": context.operands("Q", "K", "V", "DO"), "dq": context.matrices(target)}
     problem = context.problem(code, skips=not context.is_fixup)
     function = "backward_dq_fixup" if context.is_fixup else "backward_dq"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -12,8 +13,10 @@ import torch
 from inductor_ext.ir import Operand
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
+from inductor_ext.lowerings.call import source_names
 from inductor_ext.lowerings.codegen.mods import LoopCode, Position, dialect_for, mask_arguments, problem_argument
-from inductor_ext.lowerings.codegen.module import Config, call, tuple_of
+from inductor_ext.lowerings.codegen.module import Config, Function, call, tuple_of
+from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
 
 # The operand whose batch axes each tensor has. The others have them all.
 _OPERANDS = {"Q": "query", "DQ": "query", "K": "key", "DK": "key", "V": "value", "DV": "value"}
@@ -44,6 +47,7 @@ class Context:
     slot: int | None = None  # of the aux tensor whose gradient is made
     bias_target: BiasTarget = BiasTarget.GRADIENT
     zeroes_dq: bool = False  # the preprocessing zeroes DQ32
+    adds_to_dq32: bool = False  # the fix-up adds to that sum, and leaves out its factor
     is_fixup: bool = False
 
     @property
@@ -56,6 +60,8 @@ class Context:
         return tuple(axis for axis in self.axes if operand is None or operand.spans[axis])
 
     def target(self, gradient: str) -> str | None:
+        if gradient == "DQ" and self.adds_to_dq32:
+            return "DQ32"
         return next((name for name in self.targets if name in (gradient, PARTIALS[gradient])), None)
 
     def loop_code(self, outer: Position = "i", batch_axes: Sequence[int] | None = None) -> LoopCode:
@@ -63,6 +69,26 @@ class Context:
         # With GQA packing, the rows past the end repeat the first.
         checked: list[Position] = ["i", "j"] if batch_axes is not None else [outer] if self.gqa_axis is None else []
         return LoopCode(self.analysis, dialect, outer, checked, batch_axes)
+
+    @cached_property
+    def row_mods(self) -> dict[str, tuple[RowCode, Function]]:
+        """By role. Only the forward's kernels apply mods."""
+        attention, (key, value), found = self.analysis.attention, head_chunks(self.analysis.attention), {}
+        for role, mod in attention.mods.items():
+            dialect, row = (
+                row_dialect(mod, "tl", self.interpreted, self.int64_index),
+                "j" if role in ("key", "value") else "i",
+            )
+            code = RowCode(mod, source_names(attention, role), row, attention.batch_rank, dialect)
+            head = (attention.key.head_dim, key) if role in ("query", "key") else (attention.value.head_dim, value)
+            found[role] = code, (code.output if role == "output" else code.operand)(*head)
+        return found
+
+    def mod_config(self, role: str) -> dict[str, object]:
+        if role not in self.row_mods:
+            return {"mod": None}
+        code, function = self.row_mods[role]
+        return {"hoist": code.hoist, "mod": function}
 
     def head(self, operand: Operand, chunks: tuple[int, ...]) -> dict[str, object]:
         """`dtype` is that of the products. Float32 factors are cut into bfloat16 parts: two are finer than TF32."""
@@ -77,8 +103,11 @@ class Context:
         attention = self.analysis.attention
         axes = tuple(axis for axis in self.axes if axis != self.gqa_axis and axis not in self.shared)
         key, value = head_chunks(attention)
-        heads = {"q": (attention.query, key), "k": (attention.key, key), "v": (attention.value, value)}
-        described = {name: self.head(*head) for name, head in heads.items()}
+        heads = {"q": ("query", key), "k": ("key", key), "v": ("value", value)}
+        described = {
+            name: self.head(getattr(attention, role), chunks) | self.mod_config(role)
+            for name, (role, chunks) in heads.items()
+        }
         return {"block": self.tiling.outer, "axes": axes, **described, **own}
 
     @property
@@ -107,9 +136,11 @@ class Context:
         return problem_argument(len(self.axes), seqlen_k="NK", **fields)
 
     def matrices(self, name: str | None, split: bool = False) -> str | None:
-        """With `split`, its batch strides start with that between splits."""
+        """With `split`, its first batch stride is between splits. An operand with a mod is that one's arguments."""
         if name is None:
             return None
+        if (role := _OPERANDS.get(name)) in self.row_mods:
+            return self.row_mods[role][0].aux
         spanned, rank = self.spanned(name), len(self.axes)
         batch = [f"{name}_s{axis}" if axis in spanned else None for axis in self.axes]
         if split:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from inductor_ext.ir import batch_axis
+from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings.backends.base import Choice
 from inductor_ext.lowerings.backends.portable import bias_scan, calls
 from inductor_ext.lowerings.backends.portable.configs import (
@@ -18,7 +19,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
 )
 from inductor_ext.lowerings.backends.portable.launches import Caller, context_for, launch_fixups, launch_kernel
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan
-from inductor_ext.lowerings.problem import DECODE_QUERIES, Problem
+from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
 L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together should stay within
@@ -36,7 +37,7 @@ def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) ->
 def _gqa_axis(problem: Problem) -> int | None:
     """A batch axis whose heads can share a tile's rows, since keys, values and the mask are the same along it."""
     attention, mask = problem.attention, problem.analysis.mask
-    if problem.seqlen_q > DECODE_QUERIES:
+    if problem.seqlen_q > FEW_QUERIES:
         return None
     for axis in reversed(range(len(problem.batch))):
         is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
@@ -100,7 +101,7 @@ def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
         whole = Choice(name, partial(plan_forward, problem, tiling, gqa_axis, num_splits), split_kv=num_splits > 1)
         return with_fixup(problem, whole) if problem.spreads else whole
 
-    options = tilings(problem, "decode" if rows <= DECODE_QUERIES else "forward", rows)
+    options = tilings(problem, "decode" if rows <= FEW_QUERIES else "forward", rows)
     return [choice(tiling) for tiling in (fallback_tilings(options[0]) if fallbacks else options)]
 
 

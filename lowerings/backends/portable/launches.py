@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from inductor_ext.ir.index import BLOCK
-from inductor_ext.lowerings.analysis.score import ScoreAnalysis
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import Tiling
 from inductor_ext.lowerings.backends.portable.context import KERNELS, Context
@@ -96,6 +96,7 @@ def typical_source(analysis: ScoreAnalysis) -> str:
     context = Context(analysis, Tiling(64, 64, 4, 3))
     passes: list[tuple[Caller, Context]] = [(calls.forward, context)]
     if analysis.attention.needs_grad:
+        context = replace(context, analysis=analyse(analysis.attention.without_mods(), analysis.exact))
         over_keys = replace(context, shared=analysis.attention.shared_kv_axes, targets=("DK", "DV"))
         passes += [(calls.backward_dq, replace(context, targets=("DQ",))), (calls.backward_dkdv, over_keys)]
     bodies = (_body((each,)) for each in passes)

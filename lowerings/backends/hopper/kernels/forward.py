@@ -5,7 +5,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from inductor_ext.lowerings.backends.hopper.kernels.copies import (
     AuxTiles,
@@ -32,10 +38,12 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     columns_of,
     left_factor,
     pinned,
+    prefetch,
     reinterpret,
     rows_of,
     specialize,
     to_half,
+    warpgroup_barrier,
 )
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
     Mailbox,
@@ -67,13 +75,14 @@ _LANES = gl.constexpr(
 class Tensors(NamedTuple):
     """Tensor maps, but for outputs that the config has no tile for."""
 
-    q: gl.base_value
+    q: gl.base_value  # or the arguments of its mod
     k: gl.base_value
     v: gl.base_value
     out: gl.base_value
     out32: gl.base_value
     rows: RowOutputs
     bits: gl.tensor = None  # of a bit-packed block mask
+    out_aux: gl.tuple = None  # the arguments of the output's mod
 
 
 class _Shared(NamedTuple):
@@ -83,7 +92,7 @@ class _Shared(NamedTuple):
     staging: gl.tuple  # for the outputs that have a buffer
     mailbox: Mailbox
     aux: AuxTiles
-    query_pipeline: Pipeline
+    query_pipeline: Pipeline  # empty if the queries have a mod
     key_pipeline: Pipeline
     value_pipeline: Pipeline  # for narrow heads, the keys' own
 
@@ -120,6 +129,38 @@ def _own_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor, warpgrou
 
 
 @gluon.jit
+def _release_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor) -> None:
+    if config.query_mod is None:
+        release(shared.query_pipeline, use)
+
+
+@gluon.jit
+def _make_queries(
+    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, buffer: Shared
+) -> None:
+    """A consumer applies the mod to its own 64 queries."""
+    i = i0 + rows_of(mod.layout)[:, None]
+    tile = mod.mod(i, i < problem.seqlen_q, mod.hoist(b, aux))[0]
+    warpgroup_barrier()  # another warp's last product may still read the buffer
+    buffer.store(tile)
+    fence_async_shared()
+    warpgroup_barrier()
+
+
+@gluon.jit
+def _prefetch(
+    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, rows: gl.constexpr
+) -> None:
+    """The producer is ahead, so what it asks for now the consumers will find in the L2 cache."""
+    closure = mod.hoist(b, aux)
+    for first in range(0, rows, 32):
+        i = i0 + first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        lines = mod.cache_lines(gl.minimum(i, problem.seqlen_q - 1), closure)
+        for n in gl.static_range(len(lines)):
+            prefetch(lines[n])
+
+
+@gluon.jit
 def _produce(
     config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, shared: _Shared
 ) -> None:
@@ -133,10 +174,16 @@ def _produce(
         )
         work = Work(tile, first, count, b)
         post_work(shared.mailbox, use, work)
-        arrived = acquire(shared.query_pipeline, use)
-        mbarrier.expect(arrived, config.warpgroups * config.q.bytes)
-        for warpgroup in gl.static_range(config.warpgroups):
-            load_tile(tensors.q, b, tile * rows + 64 * warpgroup, arrived, _own_queries(config, shared, use, warpgroup))
+        if config.query_mod is None:
+            arrived = acquire(shared.query_pipeline, use)
+            mbarrier.expect(arrived, config.warpgroups * config.q.bytes)
+            for warpgroup in gl.static_range(config.warpgroups):
+                buffer = _own_queries(config, shared, use, warpgroup)
+                load_tile(tensors.q, b, tile * rows + 64 * warpgroup, arrived, buffer)
+        else:
+            _prefetch(config.query_mod, problem, tensors.q, b, tile * rows, rows)
+        if config.output_mod is not None:
+            _prefetch(config.output_mod, problem, tensors.out_aux, b, tile * rows, rows)
         for n in range(count):
             j0 = start_of_step(config, work, listed, n)
             filled = acquire(shared.key_pipeline, step)
@@ -313,7 +360,7 @@ def _wide_steps(
         weights = _as_factor(config, p)
         step += 1
     last = _start_values(shared, acc, shrink, weights, step - 1)
-    release(shared.query_pipeline, queries.use)
+    _release_queries(config, shared, queries.use)
     acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.value_pipeline, step - 1)
     return softmax, acc, step, aux_use
@@ -352,7 +399,7 @@ def _narrow_steps(
         acc = _scaled(acc, shrink)
         step += 1
     last = warpgroup_mma(weights, stage_of(shared.v, step - 1), acc, is_async=True)
-    release(shared.query_pipeline, queries.use)
+    _release_queries(config, shared, queries.use)
     acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.key_pipeline, step - 1)
     return softmax, acc, step, aux_use
@@ -407,12 +454,18 @@ def _store_results(
         stats, alpha = with_sink(stats, sink)
         scale = alpha * config.keep_scale
     out, bi = _scaled(acc, scale / stats.sum), flatten(b, problem.batch)
+    result = out
+    if config.output_mod is not None:
+        own = i0 + rows_of(out.type.layout)[:, None]
+        result = config.output_mod.mod(
+            (out,), own, own < problem.seqlen_q, config.output_mod.hoist(b, tensors.out_aux)
+        )[0]
     has_two_buffers: gl.constexpr = len(shared.staging) == 2
     if config.out is None:
-        store_rows(tensors.out, config.head_dim, b, i0, problem.seqlen_q, out)
+        store_rows(tensors.out, config.head_dim, b, i0, problem.seqlen_q, result)
     else:
         buffer = shared.staging[0].index(warpgroup)
-        store_tile(tensors.out, b, i0, 0, buffer, out.to(config.v.dtype), 1 if has_two_buffers else 0)
+        store_tile(tensors.out, b, i0, 0, buffer, result.to(config.v.dtype), 1 if has_two_buffers else 0)
     if has_two_buffers:
         store_tile(tensors.out32, b, i0, 0, shared.staging[1].index(warpgroup), out, 1)
     elif tensors.out32 is not None and config.out32 is None:
@@ -448,6 +501,10 @@ def _consume(
     while tile >= 0:
         work = take_work(problem, shared.mailbox, use, tile)
         i0 = (tile * config.warpgroups + warpgroup) * 64
+        if config.query_mod is not None:
+            _make_queries(
+                config.query_mod, problem, tensors.q, work.b, i0, _own_queries(config, shared, use, warpgroup)
+            )
         fixed = flatten(work.b, problem.batch), i0, (i0 + rows_of(layout))[:, None]
         closure = config.hoist(work.b, fixed, problem.aux)
         first, count = (0, work.count) if problem.band is None else band_steps(config, problem, i0, 64, False)
@@ -459,13 +516,14 @@ def _consume(
         sums = gl.zeros([64, 4], gl.float32, _LANES)
         softmax = _Softmax(gl.full([64], config.floor, gl.float32, gl.SliceLayout(1, layout)), sums, sums)
         acc = gl.zeros([64, config.v.shape[1]], gl.float32, accumulator(config.v.shape[1]))
-        ready(shared.query_pipeline, use)
+        if config.query_mod is None:
+            ready(shared.query_pipeline, use)
         if count > 0:
             softmax, acc, step, aux_use = steps(
                 config, problem, tensors.bits, shared, queries, softmax, acc, step, aux_use, warpgroup
             )
         else:
-            release(shared.query_pipeline, use)
+            _release_queries(config, shared, use)
         step, aux_use = _skip(config, shared, work, lead + count, work.count, step, aux_use)
         _store_results(config, problem, tensors, shared, queries, softmax, acc, warpgroup)
         use += 1
@@ -483,7 +541,7 @@ def forward(
     if config.stages_out32:
         staging += (new_buffers(config.out32, config.warpgroups),)
     mailbox, aux = new_mailbox(config, problem), new_aux_tiles(config, aux_maps)
-    query_pipeline = new_pipeline(config.work_stages, config.warpgroups)
+    query_pipeline = new_pipeline(config.work_stages, config.warpgroups) if config.query_mod is None else ()
     key_pipeline = new_pipeline(config.step_stages, config.warpgroups)
     value_pipeline = key_pipeline if config.is_narrow else new_pipeline(config.step_stages, config.warpgroups)
     shared = _Shared(queries, keys, values, staging, mailbox, aux, query_pipeline, key_pipeline, value_pipeline)

@@ -104,6 +104,12 @@ def with_whole_vectors(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Asks for their cache lines to be brought into L2."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
 def pinned(values: gl.tensor) -> gl.tensor:
     """The same floats. LLVM cannot move what is computed from them above this point."""
     return gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [values], gl.float32, False, 1)

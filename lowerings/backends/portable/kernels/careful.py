@@ -32,6 +32,7 @@ class Outputs(NamedTuple):
     out: Matrices
     out32: tl.tensor  # the contiguous float32 copy for a backward
     rows: RowOutputs
+    aux: tl.tuple = None  # the arguments of the output's mod
 
 
 class _Sums(NamedTuple):
@@ -46,7 +47,10 @@ class _Sums(NamedTuple):
 
 @triton.jit
 def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: tl.tuple, ok: tl.tensor) -> None:
-    store_rows(matrix_at(outputs.out, queries.b), config.v, queries.i, out, ok)
+    result = out
+    if config.output.mod is not None:
+        result = config.output.mod(out, queries.i, ok, config.output.hoist(queries.b, outputs.aux))
+    store_rows(matrix_at(outputs.out, queries.b), config.v, queries.i, result, ok)
     if outputs.out32 is not None:
         store_rows(dense(outputs.out32, config.v.size), config.v, queries.row, out, ok)
 

@@ -1,0 +1,217 @@
+"""The work around attention is taken in where it pays, whatever its spelling, forward and backward."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
+
+from tests.attention import DEVICE, cases, check, grid, plain, rand
+
+BF16 = torch.bfloat16
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+def mods_of(site):
+    return {name.removesuffix(" mod") for name in site.formula if name.endswith(" mod")}
+
+
+def heads(x, width=32):
+    return x.unflatten(-1, (-1, width)).transpose(1, 2)
+
+
+def merged(x):
+    return x.transpose(1, 2).flatten(2).contiguous()
+
+
+def angles(length, width, dtype=torch.float32):
+    turn = torch.arange(length)[:, None] * 100 ** -torch.linspace(0, 1, width)
+    return turn.cos().to(DEVICE, dtype), turn.sin().to(DEVICE, dtype)
+
+
+def by_halves(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def by_pairs(x, cos, sin):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return x * cos + torch.stack([-odd, even], -1).flatten(-2) * sin
+
+
+def by_strides(x, cos, sin):
+    even, odd, cos, sin = x[..., ::2], x[..., 1::2], cos[:, :16], sin[:, :16]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+
+def by_flipped_pairs(x, cos, sin):
+    return x * cos + x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin
+
+
+def by_joined_halves(x, cos, sin):
+    a, b, cos, sin = x[..., :16], x[..., 16:], cos[:, :16], sin[:, :16]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def partly(x, cos, sin):
+    return torch.cat([x[..., :20], by_halves(x[..., 20:], cos[:, :12], sin[:, :12])], -1)
+
+
+def as_complex_numbers(x, cos, sin):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    turns = torch.complex(cos[:, :16].to(wide), sin[:, :16].to(wide))
+    return torch.view_as_real(torch.view_as_complex(x.to(wide).unflatten(-1, (-1, 2))) * turns).flatten(-2).type_as(x)
+
+
+def rms(x, weight):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def projections(length=20, dtype=torch.float32, grad=True):
+    return [rand(2, length, 64, dtype=dtype, grad=grad) for _ in range(3)]
+
+
+@cases(by_halves, by_pairs, by_strides, by_flipped_pairs, by_joined_halves, partly)
+def test_rope(fn):
+    def layer(q, k, v, cos, sin):
+        return merged(plain(fn(heads(q), cos, sin), fn(heads(k), cos, sin), heads(v)))
+
+    assert mods_of(check(layer, *projections(), *angles(20, 32))) == {"query"}
+
+
+@cases(
+    rms=rms,
+    rms_plus_one=lambda x, w: rms(x, 1 + w),
+    library_rms=lambda x, w: F.rms_norm(x, (32,), w, 1e-5),
+    layer_norm=lambda x, w: F.layer_norm(x, (32,), w, w.detach()),
+    by_variance=lambda x, w: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * w,
+    l2=lambda x, w: F.normalize(x, dim=-1) * w,
+    activation=lambda x, w: F.elu(x + w) + 1,
+    scale_by_head=lambda x, w: x * w[:2, None, None].exp(),
+    of_half_a_head=lambda x, w: torch.cat([rms(x[..., :16], w[:16]), x[..., 16:]], -1),
+)
+def test_norms_and_their_weights_gradients(fn):
+    def layer(q, k, v, weight, cos, sin):
+        return plain(by_halves(fn(heads(q), weight), cos, sin), heads(k), heads(v))
+
+    site = check(layer, *projections(), rand(32, mean=1, std=0.3), *angles(20, 32))
+    assert mods_of(site) == {"query"} and "query1" in site.operands
+    assert sum(name.startswith("grad_query") for name in site.worst) >= 2
+
+
+def causal_by_hand(q, k, v):
+    i, j = grid(q.shape[-2])
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    return (q @ k.mT / 32**0.5).masked_fill(j > i, -math.inf).softmax(-1) @ v
+
+
+def causal_sdpa(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def causal_flex(q, k, v):
+    return flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(j > i, -math.inf, s), enable_gqa=True)
+
+
+def normed_gated(attend):
+    def layer(q, k, v, gate, weight, cos, sin):
+        q, k = (by_halves(rms(heads(x), weight), cos, sin) for x in (q, k))
+        return merged(attend(q, k, heads(v))) * gate.sigmoid()
+
+    return layer
+
+
+def gated_arguments(length=40, dtype=BF16, grad=True):
+    wide = [rand(2, length, width, dtype=dtype, grad=grad) for width in (128, 64, 64, 128)]
+    return *wide, rand(32, dtype=dtype, mean=1, std=0.3, grad=grad), *angles(length, 32, dtype)
+
+
+@cases(causal_by_hand, causal_sdpa, causal_flex)
+def test_a_normed_and_gated_layer(fn):
+    arguments = gated_arguments(grad=fn is not causal_flex or DEVICE == "cuda")
+    site = check(normed_gated(fn), *arguments, reference=normed_gated(causal_by_hand))
+    assert mods_of(site) == {"query", "output"}
+
+
+def test_through_inductor_at_any_length():
+    assert mods_of(check(normed_gated(causal_by_hand), *gated_arguments(), codegen=True, dynamic=True)) == {
+        "query",
+        "output",
+    }
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 20, 1), (2, 1, 20, 32), (2, 1, 1), (32,), ()], ids=str)
+def test_a_gate_of_any_shape(shape):
+    def layer(q, k, v, gate):
+        return plain(heads(q), heads(k), heads(v)) * gate.tanh()
+
+    assert mods_of(check(layer, *projections(), rand(*shape))) == {"output"}
+
+
+def test_queries_joined_along_the_sequence():
+    def layer(text, image, k, v, text_weight, image_weight, cos, sin):
+        q = torch.cat([rms(heads(text), text_weight), rms(heads(image), image_weight)], 2)
+        return plain(by_pairs(q, cos, sin), heads(k), heads(v))
+
+    arguments = rand(2, 7, 64), rand(2, 13, 64), *projections()[1:], rand(32), rand(32), *angles(20, 32)
+    site = check(layer, *arguments)
+    assert mods_of(site) == {"query"} and "row_sum" in site.formula["query mod"]
+
+
+def paged(q, keys, values, table, lengths):
+    k, v = (each[table].flatten(1, 2).transpose(1, 2).repeat_interleave(2, 1) for each in (keys, values))
+    is_unused = torch.arange(k.shape[2], device=DEVICE) >= lengths[:, None, None, None]
+    return (q @ k.mT / 4).masked_fill(is_unused, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("page", [16, 48])
+def test_pages_are_read_in_place(page):
+    table, lengths = torch.randperm(18, device=DEVICE).view(3, 6), torch.tensor([5, 50, 90], device=DEVICE)
+    operands = (rand(*shape, dtype=BF16, grad=False) for shape in ((3, 4, 1, 32), (18, page, 2, 32), (18, page, 2, 32)))
+    assert mods_of(check(paged, *operands, table, lengths)) == {"key", "value"}
+
+
+@cases(
+    joined=lambda cache, new, at: torch.cat([cache, new], 2),
+    selected=lambda cache, new, at: cache.index_select(2, at),
+    normalised=lambda cache, new, at: F.normalize(cache, dim=-1),
+)
+def test_keys_and_values_of_a_few_queries(fn):
+    def layer(q, keys, values, new, at):
+        return plain(q, fn(keys, new, at), fn(values, new, at))
+
+    operands = (rand(2, 2, length, 16, grad=False) for length in (3, 150, 150, 3))
+    assert mods_of(check(layer, *operands, torch.randperm(150, device=DEVICE)[:70])) == {"key", "value"}
+
+
+@cases(
+    query_is_also_returned=lambda q, k, v: (plain(turned := q.sin(), k, v), turned),
+    keys_of_many_queries=lambda q, k, v: plain(q, k.sin(), v.cos()),
+    inductor_has_a_pass_anyway=lambda q, k, v: plain(q.cumsum(-1).sin(), k, v),
+    output_is_reduced=lambda q, k, v: (plain(q, k, v) * q).sum(-1),
+    residual_in_training=lambda q, k, v: plain(q, k, v) + q,
+    rounded_on_purpose=lambda q, k, v: plain(q.half().to(q.dtype), k, v),
+)
+def test_what_does_not_pay_is_left_to_inductor(fn):
+    assert not mods_of(check(fn, *(rand(2, 2, 40, 16) for _ in range(3))))
+
+
+@cases(
+    chunks_of_heads=lambda x: heads(x, 16).chunk(3, 1),
+    chunks_of_columns=lambda x: [heads(each, 16) for each in x.chunk(3, -1)],
+    unbound=lambda x: x.view(2, 20, 3, 2, 16).permute(2, 0, 3, 1, 4).unbind(0),
+    within_each_head=lambda x: heads(x, 48).split(16, -1),
+)
+def test_a_packed_projection_gets_its_gradient_in_one_buffer(fn):
+    site = check(lambda x: plain(*fn(x)), rand(2, 20, 96))
+    assert {"grad_query", "grad_key", "grad_value"} <= site.worst.keys()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_latent_cache_is_both_keys_and_values(grad):
+    def layer(q, cache):
+        return (q @ cache.mT / 24).softmax(-1) @ cache[..., :512]
+
+    check(layer, rand(2, 4, 576, dtype=BF16, grad=grad), rand(2, 40, 576, dtype=BF16, grad=grad))
