@@ -19,7 +19,7 @@ from inductor_ext.ir.expr import COMPARISONS, columns, const, index, simplify
 from inductor_ext.ir.index import COLUMN
 from inductor_ext.lowerings.codegen.mods import batch_position
 from inductor_ext.lowerings.codegen.module import CLOSURE, Function, tuple_of
-from inductor_ext.lowerings.codegen.printer import Dialect, Printer
+from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
 _NARROWEST, _MOST_PIECES = 16, 8
 _LINE_BYTES = 128
@@ -90,7 +90,7 @@ def power_of_two(size: int) -> int:
 
 @dataclass
 class RowPrinter(Printer):
-    """The rows are the variable `row`, a column of positions that are real where `ok` holds."""
+    """The rows are the variable `row`, a column of positions that are real where `ok` holds. See also `uniform`."""
 
     tensors: Sequence[RowTensor] = ()
     row: str = "i"
@@ -136,7 +136,7 @@ class RowPrinter(Printer):
         """The pointers of a load, and the conditions under which they are real."""
         tensor, rows = self.tensors[node.value], {QUERY, KEY}
         count = len(node.args) - len(tensor.widths)
-        pointer, conditions = tensor.name, ["ok"] if rows & node.symbols else []
+        pointer, conditions = tensor.name, ["ok"] if self.row in names_in(node) else []
         for dim, at in sorted(enumerate(node.args), key=lambda pair: (pair[0] >= count, bool(rows & pair[1].symbols))):
             if at != index(0):
                 position = self.emit(at)
@@ -185,7 +185,7 @@ class RowPrinter(Printer):
         """Whether whole tiles of the type are only chosen among, and are zero outside the real rows."""
         if node.op == "where":
             return all(self._is_copy(arg, piece, dtype) for arg in node.args[1:])
-        is_tile = bool({QUERY, KEY} & node.symbols) and piece.lanes in node.symbols and piece.real == piece.width
+        is_tile = self.row in names_in(node) and piece.lanes in node.symbols and piece.real == piece.width
         return node.op == "load" and is_tile and self.tensors[node.value].dtype == dtype
 
     def _copied(self, node: Expr) -> str:
@@ -245,14 +245,16 @@ class RowCode:
         return min(piece_width([self.mod.expr], size, power_of_two(sum(chunks))), *chunks)
 
     def operand(self, size: int, chunks: Sequence[int]) -> Function:
-        """Takes the rows and `ok`. Returns the operand's tile, in chunks of these widths."""
+        """Takes the rows, any one of each row's block, and `ok`. Returns the tile, in chunks of these widths."""
         printer, width, names = self._printer(), self.width_of_pieces(size, chunks), []
         is_cut = width < min(chunks)
         printer.sum_pieces = {size: width} if is_cut else {}
         for number, chunk in enumerate(chunks):
             pieces = pieces_of(size, sum(chunks[:number]), chunk, width if is_cut else chunk)
             names.append(printer.side_by_side([printer.tile(self.mod.expr, each, self.mod.dtype) for each in pieces]))
-        return self.hoist.then({self.row: self.row, "ok": "ok"}, printer.take(), tuple_of(names))
+        return self.hoist.then(
+            {name: name for name in (self.row, f"{self.row}0", "ok")}, printer.take(), tuple_of(names)
+        )
 
     def output(self, size: int, chunks: Sequence[int]) -> Function:
         """Takes the attention's own result in such chunks too. Returns the site's, in float32."""
@@ -261,7 +263,9 @@ class RowCode:
             expr = simplify.substitute(self.mod.expr, {simplify.variable(OUTPUT): simplify.variable(given[number])})
             (piece,) = pieces_of(size, sum(chunks[:number]), chunk, chunk)
             names.append(printer.emit(printer.placed(expr, piece)))
-        return self.hoist.then({"tile": tuple_of(given), "i": "i", "ok": "ok"}, printer.take(), tuple_of(names))
+        return self.hoist.then(
+            {"tile": tuple_of(given), "i": "i", "ok": "ok"}, ["i0 = i", *printer.take()], tuple_of(names)
+        )
 
     def _streamed(self, axes: frozenset[sympy.Symbol]) -> Iterator[Expr]:
         """A load of the first element of each cache line in the rows that no other batch position reads."""

@@ -47,6 +47,15 @@ class Unreadable(Exception):
         self.node = node
 
 
+def is_alias(node: fx.Node) -> bool:
+    """Whether it is a view, or the tensor itself as operations see it that run without gradients."""
+    return views.is_layout(node) or packet(node) is aten.detach
+
+
+def _is_given(node: fx.Node) -> bool:
+    return value(node).visible is not None or (packet(node) is aten.detach and value(first(node)).visible is not None)
+
+
 def has_rule(node: fx.Node) -> bool:
     if not is_tensor(node):
         return packet(node) in _NORMS
@@ -129,7 +138,7 @@ class RowInliner(Inliner):
 
     def _load(self, node: fx.Node, position: Index) -> Expr:
         known = value(node)
-        if known.visible is None or known.dtype not in (*NARROW, FLOAT, torch.int32, torch.int64, torch.bool):
+        if not _is_given(node) or known.dtype not in (*NARROW, FLOAT, torch.int32, torch.int64, torch.bool):
             raise Unreadable(node)
         parts = [self._split(node, at) for at in position]
         widths, moving, rows = [], [], []

@@ -28,7 +28,7 @@ from inductor_ext.ir.index import COLUMN, QUERY
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import convert
 from inductor_ext.patterns.match.operands import Mod, OperandSource
-from inductor_ext.patterns.match.rows import RowInliner, RowSource, Unreadable, has_rule
+from inductor_ext.patterns.match.rows import RowInliner, RowSource, Unreadable, has_rule, is_alias
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, IterationSpace
 from inductor_ext.patterns.trace.graph import (
@@ -143,7 +143,7 @@ class Surroundings:
         """Whether the tensor would be in memory even if Inductor ran the mod."""
         readers = set(mod.absorbed)
         while readers.issuperset(node.users) and node not in self.stops and packet(node) not in _EXTERNAL:
-            if not views.is_layout(node):
+            if not is_alias(node):
                 return False
             readers.add(node)
             node = first(node)

@@ -97,10 +97,6 @@ def _describe_chain(chain: Chain, taken: _Taken) -> MatchedSite:
             return site
         except Exception:
             log.debug("no site with mods", exc_info=True)
-            import os
-            import traceback
-
-            os.environ.get("TB") and traceback.print_exc()  # DEBUG
     site = describe(solve(chain, taken.results))
     require_arguments(site)
     return site

@@ -148,7 +148,7 @@ def test_limits_are_named():
         if n < 16:
             sines = chain
     for changes, reason in [
-        ({"query": replace(attention.query, head_dim=257)}, "head size is 257, outside the limit of 1 to 256"),
+        ({"query": replace(attention.query, head_dim=577)}, "head size is 577, outside the limit of 1 to 576"),
         ({"value": replace(attention.value, dtype=torch.float64)}, "the value is torch.float64"),
         ({"aux": (AuxTensor(torch.float32, 0),) * 17}, "17 captured tensors, past the limit of 16"),
         ({"score_mod": op.add(op.cos(SCORE), sines)}, "17 sines and cosines, past the limit of 16"),

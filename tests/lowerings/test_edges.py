@@ -41,7 +41,7 @@ def test_batch_ranks(device, batch):
     check(VARIANTS["causal"](Site.random(device, batch=batch, queries=9)))
 
 
-@pytest.mark.parametrize(("width", "value_width"), [(1, 1), (48, 32), (8, 24), (24, 264), (256, 512)])
+@pytest.mark.parametrize(("width", "value_width"), [(1, 1), (48, 32), (8, 24), (24, 264), (192, 160), (576, 512)])
 def test_widths(device, width, value_width):
     check(Site.random(device, batch=(1,), queries=20, width=width, value_width=value_width))
 

@@ -7,7 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
-from tests.attention import DEVICE, cases, check, grid, plain, rand
+from tests.attention import (
+    DEVICE,
+    assert_agrees,
+    assert_fused,
+    cases,
+    check,
+    compiled,
+    evaluate,
+    grid,
+    plain,
+    rand,
+    sites,
+)
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.usefixtures("quick")
@@ -136,10 +148,18 @@ def test_a_normed_and_gated_layer(fn):
 
 
 def test_through_inductor_at_any_length():
-    assert mods_of(check(normed_gated(causal_by_hand), *gated_arguments(), codegen=True, dynamic=True)) == {
-        "query",
-        "output",
-    }
+    layer = normed_gated(causal_by_hand)
+    step = compiled(layer, dynamic=None)
+    for length in (40, 50, 150):
+        arguments = gated_arguments(length)
+        assert_agrees(evaluate(step, arguments), evaluate(layer, arguments), evaluate(layer, arguments, wide=True))
+    assert_fused(2)
+    assert [mods_of(site) for site in sites()] == [{"query", "output"}] * 2
+
+
+def test_inference_with_parameters():
+    with torch.no_grad():
+        assert mods_of(check(normed_gated(causal_sdpa), *gated_arguments())) == {"query", "output"}
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 20, 1), (2, 1, 20, 32), (2, 1, 1), (32,), ()], ids=str)
@@ -166,7 +186,7 @@ def paged(q, keys, values, table, lengths):
     return (q @ k.mT / 4).masked_fill(is_unused, -math.inf).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("page", [16, 48])
+@pytest.mark.parametrize("page", [16, 48, 128])
 def test_pages_are_read_in_place(page):
     table, lengths = torch.randperm(18, device=DEVICE).view(3, 6), torch.tensor([5, 50, 90], device=DEVICE)
     operands = (rand(*shape, dtype=BF16, grad=False) for shape in ((3, 4, 1, 32), (18, page, 2, 32), (18, page, 2, 32)))

@@ -11,6 +11,7 @@ from itertools import accumulate
 import torch
 
 from inductor_ext.ir import Operand
+from inductor_ext.ir.expr import columns
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
 from inductor_ext.lowerings.call import source_names
@@ -95,8 +96,8 @@ class Context:
         dtype, parts = product_type(self.analysis, operand.dtype), 1
         if dtype == torch.float32 and not self.interpreted:
             parts = 2 if self.analysis.attention.tf32 and not self.analysis.exact else 3
-        columns = {"size": operand.head_dim, "chunks": chunks, "starts": (0, *accumulate(chunks[:-1]))}
-        return {**columns, "dtype": dtype, "parts": parts, "mod": None}
+        cut = {"size": operand.head_dim, "chunks": chunks, "starts": (0, *accumulate(chunks[:-1]))}
+        return {**cut, "dtype": dtype, "parts": parts, "mod": None}
 
     def config(self, **own: object) -> Config:
         """A CTA owns `block` positions of one matrix. The matrices are numbered along `axes`."""
@@ -117,6 +118,12 @@ class Context:
             return ()
         return ("full", "partial") if self.analysis.mask or self.analysis.band or self.uneven else ("full",)
 
+    @property
+    def gathers_keys(self) -> bool:
+        """Whether keys or values are read through an index, such as a page table."""
+        mods = (mod.expr for role, mod in self.analysis.attention.mods.items() if role in ("key", "value"))
+        return any(columns.loads_in(read.args) for read in columns.loads_in(mods))
+
     def steps(self, kind: str) -> dict[str, object]:
         """How a loop takes the tiles of one kind. Its depth is None where that is the kernel's own."""
         tiling, size = self.tiling, self.tiling.inner
@@ -125,6 +132,8 @@ class Context:
             size = size if self.interpreted or self.is_fixup else min(size, 32)
             # Triton cannot pipeline a load that waits for the scores, as that of `load_seen` does.
             stages = min(stages, 2) if self.analysis.attention.reads_masked else 1
+        elif self.gathers_keys:
+            stages = 2 * stages - 1  # Triton divides the depth between a load and those that give its address
         depth = None if stages == tiling.stages else stages
         return {"kind": kind, "size": size, "stages": depth, "checks_bounds": self.checks_bounds(kind)}
 

@@ -89,7 +89,7 @@ def _body(own: _Pass) -> Body:
     )
     results = tuple_of(text for each in stores for text in each)
     parameters = {"b": batch_position(own.rank), "tile": "tile", own.row: own.row, "ok": "ok"}
-    function = Function(parameters, printer.take(), [results])
+    function = Function(parameters, [f"{own.row}0 = {own.row}", *printer.take()], [results])
     config = {"block": own.block, "axes": own.axes, "stores": function}
     problem = problem_argument(own.rank, aux=tuple_of(function.needs))
     arguments = {"problem": problem, "length": "NQ" if own.row == "i" else "NK"}

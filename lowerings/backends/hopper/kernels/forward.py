@@ -140,7 +140,7 @@ def _make_queries(
 ) -> None:
     """A consumer applies the mod to its own 64 queries."""
     i = i0 + rows_of(mod.layout)[:, None]
-    tile = mod.mod(i, i < problem.seqlen_q, mod.hoist(b, aux))[0]
+    tile = mod.mod(i, i, i < problem.seqlen_q, mod.hoist(b, aux))[0]
     warpgroup_barrier()  # another warp's last product may still read the buffer
     buffer.store(tile)
     fence_async_shared()

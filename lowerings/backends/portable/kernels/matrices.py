@@ -108,7 +108,7 @@ def _held(tile: tl.tuple, head: tl.constexpr) -> tl.tuple:
 @triton.jit
 def load_rows(matrix: Matrix, head: tl.constexpr, rows: tl.tensor, ok: tl.tensor) -> tl.tuple:
     """In the type that products take, with zeros where `ok` fails."""
-    return _held(_load(matrix, head, rows, ok) if head.mod is None else head.mod(rows, ok, matrix), head)
+    return _held(_load(matrix, head, rows, ok) if head.mod is None else head.mod(rows, rows, ok, matrix), head)
 
 
 @triton.jit
@@ -119,7 +119,9 @@ def load_tile(matrix: Matrix, head: tl.constexpr, start: tl.tensor, size: tl.con
         first = Matrix(matrix.base + start * matrix.row_stride, matrix.row_stride, matrix.column_stride)
         return _held(_load(first, head, rows, None if length is None else rows < length - start), head)
     else:
-        return load_rows(matrix, head, start + rows, rows >= 0 if length is None else rows < length - start)
+        return _held(
+            head.mod(start + rows, start, rows >= 0 if length is None else rows < length - start, matrix), head
+        )
 
 
 @triton.jit
