@@ -34,6 +34,10 @@ class Exact:
         self.kept, self.flush = kept, flush
         self.masked = self.seen = self.lse = None
 
+    def operand(self, x):
+        """What a mod has made, which the tensor cores take in the site's type."""
+        return x
+
     def scores(self, q, k):
         return q @ k.mT
 
@@ -93,6 +97,9 @@ class Shaken(Exact):
         self.dice, self.is_half = dice, dtype != torch.float32
         self.rounding = max(0.3 * torch.finfo(dtype).eps, 4 * EPS32)
         self.terms = []  # for each pair, the sizes of what is summed into dP, times its weight
+
+    def operand(self, x):
+        return _instead(x, x * (1 + self.rounding * self.dice.normal(*x.shape).double()))
 
     def scores(self, q, k):
         return q @ k.mT + self.dice.normal(*q.shape[:-1], k.shape[-2]) * (EPS32 * _size(q) @ _size(k).mT)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from tests.fuzz import tables
+from tests.fuzz import mods, tables
 from tests.fuzz.shapes import LAYOUTS, draw_shapes, pick
 from tests.fuzz.terms import Terms
 
@@ -68,7 +68,7 @@ class _Writer:
     def __init__(self, site, dropped, is_plain):
         self.site, self.dropped, self.is_plain = site, dropped, is_plain
         self.terms = Terms(site.shapes[0], site.dtype, site.kind == "flex", bool(site.learned))
-        self.user, self.formula, self.helpers = [], [], ""
+        self.user, self.formula, self.make_blocks = [], [], []
         self.rng = random.Random(f"{site.seed} spelling")
         self.scale = pick(self.rng, {site.widths[0] ** -0.5: 6, 0.125: 1, 0.3: 1})
         self.group = site.shapes[0].heads // site.shapes[0].key_heads
@@ -208,7 +208,7 @@ class _Writer:
             spans = ", ".join(f"q.shape[{n}]" if _uses(axis, keep) else "None" for n, axis in enumerate("bh"))
             lines = ["def mask_mod(b, h, i, j):", f"    return {keep}"]
             lines.append(f"return flex.create_block_mask(mask_mod, {spans}, n, m, q.device, {site.block_size})")
-            self.helpers = _function("make_blocks", ["q", "k", "v", *self.terms.extras], lines, "nm") + "\n"
+            self.make_blocks = lines
             self.formula.append(f"s = torch.where({keep}, s, -math.inf)")
             options.append("block_mask=blocks")
         self.formula.append("out = ref.mix(ref.softmax(s, safe=True), v)")
@@ -220,7 +220,15 @@ class _Writer:
 
     def write(self):
         site = self.site
+        if rng := self.part("query_mod", 0.25):
+            for line in mods.of_query(self.terms, rng, site.widths[0]):
+                self.both(line)
+            self.formula.append("q = ref.operand(q)")
+        if not site.learned and (rng := self.part("key_mod", 0.2)):
+            self.both(mods.of_keys(self.terms, rng))
         getattr(self, site.kind)()
+        if rng := self.part("output_mod", 0.15):
+            self.both(mods.of_output(self.terms, rng, site.widths[1]))
         if self.part("merged_heads", 0.25):
             site.merges_heads = True
             self.both("out = out.transpose(1, 2).contiguous()")
@@ -230,9 +238,9 @@ class _Writer:
         site.learned += [name for name, extra in site.extras.items() if extra.learned]
         names = ["q", "k", "v", *site.extras]
         arguments = names + ["blocks"] * bool(site.block_size)
-        site.source = self.helpers + _function(
-            "attend", arguments, self.user, "nm" if site.kind == "flex" else "bhijnm"
-        )
+        site.source = _function("attend", arguments, self.user, "nm" if site.kind == "flex" else "bhijnm")
+        if site.block_size:
+            site.source = _function("make_blocks", names, self.make_blocks, "nm") + "\n" + site.source
         site.formula = _function("formula", ["ref", *names], self.formula)
 
 

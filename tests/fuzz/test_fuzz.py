@@ -55,7 +55,9 @@ def test_a_wrong_scale_is_found_and_its_site_shrunk(plant):  # noqa: F811
     plant(*WRONG_SCALE)
     outcome = shrunk(run_site(TINY, small()), small(), lambda outcome: None)
     assert "out: " in problems(outcome) and not outcome.parts
-    assert f"--only {TINY} --sizes small --drop mask,dropout --shape 0 --ranges plain" in reproducer(outcome)
+    assert f"--only {TINY} --sizes small --drop query_mod,key_mod,mask,dropout --shape 0 --ranges plain" in reproducer(
+        outcome
+    )
 
 
 def test_a_gradient_that_is_a_little_off(monkeypatch):

@@ -102,6 +102,8 @@ class Config:
     keep_scale = 1.0
     has_exact_sum = False
     sink = None
+    query_mod = None
+    output_mod = None
 
     @static
     class out:

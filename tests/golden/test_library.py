@@ -86,18 +86,31 @@ class Config:
     axes = (0, 1)
 
     @static
-    class qk:
+    class q:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class k:
+        size = 128
+        chunks = (128,)
+        starts = (0,)
+        dtype = tl.bfloat16
+        parts = 1
+        mod = None
 
     @static
     class v:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
 
 
 @triton.jit
@@ -134,18 +147,31 @@ class Config:
     largest = 3.3895313892515355e+38
 
     @static
-    class qk:
+    class q:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class k:
+        size = 128
+        chunks = (128,)
+        starts = (0,)
+        dtype = tl.bfloat16
+        parts = 1
+        mod = None
 
     @static
     class v:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
 
 
 @triton.jit

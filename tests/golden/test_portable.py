@@ -75,24 +75,42 @@ class Config:
     gqa_axis = None
     floor = -1477.0
     has_exact_sum = False
+    value_in_key = False
     ceiling = 23637.0
     score_limit = None
     keep_scale = 1.0
     sink = None
 
     @static
-    class qk:
+    class q:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class k:
+        size = 128
+        chunks = (128,)
+        starts = (0,)
+        dtype = tl.bfloat16
+        parts = 1
+        mod = None
 
     @static
     class v:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class output:
+        mod = None
 
     @triton.jit
     def hoist(b, fixed, aux):
@@ -189,18 +207,31 @@ class Config:
     reads_masked = True
 
     @static
-    class qk:
+    class q:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class k:
+        size = 128
+        chunks = (128,)
+        starts = (0,)
+        dtype = tl.bfloat16
+        parts = 1
+        mod = None
 
     @static
     class v:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
 
     @triton.jit
     def hoist(b, fixed, aux):
@@ -356,18 +387,31 @@ class Config:
     score_scale = 0.08838834764831843
 
     @static
-    class qk:
+    class q:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
+
+    @static
+    class k:
+        size = 128
+        chunks = (128,)
+        starts = (0,)
+        dtype = tl.bfloat16
+        parts = 1
+        mod = None
 
     @static
     class v:
         size = 128
-        padded = 128
+        chunks = (128,)
+        starts = (0,)
         dtype = tl.bfloat16
         parts = 1
+        mod = None
 
     @triton.jit
     def hoist(b, fixed, aux):
