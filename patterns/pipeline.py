@@ -6,6 +6,7 @@ from torch import fx
 
 from inductor_ext.patterns.match.candidates import pair_with_matmuls
 from inductor_ext.patterns.match.softmax import find_softmaxes
+from inductor_ext.patterns.normalize.complex import spell_out_complex_products
 from inductor_ext.patterns.normalize.division import divide_before_products
 from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
 from inductor_ext.patterns.rewrite.mutation import smaller_forms, stop_at_smaller_forms
@@ -34,6 +35,7 @@ def run_passes(aten_graph: AtenGraph, takes_mods: bool) -> list[SiteGroup]:
     """Normalises one traced graph, matches its softmaxes, and describes the site around each."""
     merge_repeated_exponentials(aten_graph)
     divide_before_products(aten_graph)
+    spell_out_complex_products(aten_graph)
     softmaxes = find_softmaxes(aten_graph)
     candidates = pair_with_matmuls(aten_graph, softmaxes)
     return describe_sites(aten_graph, candidates, takes_mods)

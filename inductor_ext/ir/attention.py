@@ -91,6 +91,7 @@ class Attention:
     # Whether the value is the first columns of the key, in the same memory, as in latent attention's cache.
     value_in_key: bool = False
     output_mod: RowMod | None = None  # such as a gate
+    is_decoding: bool = False  # whether it always has at most `FEW_QUERIES` queries, and never a backward
 
     @property
     def mods(self) -> dict[str, RowMod]:

@@ -14,6 +14,7 @@ from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.ir.expr import BOOL, INT, index, simplify
 from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
+from inductor_ext.lowerings.analysis.key_range import KeyRange, key_range_of
 from inductor_ext.lowerings.sizes import Int, largest, smallest
 
 LOG2E = math.log2(math.e)
@@ -33,6 +34,7 @@ class ScoreAnalysis:
     # At most one of these is set.
     mask: masks.Mask | None = None
     band: masks.Band | None = None
+    key_range: KeyRange | None = None  # only in decoding, where a launch for a block mask would cost most
     # If set, skipping is safe only while no |q| * |k| exceeds it. Otherwise all rows are hard.
     score_limit: float | None = None
 
@@ -165,7 +167,7 @@ def analyse(attention: Attention, exact: bool = False) -> ScoreAnalysis:
 
 
 def mask_of(attention: Attention) -> masks.Mask | None:
-    """What the site's block mask depends on; None if it has no mask, or one whose tiles follow from two diagonals."""
+    """What the site's block mask depends on; None if it has no mask, or kernels work out its tiles themselves."""
     return analyse(attention).mask
 
 
@@ -182,10 +184,11 @@ def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
         return ScoreAnalysis(attention, exact, logits)
     band = masks.band_of(split)
     limit = masks.SOFT_SCORE / abs(simplify.scaled_score(fast)[1]) if soft else None
-    mask = None if band else masks.mask_from(attention, split)
+    key_range = key_range_of(split.masked) if attention.is_decoding and not (band or attention.needs_grad) else None
+    mask = None if band or key_range else masks.mask_from(attention, split)
     if mask and (packed := _with_bits(fast, split, mask)):
         logits["packed"], mask = packed, replace(mask, packed=True)
-    return ScoreAnalysis(attention, exact, logits, mask, band, limit)
+    return ScoreAnalysis(attention, exact, logits, mask, band, key_range, limit)
 
 
 def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.analysis.key_range import KeyRange
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, parts_of
 from inductor_ext.lowerings.call import Call
@@ -24,9 +26,25 @@ def band_states(low: int, high: int, seqlen_q: int, seqlen_k: int) -> Tensor:
     return (live.int() + ((least >= low) & (most <= high)).int())[None]
 
 
+def _range_states(analysis: ScoreAnalysis, key_range: KeyRange, call: Call, tensors: Sequence[Tensor]) -> Tensor:
+    aux = [call.views[f"T{slot}"].of(tensors) for slot in range(len(analysis.attention.aux))]
+    rows = torch.arange(call.seqlen_q, device=call.device)
+    names = positions(call.batch, rows, rows[:0], call.params)
+    limits = (evaluate(limit, names, aux, call.device) for limit in (key_range.first, key_range.last))
+    first, last = (
+        each.reshape(-1, call.seqlen_q, 1).cpu() for each in torch.broadcast_tensors(*limits, names["i"])[:2]
+    )
+    j0 = torch.arange(0, call.seqlen_k, BLOCK, device="cpu")
+    j1 = (j0 + BLOCK).clamp(max=call.seqlen_k) - 1
+    live, full = (j1 >= first) & (j0 <= last) & (first <= last), (j0 >= first) & (j1 <= last)
+    return live.any(1, keepdim=True).int() + full.all(1, keepdim=True).int()
+
+
 def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) -> Tensor:
     """`[records, row blocks, key blocks]`, on the CPU."""
     lengths = call.seqlen_q, call.seqlen_k
+    if analysis.key_range is not None:
+        return _range_states(analysis, analysis.key_range, call, tensors)
     if analysis.mask is None:
         return band_states(*analysis.band_limits(call.params, *lengths), *lengths)
     return parts_of(call.views["BLOCK_MASK"].of(tensors), analysis.mask, *lengths).states.cpu()

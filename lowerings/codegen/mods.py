@@ -6,9 +6,10 @@
 | `score_mod` | the scores `s`, and the step's `positions` | the logits, which times `factor` are in base 2; a closure |
 | `prob_mod` | the probabilities `p` | the values' weights; what the row's sum counts; a closure |
 | `score_grad` | `dp`, `delta`, and for careful tiles `dlse` | the scores' gradient; those of aux tensors |
+| `key_range` | nothing | each query's first and last key |
 | `sink`, `sink_grad` | nothing; the sink's gradient | the sink's logit; the gradients of aux tensors |
 
-Each but the first also takes the closure of the one above it, and the last two that of `hoist`.
+Each but the first also takes the closure of the one above it, and the last three that of `hoist`.
 """
 
 from __future__ import annotations
@@ -108,6 +109,13 @@ class LoopCode:
         scope = self.printer.fork()
         pointers, is_real = scope.address(self.analysis.loads[slot], base)
         return self.hoist.then({}, scope.take(), pointers, is_real)
+
+    def key_range(self) -> Function | None:
+        if (found := self.analysis.key_range) is None:
+            return None
+        scope = self.printer.fork()
+        first, last = scope.emit(found.first), scope.emit(found.last)
+        return self.hoist.then({}, scope.take(), first, last)
 
     def sink(self) -> Function | None:
         if self.analysis.sink is None:

@@ -98,6 +98,9 @@ class Inliner:
         if not self._is_square(position):
             if expr.op == "load":
                 return not gathers
+            if self.space.has_few_queries and KEY in expr.symbols and not any(KEY in each.axes for each in loads):
+                # From a cache's lengths a kernel works out which keys to read, and needs no launch before it.
+                return len(nodes) <= 2 * _FEW_NODES and not _costs(nodes)
             is_cheap = len(nodes) <= _FEW_NODES and len(loads) <= 1 and not _costs(nodes)
             if is_cheap and loads and len(nodes) > 4:
                 # Once stored, such a mask could not be told from a bias, and none of its tiles would be skipped.

@@ -53,7 +53,8 @@ def is_alias(node: fx.Node) -> bool:
 
 
 def _is_given(node: fx.Node) -> bool:
-    return value(node).visible is not None or (packet(node) is aten.detach and value(first(node)).visible is not None)
+    is_free = packet(node) in (aten.detach, aten.view_as_real)
+    return value(node).visible is not None or (is_free and value(first(node)).visible is not None)
 
 
 def has_rule(node: fx.Node) -> bool:
@@ -261,6 +262,18 @@ class RowInliner(Inliner):
         pieces = [(sympy.Integer(number + 1), element(piece)) for number, piece in enumerate(arg(node, 0))]
         return self._choose(node, position[dim], pieces)
 
+    def inline_roll(self, node: fx.Node, position: Index) -> Expr | None:
+        shifts, dims = arg(node, 1), arg(node, 2, "dims", ())
+        if len(dims) != 1 or not isinstance(shifts[0], int) or not (size := shape(node)[dims[0]]).is_Integer:
+            return None
+        dim, shift = dims[0] % rank(node), shifts[0] % size
+
+        def element(at: sympy.Expr) -> Callable[[], Expr]:
+            return lambda: convert(self.at(first(node), (*position[:dim], at, *position[dim + 1 :])), FLOAT)
+
+        pieces = [(shift, element(position[dim] - shift + size)), (size, element(position[dim] - shift))]
+        return self._choose(node, position[dim], pieces)
+
     def _row(self, source: fx.Node, dim: int, others: Index) -> tuple[Expr, int] | None:
         """The elements of a whole row along one dimension, and their number."""
         width, parts = shape(source)[dim], [self._split(source, at) for at in others]
@@ -289,7 +302,7 @@ class RowInliner(Inliner):
         is_known = node.target is aten.var.correction
         if not is_known or (row := self._reduced(node, position, arg(node, 1, "dim"))) is None:
             return None
-        correction = node.kwargs.get("correction")
+        correction: Any = node.kwargs.get("correction")
         count = row[1] - (1 if correction is None else correction)
         return _mean_square(call("sub", row[0], _mean(*row)), row[1], count) if count > 0 else None
 
@@ -333,6 +346,7 @@ def _mean_square(elements: Expr, width: int, count: float) -> Expr:
 _RULES: dict[Any, Callable[[RowInliner, fx.Node, Index], Expr | None]] = {
     aten.cat: RowInliner.inline_cat,
     aten.stack: RowInliner.inline_stack,
+    aten.roll: RowInliner.inline_roll,
     aten.sum: RowInliner.inline_sum,
     aten.mean: RowInliner.inline_mean,
     aten.var: RowInliner.inline_variance,

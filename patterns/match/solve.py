@@ -193,7 +193,7 @@ def _conflicts(found: Solution) -> set[fx.Node]:
     sources = (found.query, found.key, found.value)
     inliner = found.builder.inliner
     mods = [source.mod for source in (*sources, found.result) if source.mod]
-    loaded = [each.node for each in (*found.builder.used_loads(), *(each for mod in mods for each in mod.sources))]
+    loaded = [each.node for each in found.builder.used_loads()] + [each.node for mod in mods for each in mod.sources]
     read = [(x.node, x.dtype) for x in sources if not x.mod] + [(node, value(node).dtype) for node in loaded]
     passed = inliner.inlined.union(*(source.passed for source in sources), *(mod.inlined for mod in mods))
     conflicts = {node for node, _ in read if node in passed and value(node).requires_grad}

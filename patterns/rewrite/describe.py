@@ -270,6 +270,7 @@ class _Describer:
             exact=is_sdpa and backends == ("MATH",),
             value_in_key=value_in_key(solution.key, solution.value, builder.space),
             output_mod=output_mod,
+            is_decoding=builder.space.has_few_queries and not value(self.chain.pv).requires_grad,
         )
 
     def reference_graph(self, exact: bool) -> ReferenceGraph:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import sympy
 
-from inductor_ext.ir.index import COLUMN, KEY, QUERY, FloorDiv, Mod, batch_axis
+from inductor_ext.ir.index import COLUMN, FEW_QUERIES, KEY, QUERY, FloorDiv, Mod, batch_axis
 
 Index = tuple[sympy.Expr, ...]
 Sizes = tuple[tuple[sympy.Symbol, sympy.Expr], ...]
@@ -78,6 +78,11 @@ class IterationSpace:
         at = self.row_axes.index(axis)
         query = self.query if self.query is None or self.query < at else self.query + 1
         return replace(self, rows=(*self.rows[:at], *parts, *self.rows[at + 1 :]), query=query)
+
+    @property
+    def has_few_queries(self) -> bool:
+        """Whether they always fit one tile."""
+        return bool(self.sizes[QUERY].is_Integer and self.sizes[QUERY] <= FEW_QUERIES)
 
     def indexer(self, head_dim: sympy.Expr = ONE, rows: bool = False) -> Indexer:
         splittable = self.outer + ((QUERY,) if rows else ())

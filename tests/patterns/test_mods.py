@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
+from inductor_ext.lowerings import mask_of
+from inductor_ext.runtime import registry
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -66,6 +68,10 @@ def by_joined_halves(x, cos, sin):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def by_rolling(x, cos, sin):
+    return x * cos + x.roll(16, -1) * sin
+
+
 def partly(x, cos, sin):
     return torch.cat([x[..., :20], by_halves(x[..., 20:], cos[:, :12], sin[:, :12])], -1)
 
@@ -85,7 +91,7 @@ def projections(length=20, dtype=torch.float32, grad=True):
     return [rand(2, length, 64, dtype=dtype, grad=grad) for _ in range(3)]
 
 
-@cases(by_halves, by_pairs, by_strides, by_flipped_pairs, by_joined_halves, partly)
+@cases(by_halves, by_pairs, by_strides, by_flipped_pairs, by_joined_halves, by_rolling, as_complex_numbers, partly)
 def test_rope(fn):
     def layer(q, k, v, cos, sin):
         return merged(plain(fn(heads(q), cos, sin), fn(heads(k), cos, sin), heads(v)))
@@ -191,6 +197,23 @@ def test_pages_are_read_in_place(page):
     table, lengths = torch.randperm(18, device=DEVICE).view(3, 6), torch.tensor([5, 50, 90], device=DEVICE)
     operands = (rand(*shape, dtype=BF16, grad=False) for shape in ((3, 4, 1, 32), (18, page, 2, 32), (18, page, 2, 32)))
     assert mods_of(check(paged, *operands, table, lengths)) == {"key", "value"}
+
+
+@cases(
+    filled=lambda i, j, at: j <= at,
+    drafted=lambda i, j, at: ~(j - i > at),
+    window=lambda i, j, at: (at + i >= j) & (at - j < 70),
+    without_a_limit=lambda i, j, at: j - i <= at.new_full((), 2**63 - 1) - (at < 0).long(),
+    for_each_head=lambda i, j, at: (j > 90 * torch.arange(2, device=DEVICE)[:, None, None]) & (j < at),
+)
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min], ids=["inf", "min"])
+def test_a_decode_step_finds_its_keys_without_a_block_mask(fn, fill):
+    def step(q, keys, values, at):
+        return (q @ keys.mT / 4).masked_fill(~fn(*grid(3, 600), at), fill).softmax(-1) @ values
+
+    operands = (rand(4, heads, length, 16, grad=False) for heads, length in ((2, 3), (1, 600), (1, 600)))
+    site = check(step, *operands, torch.tensor([-5, 0, 255, 700], device=DEVICE).view(4, 1, 1, 1))
+    assert mask_of(registry.fused(site.id).spec.attention) is None and site.tiles["empty"] + site.tiles["full"]
 
 
 @cases(

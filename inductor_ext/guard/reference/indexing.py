@@ -29,7 +29,7 @@ _RESHAPES = {
     aten.detach,
 }
 _STRIDED = {aten.permute, aten.transpose, aten.t, aten.slice, aten.select, aten.expand}
-MOVES = _RESHAPES | _STRIDED | {aten.repeat, aten.flip}
+MOVES = _RESHAPES | _STRIDED | {aten.repeat, aten.flip, aten.roll}
 
 
 class NotAttention(Exception):
@@ -119,6 +119,17 @@ def _strided(
     return tuple(found)
 
 
+def _rolled(
+    position: Position, shape: Sequence[int], zero: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()
+) -> Position:
+    if not dims:
+        return tuple(unravel((ravel(position, shape, zero) - shifts[0]) % math.prod(shape), shape))
+    found = list(position)
+    for shift, dim in zip(shifts, dims, strict=True):
+        found[dim] = (found[dim] - shift) % shape[dim]
+    return tuple(found)
+
+
 def moved(
     target: Any,
     args: list[Any],
@@ -137,4 +148,6 @@ def moved(
     if kind is aten.flip:
         dims = {dim % max(len(shape), 1) for dim in args[0]}
         return tuple(shape[dim] - 1 - at if dim in dims else at for dim, at in enumerate(position))
+    if kind is aten.roll:
+        return _rolled(position, shape, zero, *args, **kwargs)
     return _strided(target, args, kwargs, position, source, zero)

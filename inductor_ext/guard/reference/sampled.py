@@ -288,7 +288,7 @@ class Reference:
         rows = (values if self.exact else values.float()).movedim(axis, 2)
         result = norm.target(rows, sizes, *(None for _ in factors), eps)[0].movedim(2, axis)
         result = torch.take_along_dim(result, position[-1], axis)
-        for apply, factor in zip((torch.mul, torch.add), factors, strict=False):
+        for apply, factor in zip((operator.mul, operator.add), factors, strict=False):
             result = result if factor is None else apply(result, self._operand(factor, position))
         return result if self.exact else result.to(node.dtype)
 

@@ -38,6 +38,8 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
     config: dict[str, object] = {"gqa_axis": context.gqa_axis, "floor": analysis.floor}
     config |= {"has_exact_sum": analysis.has_exact_sum, "value_in_key": reads_key_as_value(attention)}
     config |= {"hoist": code.hoist, "partial": None, **{kind: _forward_mods(context, code, kind) for kind in kinds}}
+    if kinds:
+        config["key_range"] = code.key_range()
     if finishes:
         config |= {"ceiling": analysis.ceiling, "score_limit": analysis.score_limit, "keep_scale": analysis.keep_scale}
         config |= {"sink": code.sink(), "output": context.mod_config("output")}

@@ -116,6 +116,8 @@ class Context:
         """The kinds of tile that the fast path meets."""
         if self.is_fixup:
             return ()
+        if self.analysis.key_range:  # decoding is bound by memory, so the mask costs nothing
+            return ("partial",)
         return ("full", "partial") if self.analysis.mask or self.analysis.band or self.uneven else ("full",)
 
     @property

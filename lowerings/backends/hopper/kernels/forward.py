@@ -92,7 +92,7 @@ class _Shared(NamedTuple):
     staging: gl.tuple  # for the outputs that have a buffer
     mailbox: Mailbox
     aux: AuxTiles
-    query_pipeline: Pipeline  # empty if the queries have a mod
+    query_pipeline: gl.tuple  # a `Pipeline`, or empty if the queries have a mod
     key_pipeline: Pipeline
     value_pipeline: Pipeline  # for narrow heads, the keys' own
 

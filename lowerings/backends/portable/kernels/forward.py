@@ -34,6 +34,7 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     own_queries,
     own_run,
     own_tile,
+    tiles_in_range,
 )
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order
@@ -110,6 +111,11 @@ def _step(
 
 
 @triton.jit
+def _share(tiles: tl.tensor, split: tl.tensor, num_splits: tl.tensor) -> tl.tuple:
+    return tiles * split // num_splits, tiles * (split + 1) // num_splits
+
+
+@triton.jit
 def _online_softmax(
     config: tl.constexpr,
     problem: DeviceProblem,
@@ -121,10 +127,18 @@ def _online_softmax(
 ) -> _Softmax:
     """The fast path, over one split of the live keys."""
     q = as_factor(load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok), config.q)
-    live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
-    begin, end = live.num_live * split // num_splits, live.num_live * (split + 1) // num_splits
     fixed = q, operand_at(operands.k, config.k, queries.b), operand_at(operands.v, config.v, queries.b), closure
-    return over_live_tiles(_step, _empty_softmax(config), config, problem, live, begin, end, fixed)
+    softmax = _empty_softmax(config)
+    if config.key_range is None:
+        live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
+        begin, end = _share(live.num_live, split, num_splits)
+        return over_live_tiles(_step, softmax, config, problem, live, begin, end, fixed)
+    else:
+        first, stop = tiles_in_range(config, problem, queries, closure, config.partial.size)
+        begin, end = _share(stop - first, split, num_splits)
+        for n in tl.range(first + begin, first + end, num_stages=config.partial.stages):
+            softmax = _step(softmax, config, config.partial, problem, n * config.partial.size, *fixed)
+        return softmax
 
 
 @triton.jit

@@ -128,6 +128,17 @@ def _loop(
 
 
 @triton.jit
+def tiles_in_range(
+    config: tl.constexpr, problem: DeviceProblem, queries: Queries, closure: tl.tuple, size: tl.constexpr
+) -> tl.tuple:
+    """The range of tiles that holds the key ranges of all these queries."""
+    first, last = config.key_range(closure)
+    first = tl.min(tl.where(queries.ok, tl.minimum(first, problem.seqlen_k), problem.seqlen_k)).to(tl.int32)
+    end = tl.max(tl.where(queries.ok, tl.minimum(tl.maximum(last + 1, 0), problem.seqlen_k), 0)).to(tl.int32)
+    return first // size, tl.maximum(tl.cdiv(end, size), first // size)
+
+
+@triton.jit
 def over_live_tiles(
     body: tl.constexpr,
     state: tl.tuple,
