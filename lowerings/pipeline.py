@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -17,6 +17,7 @@ from inductor_ext.lowerings.autotune.tuner import Trial, Tuner
 from inductor_ext.lowerings.backends.base import Backend, Choice, Kind, backends
 from inductor_ext.lowerings.backends.portable import aux_grads, backward, forward, rows
 from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
+from inductor_ext.lowerings.backends.portable.configs import loads_segments
 from inductor_ext.lowerings.call import input_names
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
@@ -53,8 +54,9 @@ def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
     if problem.is_empty:
         passes.add(_plan_without_scores(problem))
     elif problem.direction == "forward":
-        if problem.attention.mods.keys() & {"key", "value"} and problem.seqlen_q > FEW_QUERIES:
-            passes.apply_apart(("key", "value"))  # each tile of queries would redo them
+        redone = {"value"} if loads_segments(problem.attention) else {"key", "value"}  # by each tile of queries
+        if redone & problem.attention.mods.keys() and problem.seqlen_q > FEW_QUERIES:
+            passes.apply_apart(redone)
         passes.add(forward.plan_score_bound(passes.problem))
         passes.choose_kernel(PORTABLE.choices(passes.problem))
     else:
@@ -75,7 +77,7 @@ class _Passes:
     def add(self, plan: LaunchPlan) -> None:
         self.lowering.plan += plan
 
-    def apply_apart(self, roles: Sequence[str]) -> None:
+    def apply_apart(self, roles: Collection[str]) -> None:
         self.add(rows.plan_operands(self.problem, roles))
         self.problem = self.problem.apart(roles)
 

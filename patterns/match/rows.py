@@ -77,8 +77,10 @@ class RowInliner(Inliner):
         region: Collection[fx.Node],
         axes: frozenset[sympy.Symbol],
         width: int,
+        computes: bool = True,
     ) -> None:
         super().__init__(space, stops)
+        self.computes = computes
         self.region, self.axes, self.indexer = region, axes, space.indexer(sympy.Integer(width))
         self.sources: list[RowSource] = []
         self.absorbed: set[fx.Node] = set()
@@ -108,7 +110,9 @@ class RowInliner(Inliner):
         if self._is_own(node, position) or known.constant is not None or known.number is not None:
             return True
         # Cheap work on a table, such as the lookup of this step's angles, is not worth a launch.
-        is_cheap = views.is_layout(node) or packet(node) in _LOOKUPS or pointwise.is_pointwise(node)
+        is_cheap = views.is_layout(node) or (
+            self.computes and (packet(node) in _LOOKUPS or pointwise.is_pointwise(node))
+        )
         is_small = not self.axes <= self._axes(position) and not known.requires_grad and not self.given
         return is_cheap and is_small and super()._may_inline(node, position)
 

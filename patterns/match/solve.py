@@ -138,6 +138,8 @@ def _with_surroundings(found: Solution, stops: set[fx.Node], taken: Collection[f
         query = around.of_operand(query, QUERY)
     if not value(chain.pv).requires_grad and typical_size(space.sizes[QUERY]) <= FEW_QUERIES:
         key, values = around.of_operand(key, KEY), around.of_operand(values, KEY)
+    elif not value(chain.pv).requires_grad:
+        key = around.of_joined_keys(key)
     if not chain.softmax.statistics and not info(chain.softmax.probs).late_division:
         result = around.of_output(result)
     query, key, values = join_sources([query, key, values], space, stops)

@@ -4,6 +4,7 @@
 |---|---|
 | Query | nothing else reads its steps, and what it starts from is in memory anyway |
 | Key, value | also there is one tile of queries, and no backward: a mod is redone for each such tile |
+| Key, joined along the head | there is no backward, which would need the joined keys in memory |
 | Output | its result goes to memory anyway, and in training it is a gate, whose gradient needs a pass in any case |
 
 What does not pay, or cannot be expressed, stays with Inductor.
@@ -24,7 +25,7 @@ from inductor_ext.ir.expr import FLOAT, Expr, columns
 from inductor_ext.ir.expr.autodiff import gradients
 from inductor_ext.ir.expr.operators import FLAT, OPERATORS
 from inductor_ext.ir.expr.simplify import ONE, variable
-from inductor_ext.ir.index import COLUMN, QUERY
+from inductor_ext.ir.index import COLUMN, KEY, QUERY
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import convert
 from inductor_ext.patterns.match.operands import Mod, OperandSource
@@ -59,6 +60,7 @@ class Surroundings:
     space: IterationSpace
     stops: set[fx.Node]
     taken: Collection[fx.Node]
+    computes: bool = True  # if not, mods only move elements
 
     def _may_absorb(self, node: fx.Node, dtype: torch.dtype) -> bool:
         """A rounding to another 16-bit type is the user's meaning."""
@@ -70,7 +72,8 @@ class Surroundings:
         moves = is_tensor(node) and any(
             is_tensor(x) and value(x).device != value(node).device for x in node.all_input_nodes
         )
-        return has_rule(node) and is_held and not moves
+        is_wanted = has_rule(node) if self.computes else is_alias(node) or packet(node) is aten.cat
+        return is_wanted and is_held and not moves
 
     def _region(self, last: fx.Node, dtype: torch.dtype, barred: Collection[fx.Node]) -> set[fx.Node]:
         """`last`, and the nodes before it that nothing else reads."""
@@ -93,7 +96,7 @@ class Surroundings:
         axes, width = frozenset(axis for axis, moves in spans if moves), int(source.view.sizes[-1])
         barred: set[fx.Node] = set() if given is None else {given}
         while region := self._region(last, source.dtype, barred):
-            inliner = RowInliner(self.space, self.stops, region, axes, width)
+            inliner = RowInliner(self.space, self.stops, region, axes, width, self.computes)
             inliner.given = {} if given is None else {given: variable(OUTPUT)}
             try:
                 mod = _numbered(convert(inliner.at(last, position), FLOAT), inliner)
@@ -160,6 +163,13 @@ class Surroundings:
         own = (each for each in mod.sources if mod.absorbed.intersection(each.node.users) and each.widths)
         sized = (each.node for each in own if len(each.view.sizes) > sum(map(bool, source.view.moves[:-1])))
         return replace(source, mod=mod) if all(self._is_stored(node, mod) for node in sized) else source
+
+    def of_joined_keys(self, source: OperandSource) -> OperandSource:
+        """The keys with a mod that reads each of two segments of their head in place, if they are so joined."""
+        joined = replace(self, computes=False).of_operand(source, KEY)
+        if joined.mod is None or (expr := joined.mod.expr).op != "where":
+            return source
+        return joined if expr.args[0].symbols == {COLUMN} and {x.op for x in expr.args[1:]} == {"load"} else source
 
     def _goes_to_memory(self, node: fx.Node) -> bool:
         return any(

@@ -11,7 +11,19 @@ from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.device import device_of
 from tests.attention import check, rand
 from tests.hopper.test_on_gpu import IS_HOPPER
-from tests.patterns.test_mods import BF16, angles, by_halves, by_pairs, causal_sdpa, heads, merged, mods_of, rms
+from tests.patterns.test_mods import (
+    BF16,
+    angles,
+    by_halves,
+    by_pairs,
+    causal_sdpa,
+    heads,
+    latent,
+    latent_arguments,
+    merged,
+    mods_of,
+    rms,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper card")]
 
@@ -56,3 +68,12 @@ def test_a_normed_and_gated_layer(choose, width, rope, backend, apart, grad):
     wide = [rand(2, 333, count * width, dtype=BF16, grad=grad) for count in (4, 2, 2, 4)]
     site = check(layer, *wide, rand(width, dtype=BF16, mean=1, std=0.3, grad=grad), *angles(333, width, BF16))
     assert mods_of(site) == {"query", "output"} and site.kernel.startswith(backend)
+
+
+@pytest.mark.parametrize(
+    ("turned", "backend", "grad"), [(64, "hopper 128x128", False), (32, "hopper 128x64", False), (64, "hopper", True)]
+)
+def test_latent_attention(choose, turned, backend, grad):
+    choose(backend, False)
+    site = check(latent, *latent_arguments(333, 128, turned, grad))
+    assert mods_of(site) == ({"query"} if grad else {"query", "key"}) and site.kernel.startswith(backend)

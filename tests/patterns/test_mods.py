@@ -186,6 +186,29 @@ def test_queries_joined_along_the_sequence():
     assert mods_of(site) == {"query"} and "row_sum" in site.formula["query mod"]
 
 
+def latent(q, kv, shared, cos, sin):
+    """As DeepSeek's, with keys that are joined from a part for each head and a rotated part for them all."""
+    width, turned = kv.shape[-1] // 4, shared.shape[-1]
+    q, (k, v) = heads(q, width + turned), heads(kv, 2 * width).chunk(2, -1)
+    q = torch.cat([q[..., :width], by_halves(q[..., width:], cos, sin)], -1)
+    k = torch.cat([k, by_halves(shared[:, None], cos, sin).expand(-1, 2, -1, -1)], -1)
+    i, j = grid(q.shape[2])
+    return merged((q @ k.mT / 14).masked_fill(j > i, -math.inf).softmax(-1) @ v)
+
+
+def latent_arguments(length, width, turned, grad):
+    tensors = (rand(2, length, columns, dtype=BF16, grad=grad) for columns in (2 * (width + turned), 4 * width, turned))
+    return *tensors, *angles(length, turned, BF16)
+
+
+@pytest.mark.parametrize(("width", "turned", "passes"), [(128, 64, 0), (32, 16, 1)])
+def test_keys_joined_along_the_head(width, turned, passes):
+    site = check(latent, *latent_arguments(40, width, turned, grad=False))
+    assert mods_of(site) == {"query", "key"} and "*" not in site.formula["key mod"]
+    launches = [name for name, _ in registry.fused(site.id).latest_plans()["forward"].outline()]
+    assert launches.count("attention_key_mod") == passes
+
+
 def paged(q, keys, values, table, lengths):
     k, v = (each[table].flatten(1, 2).transpose(1, 2).repeat_interleave(2, 1) for each in (keys, values))
     is_unused = torch.arange(k.shape[2], device=DEVICE) >= lengths[:, None, None, None]

@@ -10,7 +10,7 @@ import torch
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys
-from inductor_ext.lowerings.backends.hopper.tiles import Block, padded_width
+from inductor_ext.lowerings.backends.hopper.tiles import Block, key_chunks, padded_width
 from inductor_ext.lowerings.backends.portable import backward as portable
 from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import Config
@@ -34,6 +34,7 @@ class DkDvKernel(OverKeys):
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
         (code, config, tensors), attention = self.describe_shared(), self.analysis.attention
         config |= {"key_dim": attention.key.head_dim, "value_dim": attention.value.head_dim}
+        config["chunks"] = key_chunks(attention.key.head_dim)
         config |= {"releases_do_apart": True, "dp": self.dp.config, "ds": self.ds.config}
         if not self.accumulates:
             tensors |= {name.lower(): self.stored_rows(name) for name in self.wanted}

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 
 from inductor_ext.ir.expr.simplify import on_both_axes
+from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.backends.hopper.fetch import fetch_of
-from inductor_ext.lowerings.backends.hopper.tiles import is_addressable
+from inductor_ext.lowerings.backends.hopper.tiles import is_addressable, segment_tiles
 from inductor_ext.lowerings.backends.portable.backward import why_no_fixup
+from inductor_ext.lowerings.backends.portable.configs import loads_segments
 from inductor_ext.lowerings.problem import MATRICES, Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import largest
@@ -23,8 +25,10 @@ def why_not_forward(problem: Problem) -> str | None:
         return "the operands are not all bfloat16 or all float16"
     if any(width % 8 or width > 256 for width in (attention.query.head_dim, attention.value.head_dim)):
         return "a head size is not a multiple of 8 up to 256"
-    if attention.key.mod or attention.value.mod or attention.output_dtype != attention.value.dtype:
-        return "a key or a value has a mod, or the output's mod changes its type"
+    if attention.value.mod or attention.output_dtype != attention.value.dtype:
+        return "the values have a mod, or the output's mod changes its type"
+    if attention.key.mod and not _reads_segments(problem):
+        return "the keys have a mod, other than a join of two segments with aligned rows"
     if len(problem.batch) > MAX_BATCH_AXES:
         return f"there are more than {MAX_BATCH_AXES} batch axes"
     if problem.seqlen_q < MIN_QUERIES:
@@ -35,6 +39,11 @@ def why_not_forward(problem: Problem) -> str | None:
         if name in MATRICES and not (is_addressable(tensor, tensor.strides) and _has_own_rows(tensor)):
             return f"the rows of {name} are not contiguous, distinct and aligned to 16 bytes"
     return _why_not_aux(problem)
+
+
+def _reads_segments(problem: Problem) -> bool:
+    segments = key_segments(problem.attention.key)
+    return loads_segments(problem.attention) and all(segment_tiles(problem, each, "K", 64, 64) for each in segments)
 
 
 def _why_not_aux(problem: Problem) -> str | None:

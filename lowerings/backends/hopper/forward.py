@@ -8,15 +8,16 @@ from functools import partial
 
 from inductor_ext.ir import QUERY, batch_axis
 from inductor_ext.ir.index import BLOCK
+from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
-from inductor_ext.lowerings.backends.hopper.tiles import operand_tiles, padded_width
+from inductor_ext.lowerings.backends.hopper.tiles import Tiles, key_chunks, operand_tiles, padded_width, segment_tiles
 from inductor_ext.lowerings.backends.portable.calls import TAINT
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.block_mask.layout import record_size, records
 from inductor_ext.lowerings.call import output_name, source_names
 from inductor_ext.lowerings.codegen.mods import LoopCode
-from inductor_ext.lowerings.codegen.module import Code, Config, call
+from inductor_ext.lowerings.codegen.module import Code, Config, call, tuple_of
 from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
@@ -39,14 +40,17 @@ class ForwardConfig:
 def forward_configs(problem: Problem) -> list[ForwardConfig]:
     """Best guess first."""
     attention = problem.attention
-    width = padded_width(max(attention.query.head_dim, attention.value.head_dim))
-    configs, count = [ForwardConfig(2, 128)] * (width <= 128) + [ForwardConfig(2, 64)], 1
+    key_width, value_width = sum(key_chunks(attention.key.head_dim)), padded_width(attention.value.head_dim)
+    width, has_long_step = max(key_width, value_width), key_width <= 192 and value_width <= 128
+    configs, count = [ForwardConfig(2, 128)] * has_long_step + [ForwardConfig(2, 64)], 1
     if width <= 64 and problem.analysis.mask is None:  # the block mask has no rows of 192
         # A third warpgroup hides more of the softmax, but its copy of a long score overflows the instruction cache.
         if attention.dropout or problem.analysis.loads:
             configs += [ForwardConfig(3, 128), ForwardConfig(3, 64)]
         else:
             configs, count = [ForwardConfig(3, 128), *configs], 2
+    if width > 128 and has_long_step:
+        count = 2  # the long step leaves no room to stage the output
     if 64 < width <= 128 and not problem.analysis.slots("full") and ForwardKernel(problem, configs[0]).lacks_room:
         count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
     if 64 < width <= 128 and problem.analysis.band is not None and hint(problem.seqlen_q) <= SHORT:
@@ -66,18 +70,19 @@ class ForwardKernel(HopperKernel):
         self.out = output_name(problem.attention)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
         self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step_size) != 0
-        width, value_width = (padded_width(tensors[name].shape[-1]) for name in "QV")
+        self.chunks, value_width = key_chunks(tensors["Q"].shape[-1]), padded_width(tensors["V"].shape[-1])
+        width = sum(self.chunks)
         self.is_narrow = max(width, value_width) <= 64
         if self.is_narrow:  # a stage holds a step's keys and values, and is in use for two steps
             self.stages = Stages(step=3)
-        self.tiles["Q"] = operand_tiles("Q", tensors["Q"], 64, width)
-        self.tiles["K"] = operand_tiles("K", tensors["K"], self.step_size, width)
+        self._map_chunks()
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width)
-        if value_width <= 128:
+        stages_output = value_width <= 128 and (width <= 128 or self.step_size < 128)
+        if stages_output:
             self.tiles["OUT"] = operand_tiles(self.out, tensors[self.out], 64, value_width)
         # A narrow float32 output has a buffer of its own, and a wider one goes through OUT's in two halves.
-        self.stages_out32 = "OUT32" in tensors and value_width <= 64
-        if "OUT32" in tensors and value_width <= 128:
+        self.stages_out32 = "OUT32" in tensors and stages_output and value_width <= 64
+        if "OUT32" in tensors and stages_output:
             self.tiles["OUT32"] = operand_tiles("OUT32", tensors["OUT32"], 64, min(value_width, 64))
         # Longer sections even out better, but wide heads then overflow L2, which short work tiles feel most.
         waves = 2 if self.is_narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
@@ -85,8 +90,23 @@ class ForwardKernel(HopperKernel):
         # A consumer that works out its own queries has no use for a second stage of them.
         self.fit(("aux", "step", *(() if problem.attention.query.mod else ("work",)), "step", "aux"))
 
+    def _map_chunks(self) -> None:
+        """Q0, K0 and so on. Joined keys are read from their segments."""
+        problem, segments = self.problem, key_segments(self.problem.attention.key)
+        for number, width in enumerate(self.chunks):
+            for name, rows in (("Q", 64), ("K", self.step_size)):
+                own, whole = f"{name}{number}", operand_tiles(name, problem.tensors[name], rows, width)
+                joined = (
+                    segment_tiles(problem, segments[number], own, rows, width) if segments and name == "K" else None
+                )
+                self.tiles[own] = joined or replace(whole, name=own, column=sum(self.chunks[:number]))
+
+    def _chunks_of(self, name: str) -> list[Tiles]:
+        return [self.tiles[f"{name}{number}"] for number in range(len(self.chunks))]
+
     def shared_bytes(self, stages: Stages) -> int:
         size = {name: tiles.bytes for name, tiles in self.tiles.items()}
+        size |= {name: sum(chunk.bytes for chunk in self._chunks_of(name)) for name in "QK"}
         staged = size.get("OUT", 0) + (size["OUT32"] if self.stages_out32 else 0)
         return self.warpgroups * (stages.work * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
 
@@ -104,7 +124,7 @@ class ForwardKernel(HopperKernel):
         if role == "output":
             config["mod"] = code.output(attention.value.head_dim, self.tiles["V"].block[1:])
         else:
-            head = attention.query.head_dim, self.tiles["Q"].block[1:]
+            head = attention.query.head_dim, self.chunks
             lanes = min(code.width_of_pieces(*head) // 8, 16)  # each loads 16 bytes of a row
             layout = Code(f"gl.BlockedLayout([1, 8], [{32 // lanes}, {lanes}], [4, 1], [1, 0])")
             config |= {"layout": layout, "mod": code.operand(*head)}
@@ -125,9 +145,15 @@ class ForwardKernel(HopperKernel):
             "prob_mod": code.tile("partial", self.is_uneven).prob_mod(rounds=analysis.rounds_weights),
             "sink": code.sink(),
         }
+        for name in "QK":
+            chunks = self._chunks_of(name)
+            config |= {chunk.name.lower(): {**chunk.config, "column": chunk.column} for chunk in chunks}
+            config[name.lower()] = Code(tuple_of(chunk.name.lower() for chunk in chunks))
+            config[f"{name.lower()}_bytes"] = sum(chunk.bytes for chunk in chunks)
         rows = {name.lower(): name for name in ("LSE", "TOP") if name in problem.tensors}
         tensors = {
-            **{name.lower(): name for name in "QKV"},
+            **{name.lower(): tuple_of(chunk.name for chunk in self._chunks_of(name)) for name in "QK"},
+            "v": "V",
             "out": self.out if "OUT" in self.tiles else self.stored_rows(self.out),
             "out32": "OUT32" if "OUT32" in problem.tensors else None,
             "rows": call("RowOutputs", "MAX", "SUM", **rows, **(TAINT if problem.spreads else {})),

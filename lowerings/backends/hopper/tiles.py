@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from inductor_ext.lowerings.call import ALIGNMENT
+from inductor_ext.lowerings.analysis.segments import Segment
+from inductor_ext.lowerings.backends.portable.configs import chunks_of
+from inductor_ext.lowerings.call import ALIGNMENT, source_names
 from inductor_ext.lowerings.codegen.module import Code
 from inductor_ext.lowerings.plan import TensorMap
+from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import Int
 
@@ -51,6 +54,7 @@ class Tiles(Block):
     shape: tuple[Int, ...]
     strides: tuple[Int, ...]
     axes: tuple[int, ...]  # the batch axis that indexes each leading dimension
+    column: int = 0  # at which a chunk of a head starts
 
     @property
     def tensor_map(self) -> TensorMap:
@@ -85,3 +89,20 @@ def operand_tiles(name: str, tensor: TensorMeta, rows: int, width: int, columns:
 
 def padded_width(width: int) -> int:
     return max(32, 1 << (width - 1).bit_length())
+
+
+def key_chunks(head_dim: int) -> tuple[int, ...]:
+    """The widths of the runs of columns whose products add up to the scores."""
+    return chunks_of(head_dim) if head_dim > 128 else (padded_width(head_dim),)
+
+
+def segment_tiles(problem: Problem, segment: Segment, name: str, rows: int, width: int) -> Tiles | None:
+    """None if TMA cannot read it."""
+    source = source_names(problem.attention, "key")[segment.slot]
+    tensor = problem.tensors[source]
+    is_aligned = segment.column * tensor.dtype.itemsize % ALIGNMENT == 0
+    if not (is_aligned and is_addressable(tensor, tensor.strides) and tensor.strides[-2] != 0):
+        return None
+    shape = (*(problem.batch[axis] for axis in segment.axes), problem.seqlen_k, segment.column + segment.width)
+    tiles = make_tiles(name, source, Block(tensor.dtype, (rows, width), width), shape, tensor.strides, segment.axes)
+    return replace(tiles, column=segment.column)

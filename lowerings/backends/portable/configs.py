@@ -10,6 +10,7 @@ import torch
 from inductor_ext.ir import Attention
 from inductor_ext.ir.expr import simplify
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
+from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
@@ -73,7 +74,7 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def _chunks(head_dim: int) -> tuple[int, ...]:
+def chunks_of(head_dim: int) -> tuple[int, ...]:
     """Two powers of two where that spares a quarter of one or more, as 128 and 64 do for 192."""
     first = padded(head_dim) // 2
     second = max(64, padded(head_dim - first))
@@ -86,11 +87,17 @@ def head_chunks(attention: Attention) -> tuple[tuple[int, ...], tuple[int, ...]]
     Below 64 columns each width has a shared-memory swizzle of its own. When two swizzles share a buffer, ptxas 12.8
     can drop half of a tensor-core descriptor, and the kernel reads out of bounds. So such widths are made equal.
     """
-    key, value = _chunks(attention.key.head_dim), _chunks(attention.value.head_dim)
+    key, value = chunks_of(attention.key.head_dim), chunks_of(attention.value.head_dim)
     if max(map(sum, (key, value))) > 256:  # their tiles have too few rows for the instructions that take descriptors
         return key, value
     least = min(64, max(*key, *value))
     return (max(key[0], least), *key[1:]), (max(value[0], least), *value[1:])
+
+
+def loads_segments(attention: Attention) -> bool:
+    """Whether the keys are joined from segments that are their tile's chunks, so that the join costs nothing."""
+    segments, chunks = key_segments(attention.key), chunks_of(attention.key.head_dim)
+    return len(segments) == len(chunks) and segments[0].width == chunks[0]
 
 
 def padded_widths(attention: Attention) -> tuple[int, int]:

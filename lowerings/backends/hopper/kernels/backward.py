@@ -218,7 +218,7 @@ def _store_gradient(
 ) -> None:
     """Through one 16-bit `part` of the staging buffer into a tensor map, or else into a float32 sum."""
     if config.accumulates:
-        add_to_sum(config, problem, schedule, target, b, j0, values)
+        add_to_sum(config, problem, schedule, target, b, j0, values, values.shape[1])
     else:
         parts = reinterpret(
             staging, config.q.dtype, [config.step_size // 64, 64, values.shape[1]], config.gradient_layout

@@ -47,6 +47,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     left_factor,
     moving_zero,
     specialize,
+    start_row_products,
     to_half,
     uniform,
     warpgroup_barrier,
@@ -63,10 +64,12 @@ class _Exchange(NamedTuple):
 
 
 @gluon.jit
-def _start_product(config: gl.constexpr, left: Shared, right: Shared, step: gl.tensor) -> gl.base_value:
-    """Of the keys or the values with a step's queries or DO."""
-    unused = gl.zeros([64, config.step_size], gl.float32, accumulator(config.step_size))
-    return warpgroup_mma(left.index(moving_zero(step)), right.permute((1, 0)), unused, use_acc=False, is_async=True)
+def _chunks(config: gl.constexpr, tile: Shared) -> gl.tuple:
+    """Of a tile of queries or keys. Its padding beyond them is not multiplied."""
+    if len(config.chunks) == 1:
+        return (tile,)
+    else:
+        return tile.slice(0, config.chunks[0], 1), tile.slice(config.chunks[0], config.chunks[1], 1)
 
 
 @gluon.jit
@@ -78,12 +81,14 @@ def _store_gradient(
     head_dim: gl.constexpr,
     work: Work,
     values: gl.tensor,
+    padded: gl.constexpr,
+    column: gl.constexpr = 0,
 ) -> None:
-    """Into `Rows`, or else into a float32 sum."""
+    """Into `Rows`, or else into a float32 sum whose rows are `padded`."""
     if target is not None and config.accumulates:
-        add_to_sum(config, problem, schedule, target, work.b, work.tile * 64, values)
+        add_to_sum(config, problem, schedule, target + column, work.b, work.tile * 64, values, padded)
     elif target is not None:
-        store_rows(target, head_dim, work.b, work.tile * 64, problem.seqlen_k, values)
+        store_rows(target, head_dim, work.b, work.tile * 64, problem.seqlen_k, values, column)
 
 
 @gluon.jit
@@ -147,7 +152,8 @@ def _sum_dv(
             closure, aux_sums = config.hoist(b, (bi, j0, j), problem.aux), no_aux_sums(config, tensors)
             for n in range(work.count):
                 ready(buffers.query_pipeline, step)
-                pending = _start_product(config, buffers.k, stage_of(buffers.q, step), step)
+                keys = _chunks(config, buffers.k.index(moving_zero(step)))
+                pending = start_row_products(keys, _chunks(config, stage_of(buffers.q, step)))
                 queries = step_queries(config, problem, buffers, work, n, step)
                 s = warpgroup_mma_wait(0, deps=[pending])
                 arguments = problem, buffers, exchange, s, queries, j, closure, dv, aux_sums, step, aux_use
@@ -163,15 +169,16 @@ def _sum_dv(
         if work.count > 0:
             release(buffers.key_pipeline, key_use)
             key_use += 1
-        _store_gradient(config, problem, schedule, tensors.dv, config.value_dim, work, dv * config.keep_scale)
+        dv *= config.keep_scale
+        _store_gradient(config, problem, schedule, tensors.dv, config.value_dim, work, dv, config.v.shape[1])
         use += 1
         tile = await_tile(buffers.mailbox, use)
 
 
 @gluon.jit
-def _start_dp(config: gl.constexpr, buffers: Buffers, step: gl.tensor) -> gl.base_value:
+def _start_dp(buffers: Buffers, step: gl.tensor) -> gl.base_value:
     ready(buffers.do_pipeline, step)
-    return _start_product(config, buffers.v, stage_of(buffers.do, step), step)
+    return start_row_products((buffers.v.index(moving_zero(step)),), (stage_of(buffers.do, step),))
 
 
 @gluon.jit
@@ -183,10 +190,19 @@ def _hand_over(buffers: Buffers, exchange: _Exchange, dp: gl.tensor, step: gl.te
 
 
 @gluon.jit
-def _start_dk(buffers: Buffers, exchange: _Exchange, dk: gl.tensor, step: gl.tensor) -> gl.base_value:
+def _start_dk(config: gl.constexpr, buffers: Buffers, exchange: _Exchange, dk: gl.tuple, step: gl.tensor) -> gl.tuple:
     await_use(exchange.has_ds, step)
     ready(buffers.query_pipeline, step)
-    return warpgroup_mma(exchange.ds.index(moving_zero(step)), stage_of(buffers.q, step), dk, is_async=True)
+    ds, q, pending = exchange.ds.index(moving_zero(step)), _chunks(config, stage_of(buffers.q, step)), ()
+    for n in gl.static_range(len(dk)):
+        pending += (warpgroup_mma(ds, q[n], dk[n], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _finished(pending: gl.tuple) -> gl.tuple:
+    results = warpgroup_mma_wait(0, deps=pending)
+    return (results,) if len(pending) == 1 else results
 
 
 @gluon.jit
@@ -203,22 +219,28 @@ def _sum_dk(
     tile = await_tile(buffers.mailbox, use)
     while tile >= 0:
         work = take_work(problem, buffers.mailbox, use, tile)
-        dk = gl.zeros([64, config.k.shape[1]], gl.float32, accumulator(config.k.shape[1]))
+        dk = ()
+        for n in gl.static_range(len(config.chunks)):
+            dk += (gl.zeros([64, config.chunks[n]], gl.float32, accumulator(config.chunks[n])),)
         if work.count > 0:
             ready(buffers.key_pipeline, key_use)
-            _hand_over(buffers, exchange, warpgroup_mma_wait(0, deps=[_start_dp(config, buffers, step)]), step)
+            _hand_over(buffers, exchange, warpgroup_mma_wait(0, deps=[_start_dp(buffers, step)]), step)
             for _ in range(1, work.count * num_heads(schedule)):
-                pending_dp = _start_dp(config, buffers, step + 1)
-                dp, dk = warpgroup_mma_wait(0, deps=[pending_dp, _start_dk(buffers, exchange, dk, step)])
+                results = _finished((_start_dp(buffers, step + 1),) + _start_dk(config, buffers, exchange, dk, step))
+                dp, dk = results[0], results[1:]
                 release(buffers.query_pipeline, step)
                 step += 1
                 _hand_over(buffers, exchange, dp, step)
             release(buffers.key_pipeline, key_use)
             key_use += 1
-            dk = warpgroup_mma_wait(0, deps=[_start_dk(buffers, exchange, dk, step)])
+            dk = _finished(_start_dk(config, buffers, exchange, dk, step))
             release(buffers.query_pipeline, step)
             step += 1
-        _store_gradient(config, problem, schedule, tensors.dk, config.key_dim, work, dk * config.score_scale)
+        for n in gl.static_range(len(dk)):
+            own = work, dk[n] * config.score_scale
+            _store_gradient(
+                config, problem, schedule, tensors.dk, config.key_dim, *own, config.k.shape[1], n * config.chunks[0]
+            )
         use += 1
         tile = await_tile(buffers.mailbox, use)
 

@@ -53,6 +53,15 @@ def load_tile(
 
 
 @gluon.jit
+def load_chunks(
+    chunks: gl.constexpr, maps: gl.tuple, b: gl.tuple, start: gl.tensor, arrived: Shared, buffers: gl.tuple
+) -> None:
+    """A tile whose chunks of columns each have a buffer, and perhaps a tensor, of their own."""
+    for n in gl.static_range(len(maps)):
+        copy_in(maps[n], coordinates(maps[n], b, (start, chunks[n].column), chunks[n].axes), arrived, buffers[n])
+
+
+@gluon.jit
 def store_tile(
     tensor_map: tma.tensor_descriptor,
     b: gl.tuple,
@@ -69,13 +78,21 @@ def store_tile(
 
 @gluon.jit
 def store_rows(
-    rows: Rows, head_dim: gl.constexpr, b: gl.tuple, start: gl.tensor, length: gl.tensor, values: gl.tensor
+    rows: Rows,
+    head_dim: gl.constexpr,
+    b: gl.tuple,
+    start: gl.tensor,
+    length: gl.tensor,
+    values: gl.tensor,
+    column: gl.constexpr = 0,
 ) -> None:
     """64 rows straight from the registers, for want of room to stage them."""
     stored = with_whole_vectors(values.to(rows.base.dtype.element_ty))
     positions = start + rows_of(stored.type.layout)[:, None]
-    columns = columns_of(stored.type.layout, stored.shape[1])[None, :]
-    is_real = (positions < length) & (columns < head_dim) if head_dim < stored.shape[1] else positions < length
+    columns = column + columns_of(stored.type.layout, stored.shape[1])[None, :]
+    is_real = positions < length
+    if head_dim < column + stored.shape[1]:
+        is_real &= columns < head_dim
     matrix = rows.base + batch_offset(b, rows.batch_strides) * 8
     gl.store(matrix + (positions * rows.row_stride * 8 + columns), stored, mask=is_real)
 

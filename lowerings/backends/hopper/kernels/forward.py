@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from inductor_ext.lowerings.backends.hopper.kernels.copies import (
     AuxTiles,
     fetch_aux,
+    load_chunks,
     load_tile,
     new_aux_tiles,
     read_aux,
@@ -42,6 +43,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     reinterpret,
     rows_of,
     specialize,
+    start_row_products,
     to_half,
     warpgroup_barrier,
 )
@@ -75,8 +77,8 @@ _LANES = gl.constexpr(
 class Tensors(NamedTuple):
     """Tensor maps, but for outputs that the config has no tile for."""
 
-    q: gl.base_value  # or the arguments of its mod
-    k: gl.base_value
+    q: gl.tuple  # one for each chunk of the head, or else the arguments of its mod
+    k: gl.tuple
     v: gl.base_value
     out: gl.base_value
     out32: gl.base_value
@@ -86,8 +88,8 @@ class Tensors(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    q: Shared
-    k: Shared
+    q: gl.tuple  # for each chunk
+    k: gl.tuple
     v: Shared
     staging: gl.tuple  # for the outputs that have a buffer
     mailbox: Mailbox
@@ -102,7 +104,7 @@ class _Queries(NamedTuple):
 
     work: Work
     use: gl.tensor  # of the queries' pipeline
-    q: Shared
+    q: gl.tuple
     i0: gl.tensor
     first: gl.tensor  # the steps that it needs, of those of the work tile
     count: gl.tensor
@@ -124,8 +126,13 @@ class _Logits(NamedTuple):
 
 
 @gluon.jit
-def _own_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor, warpgroup: gl.constexpr) -> Shared:
-    return shared.q.index(use % config.work_stages * config.warpgroups + warpgroup)
+def _own_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor, warpgroup: gl.constexpr) -> gl.tuple:
+    return [chunk.index(use % config.work_stages * config.warpgroups + warpgroup) for chunk in shared.q]
+
+
+@gluon.jit
+def _keys_of(shared: _Shared, step: gl.tensor) -> gl.tuple:
+    return [stage_of(chunk, step) for chunk in shared.k]
 
 
 @gluon.jit
@@ -136,13 +143,14 @@ def _release_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor) -> N
 
 @gluon.jit
 def _make_queries(
-    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, buffer: Shared
+    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, buffers: gl.tuple
 ) -> None:
     """A consumer applies the mod to its own 64 queries."""
     i = i0 + rows_of(mod.layout)[:, None]
-    tile = mod.mod(i, i, i < problem.seqlen_q, mod.hoist(b, aux))[0]
-    warpgroup_barrier()  # another warp's last product may still read the buffer
-    buffer.store(tile)
+    tile = mod.mod(i, i, i < problem.seqlen_q, mod.hoist(b, aux))
+    warpgroup_barrier()  # another warp's last product may still read the buffers
+    for n in gl.static_range(len(tile)):
+        buffers[n].store(tile[n])
     fence_async_shared()
     warpgroup_barrier()
 
@@ -176,10 +184,10 @@ def _produce(
         post_work(shared.mailbox, use, work)
         if config.query_mod is None:
             arrived = acquire(shared.query_pipeline, use)
-            mbarrier.expect(arrived, config.warpgroups * config.q.bytes)
+            mbarrier.expect(arrived, config.warpgroups * config.q_bytes)
             for warpgroup in gl.static_range(config.warpgroups):
-                buffer = _own_queries(config, shared, use, warpgroup)
-                load_tile(tensors.q, b, tile * rows + 64 * warpgroup, arrived, buffer)
+                buffers = _own_queries(config, shared, use, warpgroup)
+                load_chunks(config.q, tensors.q, b, tile * rows + 64 * warpgroup, arrived, buffers)
         else:
             _prefetch(config.query_mod, problem, tensors.q, b, tile * rows, rows)
         if config.output_mod is not None:
@@ -189,8 +197,8 @@ def _produce(
             filled = acquire(shared.key_pipeline, step)
             if listed is not None:
                 put(stage_of(shared.mailbox.starts, step), j0)
-            mbarrier.expect(filled, config.k.bytes + (config.v.bytes if config.is_narrow else 0))
-            load_tile(tensors.k, b, j0, filled, stage_of(shared.k, step))
+            mbarrier.expect(filled, config.k_bytes + (config.v.bytes if config.is_narrow else 0))
+            load_chunks(config.k, tensors.k, b, j0, filled, _keys_of(shared, step))
             if config.is_narrow:
                 load_tile(tensors.v, b, j0, filled, stage_of(shared.v, step))
             aux_use = fetch_aux(config, shared.aux, aux_use, n < first, b, tile * rows, j0)
@@ -314,10 +322,9 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _start_scores(config: gl.constexpr, shared: _Shared, q: Shared, step: gl.tensor) -> gl.base_value:
+def _start_scores(shared: _Shared, q: gl.tuple, step: gl.tensor) -> gl.base_value:
     ready(shared.key_pipeline, step)
-    unused = gl.zeros([64, config.step_size], gl.float32, accumulator(config.step_size))
-    return warpgroup_mma(q, stage_of(shared.k, step).permute((1, 0)), unused, use_acc=False, is_async=True)
+    return start_row_products(q, _keys_of(shared, step))
 
 
 @gluon.jit
@@ -343,13 +350,13 @@ def _wide_steps(
     warpgroup: gl.constexpr,
 ) -> gl.tuple:
     """Wide heads are bound by the tensor cores: a step's whole softmax runs during the last step's product with V."""
-    s = warpgroup_mma_wait(0, deps=[_start_scores(config, shared, queries.q, step)])
+    s = warpgroup_mma_wait(0, deps=[_start_scores(shared, queries.q, step)])
     logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, 0, step, aux_use, warpgroup)
     softmax, p, shrink = _exponentiate(config, softmax, logits, queries.closure)
     weights = _as_factor(config, p)
     step += 1
     for n in range(1, queries.count):
-        scores = _start_scores(config, shared, queries.q, step)
+        scores = _start_scores(shared, queries.q, step)
         product = _start_values(shared, acc, shrink, weights, step - 1)
         s = warpgroup_mma_wait(1, deps=[scores])
         logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, n, step, aux_use, warpgroup)
@@ -386,7 +393,7 @@ def _narrow_steps(
     """
     weights = gl.zeros([64, config.step_size], config.v.dtype, left_factor(config.v.shape[1]))
     for n in range(queries.count):
-        scores = _start_scores(config, shared, queries.q, step)
+        scores = _start_scores(shared, queries.q, step)
         product = warpgroup_mma(weights, stage_of(shared.v, step - gl.minimum(n, 1)), acc, is_async=True)
         s = warpgroup_mma_wait(1, deps=[scores])
         logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, n, step, aux_use, warpgroup)
@@ -535,8 +542,11 @@ def _consume(
 def forward(
     config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, aux_maps: gl.tuple
 ) -> None:
-    queries = new_buffers(config.q, config.work_stages * config.warpgroups)
-    keys, values = new_buffers(config.k, config.step_stages), new_buffers(config.v, config.step_stages)
+    queries, keys = (), ()
+    for n in gl.static_range(len(tensors.k)):
+        queries += (new_buffers(config.q[n], config.work_stages * config.warpgroups),)
+        keys += (new_buffers(config.k[n], config.step_stages),)
+    values = new_buffers(config.v, config.step_stages)
     staging = () if config.out is None else (new_buffers(config.out, config.warpgroups),)
     if config.stages_out32:
         staging += (new_buffers(config.out32, config.warpgroups),)

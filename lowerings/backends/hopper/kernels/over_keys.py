@@ -253,9 +253,9 @@ def add_to_sum(
     b: gl.tuple,
     j0: gl.tensor,
     values: gl.tensor,
+    width: gl.constexpr,
 ) -> None:
-    """For a gradient that several work tiles have a part of. Its float32 sum is padded to whole tiles."""
-    width: gl.constexpr = values.shape[1]
+    """For a gradient that several work tiles have a part of. Its float32 sum is padded to whole tiles of `width`."""
     first = flatten(b, problem.batch, config.key_axes).to(gl.int64) * (schedule.tiles * config.k.shape[0]) + j0
-    offsets = rows_of(values.type.layout)[:, None] * width + columns_of(values.type.layout, width)[None, :]
+    offsets = rows_of(values.type.layout)[:, None] * width + columns_of(values.type.layout, values.shape[1])[None, :]
     gl.atomic_add(total + first * width + offsets, values, sem="relaxed")

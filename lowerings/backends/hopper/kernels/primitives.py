@@ -6,7 +6,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
 copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -76,6 +76,16 @@ def accumulator(columns: int) -> object:
 def left_factor(columns: int) -> object:
     """The layout of the registers that such a product takes."""
     return gl.DotOperandLayout(operand_index=0, parent=accumulator(columns), k_width=2)
+
+
+@gluon.jit
+def start_row_products(left: gl.tuple, right: gl.tuple) -> gl.base_value:
+    """Starts `left @ right.T`, of two tiles in shared memory that are cut into the same chunks of columns."""
+    count: gl.constexpr = right[0].shape[0]
+    total = gl.zeros([64, count], gl.float32, accumulator(count))
+    for n in gl.static_range(len(left)):
+        total = warpgroup_mma(left[n], right[n].permute((1, 0)), total, use_acc=n > 0, is_async=True)
+    return total
 
 
 @builtin
