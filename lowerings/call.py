@@ -4,6 +4,7 @@
 |---|---|
 | Q, K, V | `[*batch, length, head size]`, with size 1 on the batch axes that the operand does not span |
 | QS0, KS0, VS0, YS0... | the sources of the mods of Q, K, V and the output. Such an operand is at most workspace |
+| NEWKS0, NEWVS0... | the sources of the rows that a decode step writes into K and V |
 | T0, T1... | the aux tensors |
 | SEED, BLOCK_MASK | dropout's seed, and the block mask |
 | OUT, LSE, TOP | the output, and each row's log-sum-exp and largest score if the site returns them |
@@ -29,11 +30,12 @@ from inductor_ext.ir.attention import ROLES
 
 ALIGNMENT = 16  # bytes, for vector loads and for TMA
 OPERAND_NAMES = {"query": "Q", "key": "K", "value": "V"}
+_PREFIXES = {**OPERAND_NAMES, "output": "Y", "new_key": "NEWK", "new_value": "NEWV"}
 
 
 def source_names(attention: Attention, role: str) -> list[str]:
     count = len(attention.mods[role].sources) if role in attention.mods else 0
-    return [f"{OPERAND_NAMES.get(role, 'Y')}S{number}" for number in range(count)]
+    return [f"{_PREFIXES[role]}S{number}" for number in range(count)]
 
 
 def input_names(attention: Attention) -> list[str]:

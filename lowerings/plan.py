@@ -82,6 +82,7 @@ class Kernel:
     num_warps: int = 4
     num_stages: int = 1
     max_registers: int | None = None
+    asserts: bool = False  # Triton drops its `assert` statements otherwise
 
 
 @dataclass(frozen=True)

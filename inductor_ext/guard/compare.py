@@ -101,7 +101,17 @@ def outputs(
             precision = _precision(attention, tensor.dtype) if name == "output" or attention.tf32 else torch.float32
             terms = None if name == "output" else torch.ones_like(values[0])
             found.append(Comparison(name, values[0], values[1], values[2], precision, tensor.dtype, terms, None, logit))
-        return found
+        return found + list(_new_rows(attention, original))
+
+
+def _new_rows(attention: Attention, original: Original) -> Iterator[Comparison]:
+    """What the kernel has written into each cache. One key among thousands would not show in the output."""
+    for role, write in zip(attention.writes, original.graph.writes, strict=True):
+        references = [Reference(original, None, exact) for exact in (False, True)]
+        cache, positions = original.inputs[write.input], references[0].whole(write.positions)
+        if (positions % cache.shape[write.dim]).unique().numel() == positions.numel():  # else eager's is any of them
+            eager, truth = (reference.whole(write.rows).double() for reference in references)
+            yield Comparison(role, cache[write.place(positions)].double(), eager, truth, cache.dtype, cache.dtype)
 
 
 def gradients(

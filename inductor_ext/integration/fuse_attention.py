@@ -158,6 +158,8 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
         blocks = replacer.once(
             (mask, shape, *read), lambda: replacer.call(ops.block_mask, spec.json, read, sizes, device)
         )
+    if caches := [tensors[write.input] for write in spec.reference.writes]:
+        return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]
     results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
     return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
 

@@ -67,6 +67,12 @@ def _lower_forward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     return _call(ops.forward, spec, _inputs(tensors, parse_spec(spec).binding.inputs), *rest)
 
 
+@register_lowering(ops.decode_step, type_promotion_kind=None)
+def _lower_decode_step(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    site = parse_spec(spec)
+    return _call(ops.decode_step, spec, _inputs(tensors, site.without_caches(site.binding.inputs)), *rest)
+
+
 @register_lowering(ops.backward, type_promotion_kind=None)
 def _lower_backward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding, (grad, *others) = parse_spec(spec).binding, rest[-1]

@@ -65,6 +65,13 @@ def _fake_block_mask(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any],
     return allocate([block_mask_layout(parse_spec(spec), sizes)], device)[0]
 
 
+def _decode_step(spec: str, tensors: Sequence[Tensor], caches: Sequence[Tensor], *rest: Any) -> Tensor:
+    runner, inputs = runner_for(spec), [*tensors]
+    for write, cache in zip(runner.spec.reference.writes, caches, strict=True):
+        inputs.insert(write.input, cache)
+    return runner.forward(inputs, *rest)[0]
+
+
 forward = _define(
     f"attention_forward({_ARGUMENTS}) -> Tensor[]",
     lambda spec, *arguments: runner_for(spec).forward(*arguments),
@@ -74,6 +81,13 @@ backward = _define(
     f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]",
     lambda spec, *arguments: runner_for(spec).backward(*arguments),
     _fake_backward,
+)
+# The forward of a site that writes its caches. They are not among its `tensors`.
+decode_step = _define(
+    "decode_step(str spec, Tensor[] tensors, Tensor(a!)[] caches, SymInt[] sizes, Tensor? seed, Tensor? block_mask)"
+    " -> Tensor",
+    _decode_step,
+    lambda spec, tensors, caches, sizes, *rest: _fake_forward(spec, caches, sizes)[0],
 )
 block_mask = _define(
     "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",

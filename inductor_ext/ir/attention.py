@@ -10,7 +10,8 @@ import torch
 from inductor_ext.ir.expr import PROB, Expr
 
 SDPA_BACKENDS = ("CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION", "MATH")  # names in `SDPBackend`
-ROLES = ("query", "key", "value", "output")
+WRITES = {"new_key": "key", "new_value": "value"}  # the role of each cache's new rows
+ROLES = ("query", "key", "value", "output", *WRITES)
 OUTPUT = "out"  # the variable of an output's mod that holds the attention's own result
 
 
@@ -34,6 +35,16 @@ class RowMod:
     expr: Expr
     sources: tuple[ModSource, ...]
     dtype: torch.dtype  # to which the result is rounded
+    looks_up: bool = False  # whether its computed indices are the user's, so that one out of range is an error
+
+
+@dataclass(frozen=True)
+class CacheWrite:
+    """A decode step's new keys or values, one for each query. They go into the operand before it is read."""
+
+    mod: RowMod
+    position: Expr  # among the keys, of the new row `i`. It reads the mod's sources
+    count: int
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Operand:
     spans: tuple[bool, ...]
     needs_grad: bool = False
     mod: RowMod | None = None  # if set, it gives the elements, and the operand is no tensor
+    write: CacheWrite | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +108,19 @@ class Attention:
     @property
     def mods(self) -> dict[str, RowMod]:
         """Those that it has, by role."""
-        mods = (self.query.mod, self.key.mod, self.value.mod, self.output_mod)
-        return {role: mod for role, mod in zip(ROLES, mods, strict=True) if mod is not None}
+        mods = {"query": self.query.mod, "key": self.key.mod, "value": self.value.mod, "output": self.output_mod}
+        found = {role: mod for role, mod in mods.items() if mod is not None}
+        return found | {role: write.mod for role, write in self.writes.items()}
+
+    @property
+    def writes(self) -> dict[str, CacheWrite]:
+        """Likewise."""
+        return {role: write for role, cache in WRITES.items() if (write := getattr(self, cache).write) is not None}
+
+    @property
+    def has_user_indices(self) -> bool:
+        """Whether its mods read or write at indices that may be out of range."""
+        return bool(self.writes) or any(mod.looks_up for mod in self.mods.values())
 
     def without_mods(self, roles: Collection[str] = ROLES) -> Attention:
         """What is left to do once those mods are applied apart."""

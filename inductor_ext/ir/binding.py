@@ -50,7 +50,7 @@ class Binding:
     batch: tuple[sympy.Expr, ...]
     queries: sympy.Expr
     keys: sympy.Expr
-    # For the query, the key, the value and the output: the operand's one tensor, or the sources of the role's mod.
+    # For each of `ROLES`: the operand's one tensor, or the sources of the role's mod.
     reads: tuple[tuple[InputView, ...], ...]
     aux: tuple[InputView, ...]
     params: tuple[sympy.Expr, ...]

@@ -50,6 +50,20 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Write:
+    """Rows that go into one of the op's tensors, before the other operations read that."""
+
+    input: int
+    dim: int
+    positions: Ref
+    rows: Ref
+
+    def place(self, positions: torch.Tensor) -> tuple[Any, ...]:
+        """The index of those rows."""
+        return *[slice(None)] * self.dim, positions
+
+
+@dataclass(frozen=True)
 class ReferenceGraph:
     """The operations in order, from the op's inputs to its outputs."""
 
@@ -66,3 +80,4 @@ class ReferenceGraph:
     operand_dtype: torch.dtype | None = None
     # Where there is one, the library call that eager makes for a node's result.
     library_call: tuple[Ref, Node] | None = None
+    writes: tuple[Write, ...] = ()

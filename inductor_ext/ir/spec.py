@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from inductor_ext.errors import InductorExtError
 from inductor_ext.flags import Settings
 from inductor_ext.ir import serialize
-from inductor_ext.ir.attention import ROLES, Attention, AuxTensor, ModSource, Operand, RowMod
+from inductor_ext.ir.attention import ROLES, Attention, AuxTensor, CacheWrite, ModSource, Operand, RowMod
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.digest import digest
-from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
+from inductor_ext.ir.reference import Node, Ref, ReferenceGraph, Write
 from inductor_ext.ir.shapes import Layout, contiguous, dense_strides, resolve
 from inductor_ext.records import Site
 
@@ -26,6 +26,9 @@ class Tuning:
 
     max_autotune: bool = False
     deterministic: bool = False
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,11 @@ class SiteSpec:
     def uses(self) -> dict[str, InputView]:
         return named_uses(self.attention, self.binding)
 
+    def without_caches(self, inputs: Sequence[T]) -> list[T]:
+        """Of an item for each input, those of the inputs that the site does not write."""
+        caches = {write.input for write in self.reference.writes}
+        return [each for number, each in enumerate(inputs) if number not in caches]
+
     def gradient_names(self) -> dict[int, str]:
         """For each of `grad_inputs`, after its first role."""
         return {
@@ -136,6 +144,7 @@ _CLASSES = (
     AuxTensor,
     RowMod,
     ModSource,
+    CacheWrite,
     Binding,
     Input,
     InputView,
@@ -143,6 +152,7 @@ _CLASSES = (
     ReferenceGraph,
     Node,
     Ref,
+    Write,
 )
 
 

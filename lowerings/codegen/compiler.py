@@ -66,6 +66,8 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     divisors = {position: each.divisor for position, each in enumerate(parameters) if each.divisor > 1}
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "maxnreg": kernel.max_registers}
     options["enable_fp_fusion"] = True  # whatever the environment says
+    if kernel.asserts:
+        options |= {"debug": True, "sanitize_overflow": False}
     identity = f"{package_digest()} {module.__name__}"  # a module is named after the hash of its text
     build = partial(triton.compile_function, function, identity, signature, constants, divisors, device.capability)
     compiled = build(options)

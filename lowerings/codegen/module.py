@@ -166,6 +166,7 @@ class Body:
     num_warps: int = 4
     num_stages: int = 1
     max_registers: int | None = None
+    asserts: bool = False
 
     @cached_property
     def free_names(self) -> list[str]:

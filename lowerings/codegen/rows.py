@@ -148,6 +148,17 @@ class RowPrinter(Printer):
                 conditions += [f"({position} >= 0)", f"({position} < {tensor.name}_n{dim})"]
         return pointer, conditions
 
+    def is_in_range(self, exprs: Iterable[Expr]) -> str:
+        """Whether all the computed indices of these expressions' loads are, in each real row."""
+        conditions = []
+        for read in columns.loads_in(exprs):
+            tensor = self.tensors[read.value]
+            end = len(read.args) - len(tensor.widths)
+            for dim in range(end - tensor.computed, end):
+                at = self.emit(read.args[dim])
+                conditions += [f"({at} >= 0)", f"({at} < {tensor.name}_n{dim})"]
+        return self.let(f"(ok == 0) | ({' & '.join(dict.fromkeys(conditions)) or 'ok'})")
+
     def _raw_load(self, node: Expr) -> str:
         """In the tensor's own type. The other column of each pair is loaded as a vector, and swapped in registers."""
         if node in self._unwidened:
@@ -255,6 +266,20 @@ class RowCode:
         return self.hoist.then(
             {name: name for name in (self.row, f"{self.row}0", "ok")}, printer.take(), tuple_of(names)
         )
+
+    def in_range(self, *others: Expr) -> Function | None:
+        """Takes the rows and `ok`. Returns whether the user's indices are, here and in `others`."""
+        if not self.mod.looks_up:
+            return None
+        printer, rows = self._printer(), {self.row: self.row, "ok": "ok"}
+        name = printer.is_in_range([self.mod.expr, *others])
+        return self.hoist.then(rows, [f"{self.row}0 = {self.row}", *printer.take()], name)
+
+    def position(self, expr: Expr) -> Function:
+        """Takes the rows and `ok`. Returns this integer of each."""
+        printer = self._printer()
+        name = printer.emit(expr)
+        return self.hoist.then({"i": "i", "ok": "ok"}, ["i0 = i", *printer.take()], name)
 
     def output(self, size: int, chunks: Sequence[int]) -> Function:
         """Takes the attention's own result in such chunks too. Returns the site's, in float32."""

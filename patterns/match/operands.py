@@ -14,7 +14,7 @@ from inductor_ext.ir.binding import View
 from inductor_ext.ir.expr import Expr
 from inductor_ext.ir.index import COLUMN, KEY, QUERY
 from inductor_ext.patterns.arithmetic import NARROW
-from inductor_ext.patterns.match.rows import RowSource
+from inductor_ext.patterns.match.around.rows import LOOKUPS, RowSource
 from inductor_ext.patterns.match.slices import OperandSlice, find_slice
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, Indexer, IterationSpace
@@ -32,6 +32,21 @@ class Mod:
     sources: tuple[RowSource, ...]
     absorbed: frozenset[fx.Node]  # the work on each row
     inlined: frozenset[fx.Node]  # that, and what it looks through on the way to small tensors
+    position: Expr | None = None  # of a new row in its cache
+
+    @property
+    def looks_up(self) -> bool:
+        return any(packet(node) in LOOKUPS for node in self.inlined)
+
+
+@dataclass(frozen=True)
+class WriteSource:
+    """The write that makes an operand, as the kernel does it and as the user's call has it."""
+
+    mod: Mod
+    dim: int
+    positions: fx.Node
+    rows: fx.Node
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,11 @@ class OperandSource:
     operand_slice: OperandSlice | None = None  # if `node` is cut out of a larger tensor
     mod: Mod | None = None  # which gives the elements of `node`
     is_packed: bool = False  # other operands have the rest of `node`
+    write: WriteSource | None = None
+
+    @property
+    def mods(self) -> list[Mod]:
+        return [mod for mod in (self.mod, self.write and self.write.mod) if mod]
 
 
 def _constant_factor(node: fx.Node) -> float | None:

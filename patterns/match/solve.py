@@ -13,11 +13,12 @@ from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import COLUMN, FEW_QUERIES, KEY, QUERY, FloorDiv
 from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.match.around.cache_writes import with_write
+from inductor_ext.patterns.match.around.surroundings import Surroundings
 from inductor_ext.patterns.match.facts import has_one_term
 from inductor_ext.patterns.match.matmuls import factors
 from inductor_ext.patterns.match.operands import OperandSource, find_result, find_source, join_sources
 from inductor_ext.patterns.match.score import Chain, ScoreBuilder, as_operand
-from inductor_ext.patterns.match.surroundings import Surroundings
 from inductor_ext.patterns.trace.axes import (
     MAX_BATCH_AXES,
     ONE,
@@ -132,16 +133,20 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
 
 def _with_surroundings(found: Solution, stops: set[fx.Node], taken: Collection[fx.Node]) -> Solution:
     chain, space = found.builder.chain, found.builder.space
-    around = Surroundings(chain.aten_graph, space, stops, taken)
+    is_inference = not value(chain.pv).requires_grad
+    is_decoding = is_inference and space.has_few_queries
+    around = Surroundings(chain.aten_graph, space, stops, taken, looks_up=is_decoding)
     query, key, values, result = found.query, found.key, found.value, found.result
     if all(moves or size == 1 for moves, size in zip(query.view.moves, result.view.sizes, strict=True)):
         query = around.of_operand(query, QUERY)
-    if not value(chain.pv).requires_grad and typical_size(space.sizes[QUERY]) <= FEW_QUERIES:
-        key, values = around.of_operand(key, KEY), around.of_operand(values, KEY)
-    elif not value(chain.pv).requires_grad:
+    if is_inference and typical_size(space.sizes[QUERY]) <= FEW_QUERIES:
+        key, values = (replace(around, looks_up=True).of_operand(each, KEY) for each in (key, values))
+    elif is_inference:
         key = around.of_joined_keys(key)
     if not chain.softmax.statistics and not info(chain.softmax.probs).late_division:
         result = around.of_output(result)
+    if is_decoding and not chain.softmax.statistics:
+        key, values = (with_write(around, each, result.node) for each in (key, values))
     query, key, values = join_sources([query, key, values], space, stops)
     return Solution(found.builder, query, key, values, result)
 
@@ -194,7 +199,7 @@ def _conflicts(found: Solution) -> set[fx.Node]:
     """
     sources = (found.query, found.key, found.value)
     inliner = found.builder.inliner
-    mods = [source.mod for source in (*sources, found.result) if source.mod]
+    mods = [mod for source in (*sources, found.result) for mod in source.mods]
     loaded = [each.node for each in found.builder.used_loads()] + [each.node for mod in mods for each in mod.sources]
     read = [(x.node, x.dtype) for x in sources if not x.mod] + [(node, value(node).dtype) for node in loaded]
     passed = inliner.inlined.union(*(source.passed for source in sources), *(mod.inlined for mod in mods))

@@ -10,16 +10,16 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import reference
-from inductor_ext.ir.attention import Attention, AuxTensor, ModSource, Operand, RowMod
+from inductor_ext.ir.attention import Attention, AuxTensor, CacheWrite, ModSource, Operand, RowMod
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import COLUMN, KEY, QUERY, dynamic_size, param
-from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
+from inductor_ext.ir.reference import Node, Ref, ReferenceGraph, Write
 from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
-from inductor_ext.patterns.match.operands import OperandSource, value_in_key
+from inductor_ext.patterns.match.operands import Mod, OperandSource, value_in_key
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.trace.axes import product
 from inductor_ext.patterns.trace.graph import (
@@ -56,6 +56,7 @@ class MatchedSite:
     chain: tuple[fx.Node, ...]  # from one product to the other
     replaced: frozenset[fx.Node]  # what is needless once the op is in
     bypassed: frozenset[fx.Node]  # what the op reads through, which others may still need
+    writes: tuple[fx.Node, ...] = ()  # into caches, which the op makes in their place
 
 
 def memory_order(node: fx.Node) -> tuple[int, ...]:
@@ -79,7 +80,8 @@ class _Describer:
         sources = (solution.query, solution.key, solution.value, solution.result)
         slices = [source.operand_slice for source in sources if source.operand_slice]
         self.stand_ins = {operand_slice.whole: operand_slice.stand_in[-1] for operand_slice in slices}
-        self.mods = [source.mod for source in sources if source.mod]
+        self.mods = [mod for source in sources for mod in source.mods]
+        self.caches = [source for source in sources if source.write]
         in_rows = {source.node for source in sources}.union(each.node for mod in self.mods for each in mod.sources)
         self.only_compared = self.builder.only_compared() - in_rows
         self.packed = {source.node for source in sources if source.is_packed}
@@ -121,22 +123,33 @@ class _Describer:
             int(source.view.sizes[-1]),
             spans,
             value(source.node).requires_grad,
-            self.mod(source, source.dtype),
+            self.mod(source.mod, source.dtype) if source.mod else None,
+            self.write(source.write.mod, source.dtype) if source.write else None,
         )
 
-    def mod(self, source: OperandSource, dtype: torch.dtype) -> RowMod | None:
-        if source.mod is None:
-            return None
-        expr = source.mod.expr.rewrite(lambda node: index(self.with_params(node.value)) if node.op == "index" else node)
-        described = (
-            ModSource(value(x.node).dtype, x.computed, x.widths, self.needs_grad(x.node)) for x in source.mod.sources
-        )
-        return RowMod(expr, tuple(described), dtype)
+    def in_params(self, expr: Expr) -> Expr:
+        return expr.rewrite(lambda node: index(self.with_params(node.value)) if node.op == "index" else node)
 
-    def reads(self, source: OperandSource) -> tuple[InputView, ...]:
-        if source.mod is None:
-            return () if source is self.solution.result else (self.use(source.node, source.dtype, source.view),)
-        return tuple(self.use(each.node, value(each.node).dtype, each.view) for each in source.mod.sources)
+    def mod(self, mod: Mod, dtype: torch.dtype) -> RowMod:
+        described = (ModSource(value(x.node).dtype, x.computed, x.widths, self.needs_grad(x.node)) for x in mod.sources)
+        return RowMod(self.in_params(mod.expr), tuple(described), dtype, mod.looks_up)
+
+    def write(self, mod: Mod, dtype: torch.dtype) -> CacheWrite:
+        assert mod.position is not None
+        return CacheWrite(self.mod(mod, dtype), self.in_params(mod.position), int(self.builder.space.sizes[QUERY]))
+
+    def sources(self, mod: Mod | None) -> tuple[InputView, ...]:
+        return tuple(self.use(each.node, value(each.node).dtype, each.view) for each in mod.sources) if mod else ()
+
+    def reads(self) -> tuple[tuple[InputView, ...], ...]:
+        """For each of `ROLES`."""
+        found = self.solution
+        operands = [
+            self.sources(each.mod) or (self.use(each.node, each.dtype, each.view),)
+            for each in (found.query, found.key, found.value)
+        ]
+        others = (found.result.mod, *(each.write.mod if each.write else None for each in (found.key, found.value)))
+        return *operands, *map(self.sources, others)
 
     def aux(self, load: Load) -> tuple[AuxTensor, InputView]:
         known = value(load.node)
@@ -251,7 +264,7 @@ class _Describer:
         # The switch is for matmuls. SDPA's kernels do not follow it.
         follows_tf32 = value(self.chain.pv).device.type == "cuda" and has_float32 and not is_sdpa
         query, key, values = map(self.operand, (solution.query, solution.key, solution.value))
-        output_mod = self.mod(solution.result, value(solution.result.node).dtype)
+        output_mod = self.mod(solution.result.mod, value(solution.result.node).dtype) if solution.result.mod else None
         return Attention(
             query=query,
             key=key,
@@ -276,7 +289,8 @@ class _Describer:
     def reference_graph(self, exact: bool) -> ReferenceGraph:
         chain, space = self.chain, self.builder.space
         outputs = [self.solution.result.node, *chain.softmax.statistics]
-        self.add_nodes(outputs)
+        writes = {source.node: source.write for source in self.caches if source.write}
+        self.add_nodes(outputs + [node for write in writes.values() for node in (write.positions, write.rows)])
         return ReferenceGraph(
             nodes=tuple(self.nodes),
             outputs=tuple(self.refs[node] for node in outputs),
@@ -287,6 +301,10 @@ class _Describer:
             row_axes=space.row_axes,
             operand_dtype=None if exact else chain.softmax.spelling.operand_dtype,
             library_call=self.library_call(),
+            writes=tuple(
+                Write(list(self.inputs).index(cache), write.dim, self.refs[write.positions], self.refs[write.rows])
+                for cache, write in writes.items()
+            ),
         )
 
     def input(self, node: fx.Node) -> Input:
@@ -313,7 +331,7 @@ class _Describer:
     def describe(self) -> MatchedSite:
         chain, result = self.chain, self.solution.result
         sources = (self.solution.query, self.solution.key, self.solution.value)
-        reads = tuple(map(self.reads, (*sources, result)))
+        reads = self.reads()
         aux = [self.aux(load) for load in self.builder.used_loads()]
         num_slices = sum(source.operand_slice is not None for source in sources)
         if len(self.stand_ins) < num_slices or self.stand_ins.keys() & self.inputs:
@@ -322,6 +340,9 @@ class _Describer:
         attention = self.attention(tuple(tensor for tensor, _ in aux))
         reference_graph = self.reference_graph(attention.exact)
         binding = self.binding(reads, tuple(view for _, view in aux))
+        storages = [value(node).storage for node in self.inputs]
+        if any(storages.count(value(source.node).storage) > 1 for source in self.caches):
+            raise Decline("a cache that it writes has two roles", chain.qk)
         middle = {*chain.score_path, *chain.weight_path, *chain.softmax.inner, chain.pv}
         passed = (*(source.passed for source in sources), *(mod.inlined for mod in self.mods))
         return MatchedSite(
@@ -337,6 +358,7 @@ class _Describer:
             chain=tuple(in_order(middle)),
             replaced=frozenset({*middle, *result.passed, result.node}.union(*(mod.absorbed for mod in self.mods))),
             bypassed=frozenset(self.builder.inliner.inlined.union(*passed)),
+            writes=tuple(source.node for source in self.caches),
         )
 
 

@@ -155,6 +155,10 @@ class Replacer:
     def _discard(self, site: MatchedSite) -> None:
         self._needless.update(map(origin, site.replaced))
         self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
+        for write in map(origin, site.writes):
+            write.replace_all_uses_with(cache := write.all_input_nodes[0])
+            self._renamed[write] = cache
+            self._needless.add(write)
         # Dead code that draws random numbers would be kept, and with it the scores.
         dropout = origin(site.dropout) if site.dropout else None
         if dropout is not None and "dropout" in call_name(dropout):

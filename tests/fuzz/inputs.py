@@ -127,6 +127,11 @@ def copied(site, tensors):
     }
 
 
+def before_writes(site, tensors):
+    """Arguments that the site may write to."""
+    return copied(site, tensors) if "cache_write" in site.parts else tensors
+
+
 def draw_inputs(site, shape, name, device):
     """The finite arguments by name, the incoming gradients, and dice for a spoiler."""
     label = f"{site.seed} {shape} {name}"

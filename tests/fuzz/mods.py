@@ -42,8 +42,21 @@ def of_query(terms, rng, width):
     return [form(terms, rng, width) for form in forms]
 
 
-def of_keys(terms, rng):
+def cache_write(terms, name, width):
+    """The user's line, and the formula's."""
+
+    def draw(dice, shape):
+        return dice.normal(shape.batch, shape.key_heads, shape.queries, width).to(terms.dtype)
+
+    rows = terms.add(f"new_{name}", draw)
+    at = terms.add(f"{name}_at", lambda dice, shape: dice.chances(shape.keys).argsort()[: shape.queries])
+    return f"{name}.index_copy_(2, {at}, {rows})", f"{name} = {name}.index_copy(2, {at}, {rows})"
+
+
+def of_keys(terms, rng, width):
     """The keys and the values stay what they are, so that the same ones are masked."""
+    if width > 128:
+        return "k = torch.cat([k[..., :128], k[..., 128:]], -1)"
     if rng.random() < 0.5:
         return "k, v = (torch.cat([x[:, :, : m // 3], x[:, :, m // 3 :]], 2) for x in (k, v))"
     order = terms.add("order", lambda dice, shape: dice.range(shape.keys))

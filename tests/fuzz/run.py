@@ -104,11 +104,12 @@ class _Run:
         _poison([case.grads[0], *(case.tensors[name] for name in self.site.learned)])
         if self.site.dropout:
             torch.manual_seed(seed)
+        tensors = inputs.before_writes(self.site, case.tensors)
         if "deterministic" not in self.site.flags:
-            return evaluate(self.site, function, case.tensors, case.grads)
+            return evaluate(self.site, function, tensors, case.grads)
         torch.use_deterministic_algorithms(True)
         try:
-            return evaluate(self.site, function, case.tensors, case.grads)
+            return evaluate(self.site, function, tensors, case.grads)
         finally:
             torch.use_deterministic_algorithms(False)
 

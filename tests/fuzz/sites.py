@@ -224,8 +224,12 @@ class _Writer:
             for line in mods.of_query(self.terms, rng, site.widths[0]):
                 self.both(line)
             self.formula.append("q = ref.operand(q)")
-        if not site.learned and (rng := self.part("key_mod", 0.2)):
-            self.both(mods.of_keys(self.terms, rng))
+        is_decoding = not site.learned and all(each.queries <= min(32, each.keys) for each in site.shapes)
+        if is_decoding and self.part("cache_write", 0.4):
+            for name, width in zip("kv", site.widths):
+                self.both(*mods.cache_write(self.terms, name, width))
+        elif not site.learned and (rng := self.part("key_mod", 0.5 if site.widths[0] > 128 else 0.2)):
+            self.both(mods.of_keys(self.terms, rng, site.widths[0]))
         getattr(self, site.kind)()
         if rng := self.part("output_mod", 0.15):
             self.both(mods.of_output(self.terms, rng, site.widths[1]))

@@ -93,7 +93,7 @@ class Case:
         return evaluate(self.site, lambda **named: self.functions["formula"](ref, **named), tensors, self.grads, wide)
 
     def _eager(self, tensors):
-        tensors = {name: x.contiguous() for name, x in tensors.items()}
+        tensors = {name: x.contiguous() for name, x in inputs.before_writes(self.site, tensors).items()}
         if self.site.kind == "softmax":
             return evaluate(self.site, self.functions["attend"], tensors, self.grads)
         return self._formula(Library(self.kept, self.site.dtype), tensors, wide=False)

@@ -141,6 +141,13 @@ def test_a_card_before_sm_80_is_declined(monkeypatch):
     assert "the card is sm_75" in lowerings.unsupported(attention, torch.device("cuda", 0))
 
 
+def test_a_site_whose_backward_does_not_fit_the_card_is_declined_ahead(monkeypatch):
+    monkeypatch.setattr("inductor_ext.lowerings.kernels.device_of", lambda device: CARDS[86])
+    site = Site.random("cpu", width=256, value_width=512)
+    assert "the card has 99" in lowerings.unsupported(site.describe(), torch.device("cpu"))
+    assert lowerings.unsupported(site.frozen().describe(), torch.device("cpu")) is None
+
+
 def test_limits_are_named():
     attention, chain = Site.random("cpu").describe(), SCORE
     for n in range(500):

@@ -222,6 +222,21 @@ def test_pages_are_read_in_place(page):
     assert mods_of(check(paged, *operands, table, lengths)) == {"key", "value"}
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the card")
+@pytest.mark.parametrize("queries", [2, 40])
+def test_a_page_that_does_not_exist_is_an_error(queries):
+    def step(count, last_page):
+        operands = [rand(*shape, grad=False) for shape in ((1, 4, count, 32), (5, 16, 2, 32), (5, 16, 2, 32))]
+        torch._dynamo.mark_dynamic(operands[0], 2)
+        return fn(*operands, torch.tensor([[3, -5, last_page]]), torch.tensor([40]))
+
+    fn = compiled(paged, dynamic=None, guard="off")
+    step(2, 4), step(queries, 4)
+    assert mods_of(sites()[0]) == {"key", "value"}
+    with pytest.raises(Exception, match="index out of bounds in a lookup"):
+        step(queries, 5)
+
+
 @cases(
     filled=lambda i, j, at: j <= at,
     drafted=lambda i, j, at: ~(j - i > at),
@@ -250,6 +265,16 @@ def test_keys_and_values_of_a_few_queries(fn):
 
     operands = (rand(2, 2, length, 16, grad=False) for length in (3, 150, 150, 3))
     assert mods_of(check(layer, *operands, torch.randperm(150, device=DEVICE)[:70])) == {"key", "value"}
+
+
+@cases(
+    of_columns=lambda cache, at: cache[..., at % 16].tanh(),
+    in_a_join=lambda cache, at: torch.cat([cache[:, :, at], cache], 2),
+)
+def test_a_lookup_whose_indices_no_kernel_checks_is_left_to_inductor(fn):
+    operands = (rand(2, 2, length, 16, grad=False) for length in (3, 50))
+    at = torch.randperm(50, device=DEVICE)[:16]
+    assert not mods_of(check(lambda q, cache, at: plain(q, fn(cache, at), fn(cache.neg(), at)), *operands, at))
 
 
 @cases(

@@ -123,13 +123,15 @@ def _dropout_mask(original: Original) -> Tensor:
     return keep_mask if graph.weights_first else keep_mask.mT
 
 
-def run(original: Original, inputs: Sequence[Tensor], fp32_output: bool = False) -> list[Tensor]:
-    """The graph's outputs. Each value is freed after its last use."""
-    graph, sizes = original.graph, original.geometry.values
+def run(
+    original: Original, inputs: Sequence[Tensor], fp32_output: bool = False, wanted: Sequence[Ref] = ()
+) -> list[Tensor]:
+    """The graph's outputs, or the `wanted` nodes. Each value is freed after its last use."""
+    graph, sizes, wanted = original.graph, original.geometry.values, wanted or original.graph.outputs
     nodes = list(graph.nodes)
     if graph.library_call is not None:
         nodes[graph.library_call[0].node] = graph.library_call[1]
-    last_use = dict.fromkeys(graph.outputs, len(nodes))
+    last_use = dict.fromkeys(wanted, len(nodes))
     for number in reversed(range(len(nodes))):
         if Ref(number) in last_use:
             last_use.update({ref: number for ref in references(nodes[number]) if ref not in last_use})
@@ -154,11 +156,14 @@ def run(original: Original, inputs: Sequence[Tensor], fp32_output: bool = False)
         for ref in references(node):
             if last_use[ref] == number:
                 results.pop(ref, None)
-    return [results[ref] for ref in graph.outputs]
+    return [results[ref] for ref in wanted]
 
 
 def forward(original: Original, fp32_output: bool) -> list[Tensor]:
     with isolated(original.inputs[0].device):
+        for write in original.graph.writes:
+            positions, rows = run(original, original.inputs, wanted=(write.positions, write.rows))
+            original.inputs[write.input][write.place(positions)] = rows
         return run(original, original.inputs, fp32_output)
 
 

@@ -66,4 +66,5 @@ def formulas(attention: Attention) -> dict[str, str]:
         found["sink"] = formula(attention.sink)
     if attention.dropout:
         found["dropout"] = f"{attention.dropout:g}"
-    return found | {f"{role} mod": formula(mod.expr, role) for role, mod in attention.mods.items()}
+    found |= {f"{role} mod": formula(mod.expr, role) for role, mod in attention.mods.items()}
+    return found | {f"{role} at": formula(write.position, role) for role, write in attention.writes.items()}

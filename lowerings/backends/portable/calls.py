@@ -70,6 +70,9 @@ def _forward_call(context: Context, function: str, kinds: Sequence[str], **argum
     config = _forward_config(context, code, kinds, finishes="outputs" in arguments)
     if "splits" in arguments:
         config = {**config, "partial_size": partial_size(context.analysis.attention)}
+    if kinds and context.analysis.attention.writes:
+        writes, arguments["new_rows"] = context.writes()
+        config = {**config, **writes}
     common = {"problem": context.problem(code), "operands": context.operands("Q", "K", "V")}
     return KernelCall(f"{KERNELS}.forward", function, config, common | arguments)
 
@@ -92,6 +95,17 @@ def forward_fixup(context: Context) -> KernelCall:
     if context.spreads and context.analysis.masked_biases:
         arguments["bias_flags"] = "Flags(BIAS_FLAGS, NUM_FLAGS)"
     return _forward_call(context, "forward_fixup", (), **arguments)
+
+
+def write_caches(context: Context) -> KernelCall:
+    writes, new_rows = context.writes()
+    arguments = {"problem": context.problem(skips=False), "operands": context.operands("Q", "K", "V")}
+    return KernelCall(f"{KERNELS}.rows", "write_caches", context.config(**writes), {**arguments, "new_rows": new_rows})
+
+
+def check_keys(context: Context) -> KernelCall:
+    arguments = {"problem": context.problem(skips=False), "operands": context.operands("Q", "K", "V")}
+    return KernelCall(f"{KERNELS}.rows", "check_keys", context.config(), arguments)
 
 
 def score_bound(context: Context) -> KernelCall:

@@ -11,13 +11,14 @@ from itertools import accumulate
 import torch
 
 from inductor_ext.ir import Operand
+from inductor_ext.ir.attention import WRITES
 from inductor_ext.ir.expr import columns
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
 from inductor_ext.lowerings.call import source_names
 from inductor_ext.lowerings.codegen.mods import LoopCode, Position, dialect_for, mask_arguments, problem_argument
-from inductor_ext.lowerings.codegen.module import Config, Function, call, tuple_of
-from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
+from inductor_ext.lowerings.codegen.module import Config, call, tuple_of
+from inductor_ext.lowerings.codegen.rows import RowCode, power_of_two, row_dialect
 
 # The operand whose batch axes each tensor has. The others have them all.
 _OPERANDS = {"Q": "query", "DQ": "query", "K": "key", "DK": "key", "V": "value", "DV": "value"}
@@ -72,8 +73,8 @@ class Context:
         return LoopCode(self.analysis, dialect, outer, checked, batch_axes)
 
     @cached_property
-    def row_mods(self) -> dict[str, tuple[RowCode, Function]]:
-        """By role. Only the forward's kernels apply mods."""
+    def row_mods(self) -> dict[str, tuple[RowCode, dict[str, object]]]:
+        """By role, the code and the config of each. Only the forward's kernels apply mods."""
         attention, (key, value), found = self.analysis.attention, head_chunks(self.analysis.attention), {}
         for role, mod in attention.mods.items():
             dialect, row = (
@@ -81,15 +82,27 @@ class Context:
                 "j" if role in ("key", "value") else "i",
             )
             code = RowCode(mod, source_names(attention, role), row, attention.batch_rank, dialect)
-            head = (attention.key.head_dim, key) if role in ("query", "key") else (attention.value.head_dim, value)
-            found[role] = code, (code.output if role == "output" else code.operand)(*head)
+            head = (
+                (attention.key.head_dim, key)
+                if role in ("query", "key", "new_key")
+                else (attention.value.head_dim, value)
+            )
+            config: dict[str, object] = {
+                "hoist": code.hoist,
+                "mod": (code.output if role == "output" else code.operand)(*head),
+            }
+            if write := attention.writes.get(role):
+                config |= {"position": code.position(write.position), "rows": power_of_two(write.count)}
+            found[role] = code, {**config, "in_range": code.in_range(*([write.position] if write else []))}
         return found
 
     def mod_config(self, role: str) -> dict[str, object]:
-        if role not in self.row_mods:
-            return {"mod": None}
-        code, function = self.row_mods[role]
-        return {"hoist": code.hoist, "mod": function}
+        return self.row_mods[role][1] if role in self.row_mods else {"mod": None}
+
+    def writes(self) -> tuple[dict[str, object], str]:
+        """The configs of the caches' new rows, and the arguments of their mods."""
+        mods = {role: self.row_mods.get(role) for role in WRITES}
+        return {role: x and x[1] for role, x in mods.items()}, tuple_of(x and x[0].aux for x in mods.values())
 
     def head(self, operand: Operand, chunks: tuple[int, ...]) -> dict[str, object]:
         """`dtype` is that of the products. Float32 factors are cut into bfloat16 parts: two are finer than TF32."""

@@ -71,7 +71,10 @@ def plan_score_bound(problem: Problem) -> LaunchPlan:
         return LaunchPlan()
     (integers, buffers), rows = _score_bounds(problem), rows_in(8192, padded_widths(problem.attention)[0])
     context = context_for(problem, Tiling(rows, 16, 4, 1))
-    return launch_kernel(problem, calls.score_bound, context, integers["NUM_NORMS"], integers, buffers)
+    search = launch_kernel(problem, calls.score_bound, context, integers["NUM_NORMS"], integers, buffers)
+    if not problem.attention.writes:
+        return search
+    return launch_kernel(problem, calls.write_caches, context, problem.batch_heads) + search  # it must see new keys
 
 
 def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, num_splits: int = 1) -> LaunchPlan:

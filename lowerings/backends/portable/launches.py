@@ -60,6 +60,7 @@ def body_of(kernel_calls: Sequence[KernelCall], name: str | None = None) -> Body
 def _body(passes: tuple[tuple[Caller, Context], ...], name: str | None = None) -> Body:
     tiling = max((context.tiling for _, context in passes), key=lambda tiling: tiling.warps)
     body = body_of([caller(context) for caller, context in passes], name)
+    body = replace(body, asserts=passes[0][1].analysis.attention.has_user_indices)
     return replace(body, num_warps=tiling.warps, num_stages=tiling.stages, max_registers=tiling.registers)
 
 

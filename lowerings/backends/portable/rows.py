@@ -14,9 +14,10 @@ from inductor_ext.ir.expr import FLOAT, columns, const, index, load, simplify
 from inductor_ext.ir.index import COLUMN
 from inductor_ext.lowerings.analysis.row_gradients import source_gradients
 from inductor_ext.lowerings.backends.base import UnscaledSum
-from inductor_ext.lowerings.backends.portable.configs import rows_in
+from inductor_ext.lowerings.backends.portable import calls
+from inductor_ext.lowerings.backends.portable.configs import Tiling, rows_in
 from inductor_ext.lowerings.backends.portable.context import KERNELS
-from inductor_ext.lowerings.backends.portable.launches import body_of
+from inductor_ext.lowerings.backends.portable.launches import body_of, context_for, launch_kernel
 from inductor_ext.lowerings.backends.portable.reduction import summed
 from inductor_ext.lowerings.call import OPERAND_NAMES, source_names
 from inductor_ext.lowerings.codegen.launches import launch
@@ -171,7 +172,11 @@ def plan_operands(problem: Problem, roles: Collection[str]) -> LaunchPlan:
         rows.stores.append(_Store(rows.matrix(OPERAND_NAMES[role]), rows.mod.expr))
         return rows.plan(f"{role}_mod")
 
-    return joined(plan(role) for role in OPERAND_NAMES if role in roles and role in problem.attention.mods)
+    mods = {role: mod for role, mod in problem.attention.mods.items() if role in roles and role in OPERAND_NAMES}
+    if not any(mod.looks_up for mod in mods.values()):
+        return joined(map(plan, mods))
+    check = launch_kernel(problem, calls.check_keys, context_for(problem, Tiling(16, 16, 4, 1)), problem.batch_heads)
+    return check + joined(map(plan, mods))
 
 
 def plan_output(problem: Problem) -> LaunchPlan:

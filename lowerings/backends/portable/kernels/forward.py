@@ -23,6 +23,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     zero_if_finite,
     zeros,
 )
+from inductor_ext.lowerings.backends.portable.kernels.rows import check_indices, check_key_indices, write_new_rows
 from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags
 from inductor_ext.lowerings.backends.portable.kernels.softmax import shifted
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
@@ -36,6 +37,7 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     own_tile,
     tiles_in_range,
 )
+from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, RowStats, store_row_stats, taint_of, with_sink
@@ -122,23 +124,29 @@ def _online_softmax(
     operands: Operands,
     queries: Queries,
     closure: tl.tuple,
+    new_rows: tl.tuple,
     split: tl.tensor = 0,
     num_splits: tl.tensor = 1,
 ) -> _Softmax:
     """The fast path, over one split of the live keys."""
     q = as_factor(load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok), config.q)
+    if new_rows is not None:
+        write_new_rows(config, problem, operands, queries.b, new_rows)
     fixed = q, operand_at(operands.k, config.k, queries.b), operand_at(operands.v, config.v, queries.b), closure
     softmax = _empty_softmax(config)
     if config.key_range is None:
         live = live_tiles(problem, queries.b, queries.i0, queries.end, config.full.size, False)
         begin, end = _share(live.num_live, split, num_splits)
-        return over_live_tiles(_step, softmax, config, problem, live, begin, end, fixed)
+        softmax = over_live_tiles(_step, softmax, config, problem, live, begin, end, fixed)
     else:
         first, stop = tiles_in_range(config, problem, queries, closure, config.partial.size)
         begin, end = _share(stop - first, split, num_splits)
         for n in tl.range(first + begin, first + end, num_stages=config.partial.stages):
             softmax = _step(softmax, config, config.partial, problem, n * config.partial.size, *fixed)
-        return softmax
+    check_indices(config.q, operands.q, queries.b, queries.i, queries.ok)
+    begin, end = _share(tl.cdiv(problem.seqlen_k, BLOCK), split, num_splits)
+    check_key_indices(config, operands, queries.b, begin * BLOCK, tl.minimum(end * BLOCK, problem.seqlen_k))
+    return softmax
 
 
 @triton.jit
@@ -168,6 +176,7 @@ def _finish(
     hard = queries.ok & (_is_easy(config, stats.max, stats.sum, is_bounded) == 0)
     done = queries.ok & (hard == 0) if outputs.rows.taint is None else queries.ok
     store_output(config, outputs, queries, scaled(acc, scale / stats.sum), done)
+    check_indices(config.output, outputs.aux, queries.b, queries.i, queries.ok)
     store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, done)
     if outputs.rows.taint is None:
         if tl.max(hard.to(tl.int32)) > 0:
@@ -182,12 +191,13 @@ def forward(
     operands: Operands,
     outputs: Outputs,
     norms: Flags = None,
+    new_rows: tl.tuple = None,
 ) -> None:
     bounded = is_bounded(config, norms)
     queries = _own_queries(config, problem, tl.program_id(0), order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
     sink = None if config.sink is None else config.sink(closure)
-    softmax = _online_softmax(config, problem, operands, queries, closure)
+    softmax = _online_softmax(config, problem, operands, queries, closure, new_rows)
     _finish(config, problem, operands, outputs, queries, closure, sink, softmax, bounded)
 
 
@@ -200,12 +210,17 @@ def _partial_of(config: tl.constexpr, splits: Splits, queries: Queries, split: t
 
 @triton.jit
 def forward_split(
-    config: tl.constexpr, problem: DeviceProblem, order: Order, operands: Operands, splits: Splits
+    config: tl.constexpr,
+    problem: DeviceProblem,
+    order: Order,
+    operands: Operands,
+    splits: Splits,
+    new_rows: tl.tuple = None,
 ) -> None:
     split = tl.program_id(0) % splits.count
     queries = _own_queries(config, problem, tl.program_id(0) // splits.count, order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
-    acc, stats = _online_softmax(config, problem, operands, queries, closure, split, splits.count)
+    acc, stats = _online_softmax(config, problem, operands, queries, closure, new_rows, split, splits.count)
     partials, rows, stats_at = _partial_of(config, splits, queries, split)
     store_rows(partials, config.v, rows, acc, queries.ok)
     for n in tl.static_range(3 if config.has_exact_sum else 2):

@@ -24,7 +24,7 @@ from inductor_ext.patterns.trace.graph import arg, first, is_tensor, packet, ran
 
 aten = torch.ops.aten
 
-_LOOKUPS = {aten.index, aten.embedding, aten.index_select}
+LOOKUPS = {aten.index, aten.embedding, aten.index_select}
 _NORMS = {aten.native_layer_norm, aten._fused_rms_norm}
 _MAX_SHUFFLES = 4  # distinct ways in which the columns of one tensor with a gradient move
 _MAX_WIDTH = 1024  # of a row that is summed
@@ -61,7 +61,7 @@ def has_rule(node: fx.Node) -> bool:
     if not is_tensor(node):
         return packet(node) in _NORMS
     kind = packet(node)
-    return views.is_layout(node) or pointwise.is_pointwise(node) or kind in _RULES or kind in _LOOKUPS
+    return views.is_layout(node) or pointwise.is_pointwise(node) or kind in _RULES or kind in LOOKUPS
 
 
 class RowInliner(Inliner):
@@ -77,10 +77,10 @@ class RowInliner(Inliner):
         region: Collection[fx.Node],
         axes: frozenset[sympy.Symbol],
         width: int,
-        computes: bool = True,
+        may_inline: Callable[[fx.Node], bool],
     ) -> None:
         super().__init__(space, stops)
-        self.computes = computes
+        self._is_wanted = may_inline
         self.region, self.axes, self.indexer = region, axes, space.indexer(sympy.Integer(width))
         self.sources: list[RowSource] = []
         self.absorbed: set[fx.Node] = set()
@@ -101,6 +101,10 @@ class RowInliner(Inliner):
     def at(self, node: fx.Node, position: Index) -> Expr:
         return self.given[node] if node in self.given else super().at(node, position)
 
+    def looked_up(self, indices: fx.Node, position: Index, size: sympy.Expr) -> Expr:
+        """An index tensor's element, as a position in a dimension of this size."""
+        return self._expression(self._position(self.at(indices, position), size))
+
     def _is_own(self, node: fx.Node, position: Index) -> bool:
         """Whether the node is worked out for each row anyway. A smaller one would be redone for each head."""
         return node in self.region and self.axes <= self._axes(position)
@@ -110,11 +114,9 @@ class RowInliner(Inliner):
         if self._is_own(node, position) or known.constant is not None or known.number is not None:
             return True
         # Cheap work on a table, such as the lookup of this step's angles, is not worth a launch.
-        is_cheap = views.is_layout(node) or (
-            self.computes and (packet(node) in _LOOKUPS or pointwise.is_pointwise(node))
-        )
+        is_cheap = views.is_layout(node) or packet(node) in (*LOOKUPS, aten.arange) or pointwise.is_pointwise(node)
         is_small = not self.axes <= self._axes(position) and not known.requires_grad and not self.given
-        return is_cheap and is_small and super()._may_inline(node, position)
+        return is_cheap and is_small and self._is_wanted(node) and super()._may_inline(node, position)
 
     def _pays(self, node: fx.Node, position: Index, expr: Expr) -> bool:
         if self._is_own(node, position):

@@ -5,6 +5,7 @@
 | Query | nothing else reads its steps, and what it starts from is in memory anyway |
 | Key, value | also there is one tile of queries, and no backward: a mod is redone for each such tile |
 | Key, joined along the head | there is no backward, which would need the joined keys in memory |
+| A cache's new rows | there is one tile of queries, and no backward: see `cache_writes` |
 | Output | its result goes to memory anyway, and in training it is a gate, whose gradient needs a pass in any case |
 
 What does not pay, or cannot be expressed, stays with Inductor.
@@ -13,7 +14,7 @@ What does not pay, or cannot be expressed, stays with Inductor.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import sympy
@@ -28,8 +29,8 @@ from inductor_ext.ir.expr.simplify import ONE, variable
 from inductor_ext.ir.index import COLUMN, KEY, QUERY
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import convert
+from inductor_ext.patterns.match.around.rows import LOOKUPS, RowInliner, RowSource, Unreadable, has_rule, is_alias
 from inductor_ext.patterns.match.operands import Mod, OperandSource
-from inductor_ext.patterns.match.rows import RowInliner, RowSource, Unreadable, has_rule, is_alias
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, IterationSpace
 from inductor_ext.patterns.trace.graph import (
@@ -61,6 +62,12 @@ class Surroundings:
     stops: set[fx.Node]
     taken: Collection[fx.Node]
     computes: bool = True  # if not, mods only move elements
+    looks_up: bool = False  # only where portable kernels apply the mod, as they alone check the user's indices
+
+    def _is_wanted(self, node: fx.Node) -> bool:
+        if packet(node) in LOOKUPS:
+            return self.looks_up
+        return self.computes or is_alias(node) or packet(node) is aten.cat
 
     def _may_absorb(self, node: fx.Node, dtype: torch.dtype) -> bool:
         """A rounding to another 16-bit type is the user's meaning."""
@@ -72,8 +79,7 @@ class Surroundings:
         moves = is_tensor(node) and any(
             is_tensor(x) and value(x).device != value(node).device for x in node.all_input_nodes
         )
-        is_wanted = has_rule(node) if self.computes else is_alias(node) or packet(node) is aten.cat
-        return is_wanted and is_held and not moves
+        return has_rule(node) and self._is_wanted(node) and is_held and not moves
 
     def _region(self, last: fx.Node, dtype: torch.dtype, barred: Collection[fx.Node]) -> set[fx.Node]:
         """`last`, and the nodes before it that nothing else reads."""
@@ -89,26 +95,34 @@ class Surroundings:
         return region
 
     def _inlined(
-        self, last: fx.Node, position: Index, source: OperandSource, row: sympy.Symbol, given: fx.Node | None = None
+        self,
+        last: fx.Node,
+        position: Index,
+        source: OperandSource,
+        row: sympy.Symbol,
+        given: fx.Node | None = None,
+        place: Callable[[RowInliner], Expr] | None = None,
     ) -> Mod | None:
-        """The largest mod that ends at `last`. The node `given` is the attention's own output."""
+        """The largest mod that ends at `last`. The node `given` is the attention's own output.
+
+        A new row has a `place`, and its mod may be a plain copy.
+        """
         spans = zip((*self.space.outer, row), source.view.moves, strict=False)
         axes, width = frozenset(axis for axis, moves in spans if moves), int(source.view.sizes[-1])
         barred: set[fx.Node] = set() if given is None else {given}
-        while region := self._region(last, source.dtype, barred):
-            inliner = RowInliner(self.space, self.stops, region, axes, width, self.computes)
+        while (region := self._region(last, source.dtype, barred)) or place:
+            inliner = RowInliner(self.space, self.stops, region, axes, width, self._is_wanted)
             inliner.given = {} if given is None else {given: variable(OUTPUT)}
             try:
-                mod = _numbered(convert(inliner.at(last, position), FLOAT), inliner)
+                mod = _numbered(convert(inliner.at(last, position), FLOAT), place and place(inliner), inliner)
                 for each in mod.sources:
                     self._require_gradient(each, mod, axes)
-                return (
-                    mod
-                    if (mod.sources or given)
-                    and len(mod.sources) <= _MAX_SOURCES
-                    and len([*mod.expr.walk()]) <= _MAX_NODES
-                    else None
-                )
+                if mod.looks_up and not _can_check_indices(mod):
+                    return Surroundings._inlined(
+                        replace(self, looks_up=False), last, position, source, row, given, place
+                    )
+                is_small = len(mod.sources) <= _MAX_SOURCES and len([*mod.expr.walk()]) <= _MAX_NODES
+                return mod if is_small and (mod.sources or given) else None
             except Unreadable as problem:
                 # Stop one step earlier. At a table that was looked through, stop at what is made from it.
                 nearer = {problem.node} & region or region.intersection(problem.node.users)
@@ -171,6 +185,14 @@ class Surroundings:
             return source
         return joined if expr.args[0].symbols == {COLUMN} and {x.op for x in expr.args[1:]} == {"load"} else source
 
+    def of_new_rows(self, rows: OperandSource, positions: fx.Node, row: sympy.Expr) -> Mod | None:
+        """The mod that gives a cache's new rows, and their positions."""
+
+        def place(inliner: RowInliner) -> Expr:
+            return inliner.looked_up(positions, (row,), self.space.keys)
+
+        return self._inlined(rows.node, rows.position, rows, QUERY, place=place)
+
     def _goes_to_memory(self, node: fx.Node) -> bool:
         return any(
             packet(user) in _EXTERNAL or (views.is_layout(user) and self._goes_to_memory(user)) for user in node.users
@@ -207,15 +229,16 @@ class Surroundings:
         return views.is_layout(user) or (pointwise.is_pointwise(user) and shape(user) == shape(node))
 
 
-def _numbered(expr: Expr, inliner: RowInliner) -> Mod:
-    """The mod, with only the sources that are left in its expression."""
-    used = list(dict.fromkeys(node.value for node in columns.loads_in([expr])))
+def _numbered(expr: Expr, position: Expr | None, inliner: RowInliner) -> Mod:
+    """The mod, with only the sources that are left in its expressions."""
+    used = list(dict.fromkeys(node.value for node in columns.loads_in([expr, position or expr])))
 
     def renumber(node: Expr) -> Expr:
         return Expr("load", node.dtype, node.args, used.index(node.value)) if node.op == "load" else node
 
     sources = tuple(inliner.sources[slot] for slot in used)
-    return Mod(expr.rewrite(renumber), sources, frozenset(inliner.absorbed), frozenset(inliner.inlined))
+    expr, position = expr.rewrite(renumber), position and position.rewrite(renumber)
+    return Mod(expr, sources, frozenset(inliner.absorbed), frozenset(inliner.inlined), position)
 
 
 def _reached(expr: Expr) -> set[Expr]:
@@ -225,6 +248,15 @@ def _reached(expr: Expr) -> set[Expr]:
         if node in found and OPERATORS[node.op].derivative is not FLAT:
             found.update(arg for arg in node.args if arg.dtype == FLOAT)
     return found
+
+
+def _can_check_indices(mod: Mod) -> bool:
+    """Whether each computed index is one for each row, and counts in all rows. In a join it does in one piece."""
+    conditions = (node.args[0] for node in mod.expr.walk() if node.op == "where")
+    if any(columns.is_positional(each) and each.symbols - {COLUMN} for each in conditions):
+        return False
+    rows = (read.args[: len(read.args) - len(mod.sources[read.value].widths)] for read in columns.loads_in([mod.expr]))
+    return not any(COLUMN in at.symbols for indices in rows for at in indices)
 
 
 def _is_work(node: fx.Node) -> bool:

@@ -1,0 +1,1 @@
+"""The work around a site that its kernels take in."""
