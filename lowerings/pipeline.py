@@ -91,10 +91,13 @@ class _Passes:
         )
 
     def _completed(self, choice: Choice) -> Choice:
-        """A backward, with the pass that reads its dQ."""
-        if self.problem.direction == "forward" or not self.problem.has_dq_pass:
-            return choice
-        return replace(choice, make_plan=lambda: choice.plan + rows.plan_query_gradients(self.whole, choice.dq))
+        """A backward, with the passes that add to its dQ or read it."""
+
+        def plan() -> LaunchPlan:
+            flat_rows = backward.plan_flat_rows(self.problem, choice.dq)
+            return choice.plan + flat_rows + rows.plan_query_gradients(self.whole, choice.dq)
+
+        return choice if self.problem.direction == "forward" else replace(choice, make_plan=plan)
 
     def _few(self, choices: Sequence[Choice], count: int = QUICK) -> list[Choice]:
         return list(choices if self.options.max_autotune else choices[:count])

@@ -32,6 +32,7 @@ class Mask:
     batch_rank: int
     slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.aux`
     packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
+    filled: Expr | None = None  # if set, empty blocks in all of which it holds get a state of their own
 
     @cached_property
     def per_head(self) -> bool:
@@ -238,7 +239,7 @@ def band_of(split: Split) -> Band | None:
     return Band(tuple(lows), tuple(highs))
 
 
-def mask_from(attention: Attention, split: Split) -> Mask:
+def mask_from(attention: Attention, split: Split, filled: Expr | None) -> Mask:
     loads = (node for expr in (split.masked, split.clear) for node in expr.walk() if node.op == "load")
     slots = tuple(dict.fromkeys(node.value for node in loads))
 
@@ -246,4 +247,5 @@ def mask_from(attention: Attention, split: Split) -> Mask:
         return Expr("load", node.dtype, node.args, slots.index(node.value)) if node.op == "load" else node
 
     dtypes = tuple(attention.aux[slot].dtype for slot in slots)
-    return Mask(split.masked.rewrite(renumber), split.clear.rewrite(renumber), dtypes, attention.batch_rank, slots)
+    masked, clear = split.masked.rewrite(renumber), split.clear.rewrite(renumber)
+    return Mask(masked, clear, dtypes, attention.batch_rank, slots, filled=filled and filled.rewrite(renumber))

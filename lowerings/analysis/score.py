@@ -14,6 +14,7 @@ from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.ir.expr import BOOL, INT, index, simplify
 from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
+from inductor_ext.lowerings.analysis.flat_rows import FlatRows, flat_rows_of
 from inductor_ext.lowerings.analysis.key_range import KeyRange, key_range_of
 from inductor_ext.lowerings.sizes import Int, largest, smallest
 
@@ -37,6 +38,7 @@ class ScoreAnalysis:
     key_range: KeyRange | None = None  # only in decoding, where a launch for a block mask would cost most
     # If set, skipping is safe only while no |q| * |k| exceeds it. Otherwise all rows are hard.
     score_limit: float | None = None
+    flat_rows: FlatRows | None = None  # only with a `mask`
 
     @cached_property
     def digest(self) -> str:
@@ -185,10 +187,11 @@ def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
     band = masks.band_of(split)
     limit = masks.SOFT_SCORE / abs(simplify.scaled_score(fast)[1]) if soft else None
     key_range = key_range_of(split.masked) if attention.is_decoding and not (band or attention.needs_grad) else None
-    mask = None if band or key_range else masks.mask_from(attention, split)
+    flat_rows = None if band or key_range or soft else flat_rows_of(attention, score, split, exact)
+    mask = None if band or key_range else masks.mask_from(attention, split, flat_rows.filled if flat_rows else None)
     if mask and (packed := _with_bits(fast, split, mask)):
         logits["packed"], mask = packed, replace(mask, packed=True)
-    return ScoreAnalysis(attention, exact, logits, mask, band, key_range, limit)
+    return ScoreAnalysis(attention, exact, logits, mask, band, key_range, limit, flat_rows)
 
 
 def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:

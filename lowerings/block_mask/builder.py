@@ -56,6 +56,7 @@ def _states_body(mask: Mask, rank: int, dialect: Dialect, warps: int, exhaustive
         "group": group,
         "rows": (8 if group == 1 else 4) * warps,  # of a block, that are evaluated at once
         "has_bits": mask.packed,
+        "has_fill": mask.filled is not None,
         "start": code.start,
         "ranges": None if exhaustive else code.ranges(),
         "sample": code.elements(checks_bounds=False) if samples else None,

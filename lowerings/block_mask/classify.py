@@ -19,7 +19,7 @@ from inductor_ext.lowerings.block_mask.lookup import (
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, origin, unflatten
 from inductor_ext.lowerings.device_code.static import constant
 
-EMPTY, PARTIAL, FULL = map(constant, (layout.EMPTY, layout.PARTIAL, layout.FULL))
+FILLED, EMPTY, PARTIAL, FULL = map(constant, (layout.FILLED, layout.EMPTY, layout.PARTIAL, layout.FULL))
 _UNSETTLED = constant(-1)
 
 
@@ -40,7 +40,7 @@ def _settle(
     if config.sample is not None:
         if tl.min(state) < 0:
             line = i0 + lanes * 0 if config.group == 1 else i  # the first row of a dense mask, else the anti-diagonal
-            masked, clear = config.sample((i0, line, j0, j), closure)
+            masked, clear, _ = config.sample((i0, line, j0, j), closure)
             some_live = tl.max((masked == 0).to(tl.int32) + j * 0, 1, keep_dims=True)
             some_changed = tl.max((clear == 0).to(tl.int32) + j * 0, 1, keep_dims=True)
             state = tl.where((state < 0) & (some_live + some_changed == 2), PARTIAL, state)
@@ -54,17 +54,21 @@ def _evaluate(
 ) -> tl.tensor:
     """A block's state, from all of its elements. Also stores their bits, if the block mask has them."""
     j = j0 + tl.arange(0, BLOCK)[None, :]
-    found = tl.zeros([config.rows, BLOCK], tl.int32)  # bit 0: a key counts; bit 1: the mask has an effect
+    # Bit 0: a key counts. Bit 1: the mask has an effect. Bit 2: it is not at the fill.
+    found = tl.zeros([config.rows, BLOCK], tl.int32)
     for top in range(0, BLOCK, config.rows):
         i = i0 + top + tl.arange(0, config.rows)[:, None]
-        masked, clear = config.whole_block((i0, i, j0, j), closure)
+        masked, clear, filled = config.whole_block((i0, i, j0, j), closure)
         is_real = (i < problem.seqlen_q) & (j < problem.seqlen_k)
         found |= tl.where(is_real, tl.where(masked, 0, 1) | tl.where(clear, 0, 2), 0)
+        if config.has_fill:
+            found |= tl.where(is_real & (filled == 0), 4, 0)
         if config.has_bits:
             words = tl.sum(tl.reshape(tl.where(clear, 1 << (j & 31), 0), [config.rows, ROW_WORDS, 32]), 2)
             tl.store(bits + (i - i0) * ROW_WORDS + tl.arange(0, ROW_WORDS)[None, :], words)
     seen = tl.reduce_or(tl.reduce_or(found, 0), 0)
-    return (seen & 1) * (FULL - (seen >> 1))
+    state = (seen & 1) * (FULL - (seen >> 1 & 1))
+    return tl.where(seen & 5 == 0, FILLED, state) if config.has_fill else state
 
 
 @triton.jit

@@ -59,10 +59,11 @@ class ClassifierCode:
         return self.start.then(_POSITIONS, self.printer.take(), *names)
 
     def elements(self, checks_bounds: bool) -> Function:
-        """Returns whether each element is masked, and whether it is clear."""
+        """Returns whether each element is masked, and whether it is clear, and whether it is filled."""
         scope = self.root.fork(**IS_REAL) if checks_bounds else self.root.fork()
         masked, clear = scope.emit(self.mask.masked), scope.emit(self.mask.clear)
-        return self.start.then(_POSITIONS, scope.take(), masked, clear)
+        filled = scope.emit(self.mask.filled) if self.mask.filled else "False"
+        return self.start.then(_POSITIONS, scope.take(), masked, clear, filled)
 
     def _truth(self, node: Expr) -> Span:
         return self._span(node) or (FALSE, TRUE)

@@ -17,6 +17,7 @@ from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.sizes import Int, ceil_div, product
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
+FILLED = -2  # empty, and wholly at one known value: see `Mask.filled`
 _BLOCK_WORDS = BLOCK * BLOCK // 32
 
 

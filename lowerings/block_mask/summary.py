@@ -47,7 +47,7 @@ def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) ->
         return _range_states(analysis, analysis.key_range, call, tensors)
     if analysis.mask is None:
         return band_states(*analysis.band_limits(call.params, *lengths), *lengths)
-    return parts_of(call.views["BLOCK_MASK"].of(tensors), analysis.mask, *lengths).states.cpu()
+    return parts_of(call.views["BLOCK_MASK"].of(tensors), analysis.mask, *lengths).states.cpu().clamp(min=EMPTY)
 
 
 def density(states: Tensor) -> tuple[int, int]:

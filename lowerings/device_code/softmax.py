@@ -27,6 +27,18 @@ class RowOutputs(NamedTuple):
 
 
 @triton.jit
+def shifted(x: tl.tensor, factor: tl.constexpr, shift: tl.tensor) -> tl.tensor:
+    """The fast path's logits in base 2, less a shift, in one operation."""
+    return tl.fma(x, tl.full(x.shape, factor, tl.float32), tl.broadcast_to(shift * -1.0, x.shape))
+
+
+@triton.jit
+def relative(x: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """The careful path's `exp(x - top)`. The comparison keeps the difference at 0 where it is fused with a product."""
+    return tl.exp(tl.where(x >= top, 0.0, x - top))
+
+
+@triton.jit
 def with_sink(stats: RowStats, sink: tl.tensor) -> tl.tuple:
     """The statistics with one more logit, in base e, and the factor by which the earlier sums have fallen."""
     row_max = tl.maximum(stats.max, sink * LOG2E)

@@ -23,7 +23,7 @@ def picture(site):
 
 
 def states_of(site, block_mask):
-    return layout.parts_of(block_mask, lowerings.mask_of(site.describe()), *site.lengths).states
+    return layout.parts_of(block_mask, lowerings.mask_of(site.describe()), *site.lengths).states.clamp(min=layout.EMPTY)
 
 
 def true_states(site):

@@ -160,3 +160,18 @@ def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum
         fixups[position] = caller, context, matrices * ceil_div(length, tiling.outer)
     integers, buffers = ({}, {}) if dq is None else (matrix_strides("DQ32", dq.meta), {"DQ32": dq.buffer})
     return launch_fixups(problem, fixups, {"MEMBERS": members, **integers}, buffers)
+
+
+def plan_flat_rows(problem: Problem, dq: UnscaledSum | None) -> LaunchPlan:
+    """Adds their part to the gradients, or to the sum `dq`. Only a fix-up marks rows as flat."""
+    if problem.analysis.flat_rows is None or not problem.spreads:
+        return LaunchPlan()
+    shared, members, kv_heads = _shared_axes(problem)
+    targets = tuple(name for name in PARTIALS if name in problem.tensors)
+    # Each CTA walks through a whole head alone, so it needs many loads in flight.
+    tiling = Tiling(128, 128, 8, 2) if problem.device.shared_memory > 200 * 1024 else Tiling(64, 64, 8, 1)
+    context = context_for(problem, tiling, shared=shared, targets=targets, adds_to_dq32=dq is not None)
+    integers, buffers = ({}, {}) if dq is None else (matrix_strides("DQ32", dq.meta), {"DQ32": dq.buffer})
+    return launch_kernel(
+        problem, calls.backward_flat_rows, context, kv_heads, {"MEMBERS": members, **integers}, buffers
+    )

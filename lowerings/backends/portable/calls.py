@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from inductor_ext.ir import PROB, Attention
-from inductor_ext.lowerings.backends.portable.configs import padded, padded_widths, reads_key_as_value
+from inductor_ext.lowerings.backends.portable.configs import head_chunks, padded, padded_widths, reads_key_as_value
 from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
 from inductor_ext.lowerings.call import output_name
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
@@ -39,7 +40,7 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
     config |= {"has_exact_sum": analysis.has_exact_sum, "value_in_key": reads_key_as_value(attention)}
     config |= {"hoist": code.hoist, "partial": None, **{kind: _forward_mods(context, code, kind) for kind in kinds}}
     if kinds:
-        config["key_range"] = code.key_range()
+        config |= {"key_range": code.key_range(), "writes_caches": bool(attention.writes)}
     if finishes:
         config |= {"ceiling": analysis.ceiling, "score_limit": analysis.score_limit, "keep_scale": analysis.keep_scale}
         config |= {"sink": code.sink(), "output": context.mod_config("output")}
@@ -94,7 +95,9 @@ def forward_fixup(context: Context) -> KernelCall:
     arguments = {"runs": "Runs(QUERY_TILES, QUERY_RUN)", **_forward_outputs(context)}
     if context.spreads and context.analysis.masked_biases:
         arguments["bias_flags"] = "Flags(BIAS_FLAGS, NUM_FLAGS)"
-    return _forward_call(context, "forward_fixup", (), **arguments)
+    fixup, flat = _forward_call(context, "forward_fixup", (), **arguments), context.analysis.flat_rows
+    described = flat and {"logit": flat.logit, "needs_filled_blocks": flat.filled is not None}
+    return replace(fixup, config={**(fixup.config or {}), "flat": described if context.spreads else None})
 
 
 def write_caches(context: Context) -> KernelCall:
@@ -214,6 +217,22 @@ def backward_dkdv(context: Context) -> KernelCall:
     }
     function = "backward_dkdv_fixup" if context.is_fixup else "backward_dkdv"
     return KernelCall(f"{KERNELS}.backward_dkdv", function, context.config(**config), arguments)
+
+
+def backward_flat_rows(context: Context) -> KernelCall:
+    analysis, key = context.analysis, context.analysis.attention.key
+    assert analysis.flat_rows is not None
+    slope, sums = analysis.flat_rows.slope, context.head(key, head_chunks(analysis.attention)[0])
+    if key.dtype == torch.float16:  # whose range sums may leave
+        sums |= {"dtype": torch.float32, "parts": 1 if context.interpreted else 2}
+    dq_scale = slope / analysis.score_scale if context.adds_to_dq32 else slope
+    targets = {name.lower(): context.target(name) if slope or name == "DV" else None for name in ("DQ", "DK", "DV")}
+    wanted = {f"has_{name}": target is not None for name, target in targets.items()}
+    config = context.config(shared_axes=context.shared, sums=sums, slope=slope, dq_scale=dq_scale, **wanted)
+    arguments: dict[str, object] = {"problem": context.problem(skips=False), "row_sum": "SUM", "members": "MEMBERS"}
+    arguments["operands"] = context.operands("Q", "K", "V", "DO")
+    arguments |= {name: context.matrices(target) for name, target in targets.items()}
+    return KernelCall(f"{KERNELS}.flat_rows", "backward_flat_rows", config, arguments)
 
 
 def backward_dbias(context: Context) -> KernelCall:

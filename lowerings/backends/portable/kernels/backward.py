@@ -9,11 +9,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from inductor_ext.lowerings.backends.portable.kernels.softmax import relative, shifted
+from inductor_ext.lowerings.backends.portable.kernels.flat_rows import FLAT
 from inductor_ext.lowerings.backends.portable.kernels.tiles import SCAN
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.floats import LN2
+from inductor_ext.lowerings.device_code.softmax import relative, shifted
 from inductor_ext.lowerings.device_code.static import constant
 
 SHIFT = constant(0)  # turns logits into probabilities; +inf in hard rows
@@ -94,7 +95,7 @@ def load_row_stats(
         total = tl.load(stats.row_sum + row + i, mask=ok, other=1.0)
         # A row that the forward found easy is hard too if the backward's preprocessing has taken it off the fast path.
         is_off = tl.load(plane_of(problem, stats, SHIFT, bi) + i, mask=ok, other=0.0) == float("inf")
-        is_hard = ((total > 0) == 0) | (is_off & (top < float("inf")))
+        is_hard = (((total > 0) == 0) | (is_off & (top < float("inf")))) & (total != FLAT)
         delta = tl.load(plane_of(problem, stats, DELTA, bi) + i, mask=ok, other=0.0)
         dlse = 0.0 if stats.dlse is None else tl.load(stats.dlse + row + i, mask=ok, other=0.0)
         return HardRows(is_hard, tl.where(total > 0, top * LN2, top), tl.abs(total), delta, dlse)

@@ -24,6 +24,7 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import (
     plane_of,
     tile_gradients,
 )
+from inductor_ext.lowerings.backends.portable.kernels.flat_rows import FLAT
 from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
     Matrix,
@@ -43,7 +44,6 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     store_rows,
     zeros,
 )
-from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     Queries,
     Runs,
@@ -56,6 +56,7 @@ from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
 from inductor_ext.lowerings.device_code.floats import LN2, LOG2E, narrow, widen
 from inductor_ext.lowerings.device_code.scheduling import Order
+from inductor_ext.lowerings.device_code.softmax import relative
 
 
 class _Sums(NamedTuple):
@@ -100,7 +101,7 @@ def _preprocess(
     delta = row_products(do, out)
     net_delta = delta if stats.dlse is None else delta - tl.load(stats.dlse + queries.row, mask=queries.ok, other=0.0)
     is_easy = queries.ok & (row_sum > 0) & (row_max < float("inf"))
-    any_hard = tl.max((row_sum > 0).to(tl.int32) ^ 1)
+    any_hard = tl.max(((row_sum > 0) | (row_sum == FLAT)).to(tl.int32) ^ 1)
     log_sum = tl.where(is_easy, tl.log2(row_sum), 0.0)
     shift = tl.where(is_easy, row_max if config.precise else row_max + log_sum, float("inf"))
     rows = EasyRows(shift, tl.where(is_easy, net_delta, 0.0), log_sum)

@@ -21,11 +21,10 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     store_rows,
     zeros,
 )
-from inductor_ext.lowerings.backends.portable.kernels.softmax import relative
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, BLOCKS, NUM_LIVE, record_of, row_list
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.softmax import RowOutputs
+from inductor_ext.lowerings.device_code.softmax import RowOutputs, relative
 
 
 class Outputs(NamedTuple):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs, redo_hard_rows, store_output
+from inductor_ext.lowerings.backends.portable.kernels.flat_rows import FLAT, find_flat_rows, mean_value
 from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrix,
     Operands,
@@ -25,7 +26,6 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
 )
 from inductor_ext.lowerings.backends.portable.kernels.rows import check_indices, check_key_indices, write_new_rows
 from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags
-from inductor_ext.lowerings.backends.portable.kernels.softmax import shifted
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     SCAN,
     Queries,
@@ -40,7 +40,14 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.scheduling import Order
-from inductor_ext.lowerings.device_code.softmax import RowOutputs, RowStats, store_row_stats, taint_of, with_sink
+from inductor_ext.lowerings.device_code.softmax import (
+    RowOutputs,
+    RowStats,
+    shifted,
+    store_row_stats,
+    taint_of,
+    with_sink,
+)
 
 
 class Splits(NamedTuple):
@@ -130,7 +137,7 @@ def _online_softmax(
 ) -> _Softmax:
     """The fast path, over one split of the live keys."""
     q = as_factor(load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok), config.q)
-    if new_rows is not None:
+    if config.writes_caches:
         write_new_rows(config, problem, operands, queries.b, new_rows)
     fixed = q, operand_at(operands.k, config.k, queries.b), operand_at(operands.v, config.v, queries.b), closure
     softmax = _empty_softmax(config)
@@ -307,6 +314,16 @@ def _is_tainted(problem: DeviceProblem, rows: RowOutputs, bi: tl.tensor, bias_fl
 
 
 @triton.jit
+def _store_flat_rows(
+    config: tl.constexpr, outputs: Outputs, queries: Queries, mean: tl.tuple, is_flat: tl.tensor
+) -> None:
+    store_output(config, outputs, queries, added(zeros(config.block, config.v), mean), is_flat)
+    tl.store(outputs.rows.max + queries.row, config.flat.logit, mask=is_flat)
+    if outputs.out32 is not None:
+        tl.store(outputs.rows.sum + queries.row, FLAT, mask=is_flat)
+
+
+@triton.jit
 def forward_fixup(
     config: tl.constexpr,
     problem: DeviceProblem,
@@ -321,6 +338,7 @@ def forward_fixup(
     first, end = own_run(runs)
     if first < end:
         is_needed = _has_hard_rows(config, problem, outputs.rows, first, end, bounded, bias_flag)
+        mean, mean_of = zeros(1, config.v), first * 0 - 1  # and its batch position
         for offset in range(0, tl.where(is_needed, end - first, 0)):
             queries = own_queries(config, problem, first + offset, None)
             closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
@@ -332,5 +350,15 @@ def forward_fixup(
                 is_tainted = _is_tainted(problem, outputs.rows, queries.bi, bias_flag)
                 row_sum = tl.where(is_tainted, 0.0, row_sum)
             hard = queries.ok & (_is_easy(config, row_max, row_sum, bounded) == 0)
+            if config.flat is not None:
+                if tl.max(hard.to(tl.int32)) > 0:
+                    is_clean = hard if is_tainted is None else hard & (is_tainted == 0)
+                    is_flat = find_flat_rows(config, problem, operands, queries, closure, is_clean)
+                    if tl.max(is_flat.to(tl.int32)) > 0:
+                        if mean_of != queries.bi:
+                            values = operand_at(operands.v, config.v, queries.b)
+                            mean, mean_of = mean_value(problem, values, config.v, config.careful.size), queries.bi
+                        _store_flat_rows(config, outputs, queries, mean, is_flat)
+                    hard &= is_flat == 0
             if tl.max(hard.to(tl.int32)) > 0:
                 redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard, is_tainted)

@@ -202,6 +202,12 @@ def as_factor(tile: tl.tuple, head: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def rounded_factor(tile: tl.tuple, head: tl.constexpr) -> tl.tuple:
+    """Of a tile of any type."""
+    return as_factor(_held([narrow(chunk.to(tl.float32), head.dtype) for chunk in tile], head), head)
+
+
+@triton.jit
 def _product(a: tl.tuple, b: tl.tuple, transposes: tl.constexpr, mirrored: tl.constexpr) -> tl.tensor:
     """Small terms come first. `mirrored` keeps their order, and so every bit, when the factors swap places."""
     total = None
