@@ -61,11 +61,13 @@ def _compile(
         max_autotune=bool(inductor.setting("max_autotune", patches)),
         deterministic=bool(inductor.setting("deterministic", patches)),
     )
-    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
+    cuda_graphs = bool(inductor.setting("triton.cudagraphs", patches))
+    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning, cuda_graphs=cuda_graphs)
     rewrite.run(rewritten)
     after = _readable(rewritten, rewrite.specs) if observers else ""
-    patches = without_stock_fusion(patches)  # also without a declined site: the matcher does not see into every call
-    patches = with_faithful_backward(patches) if rewrite.sites else patches
+    # Also without a declined site: the matcher does not see into every call.
+    patches = without_stock_fusion(patches, rewrite.excluded)
+    patches = with_faithful_backward(patches) if rewrite.specs else patches
 
     def publish() -> None:
         for site in rewrite.sites:

@@ -3,12 +3,14 @@
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.saved_tensors import SAVED, saved_shapes
 from inductor_ext.lowerings.analysis.score import mask_of
+from inductor_ext.lowerings.analysis.support import without_kernels
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import Kernels, clear_caches, unsupported
+from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options
@@ -21,6 +23,7 @@ __all__ = [
     "Direction",
     "Kernels",
     "LaunchPlan",
+    "LibraryKernels",
     "Lowering",
     "Mask",
     "Options",
@@ -30,8 +33,10 @@ __all__ = [
     "clear_caches",
     "incoming_name",
     "input_names",
+    "library_unsupported",
     "mask_of",
     "output_name",
     "saved_shapes",
     "unsupported",
+    "without_kernels",
 ]

@@ -155,3 +155,17 @@ def check_declined(fn, *args, reason, codegen=False):
     for ours, theirs in zip(got, evaluate(fn, args), strict=True):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     return sites()[0]
+
+
+def saved_bytes(fn, *args):
+    """The size of the storages that the forward keeps for the backward."""
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    fn(*args)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        fn(*args)
+    return sum(sizes.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ def setting(name: str, patches: dict[str, Any]) -> Any:
     """One of Inductor's settings, as a compile with these config patches sees it."""
     from torch._inductor import config
 
-    return patches.get(name, getattr(config, name))
+    return patches.get(name, operator.attrgetter(name)(config))
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], name: str | None) -> Any:

@@ -1,4 +1,4 @@
-"""The ATen operators behind SDPA's cuDNN and FlashAttention backends, on `[batch, heads, length, head size]`."""
+"""The ATen operators behind SDPA's fused backends, on `[batch, heads, length, head size]`."""
 
 from __future__ import annotations
 
@@ -43,3 +43,53 @@ def flash_backward(
     return aten._scaled_dot_product_flash_attention_backward(
         do, q, k, v, out, lse, None, None, *lengths, 0.0, causal, seed, seed, scale=scale
     )
+
+
+def _along_keys(bias: Tensor | None, k: Tensor) -> Tensor | None:
+    return None if bias is None else bias.expand(-1, -1, -1, k.shape[2]).contiguous()
+
+
+def flash_cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Sequence[Tensor]:
+    """The bias is in float32."""
+    bias = _along_keys(bias, k)
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+def flash_cpu_backward(
+    do: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, lse: Tensor, causal: bool, scale: float
+) -> Sequence[Tensor]:
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        do, q, k, v, out, lse, 0.0, causal, attn_mask=_along_keys(bias, k), scale=scale
+    )
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """The efficient kernels load 16 bytes at a time."""
+    fits = tensor.storage_offset() % 8 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _aligned_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    if bias is None:
+        return None
+    keys = k.shape[2]
+    return q.new_empty(*bias.shape[:-1], keys + -keys % 16)[..., :keys].copy_(bias).expand(*q.shape[:-1], keys)
+
+
+def efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Sequence[Tensor]:
+    operands = *map(_aligned, (q, k, v)), _aligned_bias(bias, q, k)
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(*operands, True, 0.0, causal, scale=scale)
+    return out, lse[..., : q.shape[2]]
+
+
+def efficient_backward(
+    do: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, lse: Tensor, causal: bool, scale: float
+) -> Sequence[Tensor]:
+    # The results of its own forward: the heads lie inside the rows, and CUDA's sums are padded to 32 rows.
+    do, out = (_aligned(each.transpose(1, 2).contiguous().transpose(1, 2)) for each in (do, out))
+    lse = torch.nn.functional.pad(lse, (0, 0 if torch.version.hip else -lse.shape[-1] % 32), value=torch.inf)
+    operands, seed = (*map(_aligned, (q, k, v)), _aligned_bias(bias, q, k)), q.new_empty((), dtype=torch.int64)
+    wanted = [True, True, True, False]
+    return aten._scaled_dot_product_efficient_attention_backward(
+        do, *operands, out, lse, seed, seed, 0.0, wanted, causal, scale=scale
+    )[:3]

@@ -22,7 +22,14 @@ from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
-from inductor_ext.patterns.trace.provenance import bodies, call_kind, locate, may_hold_attention, names_attention
+from inductor_ext.patterns.trace.provenance import (
+    bodies,
+    call_kind,
+    devices,
+    locate,
+    may_hold_attention,
+    names_attention,
+)
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
 
@@ -35,16 +42,17 @@ class Rewrite:
     fuse: bool = True
     any_device: bool = False  # for a graph that is only to be shown
     tuning: Tuning = Tuning()
+    cuda_graphs: bool = False
     sites: list[Site] = field(default_factory=list)
     specs: list[SiteSpec] = field(default_factory=list)  # of the sites that are not declined
+    excluded: dict[int, fx.Node] = field(default_factory=dict)  # the softmax's call, by the place in `sites`
     _counts: Counter[Origin] = field(default_factory=Counter)
 
     def run(self, graph: fx.GraphModule) -> None:
         if not may_hold_attention(graph):
             return
         try:
-            # Mods skip eager's roundings, which parity would count against them.
-            found = find_sites(graph, takes_mods=self.settings.guard != "parity")
+            found = self._find_sites(graph)
         except Exception as error:
             found = []
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
@@ -52,6 +60,19 @@ class Rewrite:
         for aten_graph, groups in found:
             if groups:
                 self._rewrite(aten_graph, groups)
+
+    def _find_sites(self, graph: fx.GraphModule) -> list[tuple[AtenGraph, list[list[MatchResult]]]]:
+        """Only our own kernels take mods. They skip eager's roundings, which parity would count against them."""
+        has_kernels = self.any_device or not all(map(lowerings.without_kernels, devices(graph)))
+        found = find_sites(graph, takes_mods=has_kernels and self.settings.guard != "parity")
+        if any(self._is_kept_off_library_by_mods(each) for _, groups in found for group in groups for each in group):
+            return find_sites(graph, takes_mods=False)
+        return found
+
+    def _is_kept_off_library_by_mods(self, finding: MatchResult) -> bool:
+        if finding.matched is None or not finding.matched.attention.mods or self._past_kernels(finding) is None:
+            return False
+        return self._why_no_library(finding, finding.matched.attention.without_mods(), is_term=False) is None
 
     def _rewrite(self, aten_graph: AtenGraph, groups: list[list[MatchResult]]) -> None:
         replacer = Replacer(aten_graph)
@@ -61,7 +82,7 @@ class Rewrite:
                     reason = "its softmaxes are fused apart, so their sum cannot be held to eager's values"
                     raise Decline(reason, advice='use guard="accuracy"')
                 for finding in group:
-                    self._require_fusable(finding)
+                    self._require_fusable(finding, is_term=len(group) > 1)
                 specs = [self._spec(finding, is_term=len(group) > 1) for finding in group]
                 sites = [registry.enrol(spec.json) if self.fuse else spec.new_record() for spec in specs]
                 if self.fuse:
@@ -75,16 +96,32 @@ class Rewrite:
         if self.fuse:
             replacer.finish()
 
-    def _require_fusable(self, finding: MatchResult) -> None:
+    def _require_fusable(self, finding: MatchResult, is_term: bool) -> None:
         place = locate(finding.call)
         if (pattern := self.settings.excludes(place.source, place.module)) is not None:
             raise Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
         if finding.declined is not None:
             raise finding.declined
         assert finding.matched is not None
-        limit = lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
-        if limit is not None:
-            raise Decline(limit)
+        if (limit := self._past_kernels(finding)) is not None:
+            if (reason := self._why_no_library(finding, finding.matched.attention, is_term)) is not None:
+                raise Decline(f"{limit}; PyTorch's fused attention {reason}")
+
+    def _past_kernels(self, finding: MatchResult) -> str | None:
+        assert finding.matched is not None
+        return lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
+
+    def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
+        assert finding.device is not None
+        if finding.kind != "softmax":
+            return "is what the site calls already"
+        if self.settings.kernel == "template":
+            return 'is left out by kernel="template"'
+        if is_term:
+            return "would round each softmax's result before they are added"
+        if self.cuda_graphs and finding.device.type == "cuda":
+            return "needs a look at its results, which a CUDA graph does not allow"
+        return lowerings.library_unsupported(attention, finding.device)
 
     def _origin(self, finding: MatchResult) -> Origin:
         place, matched = locate(finding.call), finding.matched
@@ -108,9 +145,8 @@ class Rewrite:
         attention, binding = matched.attention, matched.binding
         if is_term and attention.value.dtype != torch.float32:
             attention, binding = _unrounded(matched)
-        return SiteSpec(
-            self._origin(finding), attention, binding, matched.reference, self.settings, self.tuning, package_digest()
-        )
+        values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
+        return SiteSpec(self._origin(finding), *values, on_library=self._past_kernels(finding) is not None)
 
     def _decline(self, finding: MatchResult, problem: Decline) -> None:
         found = self._origin(finding)
@@ -118,6 +154,8 @@ class Rewrite:
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
+        if self.settings.excludes(found.source, found.module) is not None:
+            self.excluded[len(self.sites)] = finding.call
         self.sites.append(site)
 
 
@@ -151,7 +189,7 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
     binding, device, seed, blocks = matched.binding, value(matched.result).device, None, None
     if matched.dropout is not None:
         seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
-    if (mask := lowerings.mask_of(spec.attention)) is not None:
+    if not spec.on_library and (mask := lowerings.mask_of(spec.attention)) is not None:
         uses = [binding.aux[slot] for slot in mask.slots]
         read = [tensors[use.input] for use in uses]
         shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)

@@ -2,36 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
+from torch.autograd import profiler
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
+from inductor_ext.integration.checkpointing import saved_like_sdpa
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import parse_spec
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 from inductor_ext.runtime.registry import runner_for
+from inductor_ext.runtime.trial import trial_runner
 
 _library = torch.library.Library("inductor_ext", "DEF")
 _ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? block_mask"
 
 
-def _unobserved(real: Callable[..., Any]) -> Callable[..., Any]:
-    """`real`, hidden from dispatch modes.
-
-    Selective checkpointing counts and caches the operations that it sees, and ours differ from call to call.
-    """
-
-    def call(*arguments: Any) -> Any:
-        if not num_dispatch_modes():
-            return real(*arguments)
+def _watched(op: Any, spec: str, *arguments: Any) -> Any:
+    """Dispatch modes see the operator, and not the work inside it, which differs from call to call."""
+    site = parse_spec(spec)
+    name = f"{op.name()} ({site.origin.module or site.origin.code})"
+    with torch._C._profiler._RecordFunctionFast(name), saved_like_sdpa(forward) as is_checkpointed:
+        results = op(spec, *arguments)
+    if op is forward and is_checkpointed:  # the checkpoint may keep the outputs, which Inductor may write over
         with without_dispatch_modes():
-            return real(*arguments)
+            return [*(each.clone() for each in results[: site.num_outputs]), *results[site.num_outputs :]]
+    return results
 
-    return call
+
+def _define_for_site(schema: str, method: str, fake: Any) -> Any:
+    """An operator whose first argument is a spec, and that is a method of its runner."""
+
+    def dispatched(spec: str, *arguments: Any) -> Any:
+        # While Inductor compiles, it may time an operator on made-up tensors.
+        runner = runner_for(spec) if TracingContext.try_get() is None else trial_runner(spec)
+        return getattr(runner, method)(*arguments)
+
+    def direct(spec: str, *arguments: Any) -> Any:
+        if num_dispatch_modes() or profiler._is_profiler_enabled:
+            return _watched(op, spec, *arguments)
+        return getattr(runner_for(spec), method)(*arguments)
+
+    op = _define(schema, dispatched, fake)
+    op.direct = direct  # what Inductor's generated code calls, to spare the dispatcher's time
+    return op
 
 
 def _define(schema: str, real: Any, fake: Any) -> Any:
@@ -41,9 +60,7 @@ def _define(schema: str, real: Any, fake: Any) -> Any:
     _library.impl(name, real, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"inductor_ext::{name}", fake, lib=_library)
-    op = getattr(torch.ops.inductor_ext, name).default
-    op.direct = _unobserved(real)  # what Inductor's generated code calls, to spare the dispatcher's time
-    return op
+    return getattr(torch.ops.inductor_ext, name).default
 
 
 def _define_composite(schema: str, function: Any) -> Any:
@@ -65,20 +82,12 @@ def _fake_block_mask(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any],
     return allocate([block_mask_layout(parse_spec(spec), sizes)], device)[0]
 
 
-forward = _define(
-    f"attention_forward({_ARGUMENTS}) -> Tensor[]",
-    lambda spec, *arguments: runner_for(spec).forward(*arguments),
-    _fake_forward,
+forward = _define_for_site(f"attention_forward({_ARGUMENTS}) -> Tensor[]", "forward", _fake_forward)
+backward = _define_for_site(
+    f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]", "backward", _fake_backward
 )
-backward = _define(
-    f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]",
-    lambda spec, *arguments: runner_for(spec).backward(*arguments),
-    _fake_backward,
-)
-block_mask = _define(
-    "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
-    lambda spec, *arguments: runner_for(spec).block_mask(*arguments),
-    _fake_block_mask,
+block_mask = _define_for_site(
+    "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor", "block_mask", _fake_block_mask
 )
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
 # A copy that is not dropped as needless, as `clone` is.
@@ -112,7 +121,8 @@ class _Attention(torch.autograd.Function):
         ctx: Any, spec: str, sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None, *tensors: Tensor
     ) -> Any:
         num_outputs = parse_spec(spec).num_outputs
-        results = forward(spec, tensors, sizes, seed, blocks)
+        with saved_like_sdpa(forward):
+            results = forward(spec, tensors, sizes, seed, blocks)
         ctx.spec, ctx.sizes, ctx.count = spec, sizes, len(tensors)
         ctx.save_for_backward(seed, blocks, *tensors, *results[num_outputs:])
         ctx.mark_non_differentiable(*results[2:num_outputs])

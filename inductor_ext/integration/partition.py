@@ -22,6 +22,7 @@ from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
 from inductor_ext.integration import ops
+from inductor_ext.integration.flops import as_compute_intensive
 from inductor_ext.ir.digest import package_digest
 
 aten = torch.ops.aten
@@ -112,7 +113,8 @@ class _Partitioner(CustomPartitionerFn):
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
         for copy in gm.graph.find_nodes(op="call_function", target=ops.kept_copy):
             copy.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # inside a checkpoint, its policy decides
-        forward, backward = (self.theirs or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
+        with as_compute_intensive():
+            forward, backward = (self.theirs or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
         halves = _Halves(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
         halves.copy_overwritten_inputs()
         halves.unpack_saved_lists()

@@ -70,6 +70,7 @@ class SiteSpec:
     settings: Settings
     tuning: Tuning
     package: str  # a hash of our sources: Inductor's caches see an operator's arguments, not its implementation
+    on_library: bool = False  # we have no kernel for it, and it runs on PyTorch's own
 
     @functools.cached_property
     def json(self) -> str:

@@ -83,7 +83,7 @@ def _switched_to(device: torch.device) -> torch.cuda.device:
 class Launcher:
     """One site on one set of kernels. The forward's results are its outputs, then what it saves for the backward."""
 
-    def __init__(self, spec: SiteSpec, kernels: lowerings.Kernels) -> None:
+    def __init__(self, spec: SiteSpec, kernels: lowerings.Kernels | lowerings.LibraryKernels) -> None:
         self.spec, self.kernels = spec, kernels
         self.latest: dict[Direction, Lowering] = {}
         self._uses = dict(zip(lowerings.input_names(spec.attention), spec.uses.values(), strict=True))

@@ -72,7 +72,7 @@ def recheck() -> None:
 
 
 def kernel_source(site_id: str) -> str | None:
-    """The portable kernels' source, also for a site that was rejected or has not run. None if it has no spec."""
+    """The portable kernels' source, also if the site was rejected or has not run. None if it has no such kernels."""
     try:
         runner = fused(site_id)
     except KeyError:

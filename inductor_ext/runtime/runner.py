@@ -59,7 +59,9 @@ class SiteRunner:
     def _enter(self, tier: Tier) -> None:
         self._tier, self._launcher = tier, None if tier is Tier.EAGER else Launcher(self.spec, self._kernels_of(tier))
 
-    def _kernels_of(self, tier: Tier) -> lowerings.Kernels:
+    def _kernels_of(self, tier: Tier) -> lowerings.Kernels | lowerings.LibraryKernels:
+        if self.spec.on_library:
+            return lowerings.LibraryKernels(self.spec.attention, exact=tier is Tier.FP32_LIBRARY)
         tuning = self.spec.tuning
         options = lowerings.Options(tier is Tier.TUNED, tuning.max_autotune, tuning.deterministic)
         return lowerings.Kernels(self.spec.attention, options, exact=tier is Tier.FP32_MATMUL)
@@ -233,7 +235,7 @@ class SiteRunner:
             self._enter(Tier.EAGER)
             self.log.declined(f"no kernel could be built: {error}")
 
-    def source(self) -> str:
+    def source(self) -> str | None:
         return (self._launcher.kernels if self._launcher else self._kernels_of(Tier.OWN_KERNELS)).source()
 
     def latest_plans(self) -> dict[str, lowerings.LaunchPlan]:

@@ -23,7 +23,8 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def _of_device(device: torch.device) -> str | None:
+def without_kernels(device: torch.device) -> str | None:
+    """Why no kernel of ours runs on the device, if so."""
     if not _has_triton():
         return "Triton is not installed"
     if device.type == "cpu":
@@ -52,6 +53,10 @@ def past_limit(attention: Attention, device: torch.device | None) -> str | None:
     for tensor in attention.aux:
         if tensor.dtype not in ELEMENTS:
             return f"the score reads a tensor of {tensor.dtype}, which kernels cannot load"
+    return past_expression_limit(attention) or (None if device is None else without_kernels(device))
+
+
+def past_expression_limit(attention: Attention) -> str | None:
     depths: dict[Expr, int] = {}
     for node in (node for expr in attention.expressions for node in expr.walk()):
         depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
@@ -61,4 +66,4 @@ def past_limit(attention: Attention, device: torch.device | None) -> str | None:
         return f"the score's expression size is {depth} operations in a row, past the limit of {MAX_DEPTH}"
     if (sines := sum(node.op in ("sin", "cos") for node in depths)) > MAX_SINES:
         return f"the score has {sines} sines and cosines, past the limit of {MAX_SINES}"
-    return None if device is None else _of_device(device)
+    return None

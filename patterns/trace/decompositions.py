@@ -324,7 +324,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     F.dropout: dropout,
     **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _aten_dropout),
     torch.dropout_: functools.partial(_aten_dropout, inplace=True),
-    F.scaled_dot_product_attention: sdpa,
+    torch._C._nn.scaled_dot_product_attention: sdpa,  # not by its name in `F`, which libraries wrap
     aten.scaled_dot_product_attention: sdpa,
     aten.scaled_dot_product_attention.default: sdpa,
     torch.ops.higher_order.flex_attention: flex,

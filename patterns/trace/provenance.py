@@ -101,6 +101,11 @@ def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:
     return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
 
 
+def devices(graph: fx.GraphModule) -> set[torch.device]:
+    examples = (node.meta.get("example_value") for body in bodies(graph) for node in body.graph.nodes)
+    return {example.device for example in examples if isinstance(example, torch.Tensor)}
+
+
 def checkpointed_bodies(graph: fx.GraphModule) -> set[fx.GraphModule]:
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
     return {

@@ -110,7 +110,7 @@ def test_inductor_runs_our_passes_and_partitioner():
 
     def backend(graph, inputs):
         patches = {"custom_partitioner_fn": Watching(), "joint_custom_post_pass": lambda graph: seen.append("pass")}
-        return inductor.compile_graph(graph, inputs, with_faithful_backward(without_stock_fusion(patches)), None)
+        return inductor.compile_graph(graph, inputs, with_faithful_backward(without_stock_fusion(patches, {})), None)
 
     x = torch.zeros(0, requires_grad=True)  # with no elements there is no kernel to build
     torch.compile(lambda x: x.exp(), backend=backend)(x)

@@ -1,0 +1,71 @@
+"""Hard rows, a few at a time, in float32 and with the score as it is described."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from inductor_ext.ir import SCORE
+from inductor_ext.ir.expr import autodiff, simplify
+from inductor_ext.lowerings.analysis.score import ScoreAnalysis
+from inductor_ext.lowerings.library_only.region import Region
+
+SCORES_AT_ONCE = 2**22
+
+
+def _parts(whole: Region, hard: Tensor | None) -> Iterator[tuple[Region, Tensor]]:
+    """Regions that cover the `hard` rows, or all rows, each with its rows. All heads have the same hard rows."""
+    *batch, queries, keys = whole.shape
+    step = max(1, SCORES_AT_ONCE // (math.prod(batch[1:]) * keys))
+    for region in whole.split([0], room=max(1, step // queries) if hard is None else 1):
+        if hard is None:
+            rows = torch.arange(queries, device=whole.device)
+        else:
+            rows = region.of(hard)[(0,) * len(batch)].nonzero()[:, 0]
+        for some in rows.split(step) if len(rows) else ():
+            yield replace(region, rows=some), some
+
+
+def _weights(analysis: ScoreAnalysis, region: Region, scores: Tensor) -> Tensor:
+    logits = region.evaluate(analysis.logits["careful"], score=scores)
+    return torch.ops.aten._safe_softmax(logits, -1) if analysis.attention.zero_dead_rows else logits.softmax(-1)
+
+
+def _scores(region: Region, queries: Tensor, keys: Tensor) -> Tensor:
+    """Over all of the region's batch positions, since a mask may vary where the query and the key do not."""
+    batch = [len(range(size)[cut]) for size, cut in zip(region.shape, region.cuts)]
+    return (queries @ keys.mT).expand(*batch, -1, -1)
+
+
+def forward(analysis: ScoreAnalysis, whole: Region, hard: Tensor | None, operands: Sequence[Tensor], out: Tensor) -> None:
+    """Writes the rows of `out`."""
+    for region, rows in _parts(whole, hard):
+        q, k, v = map(region.of, operands)
+        weights = _weights(analysis, region, _scores(region, q[..., rows, :].float(), k.float()))
+        region.of(out)[..., rows, :] = (weights @ v.float()).to(out.dtype)
+
+
+def backward(
+    analysis: ScoreAnalysis,
+    whole: Region,
+    hard: Tensor | None,
+    operands: Sequence[Tensor],
+    incoming: Tensor,
+    totals: Sequence[Tensor],
+) -> None:
+    """Adds the rows' terms to `totals`, the float32 gradients of the operands."""
+    of_scores = autodiff.gradients(analysis.logits["careful"], simplify.variable("upstream"))[SCORE]
+    for region, rows in _parts(whole, hard):
+        (q, k, v), (dq, dk, dv) = map(region.of, operands), map(region.of, totals)
+        q, k, do = q[..., rows, :].float(), k.float(), region.of(incoming)[..., rows, :].float()
+        scores = _scores(region, q, k)
+        weights, of_weights = _weights(analysis, region, scores), do @ v.float().mT
+        upstream = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
+        ds = region.evaluate(of_scores, score=scores, upstream=upstream)
+        dq[..., rows, :] += (ds @ k).sum_to_size(q.shape)
+        dk += (ds.mT @ q).sum_to_size(dk.shape)
+        dv += (weights.mT @ do).sum_to_size(dv.shape)

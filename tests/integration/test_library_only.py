@@ -1,0 +1,180 @@
+"""Where we have no kernel, a site runs on PyTorch's own fused attention, with eager's meaning."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from inductor_ext.lowerings.analysis import support
+from inductor_ext.lowerings.library_only import careful
+from inductor_ext.lowerings.library_only.libraries import LIBRARIES
+from inductor_ext.records import NoteKind
+from tests.attention import (
+    DEVICE,
+    assert_agrees,
+    assert_fused,
+    biased,
+    cases,
+    check,
+    check_declined,
+    compiled,
+    evaluate,
+    grid,
+    plain,
+    qkv,
+    rand,
+    saved_bytes,
+    scores,
+    sites,
+)
+
+B, H, T, D = 2, 4, 24, 16
+LIBRARY = LIBRARIES[DEVICE]
+MIN = torch.finfo(torch.float32).min
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def without_our_kernels(monkeypatch):
+    monkeypatch.setattr(support, "_has_triton", lambda: False)
+
+
+def causal(q, k, v):
+    i, j = grid(q.shape[-2], k.shape[-2])
+    return scores(q, k).masked_fill(j > i, -math.inf).softmax(-1) @ v
+
+
+def filled(q, k, v, bias):
+    return scores(q, k).masked_fill(bias < 0, MIN).softmax(-1) @ v
+
+
+def clamped(q, k, v, bias):
+    return torch.max(scores(q, k) + bias, torch.tensor(MIN, device=DEVICE)).softmax(-1) @ v
+
+
+def left_padded(fill):
+    """A causal mask under which the first rows of one sequence see no key."""
+    i, j = grid(T)
+    first = torch.tensor([0, 5], device=DEVICE)[:, None, None, None]
+    return torch.where((j <= i) & (j >= first), 0.0, fill)
+
+
+def agrees_with_eager(function, fn, *args):
+    """For values at which float64 means something else."""
+    eager = evaluate(fn, args)
+    assert_agrees(evaluate(function, args), eager, [each.double() for each in eager])
+    assert_fused()
+
+
+@pytest.mark.core
+def test_a_causal_site_through_inductor():
+    def layer(x, cos):
+        q, k, v = x.view(B, -1, 3, H, D).permute(2, 0, 3, 1, 4)
+        return causal(q * cos, k * cos, v).transpose(1, 2).flatten(2)
+
+    args = rand(B, 128, 3 * H * D), rand(128, D, grad=False)
+    site = check(layer, *args, codegen=True)
+    assert site.kernel == LIBRARY.name and {"output", "grad_query", "grad_key", "grad_value"} == set(site.latest)
+    assert saved_bytes(compiled(layer), *args) < B * H * 128 * 128 * 4
+
+
+@pytest.mark.parametrize("fn", [biased, filled, pytest.param(clamped, marks=slow)])
+def test_rows_that_see_no_key(fn, quick):
+    function = compiled(fn, guard="off")
+    for fill in (MIN, -math.inf, -1e4):
+        agrees_with_eager(function, fn, *qkv(B, H, T, D), left_padded(fill))
+
+
+@pytest.mark.parametrize("masked", [False, pytest.param(True, marks=slow)])
+def test_numbers_that_are_not_finite(masked, quick):
+    fn, rest = (filled, [left_padded(-1.0)]) if masked else (causal, [])
+    function = compiled(fn, guard="off")
+    for operand in range(3):
+        for bad in (math.nan, math.inf):
+            args = qkv(B, H, T, D)
+            args[operand].data[1, 2, 3, 4] = bad
+            agrees_with_eager(function, fn, *args, *rest)
+
+
+def test_a_bias_for_each_head_is_built_in_parts(monkeypatch, quick):
+    def grouped(q, k, v, slopes, mask):
+        k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+        return (scores(q, k) + slopes * grid(T)[1] + mask).softmax(-1) @ v
+
+    def forward(q, k, v, bias, *rest):
+        sizes.append(bias.numel())
+        return LIBRARY.forward(q, k, v, bias, *rest)
+
+    sizes = []
+    monkeypatch.setitem(LIBRARIES, DEVICE, replace(LIBRARY, forward=forward, bias_elements=T * T))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(careful, "SCORES_AT_ONCE", 2 * H * T)
+    args = rand(B, H, T, D), rand(B, 2, T, D), rand(B, 2, T, 12), rand(H, 1, 1, std=0.1, grad=False), left_padded(MIN)
+    agrees_with_eager(compiled(grouped), grouped, *args)
+    assert sizes == [T * T] * B * H
+
+
+def test_heads_too_wide_for_our_kernels(monkeypatch):
+    monkeypatch.undo()
+    site = check(lambda q, k, v, cos: plain(q * cos, k * cos, v), *qkv(1, 2, 8, 640), rand(8, 640, std=0.3, grad=False))
+    assert site.kernel == LIBRARY.name
+
+
+@slow
+@cases(
+    window=lambda q, k, v: scores(q, k).masked_fill((grid(T)[0] - grid(T)[1]).abs() > 3, -1e9).softmax(-1) @ v,
+    fewer_queries=lambda q, k, v: causal(q[:, :, :5], k, v),
+    one_query=lambda q, k, v: plain(q[:, :, :1], k, v),
+    no_batch=lambda q, k, v: causal(q[0, 0], k[0, 0], v[0, 0]),
+    shared_keys=lambda q, k, v: causal(q, k[:1], v[:, :1]),
+    one_tensor=lambda q, k, v: plain(q, q, q),
+    frozen_keys=lambda q, k, v: plain(q, k.detach(), v),
+    scaled_last=lambda q, k, v: ((q @ k.mT - 3 * grid(T)[1]) / 4).softmax(-1) @ v,
+    row_bias=lambda q, k, v: (scores(q, k) + grid(T)[0]).softmax(-1) @ v,
+    gathered=lambda q, k, v: (scores(q, k) + k.detach()[0, 0, :, 0][(grid(T)[0] - grid(T)[1]).abs()]).softmax(-1) @ v,
+    huge_scores=lambda q, k, v: (scores(q, k) + 1e4 * (grid(T)[1] == 3)).softmax(-1) @ v,
+)
+def test_forms(fn):
+    assert check(fn, *qkv(B, H, T, D)).kernel == LIBRARY.name
+
+
+@slow
+def test_inference_at_changing_lengths(quick):
+    function = compiled(causal, dynamic=True)
+    for length in (5, 40):
+        agrees_with_eager(function, causal, *qkv(B, H, length, D, grad=False))
+
+
+@slow
+def test_sixteen_bits_fall_back_to_float32_where_the_rounded_output_spoils_the_gradient(quick):
+    assert check(causal, *qkv(B, H, T, D, dtype=torch.bfloat16)).kernel == LIBRARY.name
+
+    args = rand(B, H, 256, D, dtype=torch.float16, std=0.05), *qkv(B, H, 256, D, dtype=torch.float16, mean=20.0)[1:]
+    assert_agrees(evaluate(compiled(plain), args), evaluate(plain, args), evaluate(plain, args, wide=True))
+    site = sites()[1]
+    assert (site.status, site.kernel) == ("fused", f"{LIBRARY.name}, float32")
+    assert [note.kind for note in site.notes] == [NoteKind.FELL_BACK]
+
+
+def without_libraries(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return plain(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), "is what the site calls already"),
+        (lambda q, k, v: scores(q, k).tanh().softmax(-1) @ v, "takes only a scale, masks and biases"),
+        pytest.param(lambda q, k, v: scores(q, k).masked_fill(grid(T)[1] > 3, -2).softmax(-1) @ v, "only a", marks=slow),
+        pytest.param(lambda q, k, v: biased(q, k, v, q[..., :1].mT), "gives a bias no gradient", marks=slow),
+        pytest.param(lambda q, k, v: scores(q, k).softmax(-1) * grid(T)[1] @ v, "after the softmax", marks=slow),
+        pytest.param(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 1.0) @ v, "no dropout", marks=slow),
+        pytest.param(without_libraries, "switched off by `sdpa_kernel`", marks=slow),
+    ],
+)
+def test_what_the_library_cannot_do_is_declined(fn, reason):
+    check_declined(fn, *qkv(B, H, T, D), reason=reason)
