@@ -2,24 +2,26 @@
 
 import copy
 import os
+import timeit
 
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # run the kernels on the CPU
-
 from tiny_gpt import TinyGPT, counting_batch, next_token_loss
 
 import inductor_ext
 
 GPU = torch.cuda.is_available()
+TIMED = GPU or os.environ.get("TRITON_INTERPRET") != "1"
 device = "cuda" if GPU else "cpu"
 torch.manual_seed(0)
 if GPU:
     print(f"{torch.cuda.get_device_name()}: 4 layers, 8 heads, 2 x 2048 tokens, bfloat16 autocast.")
     model, batch = TinyGPT(width=512, heads=8, layers=4).to(device), counting_batch(2, 2048, device)
+elif TIMED:
+    print("No GPU here, so sites run on PyTorch's own fused attention. TRITON_INTERPRET=1 runs our kernels instead.")
+    print("2 layers, 2 heads, 2 x 2048 tokens, float32.")
+    model, batch = TinyGPT(), counting_batch(2, 2048, device)
 else:
-    print("No GPU here, so the kernels run in Triton's interpreter: the numbers are real, but there is no timing.")
+    print("The kernels run in Triton's interpreter: the numbers are real, but there is no timing.")
     print("2 layers, 2 heads, 2 x 192 tokens, float32.")
     model, batch = TinyGPT(), counting_batch(2, 192, device)
 
@@ -36,6 +38,9 @@ def error(gradients, exact):
 
 
 def cost(function):
+    if not GPU:
+        return f"{min(timeit.repeat(lambda: step(function, model), number=1, repeat=3)) * 1e3:12.0f}"
+
     from triton.testing import do_bench
 
     milliseconds = do_bench(lambda: step(function, model), return_mode="median")
@@ -48,14 +53,14 @@ def cost(function):
 print("Compiling...\n", flush=True)
 wide = copy.deepcopy(model).double()
 exact = step(wide, wide, autocast=False)
-sides = {"eager": model, "stock Inductor": torch.compile(model)} if GPU else {"eager": model}
+sides = {"eager": model, "stock Inductor": torch.compile(model)} if TIMED else {"eager": model}
 sides["inductor_ext"] = torch.compile(model, backend="inductor_ext")
 errors = {name: error(step(function, model), exact) for name, function in sides.items()}
 
 report = inductor_ext.report()
 print(report.details())
-print(f"\n{'':16}{'gradient error against float64':>31}" + f"{'ms a step':>12}{'peak MiB':>12}" * GPU)
+print(f"\n{'':16}{'gradient error against float64':>31}" + f"{'ms a step':>12}" * TIMED + f"{'peak MiB':>12}" * GPU)
 for name, function in sides.items():
-    print(f"{name:16}{errors[name]:31.2e}" + (cost(function) if GPU else ""))
+    print(f"{name:16}{errors[name]:31.2e}" + (cost(function) if TIMED else ""))
 if {site.status for site in report.sites} != {"fused"}:
     raise SystemExit("Not every site was fused.")

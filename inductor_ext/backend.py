@@ -17,7 +17,7 @@ from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
-from inductor_ext.integration.fuse_attention import Rewrite
+from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward
 from inductor_ext.ir.spec import SiteSpec, Tuning
 from inductor_ext.records import Site
@@ -67,7 +67,7 @@ def _compile(
     after = _readable(rewritten, rewrite.specs) if observers else ""
     # Also without a declined site: the matcher does not see into every call.
     patches = without_stock_fusion(patches, rewrite.excluded)
-    patches = with_faithful_backward(patches) if rewrite.specs else patches
+    patches = with_cacheable_calls(with_faithful_backward(patches)) if rewrite.specs else patches
 
     def publish() -> None:
         for site in rewrite.sites:

@@ -11,7 +11,7 @@ Status = Literal["matched", "fused", "rejected", "declined"]
 
 
 class NoteKind(Enum):
-    FELL_BACK = auto()  # to a more exact kernel
+    FELL_BACK = auto()  # to a more exact kernel, or from one that failed
     CUDA_GRAPH = auto()
     NO_GRADIENT = auto()
     OUT_OF_MEMORY = auto()

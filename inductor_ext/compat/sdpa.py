@@ -56,7 +56,15 @@ def flash_cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool
 
 
 def flash_cpu_backward(
-    do: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, lse: Tensor, causal: bool, scale: float
+    do: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
 ) -> Sequence[Tensor]:
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(
         do, q, k, v, out, lse, 0.0, causal, attn_mask=_along_keys(bias, k), scale=scale
@@ -83,7 +91,15 @@ def efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool
 
 
 def efficient_backward(
-    do: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, lse: Tensor, causal: bool, scale: float
+    do: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
 ) -> Sequence[Tensor]:
     # The results of its own forward: the heads lie inside the rows, and CUDA's sums are padded to 32 rows.
     do, out = (_aligned(each.transpose(1, 2).contiguous().transpose(1, 2)) for each in (do, out))

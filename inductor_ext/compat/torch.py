@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,10 @@ idle_card: Callable[[int], None] = torch.cuda._sleep
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 # Whether the running backward pass retains its graph. True outside one.
 retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Whether a backward runs with `is_grads_batched`.
+is_batching: Callable[[], bool] = partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
+)
 # False under `disable_saved_tensors_hooks`, as in `torch.func.grad`.
 allows_saved_tensors_hooks: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = torch._softmax_backward_data

@@ -5,11 +5,41 @@ Triton is imported on first use, since a machine that declines every site need n
 
 from __future__ import annotations
 
+import base64
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+_lock = threading.Lock()
+_holders: Counter[str] = Counter()
+_own_settings: dict[str, dict[str, bool]] = {}
+
+
+@contextmanager
+def _switched(name: str, value: bool) -> Iterator[None]:
+    """Overrides one of the compiler's switches. They are global, so the last thread to leave restores it."""
+    from triton import knobs
+
+    settings = vars(knobs.compilation)  # an assignment would change the environment too
+    with _lock:
+        if not _holders[name]:
+            _own_settings[name] = {name: settings[name]} if name in settings else {}
+        _holders[name] += 1
+        settings[name] = value
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders[name] -= 1
+            if not _holders[name]:
+                del settings[name]
+                settings.update(_own_settings.pop(name))
 
 
 def compile_function(
@@ -20,6 +50,8 @@ def compile_function(
     divisors: Mapping[int, int],
     capability: int,
     options: Mapping[str, Any],
+    *,
+    afresh: bool = False,
 ) -> Any:
     """A Triton or Gluon function for a card that need not be there. `divisors` go by the argument's position.
 
@@ -36,7 +68,26 @@ def compile_function(
     hints = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
     source = Source(function, dict(signature), dict(constants), hints)
     source.hash = lambda: repr((identity, signature, constants, divisors))
-    return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+    # Our checks for the faults of ptxas read the stages before the binary.
+    with _switched("store_binary_only", False), _switched("always_compile", True) if afresh else nullcontext():
+        return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+
+
+def pack(compiled: Any) -> dict[str, Any]:
+    """The kernel's entry in Triton's cache, as JSON, without the stages that nothing reads again."""
+    kept = (name for name in compiled.metadata_group if name.endswith((".json", ".cubin", ".ptx", ".ttgir")))
+    files = {name: base64.b64encode(Path(compiled.metadata_group[name]).read_bytes()).decode() for name in kept}
+    return {"hash": compiled.hash, "files": files}
+
+
+def unpack(entry: Mapping[str, Any]) -> None:
+    """Puts what `pack` made into Triton's cache, unless that has it."""
+    from triton.runtime.cache import get_cache_manager
+
+    cache, files = get_cache_manager(entry["hash"]), entry["files"]
+    (index,) = (name for name in files if name.endswith(".json"))
+    if not cache.get_group(index):
+        cache.put_group(index, {name: cache.put(base64.b64decode(text), name) for name, text in files.items()})
 
 
 def files_beside(compiled: Any) -> Any:
@@ -82,10 +133,15 @@ def load(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         run = copy.copy(run)
         run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
     fixed = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
-    if run.global_scratch_size or run.profile_scratch_size:
+    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
         return run, fixed
     # Where the launcher only passes its arguments on to compiled code, that code is called directly.
     spy, passed, marker = copy.copy(run), list[Any](), object()
     spy.launch = lambda *arguments: passed.extend(arguments)
     spy(1, 1, 1, 0, *fixed, marker)
-    return (run.launch, tuple(passed[4:-1])) if passed[-1] is marker else (run, fixed)
+    bare, between = run.launch, tuple(passed[4:-1])
+    if passed[-1] is marker:
+        return bare, between
+    if passed[-1] == (marker,):  # from Triton 3.7 on
+        return lambda x, y, z, stream, *arguments: bare(x, y, z, stream, *between, arguments), ()
+    return run, fixed

@@ -6,11 +6,13 @@ import operator
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 
 from inductor_ext import lowerings
+from inductor_ext.compat import inductor
 from inductor_ext.flags import Settings
 from inductor_ext.integration import ops
 from inductor_ext.ir import serialize
@@ -21,6 +23,7 @@ from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
 from inductor_ext.patterns.decline import failure
+from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import (
     bodies,
@@ -84,7 +87,7 @@ class Rewrite:
                 for finding in group:
                     self._require_fusable(finding, is_term=len(group) > 1)
                 specs = [self._spec(finding, is_term=len(group) > 1) for finding in group]
-                sites = [registry.enrol(spec.json) if self.fuse else spec.new_record() for spec in specs]
+                sites = [self._record(spec, locate(finding.call).source) for spec, finding in zip(specs, group)]
                 if self.fuse:
                     with replacer.edit():
                         _replace([finding.matched for finding in group if finding.matched], specs, replacer)
@@ -123,10 +126,14 @@ class Rewrite:
             return "needs a look at its results, which a CUDA graph does not allow"
         return lowerings.library_unsupported(attention, finding.device)
 
+    def _record(self, spec: SiteSpec, source: str) -> Site:
+        """`source` has the whole path, which the spec leaves out."""
+        return registry.enrol(spec.json, source) if self.fuse else replace(spec.new_record(), source=source)
+
     def _origin(self, finding: MatchResult) -> Origin:
         place, matched = locate(finding.call), finding.matched
         found = Origin(
-            source=place.source,
+            source=place.portable_source,
             code=place.code,
             module=place.module,
             kind=finding.kind,
@@ -152,11 +159,19 @@ class Rewrite:
         found = self._origin(finding)
         site = found.new_record(serialize.dumps((found, problem.reason, self.settings, self.tuning)))
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice
+        site.source = locate(finding.call).source
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
-        if self.settings.excludes(found.source, found.module) is not None:
+        if self.settings.excludes(site.source, site.module) is not None:
             self.excluded[len(self.sites)] = finding.call
         self.sites.append(site)
+
+
+def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's config patches, which tell AOTAutograd's cache of the plain functions that we put in a graph."""
+    ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in (dtensor.to_local, dtensor.from_local)}
+    name = "unsafe_marked_cacheable_functions"
+    return {**patches, name: {**inductor.setting(name, patches), **ours}}
 
 
 def _replace(terms: list[MatchedSite], specs: list[SiteSpec], replacer: Replacer) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch._guards import TracingContext
 from torch.autograd import profiler
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
+from inductor_ext.compat.torch import is_batching, num_dispatch_modes, without_dispatch_modes
+from inductor_ext.integration.batching import one_at_a_time
 from inductor_ext.integration.checkpointing import saved_like_sdpa
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import parse_spec
@@ -44,7 +46,7 @@ def _define_for_site(schema: str, method: str, fake: Any) -> Any:
         return getattr(runner, method)(*arguments)
 
     def direct(spec: str, *arguments: Any) -> Any:
-        if num_dispatch_modes() or profiler._is_profiler_enabled:
+        if num_dispatch_modes() or profiler._is_profiler_enabled or is_batching():
             return _watched(op, spec, *arguments)
         return getattr(runner_for(spec), method)(*arguments)
 
@@ -89,6 +91,7 @@ backward = _define_for_site(
 block_mask = _define_for_site(
     "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor", "block_mask", _fake_block_mask
 )
+_library.impl("attention_backward", partial(one_at_a_time, backward), "Batched")
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)
 # A copy that is not dropped as needless, as `clone` is.
 kept_copy = _define("kept_copy(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)

@@ -121,7 +121,7 @@ class SiteSpec:
 
 def named_uses(attention: Attention, binding: Binding) -> dict[str, InputView]:
     """By the names that reports give them: "query", or "query0" and so on for the sources of its mod, and "t0"."""
-    found = {}
+    found: dict[str, InputView] = {}
     for role, uses in zip(ROLES, binding.reads, strict=True):
         found |= {f"{role}{number if role in attention.mods else ''}": use for number, use in enumerate(uses)}
     return found | {f"t{slot}": use for slot, use in enumerate(binding.aux)}

@@ -62,6 +62,9 @@ class SiteLog:
     def fell_back(self, kernel: str, reason: str) -> None:
         self._note(Note(f"Gave up {kernel} for a more exact kernel: {reason}.", NoteKind.FELL_BACK))
 
+    def replaced(self, kernel: str, error: str) -> None:
+        self._note(Note(f"Gave up {kernel} for our own kernels, since a call failed: {error}.", NoteKind.FELL_BACK))
+
     def rejected(self, reason: str) -> None:
         """Also warns or raises, as `on_reject` says."""
         self.record.status, self.record.reason, self.record.kernel = "rejected", reason, None

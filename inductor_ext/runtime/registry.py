@@ -37,11 +37,12 @@ def runner_for(spec: str) -> SiteRunner:
     return _runners.get(spec) or _runners.setdefault(sys.intern(spec), _new_runner(spec))
 
 
-def enrol(spec: str) -> Site:
+def enrol(spec: str, source: str) -> Site:
     """The record of a site that is being compiled. One that the report has keeps its verdict, and is checked again."""
     runner = _runners.get(spec)
     if runner is None or runner.log.record.id not in _sites:
         runner = _runners[sys.intern(spec)] = _new_runner(spec)
+    runner.found_at(source)
     runner.schedule.recheck()
     return runner.log.record
 

@@ -56,6 +56,9 @@ class SiteRunner:
         self._enter(fallback_order(self.spec)[0])
         self._started = False
 
+    def found_at(self, source: str) -> None:
+        self._blank.source = self.log.record.source = source
+
     def _enter(self, tier: Tier) -> None:
         self._tier, self._launcher = tier, None if tier is Tier.EAGER else Launcher(self.spec, self._kernels_of(tier))
 
@@ -127,6 +130,10 @@ class SiteRunner:
             except KernelBuildError as error:
                 self._give_up(error)
                 break
+            except RuntimeError as error:
+                if not self._leave_library(launcher, error):
+                    raise
+                continue
             if verdict is None or not verdict.failed:
                 return results
             self._fall_back(launcher, verdict)
@@ -222,6 +229,24 @@ class SiteRunner:
             self._failure, self._saved_by_failed_tier = verdict, True
             self.schedule.recheck()
             self._enter(tier)
+
+    def _leave_library(self, launcher: Launcher, error: RuntimeError) -> bool:
+        """Goes to the next tier if a library may have raised the error. It was chosen on other sizes and strides."""
+        failed = next((each.kernel for each in list(launcher.latest.values()) if each.uses_library), None)
+        # The original operations need more memory than any library.
+        if failed is None or (self.spec.on_library and isinstance(error, torch.OutOfMemoryError)):
+            return False
+        with self._lock:
+            if launcher is self._launcher:
+                reason = f"{type(error).__name__}: {error}"
+                self._saved_by_failed_tier = True
+                self.schedule.recheck()
+                self._enter(Tier.EAGER if self.spec.on_library else Tier.OWN_KERNELS)
+                if self.spec.on_library:
+                    self.log.declined(f"{failed} failed ({reason})")
+                else:
+                    self.log.replaced(failed, reason)
+        return True
 
     def _reject(self, reason: str) -> None:
         self._enter(Tier.EAGER)

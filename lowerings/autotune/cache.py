@@ -11,6 +11,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+from inductor_ext.compat import artifacts
 from inductor_ext.errors import InductorExtWarning
 
 VERSION = 1
@@ -37,6 +38,10 @@ def _path(key: str) -> Path:
     return folder() / f"{hashlib.blake2b(key.encode(), digest_size=16).hexdigest()}.json"
 
 
+def _artifact(key: str) -> str:
+    return f"tuning_{_path(key).stem}"
+
+
 def _warn_once(kind: str, message: str) -> None:
     if (kind, folder()) not in _warned:
         _warned.add((kind, folder()))
@@ -45,14 +50,19 @@ def _warn_once(kind: str, message: str) -> None:
 
 def read(key: str) -> Timings | None:
     """Milliseconds by candidate, None for one that did not fit."""
+    if artifacts.caches_are_disabled():
+        return None
     path = _path(key)
     try:
-        entry = json.loads(path.read_text())
+        entry = json.loads(path.read_text()) if path.exists() else artifacts.loaded(_artifact(key))
+        if entry is None:
+            return None
         if entry["version"] != VERSION or entry["key"] != key:
             return None
         timings = {str(name): None if ms is None else float(ms) for name, ms in entry["ms"].items()}
         if not all(ms is None or ms > 0 for ms in timings.values()) or not any(timings.values()):
             raise ValueError("no valid timing")
+        artifacts.record(_artifact(key), entry)
         return timings
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -63,12 +73,15 @@ def read(key: str) -> Timings | None:
 
 def write(key: str, timings: Timings) -> None:
     """Atomic: a reader sees a whole file or none, whoever else writes or dies."""
-    path, temporary = _path(key), None
+    if artifacts.caches_are_disabled():
+        return
+    path, temporary, entry = _path(key), None, {"version": VERSION, "key": key, "ms": timings}
+    artifacts.record(_artifact(key), entry)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
             temporary = file.name
-            json.dump({"version": VERSION, "key": key, "ms": timings}, file, indent=1)
+            json.dump(entry, file, indent=1)
         os.chmod(temporary, 0o644)
         os.replace(temporary, path)
     except OSError as error:

@@ -92,6 +92,10 @@ class Decision:
     timings: Timings
     is_final: bool  # False for a guess made while nothing could be timed
 
+    def rank(self, choice: Choice) -> tuple[bool, float]:
+        """The chosen one first, and then the faster ones."""
+        return choice.name != self.chosen, self.timings.get(choice.name) or math.inf
+
 
 class _Progress:
     def __init__(self, label: str, total: int) -> None:
@@ -137,7 +141,7 @@ class Tuner:
         elif decision is None:
             decision = Decision(names[0], dict.fromkeys(names), is_final=len(names) == 1)
         failure = None
-        for choice in sorted([*choices, *fallbacks], key=lambda choice: choice.name != decision.chosen):
+        for choice in sorted([*choices, *fallbacks], key=decision.rank):
             try:
                 _compile(problem, LaunchPlan(), choice)
             except Exception as error:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from inductor_ext.compat import triton
+from inductor_ext.compat import artifacts, triton
 from inductor_ext.errors import KernelBuildError
-from inductor_ext.ir.digest import package_digest
+from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.lowerings.call import ALIGNMENT
 from inductor_ext.lowerings.codegen import negation, sass_check, source
 from inductor_ext.lowerings.device import Device
@@ -43,6 +43,7 @@ class _Parameter:
 
 _binaries: dict[Hashable, Binary | str] = {}  # or why there is none
 _locks: dict[Hashable, threading.Lock] = {}
+_loaded: list[Any] = []  # newer Tritons unload a kernel with its last reference, and a CUDA graph holds none
 
 
 def _parameter(argument: Argument) -> _Parameter:
@@ -56,6 +57,18 @@ def _parameter(argument: Argument) -> _Parameter:
     return _Parameter(argument.name, triton.descriptor_type(element, itemsize, block, argument.swizzle))
 
 
+def _build(function: Any, *description: Any) -> Any:
+    """Triton's compiled kernel, from and for the artifacts that `torch.compiler` saves and loads."""
+    if artifacts.caches_are_disabled():
+        return triton.compile_function(function, *description, afresh=True)
+    name = f"kernel_{digest(repr(description).encode())}"
+    if (entry := artifacts.loaded(name)) is not None:
+        triton.unpack(entry)
+    compiled = triton.compile_function(function, *description)
+    artifacts.record(name, triton.pack(compiled))
+    return compiled
+
+
 def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -> Binary:
     module = source.load(source.finish(kernel.source))
     function = getattr(module, kernel.name)
@@ -67,7 +80,7 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "maxnreg": kernel.max_registers}
     options["enable_fp_fusion"] = True  # whatever the environment says
     identity = f"{package_digest()} {module.__name__}"  # a module is named after the hash of its text
-    build = partial(triton.compile_function, function, identity, signature, constants, divisors, device.capability)
+    build = partial(_build, function, identity, signature, constants, divisors, device.capability)
     compiled = build(options)
     if path := negation.respelled_file(compiled):
         compiled = build({**options, "ir_override": path})
@@ -79,6 +92,7 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     sass_check.audit(compiled)
     if not device.is_card:
         return Binary(compiled)
+    _loaded.append(compiled)
     with torch.cuda.device(device.torch_device):
         return Binary(compiled, *triton.load(compiled))
 
@@ -91,6 +105,8 @@ def binary_of(launch: Launch, device: Device) -> Binary:
         if (binary := _binaries.get(key)) is None:
             try:
                 binary = _compile(launch.kernel, parameters, device)
+            except (OSError, MemoryError) as error:  # a full disk may pass, so it is not remembered
+                raise KernelBuildError(f"{type(error).__name__}: {error}") from error
             except Exception as error:
                 binary = f"{type(error).__name__}: {error}"
             _binaries[key] = binary

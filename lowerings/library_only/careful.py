@@ -41,7 +41,9 @@ def _scores(region: Region, queries: Tensor, keys: Tensor) -> Tensor:
     return (queries @ keys.mT).expand(*batch, -1, -1)
 
 
-def forward(analysis: ScoreAnalysis, whole: Region, hard: Tensor | None, operands: Sequence[Tensor], out: Tensor) -> None:
+def forward(
+    analysis: ScoreAnalysis, whole: Region, hard: Tensor | None, operands: Sequence[Tensor], out: Tensor
+) -> None:
     """Writes the rows of `out`."""
     for region, rows in _parts(whole, hard):
         q, k, v = map(region.of, operands)

@@ -108,7 +108,7 @@ def library_forward(
     else:
         _library_forward(recipe, whole, operands, result, lse)
         # A key that a causal kernel skips may still be a NaN to eager.
-        if _are_finite(result, *operands[1:2] * recipe.causal):
+        if _are_finite(result) and (not recipe.causal or _are_finite(operands[1])):
             hard = _hard_rows(lse)
     if 0 not in whole.shape and (hard is None or hard.any()):
         with torch.autocast(out.device.type, enabled=False):

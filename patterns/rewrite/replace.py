@@ -14,12 +14,13 @@ from torch import fx
 from inductor_ext.ir import reference
 from inductor_ext.ir.index import FOLDS
 from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.pointwise import is_pointwise
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, python_number, value
 from inductor_ext.patterns.trace.private import set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
-from inductor_ext.patterns.trace.symints import expression_of, size_of
+from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
 
 aten = torch.ops.aten
 
@@ -58,6 +59,20 @@ def _require_shards(site: MatchedSite, sharding: dtensor.Sharding) -> None:
 def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
     sizes = enumerate(example.shape if isinstance(example, torch.Tensor) else ())
     return next((dim for dim, size in sizes if isinstance(size, torch.SymInt) and expression_of(size) == symbol), None)
+
+
+def _repeated_dims(node: fx.Node, depth: int = 4) -> set[int]:
+    """The dimensions, counted from the end, along which it is an expanded view or is made pointwise from such views."""
+    known = value(node)
+    dims = {dim for dim in range(-len(known.shape), 0) if not surely(known.shape[dim] == 1)}
+    sources = list(filter(is_tensor, node.all_input_nodes))
+    if not (depth and sources and is_pointwise(node)):
+        return {dim for dim in dims if surely(known.stride[dim] == 0)}
+    for source in sources:
+        sizes = value(source).shape
+        varying = {dim for dim in range(-len(sizes), 0) if not surely(sizes[dim] == 1)}
+        dims -= varying - _repeated_dims(source, depth - 1)
+    return dims
 
 
 class Replacer:
@@ -133,6 +148,8 @@ class Replacer:
         for division in filter(None, (site.division for site in sites)):
             self._divide_by_one(division)
         for holder, node in new.items():
+            # AOTAutograd caches no graph that calls a method of something that it does not know for a tensor.
+            node.meta.setdefault("example_value", holder.meta["example_value"])
             holder.replace_all_uses_with(node)
         self._renamed.update(new)
         self._needless.update(holders)
@@ -144,7 +161,7 @@ class Replacer:
             return shard
         whole = holder.meta["example_value"]
         shape, stride = ([self._size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
-        return self.call(sharding.wrapper(), shard, shape, stride)
+        return self.call(dtensor.from_local, shard, sharding.name, shape, stride)
 
     def _divide_by_one(self, division: fx.Node) -> None:
         """Sets the divisor to ones of its own type, which the result may take."""
@@ -177,11 +194,21 @@ class Replacer:
             if value(node).device != device and not value(node).shape:
                 # As a factor, a CPU scalar reaches the device as a kernel argument, with no copy to wait for.
                 tensor = self.call(operator.mul, self.call(torch.ones, (), dtype=dtype, device=device), tensor)
-            if value(node).device != device or value(node).dtype != dtype:
-                return self.call(aten._to_copy.default, tensor, dtype=dtype, device=device)
+            repeated = set() if value(node).requires_grad else _repeated_dims(node)
+            is_spelled_out = any(not surely(value(node).stride[dim] == 0) for dim in repeated)
+            if is_spelled_out or value(node).device != device or value(node).dtype != dtype:
+                return self._copy(tensor, repeated, dtype, device)
             return tensor
 
         return self.once((node, dtype, self.sharding), make)
+
+    def _copy(self, tensor: fx.Node, repeated: set[int], dtype: torch.dtype, device: torch.device) -> fx.Node:
+        """It is an expanded view along the `repeated` dimensions, so that it is not saved at full size."""
+        stored = tensor
+        for dim in sorted(repeated):
+            stored = self.call(aten.slice.Tensor, stored, dim, 0, 1)
+        copy = self.call(aten._to_copy.default, stored, dtype=dtype, device=device)
+        return copy if stored is tensor else self.call(aten.expand_as.default, copy, tensor)
 
     def _tensor(self, node: fx.Node) -> fx.Node:
         return self.once((node, self.sharding), lambda: self._make(node))
@@ -191,7 +218,7 @@ class Replacer:
         if known is not None and known.visible is not None:
             tensor = self._as_it_was(node, self._renamed.get(known.visible, known.visible))
             placed = dtensor.sharding_of(known.visible)
-            return tensor if placed is None else self.call((self.sharding or placed).unwrapper(), tensor)
+            return tensor if placed is None else self.call(dtensor.to_local, tensor, (self.sharding or placed).name)
         if known is not None and known.constant is not None:
             return self.call(torch.full, tuple(known.shape), known.constant, dtype=known.dtype, device=known.device)
         if known is not None and node.target is python_number:
@@ -249,5 +276,5 @@ class Replacer:
             if (sharding := dtensor.sharding_of(node)) and (
                 dim := _dimension(dtensor.local(example), symbol)
             ) is not None:
-                return self.call(aten.sym_size.int, self.call(sharding.unwrapper(), node), dim)
+                return self.call(aten.sym_size.int, self.call(dtensor.to_local, node, sharding.name), dim)
         raise Decline(f"the dynamic size {symbol} is not available in this graph", advice="compile with dynamic=False")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,23 +120,29 @@ class Sharding:
                 raise Decline(f"one of its DTensors is placed as {placement!r}", advice=ADVICE)
         _require_even(tensor.shape, self.mesh, tensor.placements)
 
-    # Placements cannot be the arguments of a graph's node, so these two give functions to call there.
+    @property
+    def name(self) -> str:
+        """What stands for it among a node's arguments, which cannot hold a mesh. It is the same in every process."""
+        name = f"{self.placements} on {self.mesh!r} of {self.mesh.mesh.tolist()}"
+        _NAMED[name] = self
+        return name
 
-    def unwrapper(self) -> Callable[[Any], Tensor]:
-        def to_local(tensor: Any) -> Any:
-            # Where ranks compute different parts from one replicated tensor, each has a term of its gradient.
-            pairs = zip(tensor.placements, self.cut, strict=True)
-            grads = tuple(_api().Partial() if cut and each.is_replicate() else each for each, cut in pairs)
-            return tensor.to_local(grad_placements=grads)
 
-        return to_local
+_NAMED: dict[str, Sharding] = {}
 
-    def wrapper(self) -> Callable[..., Tensor]:
-        def from_local(shard: Tensor, shape: Any, stride: Any) -> Any:
-            whole = {"shape": torch.Size(shape), "stride": tuple(stride)}
-            return _api().DTensor.from_local(shard, self.mesh, self.placements, run_check=False, **whole)
 
-        return from_local
+def to_local(tensor: Any, sharding: str) -> Any:
+    """As a node's target: a site's input. `sharding` is the name of its result's."""
+    # Where ranks compute different parts from one replicated tensor, each has a term of its gradient.
+    pairs = zip(tensor.placements, _NAMED[sharding].cut, strict=True)
+    grads = tuple(_api().Partial() if cut and each.is_replicate() else each for each, cut in pairs)
+    return tensor.to_local(grad_placements=grads)
+
+
+def from_local(shard: Tensor, sharding: str, shape: Any, stride: Any) -> Any:
+    """As a node's target: a site's result."""
+    placed, whole = _NAMED[sharding], {"shape": torch.Size(shape), "stride": tuple(stride)}
+    return _api().DTensor.from_local(shard, placed.mesh, placed.placements, run_check=False, **whole)
 
 
 def sharding_of(call: fx.Node) -> Sharding | None:

@@ -31,6 +31,13 @@ class Location:
     code: str
     module: str
 
+    @property
+    def portable_source(self) -> str:
+        """Without the folder that the file is imported from, so that caches serve a checkout wherever it lies."""
+        roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
+        inside = (self.source.removeprefix(root) for root in roots if self.source.startswith(root))
+        return min(inside, key=len, default=os.path.basename(self.source))
+
 
 def locate(node: fx.Node) -> Location:
     """The user's line behind a node: the innermost frame outside torch, or else the caller of the compiled code."""

@@ -36,6 +36,13 @@ def test_a_launch_reaches_the_compiled_code_with_its_arguments():
     assert passed[-2:] == ["first", "second"] or passed[-1] == ("first", "second")
 
 
+def test_a_launch_skips_the_launchers_own_python(monkeypatch):
+    launch, fixed = loaded(lambda *arguments: None)
+    monkeypatch.delattr(driver.CudaLauncher, "__call__")
+    launch(1, 1, 1, 0, *fixed, "argument")
+    assert not isinstance(launch, driver.CudaLauncher)
+
+
 def test_descriptors_are_not_encoded_again_at_a_launch():
     def bare(*arguments):
         passed.extend(arguments)
@@ -52,4 +59,13 @@ def test_the_libraries_operators_take_our_arguments(name):
     out, lse = getattr(sdpa, name)(q, q, q, True, 0.125)
     assert (out.shape, lse.numel()) == (q.shape, 2 * 3 * 128)
     gradients = getattr(sdpa, f"{name}_backward")(q, q, q, q, out, lse.view(2, 3, 128), True, 0.125)
+    assert [each.shape for each in gradients] == [q.shape] * 3
+
+
+@pytest.mark.parametrize(("name", "device"), [("flash_cpu", "cpu"), ("efficient", "meta")])
+def test_the_operators_that_take_a_bias_take_our_arguments(name, device):
+    q, bias = torch.randn(2, 3, 5, 8, device=device), torch.randn(2, 1, 1, 5, device=device)
+    out, lse = getattr(sdpa, name)(q, q, q, bias, False, 0.125)
+    assert (out.shape, lse.shape) == (q.shape, (2, 3, 5))
+    gradients = getattr(sdpa, f"{name}_backward")(q, q, q, q, bias, out, lse, False, 0.125)
     assert [each.shape for each in gradients] == [q.shape] * 3

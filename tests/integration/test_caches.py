@@ -32,6 +32,7 @@ def run(**options):
     args = qkv(2, 2, 8, 16)
     torch.testing.assert_close(evaluate(torch.compile(fn, **options), args), evaluate(fn, args), atol=1e-4, rtol=1e-4)
     sites = [[site.status, sorted({check.policy for check in site.history})] for site in inductor_ext.report().sites]
+    assert all(site.source.startswith(__file__) for site in inductor_ext.report().sites)
     return {"hits": counters["aot_autograd"]["autograd_cache_hit"], "sites": sites}
 
 register()
@@ -44,10 +45,12 @@ print(json.dumps(results + [run(options={"inductor_ext.guard": FLAG})]))
 
 @pytest.mark.slow
 @pytest.mark.core
-def test_a_second_process(tmp_path):
+def test_a_second_process_in_another_folder(tmp_path):
+    name = f"script_{uuid.uuid4().hex}.py"  # it is in the site's source, so the first run is cold
+
     def run(flag):
-        # A path of its own in the site's source makes the first run cold, whatever the caches hold.
-        script = tmp_path / "script.py"
+        (tmp_path / flag).mkdir()
+        script = tmp_path / flag / name
         script.write_text(SCRIPT.replace("FLAG", repr(flag)))
         env = {**os.environ, "PYTHONPATH": str(ROOT)}
         done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True, timeout=500)
@@ -70,6 +73,15 @@ def test_every_source_is_in_the_packages_digest(changed, tmp_path, monkeypatch):
     with (tmp_path / "inductor_ext" / changed).open("a") as file:
         file.write("\n")
     assert digest.package_digest.__wrapped__() != before
+
+
+@pytest.mark.core
+@torch._functorch.config.patch(strict_autograd_cache=True)
+def test_a_graph_that_calls_a_method_of_a_sites_result_is_cached():
+    def layer(q, k, v):
+        return plain(q, k, v).transpose(1, 2).contiguous().view(2, 8, -1)
+
+    check(layer, *qkv(2, 2, 8, 16, grad=False), codegen=True)
 
 
 def test_a_changed_source_gets_no_stale_graph(monkeypatch):

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, qkv, rand, statuses
+from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, plain, qkv, rand, statuses
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,6 +61,20 @@ def test_dtensors_through_inductor(attention, second_of_two_ranks, device):
     got = evaluate(compiled(sharded), args)
     assert_fused()
     assert_agrees(got, evaluate(attention, args), evaluate(attention, args, wide=True))
+
+
+@pytest.mark.core
+@torch._functorch.config.patch(strict_autograd_cache=True)
+def test_dtensor_sites_hit_the_cache(second_of_two_ranks):
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    shards = qkv(2, 2, 8, 16, grad=False)
+    for placement in (Shard(0), Replicate(), Shard(0)):
+        torch._dynamo.reset(), counters.clear()
+        got = compiled(plain)(*(DTensor.from_local(shard, second_of_two_ranks, [placement]) for shard in shards))
+        assert got.placements == (placement,)
+        torch.testing.assert_close(got.to_local(), plain(*shards))
+    assert set(statuses()) == {"fused"} and counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
 def test_inductors_own_rewrite_is_kept_off_declined_dtensors(second_of_two_ranks):

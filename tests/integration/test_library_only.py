@@ -169,7 +169,9 @@ def without_libraries(q, k, v):
     [
         (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), "is what the site calls already"),
         (lambda q, k, v: scores(q, k).tanh().softmax(-1) @ v, "takes only a scale, masks and biases"),
-        pytest.param(lambda q, k, v: scores(q, k).masked_fill(grid(T)[1] > 3, -2).softmax(-1) @ v, "only a", marks=slow),
+        pytest.param(
+            lambda q, k, v: scores(q, k).masked_fill(grid(T)[1] > 3, -2).softmax(-1) @ v, "only a", marks=slow
+        ),
         pytest.param(lambda q, k, v: biased(q, k, v, q[..., :1].mT), "gives a bias no gradient", marks=slow),
         pytest.param(lambda q, k, v: scores(q, k).softmax(-1) * grid(T)[1] @ v, "after the softmax", marks=slow),
         pytest.param(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 1.0) @ v, "no dropout", marks=slow),

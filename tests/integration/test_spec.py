@@ -157,6 +157,6 @@ def test_a_graph_runs_in_a_process_that_never_matched_it(tmp_path):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     (site,), (here,) = json.loads(done.stdout)["sites"], sites()
-    assert (site["id"], site["source"], site["formula"]) == (here.id, here.source, here.formula)
+    assert (site["id"], site["formula"]) == (here.id, here.formula) and here.source.endswith(site["source"])
     assert (site["status"], site["reason"], site["calls"]) == ("fused", "within tolerance (accuracy)", 2)
     assert len(site["history"]) == 8 and site["tiles"]

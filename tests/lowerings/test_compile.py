@@ -9,6 +9,7 @@ import torch
 import triton
 
 from inductor_ext import lowerings
+from inductor_ext.errors import KernelBuildError
 from inductor_ext.ir import SCORE, AuxTensor
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.backends.portable import aux_grads
@@ -37,6 +38,25 @@ def test_kernels_compile_and_fit(capability):
     assert first_choices and all(first_choices.values()), "a first choice did not build, and a smaller one stood in"
     assert "attention_forward" in dict(kernels)
     assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_kernels_travel_with_torchs_cache_artifacts_whatever_triton_is_told_to_store(tmp_path):
+    done = helpers.python("-m", "tests.lowerings.travelling", tmp_path, env={"TRITON_STORE_BINARY_ONLY": "1"})
+    assert done.stdout.strip() == "[False, True, False]", done.stderr[-2000:]
+
+
+def test_a_full_disk_is_not_remembered(monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no space left")
+
+    site = Site.random("cpu", dtype=BF16).frozen()
+    monkeypatch.setattr(compiler, "_compile", refuse)
+    with pytest.raises(KernelBuildError, match="no space left"):
+        compile_site(site, 80)
+    monkeypatch.setattr(compiler, "_compile", lambda *arguments: Binary(None))
+    assert compile_site(site, 80)[0].chosen
 
 
 def test_many_shapes_need_few_builds_in_training(monkeypatch):

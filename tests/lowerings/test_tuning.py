@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.compiler._cache import CacheArtifactManager
 
 from inductor_ext import lowerings
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
@@ -85,6 +86,29 @@ def test_a_damaged_file_costs_a_warning_and_is_replaced(pick, damage):
     with pytest.warns(InductorExtWarning, match="damaged tuning cache"):
         assert pick("2", "1") == "1"
     assert json.loads(path.read_text())["ms"] == {"2": 2.0, "1": 1.0}
+
+
+@pytest.mark.core
+def test_results_travel_with_torchs_cache_artifacts(pick, tmp_path, monkeypatch):
+    with CacheArtifactManager.with_fresh_cache():
+        pick("2", "1")
+        artifacts, _ = torch.compiler.save_cache_artifacts()
+    for name in ("INDUCTOR_EXT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "elsewhere" / name))
+    torch.compiler.load_cache_artifacts(artifacts)
+    assert pick("2", "1") == "1" and len(pick.timed) == 1
+
+
+def test_results_on_disk_are_neither_read_nor_written_with_caches_disabled(pick):
+    pick("2", "1")
+    with torch._inductor.config.patch(force_disable_caches=True):
+        pick("2", "1"), pick("3", "1")
+    assert len(pick.timed) == 3 and len(list(cache.folder().iterdir())) == 1
+
+
+def test_a_cached_winner_that_no_longer_builds_gives_way_to_the_next_fastest(pick, monkeypatch):
+    monkeypatch.setattr(cache, "read", lambda key: {"3": 3.0, "big": 1.0, "2": 2.0})
+    assert pick("3", "big", "2") == "2"
 
 
 def test_another_version_is_tuned_again(pick, monkeypatch):
