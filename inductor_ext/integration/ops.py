@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import parse_spec
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 from inductor_ext.runtime.registry import runner_for
+from inductor_ext.runtime.runner import SiteRunner
 from inductor_ext.runtime.trial import trial_runner
 
 _library = torch.library.Library("inductor_ext", "DEF")
@@ -37,18 +38,18 @@ def _watched(op: Any, spec: str, *arguments: Any) -> Any:
     return results
 
 
-def _define_for_site(schema: str, method: str, fake: Any) -> Any:
-    """An operator whose first argument is a spec, and that is a method of its runner."""
+def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
+    """An operator whose first argument is a spec, for which `run` gets the runner."""
 
     def dispatched(spec: str, *arguments: Any) -> Any:
         # While Inductor compiles, it may time an operator on made-up tensors.
         runner = runner_for(spec) if TracingContext.try_get() is None else trial_runner(spec)
-        return getattr(runner, method)(*arguments)
+        return run(runner, *arguments)
 
     def direct(spec: str, *arguments: Any) -> Any:
         if num_dispatch_modes() or profiler._is_profiler_enabled or is_batching():
             return _watched(op, spec, *arguments)
-        return getattr(runner_for(spec), method)(*arguments)
+        return run(runner_for(spec), *arguments)
 
     op = _define(schema, dispatched, fake)
     op.direct = direct  # what Inductor's generated code calls, to spare the dispatcher's time
@@ -84,12 +85,34 @@ def _fake_block_mask(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any],
     return allocate([block_mask_layout(parse_spec(spec), sizes)], device)[0]
 
 
-forward = _define_for_site(f"attention_forward({_ARGUMENTS}) -> Tensor[]", "forward", _fake_forward)
+def _decode_step(runner: SiteRunner, tensors: Sequence[Tensor], caches: Sequence[Tensor], *rest: Any) -> Tensor:
+    inputs = [*tensors]
+    for write, cache in zip(runner.spec.reference.writes, caches, strict=True):
+        inputs.insert(write.input, cache)
+    return runner.forward(inputs, *rest)[0]
+
+
+forward = _define_for_site(
+    f"attention_forward({_ARGUMENTS}) -> Tensor[]",
+    lambda runner, *arguments: runner.forward(*arguments),
+    _fake_forward,
+)
 backward = _define_for_site(
-    f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]", "backward", _fake_backward
+    f"attention_backward({_ARGUMENTS}, Tensor[] saved, Tensor[] grads) -> Tensor[]",
+    lambda runner, *arguments: runner.backward(*arguments),
+    _fake_backward,
+)
+# The forward of a site that writes its caches. They are not among its `tensors`.
+decode_step = _define_for_site(
+    "decode_step(str spec, Tensor[] tensors, Tensor(a!)[] caches, SymInt[] sizes, Tensor? seed, Tensor? block_mask)"
+    " -> Tensor",
+    _decode_step,
+    lambda spec, tensors, caches, sizes, *rest: _fake_forward(spec, caches, sizes)[0],
 )
 block_mask = _define_for_site(
-    "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor", "block_mask", _fake_block_mask
+    "block_mask(str spec, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor",
+    lambda runner, *arguments: runner.block_mask(*arguments),
+    _fake_block_mask,
 )
 _library.impl("attention_backward", partial(one_at_a_time, backward), "Batched")
 barrier = _define("barrier(Tensor tensor) -> Tensor", Tensor.clone, torch.empty_like)

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import reference
+from inductor_ext.ir.attention import ROLES
 from inductor_ext.ir.index import FOLDS
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.pointwise import is_pointwise
@@ -124,7 +125,9 @@ class Replacer:
         self._before = min(map(origin, (site.result, *site.statistics)))
         self.sharding = dtensor.sharding_of(origin(site.result))
         device = value(site.result).device
-        return [self._input(node, dtype, device) for node, dtype in site.inputs], [self._size(s) for s in site.sizes]
+        in_rows = site.binding.inputs_of(*ROLES)
+        tensors = [self._input(*each, device, number not in in_rows) for number, each in enumerate(site.inputs)]
+        return tensors, [self._size(size) for size in site.sizes]
 
     def replace(self, sites: list[MatchedSite], outputs: list[fx.Node]) -> None:
         """Puts `outputs` in place of the result and the statistics that the sites have in common."""
@@ -172,6 +175,10 @@ class Replacer:
     def _discard(self, site: MatchedSite) -> None:
         self._needless.update(map(origin, site.replaced))
         self._needless.update(origin(node) for node in site.bypassed if origin(node) not in self._writers)
+        for write in map(origin, site.writes):
+            write.replace_all_uses_with(cache := write.all_input_nodes[0])
+            self._renamed[write] = cache
+            self._needless.add(write)
         # Dead code that draws random numbers would be kept, and with it the scores.
         dropout = origin(site.dropout) if site.dropout else None
         if dropout is not None and "dropout" in call_name(dropout):
@@ -188,19 +195,19 @@ class Replacer:
         self.graph.lint()
         self.aten_graph.source.recompile()
 
-    def _input(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
+    def _input(self, node: fx.Node, dtype: torch.dtype, device: torch.device, is_aux: bool) -> fx.Node:
         def make() -> fx.Node:
             tensor = self._tensor(node)
             if value(node).device != device and not value(node).shape:
                 # As a factor, a CPU scalar reaches the device as a kernel argument, with no copy to wait for.
                 tensor = self.call(operator.mul, self.call(torch.ones, (), dtype=dtype, device=device), tensor)
-            repeated = set() if value(node).requires_grad else _repeated_dims(node)
+            repeated = _repeated_dims(node) if is_aux and not value(node).requires_grad else set()
             is_spelled_out = any(not surely(value(node).stride[dim] == 0) for dim in repeated)
             if is_spelled_out or value(node).device != device or value(node).dtype != dtype:
                 return self._copy(tensor, repeated, dtype, device)
             return tensor
 
-        return self.once((node, dtype, self.sharding), make)
+        return self.once((node, dtype, self.sharding, is_aux), make)
 
     def _copy(self, tensor: fx.Node, repeated: set[int], dtype: torch.dtype, device: torch.device) -> fx.Node:
         """It is an expanded view along the `repeated` dimensions, so that it is not saved at full size."""

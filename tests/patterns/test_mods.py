@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
+from inductor_ext.lowerings import mask_of
+from inductor_ext.runtime import registry
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -66,6 +68,10 @@ def by_joined_halves(x, cos, sin):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def by_rolling(x, cos, sin):
+    return x * cos + x.roll(16, -1) * sin
+
+
 def partly(x, cos, sin):
     return torch.cat([x[..., :20], by_halves(x[..., 20:], cos[:, :12], sin[:, :12])], -1)
 
@@ -85,7 +91,7 @@ def projections(length=20, dtype=torch.float32, grad=True):
     return [rand(2, length, 64, dtype=dtype, grad=grad) for _ in range(3)]
 
 
-@cases(by_halves, by_pairs, by_strides, by_flipped_pairs, by_joined_halves, partly)
+@cases(by_halves, by_pairs, by_strides, by_flipped_pairs, by_joined_halves, by_rolling, as_complex_numbers, partly)
 def test_rope(fn):
     def layer(q, k, v, cos, sin):
         return merged(plain(fn(heads(q), cos, sin), fn(heads(k), cos, sin), heads(v)))
@@ -180,6 +186,29 @@ def test_queries_joined_along_the_sequence():
     assert mods_of(site) == {"query"} and "row_sum" in site.formula["query mod"]
 
 
+def latent(q, kv, shared, cos, sin):
+    """As DeepSeek's, with keys that are joined from a part for each head and a rotated part for them all."""
+    width, turned = kv.shape[-1] // 4, shared.shape[-1]
+    q, (k, v) = heads(q, width + turned), heads(kv, 2 * width).chunk(2, -1)
+    q = torch.cat([q[..., :width], by_halves(q[..., width:], cos, sin)], -1)
+    k = torch.cat([k, by_halves(shared[:, None], cos, sin).expand(-1, 2, -1, -1)], -1)
+    i, j = grid(q.shape[2])
+    return merged((q @ k.mT / 14).masked_fill(j > i, -math.inf).softmax(-1) @ v)
+
+
+def latent_arguments(length, width, turned, grad):
+    tensors = (rand(2, length, columns, dtype=BF16, grad=grad) for columns in (2 * (width + turned), 4 * width, turned))
+    return *tensors, *angles(length, turned, BF16)
+
+
+@pytest.mark.parametrize(("width", "turned", "passes"), [(128, 64, 0), (32, 16, 1)])
+def test_keys_joined_along_the_head(width, turned, passes):
+    site = check(latent, *latent_arguments(40, width, turned, grad=False))
+    assert mods_of(site) == {"query", "key"} and "*" not in site.formula["key mod"]
+    launches = [name for name, _ in registry.fused(site.id).latest_plans()["forward"].outline()]
+    assert launches.count("attention_key_mod") == passes
+
+
 def paged(q, keys, values, table, lengths):
     k, v = (each[table].flatten(1, 2).transpose(1, 2).repeat_interleave(2, 1) for each in (keys, values))
     is_unused = torch.arange(k.shape[2], device=DEVICE) >= lengths[:, None, None, None]
@@ -193,6 +222,38 @@ def test_pages_are_read_in_place(page):
     assert mods_of(check(paged, *operands, table, lengths)) == {"key", "value"}
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the card")
+@pytest.mark.parametrize("queries", [2, 40])
+def test_a_page_that_does_not_exist_is_an_error(queries):
+    def step(count, last_page):
+        operands = [rand(*shape, grad=False) for shape in ((1, 4, count, 32), (5, 16, 2, 32), (5, 16, 2, 32))]
+        torch._dynamo.mark_dynamic(operands[0], 2)
+        return fn(*operands, torch.tensor([[3, -5, last_page]]), torch.tensor([40]))
+
+    fn = compiled(paged, dynamic=None, guard="off")
+    step(2, 4), step(queries, 4)
+    assert mods_of(sites()[0]) == {"key", "value"}
+    with pytest.raises(Exception, match="index out of bounds in a lookup"):
+        step(queries, 5)
+
+
+@cases(
+    filled=lambda i, j, at: j <= at,
+    drafted=lambda i, j, at: ~(j - i > at),
+    window=lambda i, j, at: (at + i >= j) & (at - j < 70),
+    without_a_limit=lambda i, j, at: j - i <= at.new_full((), 2**63 - 1) - (at < 0).long(),
+    for_each_head=lambda i, j, at: (j > 90 * torch.arange(2, device=DEVICE)[:, None, None]) & (j < at),
+)
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min], ids=["inf", "min"])
+def test_a_decode_step_finds_its_keys_without_a_block_mask(fn, fill):
+    def step(q, keys, values, at):
+        return (q @ keys.mT / 4).masked_fill(~fn(*grid(3, 600), at), fill).softmax(-1) @ values
+
+    operands = (rand(4, heads, length, 16, grad=False) for heads, length in ((2, 3), (1, 600), (1, 600)))
+    site = check(step, *operands, torch.tensor([-5, 0, 255, 700], device=DEVICE).view(4, 1, 1, 1))
+    assert mask_of(registry.fused(site.id).spec.attention) is None and site.tiles["empty"] + site.tiles["full"]
+
+
 @cases(
     joined=lambda cache, new, at: torch.cat([cache, new], 2),
     selected=lambda cache, new, at: cache.index_select(2, at),
@@ -204,6 +265,16 @@ def test_keys_and_values_of_a_few_queries(fn):
 
     operands = (rand(2, 2, length, 16, grad=False) for length in (3, 150, 150, 3))
     assert mods_of(check(layer, *operands, torch.randperm(150, device=DEVICE)[:70])) == {"key", "value"}
+
+
+@cases(
+    of_columns=lambda cache, at: cache[..., at % 16].tanh(),
+    in_a_join=lambda cache, at: torch.cat([cache[:, :, at], cache], 2),
+)
+def test_a_lookup_whose_indices_no_kernel_checks_is_left_to_inductor(fn):
+    operands = (rand(2, 2, length, 16, grad=False) for length in (3, 50))
+    at = torch.randperm(50, device=DEVICE)[:16]
+    assert not mods_of(check(lambda q, cache, at: plain(q, fn(cache, at), fn(cache.neg(), at)), *operands, at))
 
 
 @cases(

@@ -24,7 +24,7 @@ from inductor_ext.patterns.trace.graph import arg, first, is_tensor, packet, ran
 
 aten = torch.ops.aten
 
-_LOOKUPS = {aten.index, aten.embedding, aten.index_select}
+LOOKUPS = {aten.index, aten.embedding, aten.index_select}
 _NORMS = {aten.native_layer_norm, aten._fused_rms_norm}
 _MAX_SHUFFLES = 4  # distinct ways in which the columns of one tensor with a gradient move
 _MAX_WIDTH = 1024  # of a row that is summed
@@ -53,14 +53,15 @@ def is_alias(node: fx.Node) -> bool:
 
 
 def _is_given(node: fx.Node) -> bool:
-    return value(node).visible is not None or (packet(node) is aten.detach and value(first(node)).visible is not None)
+    is_free = packet(node) in (aten.detach, aten.view_as_real)
+    return value(node).visible is not None or (is_free and value(first(node)).visible is not None)
 
 
 def has_rule(node: fx.Node) -> bool:
     if not is_tensor(node):
         return packet(node) in _NORMS
     kind = packet(node)
-    return views.is_layout(node) or pointwise.is_pointwise(node) or kind in _RULES or kind in _LOOKUPS
+    return views.is_layout(node) or pointwise.is_pointwise(node) or kind in _RULES or kind in LOOKUPS
 
 
 class RowInliner(Inliner):
@@ -76,8 +77,10 @@ class RowInliner(Inliner):
         region: Collection[fx.Node],
         axes: frozenset[sympy.Symbol],
         width: int,
+        may_inline: Callable[[fx.Node], bool],
     ) -> None:
         super().__init__(space, stops)
+        self._is_wanted = may_inline
         self.region, self.axes, self.indexer = region, axes, space.indexer(sympy.Integer(width))
         self.sources: list[RowSource] = []
         self.absorbed: set[fx.Node] = set()
@@ -98,6 +101,10 @@ class RowInliner(Inliner):
     def at(self, node: fx.Node, position: Index) -> Expr:
         return self.given[node] if node in self.given else super().at(node, position)
 
+    def looked_up(self, indices: fx.Node, position: Index, size: sympy.Expr) -> Expr:
+        """An index tensor's element, as a position in a dimension of this size."""
+        return self._expression(self._position(self.at(indices, position), size))
+
     def _is_own(self, node: fx.Node, position: Index) -> bool:
         """Whether the node is worked out for each row anyway. A smaller one would be redone for each head."""
         return node in self.region and self.axes <= self._axes(position)
@@ -107,9 +114,9 @@ class RowInliner(Inliner):
         if self._is_own(node, position) or known.constant is not None or known.number is not None:
             return True
         # Cheap work on a table, such as the lookup of this step's angles, is not worth a launch.
-        is_cheap = views.is_layout(node) or packet(node) in _LOOKUPS or pointwise.is_pointwise(node)
+        is_cheap = views.is_layout(node) or packet(node) in (*LOOKUPS, aten.arange) or pointwise.is_pointwise(node)
         is_small = not self.axes <= self._axes(position) and not known.requires_grad and not self.given
-        return is_cheap and is_small and super()._may_inline(node, position)
+        return is_cheap and is_small and self._is_wanted(node) and super()._may_inline(node, position)
 
     def _pays(self, node: fx.Node, position: Index, expr: Expr) -> bool:
         if self._is_own(node, position):
@@ -261,6 +268,18 @@ class RowInliner(Inliner):
         pieces = [(sympy.Integer(number + 1), element(piece)) for number, piece in enumerate(arg(node, 0))]
         return self._choose(node, position[dim], pieces)
 
+    def inline_roll(self, node: fx.Node, position: Index) -> Expr | None:
+        shifts, dims = arg(node, 1), arg(node, 2, "dims", ())
+        if len(dims) != 1 or not isinstance(shifts[0], int) or not (size := shape(node)[dims[0]]).is_Integer:
+            return None
+        dim, shift = dims[0] % rank(node), shifts[0] % size
+
+        def element(at: sympy.Expr) -> Callable[[], Expr]:
+            return lambda: convert(self.at(first(node), (*position[:dim], at, *position[dim + 1 :])), FLOAT)
+
+        pieces = [(shift, element(position[dim] - shift + size)), (size, element(position[dim] - shift))]
+        return self._choose(node, position[dim], pieces)
+
     def _row(self, source: fx.Node, dim: int, others: Index) -> tuple[Expr, int] | None:
         """The elements of a whole row along one dimension, and their number."""
         width, parts = shape(source)[dim], [self._split(source, at) for at in others]
@@ -289,7 +308,7 @@ class RowInliner(Inliner):
         is_known = node.target is aten.var.correction
         if not is_known or (row := self._reduced(node, position, arg(node, 1, "dim"))) is None:
             return None
-        correction = node.kwargs.get("correction")
+        correction: Any = node.kwargs.get("correction")
         count = row[1] - (1 if correction is None else correction)
         return _mean_square(call("sub", row[0], _mean(*row)), row[1], count) if count > 0 else None
 
@@ -333,6 +352,7 @@ def _mean_square(elements: Expr, width: int, count: float) -> Expr:
 _RULES: dict[Any, Callable[[RowInliner, fx.Node, Index], Expr | None]] = {
     aten.cat: RowInliner.inline_cat,
     aten.stack: RowInliner.inline_stack,
+    aten.roll: RowInliner.inline_roll,
     aten.sum: RowInliner.inline_sum,
     aten.mean: RowInliner.inline_mean,
     aten.var: RowInliner.inline_variance,
