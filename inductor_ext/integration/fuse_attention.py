@@ -120,6 +120,8 @@ class Rewrite:
             return "is what the site calls already"
         if self.settings.kernel == "template":
             return 'is left out by kernel="template"'
+        if finding.matched is not None and finding.matched.binding.queries == 1:
+            return "gains nothing for a single query"
         if is_term:
             return "would round each softmax's result before they are added"
         if self.cuda_graphs and finding.device.type == "cuda":

@@ -21,13 +21,18 @@ def _parts(whole: Region, hard: Tensor | None) -> Iterator[tuple[Region, Tensor]
     """Regions that cover the `hard` rows, or all rows, each with its rows. All heads have the same hard rows."""
     *batch, queries, keys = whole.shape
     step = max(1, SCORES_AT_ONCE // (math.prod(batch[1:]) * keys))
-    for region in whole.split([0], room=max(1, step // queries) if hard is None else 1):
+    for region in whole.split([0] if batch else [], room=max(1, step // queries) if hard is None else 1):
         if hard is None:
             rows = torch.arange(queries, device=whole.device)
         else:
             rows = region.of(hard)[(0,) * len(batch)].nonzero()[:, 0]
         for some in rows.split(step) if len(rows) else ():
             yield replace(region, rows=some), some
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left.float() @ right.float()
 
 
 def _weights(analysis: ScoreAnalysis, region: Region, scores: Tensor) -> Tensor:
@@ -37,8 +42,7 @@ def _weights(analysis: ScoreAnalysis, region: Region, scores: Tensor) -> Tensor:
 
 def _scores(region: Region, queries: Tensor, keys: Tensor) -> Tensor:
     """Over all of the region's batch positions, since a mask may vary where the query and the key do not."""
-    batch = [len(range(size)[cut]) for size, cut in zip(region.shape, region.cuts)]
-    return (queries @ keys.mT).expand(*batch, -1, -1)
+    return _product(queries, keys.mT).expand(*region.batch, -1, -1)
 
 
 def forward(
@@ -47,8 +51,8 @@ def forward(
     """Writes the rows of `out`."""
     for region, rows in _parts(whole, hard):
         q, k, v = map(region.of, operands)
-        weights = _weights(analysis, region, _scores(region, q[..., rows, :].float(), k.float()))
-        region.of(out)[..., rows, :] = (weights @ v.float()).to(out.dtype)
+        weights = _weights(analysis, region, _scores(region, q[..., rows, :], k))
+        region.of(out)[..., rows, :] = _product(weights, v).to(out.dtype)
 
 
 def backward(
@@ -63,11 +67,11 @@ def backward(
     of_scores = autodiff.gradients(analysis.logits["careful"], simplify.variable("upstream"))[SCORE]
     for region, rows in _parts(whole, hard):
         (q, k, v), (dq, dk, dv) = map(region.of, operands), map(region.of, totals)
-        q, k, do = q[..., rows, :].float(), k.float(), region.of(incoming)[..., rows, :].float()
+        q, do = q[..., rows, :], region.of(incoming)[..., rows, :]
         scores = _scores(region, q, k)
-        weights, of_weights = _weights(analysis, region, scores), do @ v.float().mT
+        weights, of_weights = _weights(analysis, region, scores), _product(do, v.mT)
         upstream = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
         ds = region.evaluate(of_scores, score=scores, upstream=upstream)
-        dq[..., rows, :] += (ds @ k).sum_to_size(q.shape)
-        dk += (ds.mT @ q).sum_to_size(dk.shape)
-        dv += (weights.mT @ do).sum_to_size(dv.shape)
+        dq[..., rows, :] += _product(ds, k).sum_to_size(q.shape)
+        dk += _product(ds.mT, q).sum_to_size(dk.shape)
+        dv += _product(weights.mT, do).sum_to_size(dv.shape)

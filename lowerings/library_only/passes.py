@@ -46,47 +46,57 @@ class Recipe:
         # The CPU's backward gives each thread whole heads.
         room = max(self.library.bias_elements // matrix, torch.get_num_threads() if whole.device.type == "cpu" else 1)
         for region in whole.split([axis for axis in range(len(batch)) if batch_axis(axis) in bias.symbols], room):
-            yield region, None if bias == ZERO else region.evaluate(bias)
+            yield region, None if bias == ZERO else _bias_as_heads(region.evaluate(bias), region.batch)
 
-    def as_heads(self, tensor: Tensor, batch: Sequence[int]) -> Tensor:
-        tensor = tensor.to(self.dtype)
+    def as_heads(self, tensor: Tensor, region: Region) -> Tensor:
+        """The region's part of a `[*batch, length, head size]`, as the library takes it."""
+        tensor = region.of(tensor)
+        if tensor.dtype != self.dtype:
+            tensor = tensor.to(self.dtype)
         if tensor.shape[-1] != self.width:
             tensor = F.pad(tensor, (0, self.width - tensor.shape[-1]))
-        return _as_heads(tensor if tensor.stride(-1) == 1 else tensor.contiguous(), batch)
+        return _as_heads(tensor if tensor.stride(-1) == 1 else tensor.contiguous(), region.batch)
 
 
-def _as_heads(tensor: Tensor, batch: Sequence[int]) -> Tensor:
+def _as_heads(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if len(batch) == 2 and tensor.shape[:2] == batch:
+        return tensor
     return tensor.expand(*batch, -1, -1).reshape(math.prod(batch[:1]), math.prod(batch[1:]), *tensor.shape[-2:])
 
 
-def _bias_as_heads(bias: Tensor | None, batch: Sequence[int]) -> Tensor | None:
-    if bias is None:
-        return None
+def _bias_as_heads(bias: Tensor, batch: tuple[int, ...]) -> Tensor:
     own = bias.shape[:-2]
     return _as_heads(bias, (*own[:1], *batch[1:]) if math.prod(own[1:]) > 1 else own)
 
 
+def _from_heads(tensor: Tensor, region: Region, width: int) -> Tensor:
+    if tensor.shape[-1] != width:
+        tensor = tensor[..., :width]
+    return tensor if len(region.batch) == 2 else tensor.reshape(*region.batch, *tensor.shape[-2:])
+
+
 def _are_finite(*tensors: Tensor) -> bool:
-    return math.isfinite(sum(tensor.sum(dtype=torch.float32) for tensor in tensors))
+    return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
 
 
 def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
+def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], out: Tensor, lse: Tensor) -> bool:
+    """Returns whether it met only finite numbers."""
     for region, bias in recipe.pieces(whole):
-        own_out, own_lse = region.of(out), region.of(lse)
-        batch = own_out.shape[:-2]
-        heads = [recipe.as_heads(region.of(each), batch) for each in operands]
-        found, sums = recipe.library.forward(*heads, _bias_as_heads(bias, batch), recipe.causal, recipe.score.scale)
-        own_out.copy_(found[..., : out.shape[-1]].reshape(own_out.shape))
-        own_lse.copy_(sums.reshape(own_lse.shape))
+        heads = (recipe.as_heads(each, region) for each in operands)
+        found, sums = recipe.library.forward(*heads, bias, recipe.causal, recipe.score.scale)
+        region.of(out).copy_(_from_heads(found, region, out.shape[-1]))
+        region.of(lse).copy_(sums.reshape(*region.batch, -1))
+    # A key that a causal kernel skips may still be a NaN to eager.
+    return _are_finite(out, operands[1]) if recipe.causal else _are_finite(out)
 
 
 def _hard_rows(lse: Tensor) -> Tensor:
     """Those that are hard in any head. For a row that sees no key, some libraries give exactly 0."""
-    hard = ~((lse > LOWEST_MAX) & (lse < HIGHEST_PRECISE_MAX) & (lse != 0))
+    hard = (lse.clamp(LOWEST_MAX, HIGHEST_PRECISE_MAX) != lse) | (lse == 0)
     heads = tuple(range(1, lse.dim() - 1))
     return hard.any(heads, keepdim=True) if heads else hard
 
@@ -101,21 +111,18 @@ def library_forward(
 ) -> None:
     """`saved`, if any, gets the output, the log-sum-exp in place of the maximum, and a sum of 1, or 0 in hard rows."""
     whole = Region((*out.shape[:-1], operands[1].shape[-2]), aux, params, out.device)
+    if 0 in whole.shape:
+        for each in (out, *saved):
+            each.zero_()
+        return
     result, lse = saved[:2] if saved else (out, out.new_empty(out.shape[:-1], dtype=torch.float32))
-    hard = None  # all rows
-    if 0 in whole.shape or _is_capturing(out):
-        result.zero_(), lse.zero_()
-    else:
-        _library_forward(recipe, whole, operands, result, lse)
-        # A key that a causal kernel skips may still be a NaN to eager.
-        if _are_finite(result) and (not recipe.causal or _are_finite(operands[1])):
-            hard = _hard_rows(lse)
-    if 0 not in whole.shape and (hard is None or hard.any()):
-        with torch.autocast(out.device.type, enabled=False):
-            careful.forward(recipe.analysis, whole, hard, operands, result)
+    is_usable = not _is_capturing(out) and _library_forward(recipe, whole, operands, result, lse)
+    hard = _hard_rows(lse) if is_usable else None
+    if hard is None or hard.any():
+        careful.forward(recipe.analysis, whole, hard, operands, result)
     if saved:
         out.copy_(result)
-        saved[2].zero_() if hard is None else saved[2].copy_(~hard)
+        saved[2].copy_(saved[2].new_zeros(()) if hard is None else ~hard)
 
 
 def _zero_total(gradient: Tensor | None, operand: Tensor) -> Tensor:
@@ -126,21 +133,37 @@ def _zero_total(gradient: Tensor | None, operand: Tensor) -> Tensor:
 
 
 def _library_backward(
+    recipe: Recipe, whole: Region, given: Sequence[Tensor], lse: Tensor, totals: Sequence[Tensor]
+) -> bool:
+    """`given` are the incoming gradient, the operands and the output. Returns whether it met only finite numbers."""
+    for region, bias in recipe.pieces(whole):
+        *heads, out = (recipe.as_heads(each, region) for each in given)
+        sums = region.of(lse).reshape(out.shape[:-1])
+        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, recipe.score.scale)
+        for total, part in zip(map(region.of, totals), found, strict=True):
+            total += _from_heads(part, region, total.shape[-1]).sum_to_size(total.shape)
+    return _are_finite(*totals)
+
+
+def _add_gradients(
     recipe: Recipe,
     whole: Region,
     operands: Sequence[Tensor],
     incoming: Tensor,
-    out: Tensor,
-    lse: Tensor,
+    saved: Sequence[Tensor],
     totals: Sequence[Tensor],
 ) -> None:
-    for region, bias in recipe.pieces(whole):
-        batch = region.of(out).shape[:-2]
-        *heads, result = (recipe.as_heads(region.of(each), batch) for each in (incoming, *operands, out))
-        rest = _bias_as_heads(bias, batch), result, region.of(lse).reshape(result.shape[:-1])
-        found = recipe.library.backward(*heads, *rest, recipe.causal, recipe.score.scale)
-        for total, part in zip(map(region.of, totals), found, strict=True):
-            total += part[..., : total.shape[-1]].reshape(*batch, *total.shape[-2:]).sum_to_size(total.shape)
+    out, lse, sums = saved
+    easy, hard = 0 if _is_capturing(out) else int(torch.count_nonzero(sums)), None
+    if 0 < easy < sums.numel():  # an infinite sum leaves the library no weights in the hard rows
+        hard = sums == 0
+        out, lse = out.masked_fill(hard[..., None], 0), lse.masked_fill(hard, math.inf)
+    if easy and not _library_backward(recipe, whole, (incoming, *operands, out), lse, totals):
+        easy, hard = 0, None
+        for total in totals:
+            total.zero_()
+    if easy < sums.numel():
+        careful.backward(recipe.analysis, whole, hard, operands, incoming, totals)
 
 
 def library_backward(
@@ -154,18 +177,10 @@ def library_backward(
     dk: Tensor | None = None,
     dv: Tensor | None = None,
 ) -> None:
-    whole, (out, lse, sums) = Region((*incoming.shape[:-1], operands[1].shape[-2]), aux, params, incoming.device), saved
-    totals, hard = list(map(_zero_total, (dq, dk, dv), operands)), sums == 0
-    count = sums.numel() if _is_capturing(out) else int(torch.count_nonzero(hard))
-    if 0 not in whole.shape and count < sums.numel():
-        if count:  # an infinite sum leaves the library no weights in these rows
-            out, lse = out.masked_fill(hard[..., None], 0), lse.masked_fill(hard, math.inf)
-        _library_backward(recipe, whole, operands, incoming, out, lse, totals)
-        if not _are_finite(*totals):
-            count, totals = sums.numel(), [total.zero_() for total in totals]
-    if 0 not in whole.shape and count:
-        with torch.autocast(out.device.type, enabled=False):
-            careful.backward(recipe.analysis, whole, hard if count < sums.numel() else None, operands, incoming, totals)
+    whole = Region((*incoming.shape[:-1], operands[1].shape[-2]), aux, params, incoming.device)
+    totals = list(map(_zero_total, (dq, dk, dv), operands))
+    if 0 not in whole.shape:
+        _add_gradients(recipe, whole, operands, incoming, saved, totals)
     for target, total in zip((dq, dk, dv), totals, strict=True):
         if target is not None and target is not total:
             target.copy_(total)

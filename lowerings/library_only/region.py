@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,11 +24,13 @@ class Region:
     aux: Sequence[Tensor]
     params: Sequence[int]
     device: torch.device
-    cuts: tuple[slice, ...] = ()  # along the first batch axes
+    cuts: tuple[slice, ...] = ()  # along each batch axis, unless all are whole
     rows: Tensor | None = None
 
     def split(self, axes: Collection[int], room: int) -> Iterator[Region]:
         """Parts that each have at most `room` positions of these batch axes."""
+        if math.prod(self.shape[axis] for axis in axes) <= room:
+            return iter([self])
         cuts = []
         for axis, size in reversed(list(enumerate(self.shape[:-2]))):
             step = min(size, room) if axis in axes else size
@@ -35,8 +38,15 @@ class Region:
             cuts.append([slice(start, start + step) for start in range(0, size, step)])
         return (replace(self, cuts=each) for each in itertools.product(*reversed(cuts)))
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        whole = self.shape[:-2]
+        return tuple(len(range(size)[cut]) for size, cut in zip(whole, self.cuts)) if self.cuts else whole
+
     def of(self, tensor: Tensor) -> Tensor:
         """The view of a tensor that has the batch axes first, each whole or with size 1."""
+        if not self.cuts:
+            return tensor
         return tensor[tuple(cut if size > 1 else slice(None) for cut, size in zip(self.cuts, tensor.shape))]
 
     def _at_rows(self, tensor: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from inductor_ext import InductorExtWarning
 from inductor_ext.lowerings.analysis import support
-from inductor_ext.lowerings.library_only import careful
+from inductor_ext.lowerings.library_only import careful, passes
 from inductor_ext.lowerings.library_only.libraries import LIBRARIES
 from inductor_ext.records import NoteKind
 from tests.attention import (
@@ -127,7 +128,6 @@ def test_heads_too_wide_for_our_kernels(monkeypatch):
 @cases(
     window=lambda q, k, v: scores(q, k).masked_fill((grid(T)[0] - grid(T)[1]).abs() > 3, -1e9).softmax(-1) @ v,
     fewer_queries=lambda q, k, v: causal(q[:, :, :5], k, v),
-    one_query=lambda q, k, v: plain(q[:, :, :1], k, v),
     no_batch=lambda q, k, v: causal(q[0, 0], k[0, 0], v[0, 0]),
     shared_keys=lambda q, k, v: causal(q, k[:1], v[:, :1]),
     one_tensor=lambda q, k, v: plain(q, q, q),
@@ -159,6 +159,23 @@ def test_sixteen_bits_fall_back_to_float32_where_the_rounded_output_spoils_the_g
     assert [note.kind for note in site.notes] == [NoteKind.FELL_BACK]
 
 
+@slow
+def test_a_cuda_graph_gets_the_careful_path(monkeypatch, quick):
+    monkeypatch.setattr(passes, "_is_capturing", lambda tensor: True)
+    monkeypatch.setitem(LIBRARIES, DEVICE, replace(LIBRARY, forward=None, backward=None))
+    agrees_with_eager(compiled(filled, guard="off"), filled, *qkv(B, H, T, D), left_padded(-1.0))
+
+
+@slow
+def test_a_library_that_fails_gives_way_to_the_original_operations(monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setitem(LIBRARIES, DEVICE, replace(LIBRARY, backward=refuse))
+    with pytest.warns(InductorExtWarning, match="original operations"):
+        check_declined(causal, *qkv(B, H, T, D), reason="no kernel")
+
+
 def without_libraries(q, k, v):
     with sdpa_kernel(SDPBackend.MATH):
         return plain(q, k, v)
@@ -175,6 +192,7 @@ def without_libraries(q, k, v):
         pytest.param(lambda q, k, v: biased(q, k, v, q[..., :1].mT), "gives a bias no gradient", marks=slow),
         pytest.param(lambda q, k, v: scores(q, k).softmax(-1) * grid(T)[1] @ v, "after the softmax", marks=slow),
         pytest.param(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 1.0) @ v, "no dropout", marks=slow),
+        pytest.param(lambda q, k, v: plain(q[:, :, :1], k, v), "a single query", marks=slow),
         pytest.param(without_libraries, "switched off by `sdpa_kernel`", marks=slow),
     ],
 )
