@@ -17,7 +17,7 @@ from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
-from inductor_ext.integration.fuse_attention import Rewrite
+from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward
 from inductor_ext.ir.spec import SiteSpec, Tuning
 from inductor_ext.records import Site
@@ -61,11 +61,13 @@ def _compile(
         max_autotune=bool(inductor.setting("max_autotune", patches)),
         deterministic=bool(inductor.setting("deterministic", patches)),
     )
-    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning)
+    cuda_graphs = bool(inductor.setting("triton.cudagraphs", patches))
+    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning, cuda_graphs=cuda_graphs)
     rewrite.run(rewritten)
     after = _readable(rewritten, rewrite.specs) if observers else ""
-    patches = without_stock_fusion(patches)  # also without a declined site: the matcher does not see into every call
-    patches = with_faithful_backward(patches) if rewrite.sites else patches
+    # Also without a declined site: the matcher does not see into every call.
+    patches = without_stock_fusion(patches, rewrite.excluded)
+    patches = with_cacheable_calls(with_faithful_backward(patches)) if rewrite.specs else patches
 
     def publish() -> None:
         for site in rewrite.sites:

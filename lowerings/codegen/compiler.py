@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from inductor_ext.compat import triton
+from inductor_ext.compat import artifacts, triton
 from inductor_ext.errors import KernelBuildError
-from inductor_ext.ir.digest import package_digest
+from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.lowerings.call import ALIGNMENT
 from inductor_ext.lowerings.codegen import negation, sass_check, source
 from inductor_ext.lowerings.device import Device
@@ -43,6 +43,7 @@ class _Parameter:
 
 _binaries: dict[Hashable, Binary | str] = {}  # or why there is none
 _locks: dict[Hashable, threading.Lock] = {}
+_loaded: list[Any] = []  # newer Tritons unload a kernel with its last reference, and a CUDA graph holds none
 
 
 def _parameter(argument: Argument) -> _Parameter:
@@ -54,6 +55,18 @@ def _parameter(argument: Argument) -> _Parameter:
     block = (1,) * (len(argument.shape) - len(argument.block)) + argument.block
     element, itemsize = ELEMENTS[argument.dtype], argument.dtype.itemsize
     return _Parameter(argument.name, triton.descriptor_type(element, itemsize, block, argument.swizzle))
+
+
+def _build(function: Any, *description: Any) -> Any:
+    """Triton's compiled kernel, from and for the artifacts that `torch.compiler` saves and loads."""
+    if artifacts.caches_are_disabled():
+        return triton.compile_function(function, *description, afresh=True)
+    name = f"kernel_{digest(repr(description).encode())}"
+    if (entry := artifacts.loaded(name)) is not None:
+        triton.unpack(entry)
+    compiled = triton.compile_function(function, *description)
+    artifacts.record(name, triton.pack(compiled))
+    return compiled
 
 
 def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -> Binary:
@@ -69,7 +82,7 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     if kernel.asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     identity = f"{package_digest()} {module.__name__}"  # a module is named after the hash of its text
-    build = partial(triton.compile_function, function, identity, signature, constants, divisors, device.capability)
+    build = partial(_build, function, identity, signature, constants, divisors, device.capability)
     compiled = build(options)
     if path := negation.respelled_file(compiled):
         compiled = build({**options, "ir_override": path})
@@ -81,6 +94,7 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     sass_check.audit(compiled)
     if not device.is_card:
         return Binary(compiled)
+    _loaded.append(compiled)
     with torch.cuda.device(device.torch_device):
         return Binary(compiled, *triton.load(compiled))
 
@@ -93,6 +107,8 @@ def binary_of(launch: Launch, device: Device) -> Binary:
         if (binary := _binaries.get(key)) is None:
             try:
                 binary = _compile(launch.kernel, parameters, device)
+            except (OSError, MemoryError) as error:  # a full disk may pass, so it is not remembered
+                raise KernelBuildError(f"{type(error).__name__}: {error}") from error
             except Exception as error:
                 binary = f"{type(error).__name__}: {error}"
             _binaries[key] = binary

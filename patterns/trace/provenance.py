@@ -31,6 +31,13 @@ class Location:
     code: str
     module: str
 
+    @property
+    def portable_source(self) -> str:
+        """Without the folder that the file is imported from, so that caches serve a checkout wherever it lies."""
+        roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
+        inside = (self.source.removeprefix(root) for root in roots if self.source.startswith(root))
+        return min(inside, key=len, default=os.path.basename(self.source))
+
 
 def locate(node: fx.Node) -> Location:
     """The user's line behind a node: the innermost frame outside torch, or else the caller of the compiled code."""
@@ -99,6 +106,11 @@ def hides_softmax(node: fx.Node) -> bool:
 
 def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:
     return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+
+
+def devices(graph: fx.GraphModule) -> set[torch.device]:
+    examples = (node.meta.get("example_value") for body in bodies(graph) for node in body.graph.nodes)
+    return {example.device for example in examples if isinstance(example, torch.Tensor)}
 
 
 def checkpointed_bodies(graph: fx.GraphModule) -> set[fx.GraphModule]:

@@ -1,0 +1,186 @@
+"""A site's forward and backward: the library first, and then the careful path for what it cannot do as eager does.
+
+The library gives zeros for a row at -inf, loses the sum of a row at `finfo.min`, and has its own ways with NaNs. Such
+rows show in its results. Looking at those waits for the device, so a CUDA graph gets the careful path for all rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inductor_ext.ir import batch_axis
+from inductor_ext.ir.expr.simplify import ZERO
+from inductor_ext.ir.index import KEY, QUERY
+from inductor_ext.lowerings.analysis.score import HIGHEST_PRECISE_MAX, LOWEST_MAX, ScoreAnalysis
+from inductor_ext.lowerings.library_only import careful
+from inductor_ext.lowerings.library_only.bias import Additive
+from inductor_ext.lowerings.library_only.libraries import Library
+from inductor_ext.lowerings.library_only.region import Region
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one call is put to the library."""
+
+    analysis: ScoreAnalysis
+    library: Library
+    score: Additive
+    causal: bool  # by the library's own switch, which the bias then leaves out
+    dtype: torch.dtype
+    width: int  # to which heads are padded with zeros
+
+    def __str__(self) -> str:
+        mask = "causal" if self.causal else "no bias" if self.score.bias == ZERO else "with a bias"
+        return f"{self.library.name} in {self.dtype}, {mask}"
+
+    def pieces(self, whole: Region) -> Iterator[tuple[Region, Tensor | None]]:
+        """Parts of the call, each with its bias. Eager need not have built the sum of its masks for every head."""
+        bias, (*batch, queries, keys) = self.score.bias, whole.shape
+        matrix = (queries if QUERY in bias.symbols else 1) * (keys if KEY in bias.symbols else 1)
+        # The CPU's backward gives each thread whole heads.
+        room = max(self.library.bias_elements // matrix, torch.get_num_threads() if whole.device.type == "cpu" else 1)
+        for region in whole.split([axis for axis in range(len(batch)) if batch_axis(axis) in bias.symbols], room):
+            yield region, None if bias == ZERO else _bias_as_heads(region.evaluate(bias), region.batch)
+
+    def as_heads(self, tensor: Tensor, region: Region) -> Tensor:
+        """The region's part of a `[*batch, length, head size]`, as the library takes it."""
+        tensor = region.of(tensor)
+        if tensor.dtype != self.dtype:
+            tensor = tensor.to(self.dtype)
+        if tensor.shape[-1] != self.width:
+            tensor = F.pad(tensor, (0, self.width - tensor.shape[-1]))
+        return _as_heads(tensor if tensor.stride(-1) == 1 else tensor.contiguous(), region.batch)
+
+
+def _as_heads(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if len(batch) == 2 and tensor.shape[:2] == batch:
+        return tensor
+    return tensor.expand(*batch, -1, -1).reshape(math.prod(batch[:1]), math.prod(batch[1:]), *tensor.shape[-2:])
+
+
+def _bias_as_heads(bias: Tensor, batch: tuple[int, ...]) -> Tensor:
+    own = bias.shape[:-2]
+    return _as_heads(bias, (*own[:1], *batch[1:]) if math.prod(own[1:]) > 1 else own)
+
+
+def _from_heads(tensor: Tensor, region: Region, width: int) -> Tensor:
+    if tensor.shape[-1] != width:
+        tensor = tensor[..., :width]
+    return tensor if len(region.batch) == 2 else tensor.reshape(*region.batch, *tensor.shape[-2:])
+
+
+def _are_finite(*tensors: Tensor) -> bool:
+    return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], out: Tensor, lse: Tensor) -> bool:
+    """Returns whether it met only finite numbers."""
+    for region, bias in recipe.pieces(whole):
+        heads = (recipe.as_heads(each, region) for each in operands)
+        found, sums = recipe.library.forward(*heads, bias, recipe.causal, recipe.score.scale)
+        region.of(out).copy_(_from_heads(found, region, out.shape[-1]))
+        region.of(lse).copy_(sums.reshape(*region.batch, -1))
+    # A key that a causal kernel skips may still be a NaN to eager.
+    return _are_finite(out, operands[1]) if recipe.causal else _are_finite(out)
+
+
+def _hard_rows(lse: Tensor) -> Tensor:
+    """Those that are hard in any head. For a row that sees no key, some libraries give exactly 0."""
+    hard = (lse.clamp(LOWEST_MAX, HIGHEST_PRECISE_MAX) != lse) | (lse == 0)
+    heads = tuple(range(1, lse.dim() - 1))
+    return hard.any(heads, keepdim=True) if heads else hard
+
+
+def library_forward(
+    operands: Sequence[Tensor],
+    aux: Sequence[Tensor],
+    out: Tensor,
+    saved: Sequence[Tensor],
+    params: Sequence[int],
+    recipe: Recipe,
+) -> None:
+    """`saved`, if any, gets the output, the log-sum-exp in place of the maximum, and a sum of 1, or 0 in hard rows."""
+    whole = Region((*out.shape[:-1], operands[1].shape[-2]), aux, params, out.device)
+    if 0 in whole.shape:
+        for each in (out, *saved):
+            each.zero_()
+        return
+    result, lse = saved[:2] if saved else (out, out.new_empty(out.shape[:-1], dtype=torch.float32))
+    is_usable = not _is_capturing(out) and _library_forward(recipe, whole, operands, result, lse)
+    hard = _hard_rows(lse) if is_usable else None
+    if hard is None or hard.any():
+        careful.forward(recipe.analysis, whole, hard, operands, result)
+    if saved:
+        out.copy_(result)
+        saved[2].copy_(saved[2].new_zeros(()) if hard is None else ~hard)
+
+
+def _zero_total(gradient: Tensor | None, operand: Tensor) -> Tensor:
+    """Where an operand's gradient is added up in float32."""
+    if gradient is not None and gradient.dtype == torch.float32:
+        return gradient.zero_()
+    return torch.zeros_like(operand, dtype=torch.float32)
+
+
+def _library_backward(
+    recipe: Recipe, whole: Region, given: Sequence[Tensor], lse: Tensor, totals: Sequence[Tensor]
+) -> bool:
+    """`given` are the incoming gradient, the operands and the output. Returns whether it met only finite numbers."""
+    for region, bias in recipe.pieces(whole):
+        *heads, out = (recipe.as_heads(each, region) for each in given)
+        sums = region.of(lse).reshape(out.shape[:-1])
+        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, recipe.score.scale)
+        for total, part in zip(map(region.of, totals), found, strict=True):
+            total += _from_heads(part, region, total.shape[-1]).sum_to_size(total.shape)
+    return _are_finite(*totals)
+
+
+def _add_gradients(
+    recipe: Recipe,
+    whole: Region,
+    operands: Sequence[Tensor],
+    incoming: Tensor,
+    saved: Sequence[Tensor],
+    totals: Sequence[Tensor],
+) -> None:
+    out, lse, sums = saved
+    easy, hard = 0 if _is_capturing(out) else int(torch.count_nonzero(sums)), None
+    if 0 < easy < sums.numel():  # an infinite sum leaves the library no weights in the hard rows
+        hard = sums == 0
+        out, lse = out.masked_fill(hard[..., None], 0), lse.masked_fill(hard, math.inf)
+    if easy and not _library_backward(recipe, whole, (incoming, *operands, out), lse, totals):
+        easy, hard = 0, None
+        for total in totals:
+            total.zero_()
+    if easy < sums.numel():
+        careful.backward(recipe.analysis, whole, hard, operands, incoming, totals)
+
+
+def library_backward(
+    operands: Sequence[Tensor],
+    aux: Sequence[Tensor],
+    incoming: Tensor,
+    saved: Sequence[Tensor],
+    params: Sequence[int],
+    recipe: Recipe,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+) -> None:
+    whole = Region((*incoming.shape[:-1], operands[1].shape[-2]), aux, params, incoming.device)
+    totals = list(map(_zero_total, (dq, dk, dv), operands))
+    if 0 not in whole.shape:
+        _add_gradients(recipe, whole, operands, incoming, saved, totals)
+    for target, total in zip((dq, dk, dv), totals, strict=True):
+        if target is not None and target is not total:
+            target.copy_(total)
