@@ -17,8 +17,8 @@ TAINT = workspace[B0 * B1, NQ]
 launch attention_zeros[1]
     BUFFER0: *fp32 = COUNTER, BUFFER0_SIZE: i64 = 1
 launch hopper_forward[min((NQ + 127) // 128 * (B0 * B1), 132)]
-    K: tma<bf16[128, 128]> = K[B0, B1, NK, 128], OUT: tma<bf16[64, 128]> = OUT[B0, B1, NQ, 128],
-    OUT32: tma<fp32[64, 64]> = OUT32[B0, B1, NQ, 128], Q: tma<bf16[64, 128]> = Q[B0, B1, NQ, 128],
+    K0: tma<bf16[128, 128]> = K[B0, B1, NK, 128], OUT: tma<bf16[64, 128]> = OUT[B0, B1, NQ, 128],
+    OUT32: tma<fp32[64, 64]> = OUT32[B0, B1, NQ, 128], Q0: tma<bf16[64, 128]> = Q[B0, B1, NQ, 128],
     V: tma<bf16[128, 128]> = V[B0, B1, NK, 128], COUNTER: *fp32, MAX: *fp32, SUM: *fp32, TAINT: *fp32, B0: i32, B1: i32,
     HIGH: i32 = max(min(NK, 0), -NQ), LOW: i32 = -NQ, MATRICES: i32 = B0 * B1, NK: i32, NQ: i32, PROBES: i32 = 0,
     SECTION: i32 = min(B0 * B1, (132 + ((NQ + 127) // 128 - 1)) // ((NQ + 127) // 128)), TILES: i32 = (NQ + 127) // 128,
@@ -102,6 +102,8 @@ class Config:
     keep_scale = 1.0
     has_exact_sum = False
     sink = None
+    q_bytes = 16384
+    k_bytes = 32768
     query_mod = None
     output_mod = None
 
@@ -122,20 +124,22 @@ class Config:
         axes = (0, 1)
 
     @static
-    class q:
+    class q0:
         dtype = gl.bfloat16
         shape = (64, 128)
         bytes = 16384
         layout = gl.NVMMASharedLayout(128, 16, 2)
         axes = (0, 1)
+        column = 0
 
     @static
-    class k:
+    class k0:
         dtype = gl.bfloat16
         shape = (128, 128)
         bytes = 32768
         layout = gl.NVMMASharedLayout(128, 16, 2)
         axes = (0, 1)
+        column = 0
 
     @static
     class v:
@@ -181,15 +185,25 @@ class Config:
         weights, counted = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;", "=r,=f,=f,f,f", [p], (gl.bfloat16, gl.float32), True, 2)
         return weights, counted, ()
 
+    q = (q0,)
+    k = (k0,)
+
 
 @gluon.jit
 def hopper_forward(
-    K, OUT, OUT32, Q, V, COUNTER, MAX, SUM, TAINT, B0, B1, HIGH, LOW, MATRICES, NK, NQ, PROBES, SECTION, TILES,
+    K0, OUT, OUT32, Q0, V, COUNTER, MAX, SUM, TAINT, B0, B1, HIGH, LOW, MATRICES, NK, NQ, PROBES, SECTION, TILES,
     WORK_TILES,
 ):
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
-    tensors = Tensors(q=Q, k=K, v=V, out=OUT, out32=OUT32, rows=RowOutputs(MAX, SUM, taint=TAINT, probes=PROBES))
+    tensors = Tensors(
+        q=(Q0,),
+        k=(K0,),
+        v=V,
+        out=OUT,
+        out32=OUT32,
+        rows=RowOutputs(MAX, SUM, taint=TAINT, probes=PROBES),
+    )
     aux_maps = ()
     forward(Config, problem=problem, schedule=schedule, tensors=tensors, aux_maps=aux_maps)
 """,
@@ -387,6 +401,7 @@ class Config:
     score_scale = 0.0625
     key_dim = 256
     value_dim = 256
+    chunks = (256,)
     releases_do_apart = True
 
     @static

@@ -76,6 +76,8 @@ class Config:
     floor = -1477.0
     has_exact_sum = False
     value_in_key = False
+    key_range = None
+    writes_caches = False
     ceiling = 23637.0
     score_limit = None
     keep_scale = 1.0

@@ -80,7 +80,7 @@ def test_torchs_map_is_the_kernels_map(device, name):
 # The pattern, its replacement, what the kernels with the fault hold, the variant, and how many classifiers have it.
 FAULTS = {
     "a live block is skipped": (r"tl.where\(all_masked,", "tl.where(blocks == 0,", "", "documents", 1),
-    "a partial block is full": (r"\(FULL - \(seen >> 1\)\)", "FULL", "", "additive_causal", 2),
+    "a partial block is full": (r"\(FULL - \(seen >> 1 & 1\)\)", "FULL", "", "additive_causal", 2),
     "a list is short": (r"NUM_LIVE\), count\)", "NUM_LIVE), count // 2)", "", "documents", 2),
     "a bit is lost": (r"1 << \(j & 31\)", "1 << (j & 31) & -9", "", "causal_buffer", 2),
     "it does not build": (r"\Aimport triton\n", "import no_such_compiler\n", "def ranges", "documents", 1),

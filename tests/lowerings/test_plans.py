@@ -80,7 +80,7 @@ def test_a_card_is_handed_descriptors_then_addresses_then_integers(launches):
     (kernel, parameters), grid, arguments = launches[0]
     given = dict(zip((each.name for each in parameters), arguments, strict=True))
     assert (kernel.name, grid, given["NK"]) == ("hopper_forward", 12, 200)
-    assert given["K"] == (named["K"].data_ptr(), (2, 3, 200, 64), named["K"].stride())
+    assert given["K0"] == (named["K"].data_ptr(), (2, 3, 200, 64), named["K"].stride())
     assert given["MAX"] == bound.views["MAX"].of(tensors).data_ptr() != given["SUM"]
 
 
