@@ -53,7 +53,7 @@ def filled(q, k, v, bias):
 
 
 def clamped(q, k, v, bias):
-    return torch.max(scores(q, k) + bias, torch.tensor(MIN, device=DEVICE)).softmax(-1) @ v
+    return torch.max(scores(q, k) + bias, torch.tensor(MIN)).softmax(-1) @ v
 
 
 def left_padded(fill):

@@ -46,6 +46,16 @@ def test_an_offset_of_the_values_stays_out_of_delta(device, only, options):
     assert "lse" not in got or error(got["lse"], want["lse"]) < 1e-6
 
 
+@families
+def test_the_lse_of_rows_that_are_not_finite(device, only):
+    site = Site.random(device, batch=(1,), queries=64, keys=128, width=32, dtype=BF16).frozen()
+    site.options["returns_lse"] = True
+    site.key[..., 5, 3], site.query[..., 9, 0] = -math.inf, math.nan
+    want = plain(site, exact=True)["lse"]
+    assert want.isposinf().any() and want.isnan().any()
+    torch.testing.assert_close(fused(site, only=only)["lse"].double(), want, rtol=1e-5, atol=0, equal_nan=True)
+
+
 def infinite_value(site):
     site.value[..., 5, 3], site.value[..., 7, 4] = math.inf, -math.inf
 

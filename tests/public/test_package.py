@@ -24,14 +24,16 @@ def test_an_old_torch_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-def test_without_triton_a_site_is_declined_with_that_reason():
+def test_without_triton_a_site_runs_on_the_library_or_is_declined_with_that_reason():
     code = """
 import sys; sys.modules["triton"] = None
 import torch, inductor_ext
 from inductor_ext.entry import register
-from tests.attention import check_declined, plain, qkv
+from tests.attention import check, check_declined, plain, qkv, scores
 register()
-check_declined(plain, *qkv(2, 8, 16), reason="Triton is not installed")
+assert check(plain, *qkv(2, 8, 16)).kernel in ("flash_cpu", "efficient")
+inductor_ext.reset()
+check_declined(lambda q, k, v: scores(q, k).tanh().softmax(-1) @ v, *qkv(2, 8, 16), reason="Triton is not installed")
 """
     done = python("-c", code)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -145,6 +145,10 @@ def redo_hard_rows(
     """Leaves their sums negated, by which the backward knows them. A tainted batch position skips no block."""
     acc, unit, top, total, exact_total, spoiled = _sums(config, problem, operands, queries, closure, sink, is_tainted)
     is_dead = (top == float("-inf")) & (total == total)
+    if outputs.rows.lse is not None:
+        lse = top + tl.log(exact_total if config.has_exact_sum else total)
+        tl.store(outputs.rows.top + queries.row, tl.where(total == total, top, total), mask=hard)
+        tl.store(outputs.rows.lse + queries.row, lse, mask=hard)
     total = tl.where(tl.abs(top) == float("inf"), float("nan"), total)
     out = scaled(acc, config.keep_scale * unit / total)
     if config.careful.of_nan is not None:
@@ -155,10 +159,6 @@ def redo_hard_rows(
             kept += (tl.where(is_dead, acc[n] - acc[n] if config.reads_masked else 0.0, out[n]),)
         out = kept
     store_output(config, outputs, queries, out, hard)
-    if outputs.rows.lse is not None:
-        lse = top + tl.log(exact_total + total * 0.0 if config.has_exact_sum else total)
-        tl.store(outputs.rows.top + queries.row, top, mask=hard)
-        tl.store(outputs.rows.lse + queries.row, tl.where(is_dead, top, lse), mask=hard)
     if config.zero_dead_rows:
         # With these the backward's fast path gives such a row no weight, and its careful path has nothing to do.
         top, total = tl.where(is_dead, float("inf"), top), tl.where(is_dead, -1.0, total)
