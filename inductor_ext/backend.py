@@ -16,6 +16,7 @@ from inductor_ext.compat import dynamo, inductor
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
+from inductor_ext.integration.aot_compile import saveable
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
 from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward
@@ -85,7 +86,7 @@ def _compile(
             publish()
         raise
     publish()
-    return compiled
+    return saveable(compiled, has_sites=bool(rewrite.specs))
 
 
 def compile_graph(

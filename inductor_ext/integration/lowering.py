@@ -10,7 +10,7 @@ from torch._inductor.lowering import clone, fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from inductor_ext import lowerings
-from inductor_ext.integration import ops
+from inductor_ext.integration import cpp_wrapper, ops
 from inductor_ext.ir.binding import Input
 from inductor_ext.ir.digest import digest
 from inductor_ext.ir.spec import parse_spec
@@ -48,9 +48,8 @@ def _define_once(spec: str) -> str:
 def _call_directly(kernel: ir.FallbackKernel, spec: str) -> None:
     """Has generated code skip the dispatcher, and name the spec instead of spelling it out in the call."""
     kernel.python_kernel_name = f"torch.ops.{kernel.op_overload}.direct"
-    if not V.graph.cpp_wrapper:
-        arguments = kernel.codegen_args
-        kernel.codegen_args = lambda: [_define_once(spec), *arguments()[1:]]  # type: ignore[method-assign]
+    arguments = kernel.codegen_args
+    kernel.codegen_args = lambda: [_define_once(spec), *arguments()[1:]]  # type: ignore[method-assign]
 
 
 def _call(op: Any, spec: str, *args: Any) -> Any:
@@ -58,7 +57,7 @@ def _call(op: Any, spec: str, *args: Any) -> Any:
     results = fallback_handler(op, add_to_fallback_set=False)(spec, *args)
     for kernel in V.graph.operations[earlier:]:
         if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
-            _call_directly(kernel, spec)
+            (cpp_wrapper.call_entry if V.graph.cpp_wrapper else _call_directly)(kernel, spec)
     return results
 
 

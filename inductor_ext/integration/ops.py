@@ -13,6 +13,7 @@ from torch.autograd import profiler
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.compat.torch import is_batching, num_dispatch_modes, without_dispatch_modes
+from inductor_ext.integration import cpp_wrapper
 from inductor_ext.integration.batching import one_at_a_time
 from inductor_ext.integration.checkpointing import saved_like_sdpa
 from inductor_ext.ir.shapes import allocate
@@ -53,6 +54,7 @@ def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
 
     op = _define(schema, dispatched, fake)
     op.direct = direct  # what Inductor's generated code calls, to spare the dispatcher's time
+    cpp_wrapper.add_entry(op)
     return op
 
 
