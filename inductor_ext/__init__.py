@@ -15,6 +15,7 @@ from inductor_ext.errors import (
     InductorExtError,
     InductorExtWarning,
     KernelBuildError,
+    NothingFusedWarning,
 )
 from inductor_ext.flags import FlagError, config
 from inductor_ext.records import Site
@@ -30,6 +31,7 @@ __all__ = [
     "InductorExtError",
     "InductorExtWarning",
     "KernelBuildError",
+    "NothingFusedWarning",
     "Site",
     "config",
     "disable",
@@ -66,12 +68,12 @@ def report() -> Report:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """The sites of `fn(*args, **kwargs)`, from matching alone. Needs no GPU."""
+    """The sites of `fn(*args, **kwargs)`, from matching alone. Needs no GPU, and undoes what the call changes."""
     require_torch()
-    from inductor_ext import backend
+    from inductor_ext.explanation import explain_sites
     from inductor_ext.reporting import Report
 
-    return Report(backend.explain_sites(fn, *args, **kwargs))
+    return Report(explain_sites(fn, *args, **kwargs))
 
 
 def recheck() -> None:

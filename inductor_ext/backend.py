@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import threading
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from torch import fx
 
 from inductor_ext.compat import dynamo, inductor
+from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
@@ -34,14 +34,17 @@ class CompiledGraph:
     sites: list[Site]
 
 
+# Under "match", sites are reported and graphs run as they are. Under "stock", Inductor gets them unseen.
+Mode = Literal["fuse", "match", "stock"]
+
+log = logging.getLogger(__name__)
 observers: list[Callable[[CompiledGraph], None]] = []
-_fusing = True
-_explaining = threading.local()
+_mode: Mode = "fuse"
 
 
 def _state() -> Hashable:
     """All that decides what a compile does, apart from the arguments of torch.compile."""
-    return resolve(None)[0], registry.resets(), _fusing
+    return resolve(None)[0], registry.resets(), _mode == "match"
 
 
 def _readable(graph: fx.GraphModule, specs: Sequence[SiteSpec]) -> str:
@@ -52,19 +55,52 @@ def _readable(graph: fx.GraphModule, specs: Sequence[SiteSpec]) -> str:
     return code
 
 
-def _compile(
-    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
-) -> Any:
-    before = _readable(graph, []) if observers else ""
-    # When only matching, a copy is rewritten, so that it can be shown.
-    rewritten = graph if _fusing else copy.deepcopy(graph)
+def _rewrite(
+    graph: fx.GraphModule, edited: fx.GraphModule | None, settings: Settings, patches: dict[str, Any]
+) -> Rewrite:
+    """Decides on the graph's sites. Their operators go into `edited`, which is the graph itself if it is to run."""
     tuning = Tuning(
         max_autotune=bool(inductor.setting("max_autotune", patches)),
         deterministic=bool(inductor.setting("deterministic", patches)),
     )
-    cuda_graphs = bool(inductor.setting("triton.cudagraphs", patches))
-    rewrite = Rewrite(settings, any_device=not _fusing, tuning=tuning, cuda_graphs=cuda_graphs)
-    rewrite.run(rewritten)
+    rewrite = Rewrite(
+        settings,
+        fuse=edited is not None,
+        any_device=edited is not graph and assumed_card.needs_one(graph),
+        tuning=tuning,
+        cuda_graphs=bool(inductor.setting("triton.cudagraphs", patches)),
+        layer=layers.compiling_layer(),
+    )
+    rewrite.run(graph if edited is None else edited)
+    if rewrite.any_device:
+        assumed_card.add_notes(rewrite, graph)
+    for site, edge in rewrite.split:
+        breaks.name_the_break(site, graph, edge)
+    layers.keep_excluded_layers_apart(rewrite.sites, settings, rewrite.layer)
+    return rewrite
+
+
+def match(graph: fx.GraphModule, settings: Settings, patches: dict[str, Any]) -> Rewrite:
+    """The decisions of a compile, with nothing changed or reported."""
+    return _rewrite(graph, None, settings, patches)
+
+
+def _announce(rewrite: Rewrite) -> None:
+    sites = [layers.in_layer(site, rewrite.layer) for site in rewrite.sites]
+    for site in sites:
+        log.info("%s %s (%s): %s", site.status, site.source, site.module or site.code, site.reason)
+    notices.after_compile(sites, rewrite.settings)
+
+
+def _compile(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
+) -> Any:
+    if _mode == "stock":
+        return inductor.compile_graph(graph, inputs, patches, name)
+    before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
+    # When only matching, a copy is rewritten, so that it can be shown.
+    rewritten = graph if fusing else copy.deepcopy(graph)
+    rewrite = _rewrite(graph, rewritten, settings, patches)
     after = _readable(rewritten, rewrite.specs) if observers else ""
     # Also without a declined site: the matcher does not see into every call.
     patches = without_stock_fusion(patches, rewrite.excluded)
@@ -77,16 +113,18 @@ def _compile(
             for observer in observers:
                 observer(CompiledGraph(before, after, rewrite.sites))
 
-    checking = _fusing and settings.guard != "off"
+    checking = fusing and settings.guard != "off"
     try:
         with preloading(site.device for site in rewrite.sites if checking and site.status != "declined"):
-            compiled = inductor.compile_graph(graph, inputs, patches, name) if _fusing else graph.forward
+            compiled = inductor.compile_graph(graph, inputs, patches, name) if fusing else graph.forward
     except Exception as error:
         if not isinstance(error, dynamo.ABANDONS_GRAPH):
             publish()
         raise
     publish()
-    return saveable(compiled, has_sites=bool(rewrite.specs))
+    _announce(rewrite)
+    compiled = saveable(compiled, has_sites=bool(rewrite.specs))
+    return layers.counting_layers(compiled, rewrite.sites) if rewrite.layer and rewrite.sites else compiled
 
 
 def compile_graph(
@@ -116,35 +154,11 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def match_only() -> Iterator[None]:
-    """Sites are matched and reported, and graphs run as they are."""
-    global _fusing
-    before, _fusing = _fusing, False
+def running(mode: Mode) -> Iterator[None]:
+    """For the graphs that are compiled meanwhile."""
+    global _mode
+    before, _mode = _mode, mode
     try:
         yield
     finally:
-        _fusing = before
-
-
-def _explain_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    rewrite = Rewrite(resolve({"inductor_ext.exclude": ()})[0], fuse=False, any_device=True)
-    rewrite.run(graph)
-
-    # Collected when the graph runs, since Dynamo may find it in its cache.
-    def run(*args: Any) -> Any:
-        _explaining.sites[graph] = rewrite.sites
-        return graph(*args)
-
-    return run
-
-
-def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
-    _explaining.sites = {}
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), dynamo.recompile_limit(256):
-        torch.compile(dynamo.uncompiled(fn), backend=_explain_graph, dynamic=False)(*args, **kwargs)
-    settings, sites = resolve(None)[0], copy.deepcopy([site for found in _explaining.sites.values() for site in found])
-    for site in sites:
-        if (pattern := settings.excludes(site.source, site.module)) is not None:
-            site.status, site.reason = "declined", f"excluded by the pattern {pattern!r}"
-    return sites
+        _mode = before

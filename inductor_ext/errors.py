@@ -17,5 +17,9 @@ class InductorExtWarning(UserWarning):
     """Base of this package's warnings."""
 
 
+class NothingFusedWarning(InductorExtWarning):
+    """The backend compiles this run, and fuses no attention in it."""
+
+
 class FusionRejectedWarning(InductorExtWarning):
     """The guard found a fused site out of tolerance; the site now runs its original operations."""

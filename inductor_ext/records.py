@@ -10,11 +10,16 @@ from typing import Any, Literal
 Status = Literal["matched", "fused", "rejected", "declined"]
 
 
+def module_path(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
 class NoteKind(Enum):
     FELL_BACK = auto()  # to a more exact kernel, or from one that failed
     CUDA_GRAPH = auto()
     NO_GRADIENT = auto()
     OUT_OF_MEMORY = auto()
+    ASSUMED_CARD = auto()
 
 
 class Note(str):
@@ -57,12 +62,13 @@ class Site:
     id: str = ""
     code: str = ""  # the text of the source line
     module: str = ""  # path of the enclosing module, such as "transformer.h.0.attn"
-    kind: str = "softmax"  # "softmax", "sdpa" or "flex"
+    kind: str = "softmax"  # "softmax", "sdpa", "flex", or "uncompiled" for a function that torch gave up
     device: str = ""
     # For a declined site: file:line and text of the operation that stopped the match, and what to change.
     stopped_at: str = ""
     stopped_code: str = ""
     advice: str = ""
+    excluded: bool = False  # declined because the `exclude` flag says so
     # As the kernel reads them, along the axes of `formula`. "query": "bfloat16[2, 4, 128, 64]"
     operands: dict[str, str] = field(default_factory=dict)
     chain: list[str] = field(default_factory=list)  # the operations that matched, in order

@@ -9,13 +9,14 @@ from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
 from inductor_ext.lowerings.executor import BoundPlan
-from inductor_ext.lowerings.kernels import Kernels, clear_caches, unsupported
+from inductor_ext.lowerings.kernels import ASSUMED_CARD, Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options
 
 __all__ = [
+    "ASSUMED_CARD",
     "SAVED",
     "BoundPlan",
     "BoundedCache",

@@ -26,6 +26,8 @@ from inductor_ext.lowerings.pipeline import Lowering, lower
 from inductor_ext.lowerings.problem import Direction, Options, Problem
 
 MAX_PLANS = 128  # for one pass and signature, since a call may try each
+# What sites are held to where they are only matched, and there is no card.
+ASSUMED_CARD, ASSUMED_SHARED_MEMORY = "NVIDIA H100 (sm_90)", 227 * 1024
 
 
 @dataclass
@@ -79,12 +81,13 @@ class Kernels:
 
 
 def unsupported(attention: Attention, device: torch.device | None) -> str | None:
-    """Why the site can have no kernels, if so. Without a device, only the description's own limits count."""
-    if (limit := past_limit(attention, device)) is not None or device is None:
+    """Why the site can have no kernels, if so. Without a device, the assumed card's limits count."""
+    if (limit := past_limit(attention, device)) is not None:
         return limit
-    if device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
+    if device is not None and device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
         return None
-    needs, has = least_shared_memory(analyse(attention)), device_of(device).shared_memory
+    needs = least_shared_memory(analyse(attention))
+    has = ASSUMED_SHARED_MEMORY if device is None else device_of(device).shared_memory
     if needs > has:
         return f"its smallest tiles take {needs // 1024} KiB of shared memory, and the card has {has // 1024}"
     return None

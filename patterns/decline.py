@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import logging
+from enum import Enum, auto
 
 from torch import fx
 
 log = logging.getLogger(__name__)
+
+
+class Edge(Enum):
+    """Where a site's scores or weights cross the border of its graph. A graph break may have put the border there."""
+
+    INPUT = auto()
+    OUTPUT = auto()
 
 
 class Decline(Exception):
@@ -15,9 +23,9 @@ class Decline(Exception):
     `node` is the ATen operation that stopped the match, and `advice` what the user could change.
     """
 
-    def __init__(self, reason: str, node: fx.Node | None = None, advice: str = "") -> None:
+    def __init__(self, reason: str, node: fx.Node | None = None, advice: str = "", edge: Edge | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.node, self.advice = reason, node, advice
+        self.reason, self.node, self.advice, self.edge = reason, node, advice, edge
 
 
 def failure(error: Exception) -> Decline:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib.metadata
-import importlib.util
-import os
 import platform
 import traceback
+import warnings
 from collections.abc import Callable
 
 import inductor_ext
 from inductor_ext.compat.versions import require_torch
+from inductor_ext.records import Site
 from inductor_ext.reporting import text
 
 
@@ -36,56 +36,75 @@ def _card() -> list[tuple[str, str]]:
 def _kernels() -> str:
     import torch
 
-    if importlib.util.find_spec("triton") is None:
-        return "none, without Triton. Run: pip install triton"
-    if not torch.cuda.is_available():
-        return "the portable template, in Triton's interpreter (TRITON_INTERPRET=1)"
-    major = torch.cuda.get_device_capability()[0]
-    if major < 8 or torch.version.hip:
-        return "none: they need an NVIDIA card of sm_80 or later"
-    hopper = "the Hopper template, " if major == 9 else ""
+    from inductor_ext.lowerings import without_kernels
+    from inductor_ext.lowerings.device import interpreting
+
+    if reason := without_kernels(torch.device(_device())):
+        return f"none of ours: {reason}. Hand-written attention can run on PyTorch's own fused kernel."
+    if interpreting():
+        return "the portable template, in Triton's interpreter (TRITON_INTERPRET=1), which is slow and meant for tests"
+    hopper = "the Hopper template, " if torch.cuda.get_device_capability()[0] == 9 else ""
     return f"the portable template, {hopper}PyTorch's fused SDPA kernels"
 
 
-def _run_one_site() -> None:
+def _device() -> str:
     import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _backend() -> str:
+    if importlib.metadata.entry_points(group="torch_dynamo_backends", name="inductor_ext"):
+        return 'backend="inductor_ext" is registered'
+    return 'backend="inductor_ext" is not registered, since the package is not installed. Run: pip install .'
+
+
+def _run_sites() -> None:
+    """As a user's run would: with their flags, their environment and no help."""
+    import torch
+    from torch import Tensor
 
     from inductor_ext.entry import compile_graph
 
-    def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        return (query @ key.transpose(-2, -1) / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value
+    def attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> Tensor:
+        by_hand = (query @ key.transpose(-2, -1) / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value
+        return torch.nn.functional.scaled_dot_product_attention(by_hand, key, value, is_causal=True)
 
-    device, dtype, n = ("cuda", torch.bfloat16, 256) if torch.cuda.is_available() else ("cpu", torch.float32, 32)
-    operands = [torch.randn(1, 2, n, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
-    future = torch.ones(n, n, device=device, dtype=torch.bool).triu(1)
-    compiled: Callable[..., torch.Tensor] = torch.compile(attention, backend=compile_graph)
-    with inductor_ext.config.patch(guard="accuracy", exclude=()):
-        out = compiled(*operands, future)
-        out.backward(torch.randn_like(out))
+    device = _device()
+    dtype, length = (torch.bfloat16, 256) if device == "cuda" else (torch.float32, 32)
+    operands = [torch.randn(1, 2, length, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+    future = torch.ones(length, length, device=device, dtype=torch.bool).triu(1)
+    compiled: Callable[..., Tensor] = torch.compile(attention, backend=compile_graph)
+    out = compiled(*operands, future)
+    out.backward(torch.randn_like(out))
+
+
+def _outcome(site: Site) -> str:
+    return f"fused on {site.kernel}, {site.reason}" if site.status == "fused" else f"{site.status}: {site.reason}"
 
 
 def doctor() -> int:
     rows = [("inductor-ext", inductor_ext.__version__), ("Python", platform.python_version())]
     rows += [(package, _version(package)) for package in ("torch", "triton", "numpy")]
     require_torch()
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
-    text.show(
-        text.table(
-            [*rows, *_card(), ("kernels", _kernels()), ("flags", repr(inductor_ext.config).partition("(")[2][:-1])]
-        )
-    )
-    print("\nCompiling one small site, forward and backward...", flush=True)
+    flags = repr(inductor_ext.config).partition("(")[2][:-1]
+    text.show(text.table([*rows, *_card(), ("backend", _backend()), ("kernels", _kernels()), ("flags", flags)]))
+    print("\nCompiling two small sites, forward and backward...", flush=True)
     try:
-        _run_one_site()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", inductor_ext.NothingFusedWarning)
+            _run_sites()
     except Exception:
         traceback.print_exc()
-        print("The test site failed to run.")
+        print("The test sites failed to run.")
         return 1
-    report = inductor_ext.report()
-    text.show(report)
-    works = [site.status for site in report.sites] == ["fused"]
-    print("\nThe test site is fused and passed the guard." if works else "\nThe test site was not fused.")
-    return 0 if works else 1
+    sites = inductor_ext.report().sites
+    text.show(text.table(("SDPA" if site.kind == "sdpa" else "written by hand", _outcome(site)) for site in sites))
+    if not sites:
+        print("torch.compile compiled nothing. Is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
+    statuses = {site.status for site in sites}
+    if "rejected" in statuses or "fused" not in statuses:
+        print(f"\nA run on this machine would {'have sites rejected' if 'fused' in statuses else 'get nothing'}.")
+        return 1
+    print(f"\nA run on this machine gets fused attention{'' if statuses == {'fused'} else ' in part'}.")
+    return 0

@@ -1,120 +1,98 @@
-"""Send a script's calls of `torch.compile` to our backend, whichever backend they name."""
+"""Runs a script in this process with its compiles sent to our backend, and collects what becomes of its sites."""
 
 from __future__ import annotations
 
-import functools
-import gc
+import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any, Literal
 from unittest import mock
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from inductor_ext.cli.script import StopScript
-from inductor_ext.flags import OPTION_PREFIX
+from inductor_ext.cli.redirect import redirecting
+from inductor_ext.cli.script import Script
+from inductor_ext.cli.steps import Steps
+from inductor_ext.flags import resolve
+from inductor_ext.records import Site
+from inductor_ext.reporting import Report
+from inductor_ext.runtime import registry
 
+if TYPE_CHECKING:
+    from inductor_ext.backend import CompiledGraph
+    from inductor_ext.compat.frames import LimitHit
 
-class StepLimit:
-    """Stops the script after some optimizer steps or, if it has no optimizer, calls of one compiled function."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
-        self.taken: Counter[int] = Counter()  # by optimizer: a step may take several
-        self.reached = False
-
-    def _stop(self) -> None:
-        self.reached = True
-        raise StopScript
-
-    def after_optimizer_step(self, optimizer: object, *_: object) -> None:
-        self.taken[id(optimizer)] += 1
-        if self.taken[id(optimizer)] >= self.steps:
-            self._stop()
-
-    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        calls = 0
-
-        @functools.wraps(function)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            nonlocal calls
-            if not torch.compiler.is_compiling():
-                calls += 1
-                # Stopping at the next call, not after the last, lets the last one's backward run.
-                if self.reached or calls == self.steps + 1 and not _has_optimizer():
-                    self._stop()
-            return function(*args, **kwargs)
-
-        return counted
-
-    def watch(self, compiled: Any) -> Any:
-        if not isinstance(compiled, torch.nn.Module):
-            return self._counted(compiled)
-        compiled.forward = self._counted(compiled.forward)
-        return compiled
-
-
-def _has_optimizer() -> bool:
-    return any(issubclass(type(item), torch.optim.Optimizer) for item in gc.get_objects())
-
-
-def _is_internal(caller: str) -> bool:
-    """An eager `flex_attention` and `explain` compile for their own ends. `Module.compile` is the user's call."""
-    package = caller.partition(".")[0]
-    return package in ("torch", "inductor_ext") and caller not in ("torch.nn.modules.module", "torch.compiler")
-
-
-def _redirected(kwargs: dict[str, Any]) -> dict[str, Any]:
-    from inductor_ext.backend import compile_graph
-
-    if (kwargs.get("backend") or "inductor") not in ("inductor", "inductor_ext", compile_graph):
-        # Another backend's mode and options would mean nothing to Inductor.
-        ours = {key: value for key, value in (kwargs.get("options") or {}).items() if key.startswith(OPTION_PREFIX)}
-        kwargs = kwargs | {"mode": None, "options": ours or None}
-    return kwargs | {"backend": compile_graph}
+# "auto" fuses where our own kernels run, and else only matches.
+Mode = Literal["auto", "fuse", "match"]
 
 
 class Interceptor:
-    def __init__(self, match_only: bool, steps: int | None) -> None:
-        self.match_only = match_only
-        self.limit = StepLimit(steps) if steps else None
+    def __init__(self, mode: Mode, steps: Steps | None) -> None:
+        self.mode, self.steps = mode, steps
         self.started = False
-        self.graphs: list[Any] = []  # of backend.CompiledGraph
+        self.status = 0
+        self.graphs: list[CompiledGraph] = []
+        self._uncompiled: list[Site] = []
         self._undo = ExitStack()
 
     def _start(self) -> None:
-        # Not before the first compile: a script may set CUDA_VISIBLE_DEVICES or TRITON_INTERPRET at its top.
+        """At the first compile, since a script may set CUDA_VISIBLE_DEVICES or TRITON_INTERPRET at its top."""
+        if self.started:
+            return
         from inductor_ext import backend
+        from inductor_ext.compat import frames
+        from inductor_ext.diagnosis import notices
         from inductor_ext.lowerings.device import interpreting
 
         self.started = True
         backend.observers.append(self.graphs.append)
         self._undo.callback(backend.observers.remove, self.graphs.append)
-        self.match_only |= not torch.cuda.is_available() and not interpreting()
-        if self.match_only:
-            self._undo.enter_context(backend.match_only())
-        if self.limit:
-            hook = torch.compiler.disable(self.limit.after_optimizer_step)
-            self._undo.enter_context(register_optimizer_step_post_hook(hook))
+        self._undo.callback(notices.at_end)
+        self._undo.enter_context(frames.watching_limits(self._hit_limit))
+        if self.mode == "auto":
+            self.mode = "fuse" if torch.cuda.is_available() or interpreting() else "match"
+        if self.mode == "match":
+            self._undo.enter_context(backend.running("match"))
+        if self.steps:
+            self._undo.enter_context(self.steps.counting_optimizer_steps())
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        original: Callable[..., Any] = torch.compile
+    def _hit_limit(self, hit: LimitHit) -> None:
+        from inductor_ext.diagnosis import breaks
 
-        def compile_ours(model: Any, **kwargs: Any) -> Any:
-            if not self.started:
-                self._start()
-            compiled = original(model, **_redirected(kwargs))
-            return self.limit.watch(compiled) if self.limit and not kwargs.get("disable") else compiled
+        self._uncompiled.append(breaks.uncompiled(hit, resolve(None)[0]))
 
-        @functools.wraps(original)
-        def replacement(model: Any = None, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or _is_internal(sys._getframe(1).f_globals.get("__name__", "")):
-                return original(model, **kwargs)
-            return functools.partial(compile_ours, **kwargs) if model is None else compile_ours(model, **kwargs)
+    def _watch(self, compiled: Any) -> Any:
+        return self.steps.watch(compiled) if self.steps else compiled
 
-        with self._undo, mock.patch.object(torch, "compile", replacement):
-            yield
+    def run(self, script: Script) -> Report:
+        folder = os.getcwd()
+        with self._undo, mock.patch.object(torch, "compile", redirecting(self._start, self._watch)):
+            if self.steps:
+                self._undo.enter_context(self.steps.noticing_optimizers())
+            self.status = script.run()
+        with suppress(OSError):
+            os.chdir(folder)  # paths are shown from where the command was typed
+        with suppress(OSError, ValueError):  # the script may have closed it
+            sys.stdout.flush()
+        return self._report()
+
+    def _report(self) -> Report:
+        if not self.started:
+            return Report([])
+        # The graphs still know the sites that the script's own `inductor_ext.reset()` dropped.
+        dropped = (each for graph in self.graphs for site in graph.sites for each in registry.by_layer(site))
+        return Report({site.id: site for site in [*dropped, *registry.sites(), *self._uncompiled]}.values())
+
+    def remarks(self, report: Report) -> Iterator[str]:
+        if self.status:
+            yield f"the script failed with status {self.status}; the report covers what ran until then"
+        if self.steps and self.steps.reached:
+            yield f"stopped the script after {self.steps.limit} step{'s' * (self.steps.limit != 1)}"
+        if not self.started:
+            yield "the script compiled nothing: it never called torch.compile in this process"
+        elif not report.sites:
+            yield "the script called torch.compile, but no compiled code that ran holds attention"
+        elif self.mode == "match":
+            how = "leave out --match-only" if torch.cuda.is_available() else "add --cpu or --interpret"
+            yield f"sites were only matched, and ran unfused and unchecked; to run them here, {how}"

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from inductor_ext import __version__
 from inductor_ext.errors import InductorExtError
@@ -41,7 +42,9 @@ def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=_path, metavar="DIR", help="write the FX graphs, before and after, and the Triton source")
     add("--steps", type=_positive, metavar="N", help="stop after N optimizer steps, or N calls if there is none")
     how = parser.add_mutually_exclusive_group().add_argument
-    how("--match-only", action="store_true", help="find the sites but run them unfused (the default without a GPU)")
+    mode: dict[str, Any] = {"dest": "mode", "action": "store_const", "default": "auto"}
+    how("--match-only", **mode, const="match", help="find the sites but run them unfused (the default without a GPU)")
+    how("--cpu", **mode, const="fuse", help="without a GPU, run the sites as this machine does, and assume no card")
     how("--interpret", action="store_true", help="run the kernels and the guard in Triton's CPU interpreter (slow)")
     add("script", nargs=argparse.REMAINDER, help="the script; all that follows it is passed to it")
 

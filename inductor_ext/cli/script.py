@@ -7,7 +7,10 @@ import os
 import runpy
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
@@ -15,8 +18,8 @@ from types import TracebackType
 from inductor_ext.errors import InductorExtError
 
 
-class StopScript(BaseException):
-    """Ends the script early. It passes through the script's own `except Exception`."""
+class StopScript(SystemExit):
+    """Ends the script early, or one of its threads. It passes through the script's own `except Exception`."""
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Script:
     name: str
     args: Sequence[str]
     is_module: bool
+    _was_stopped: bool = False  # from outside, so that its threads are not waited for
 
     @classmethod
     def find(cls, words: Sequence[str], is_module: bool) -> Script:
@@ -47,14 +51,26 @@ class Script:
         """The exit status that the script would have had by itself."""
         sys.argv = [self.name, *self.args]
         usual = signal.signal(signal.SIGTERM, partial(_terminate, os.getpid()))
+        earlier = set(threading.enumerate())
         try:
-            if self.is_module:
-                runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(os.path.abspath(self.name), run_name="__main__")
-        except StopScript:
-            pass
+            status = self._status_of(self._execute)
+            if not self._was_stopped:
+                status = self._status_of(partial(_wait_for_threads, earlier)) or status
+        finally:
+            signal.signal(signal.SIGTERM, usual)
+        return status
+
+    def _execute(self) -> None:
+        if self.is_module:
+            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+
+    def _status_of(self, work: Callable[[], None]) -> int:
+        try:
+            work()
         except SystemExit as stop:
+            self._was_stopped = isinstance(stop, StopScript)
             if stop.code is None or isinstance(stop.code, int):
                 return stop.code or 0
             print(stop.code, file=sys.stderr)
@@ -64,16 +80,32 @@ class Script:
             if self.is_module and isinstance(error, ImportError) and trace is None:
                 raise InductorExtError(f"no module named '{self.name}' can be run") from None
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        finally:
-            signal.signal(signal.SIGTERM, usual)
+            self._was_stopped = isinstance(error, KeyboardInterrupt)
+            return 128 + signal.SIGINT if self._was_stopped else 1
         return 0
+
+
+def _is_idle_worker(thread: threading.Thread) -> bool:
+    """A pool's thread waits for work until Python itself exits."""
+    frame = sys._current_frames().get(thread.ident or 0)  # noqa: SLF001
+    modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)] if frame else []
+    if "concurrent.futures.thread" in modules:
+        return frame is not None and frame.f_code.co_name == "_worker"
+    return "concurrent.futures.process" in modules
+
+
+def _wait_for_threads(earlier: set[threading.Thread]) -> None:
+    """As Python does before it exits. A worker between two jobs looks idle, so this looks twice."""
+    quiet = 0
+    while quiet < 2 and (threads := [each for each in set(threading.enumerate()) - earlier if not each.daemon]):
+        quiet = quiet + 1 if all(map(_is_idle_worker, threads)) else 0
+        time.sleep(0.05)
 
 
 def _terminate(process: int, number: int, frame: object) -> None:
     """Schedulers and `timeout` end a run this way, and it still gets its report. A forked worker just ends."""
     if os.getpid() == process:
-        raise SystemExit(128 + number)
+        raise StopScript(128 + number)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 

@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, exc
+from torch._dynamo import exc
 
 from inductor_ext.flags import Settings, resolve
 
@@ -44,14 +43,22 @@ def calling_wrapper() -> Any:
     return sys._getframe(2).f_locals.get("self")
 
 
-def uncompiled(fn: Any) -> Any:
-    """A module without its `torch.compile` or `Module.compile`. Anything else is returned as it is."""
-    fn = getattr(fn, "_orig_mod", fn)
-    return fn if getattr(fn, "_compiled_call_impl", None) is None else fn._call_impl
+def has_compiled_parts(fn: Any) -> bool:
+    """Whether it is compiled or, for a module, holds one that is."""
+    if not isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
+        return hasattr(fn, "get_compiler_config")
+    calls = (call for module in owner.modules() for call in (module._compiled_call_impl, module.forward, module))
+    return any(hasattr(call, "get_compiler_config") for call in calls)
 
 
-def recompile_limit(limit: int) -> AbstractContextManager[Any]:
-    return config.patch(recompile_limit=limit)
+def options_of(wrapper: Any) -> tuple[Settings, dict[str, Any]]:
+    """Our settings and Inductor's patches, as torch.compile's backend object would hand them to us."""
+    if isinstance(wrapper, _Stock):
+        return resolve(getattr(wrapper, "ours", None))[0], wrapper.config
+    given = getattr(wrapper, "kwargs", {})
+    settings, rest = resolve(given.get("options"))
+    is_ours = getattr(getattr(wrapper, "compiler_fn", None), "__module__", "").startswith("inductor_ext.")
+    return settings, inductor_patches(given.get("mode"), rest) if is_ours else {}
 
 
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

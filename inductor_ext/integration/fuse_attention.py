@@ -22,7 +22,7 @@ from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
-from inductor_ext.patterns.decline import failure
+from inductor_ext.patterns.decline import Edge, failure
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import (
@@ -33,7 +33,7 @@ from inductor_ext.patterns.trace.provenance import (
     may_hold_attention,
     names_attention,
 )
-from inductor_ext.records import Site
+from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 
 
@@ -43,12 +43,14 @@ class Rewrite:
 
     settings: Settings
     fuse: bool = True
-    any_device: bool = False  # for a graph that is only to be shown
+    any_device: bool = False  # for a graph that is only to be shown: its sites are held to the assumed card
     tuning: Tuning = Tuning()
     cuda_graphs: bool = False
+    layer: str = ""  # the path of the module whose graph this is
     sites: list[Site] = field(default_factory=list)
     specs: list[SiteSpec] = field(default_factory=list)  # of the sites that are not declined
     excluded: dict[int, fx.Node] = field(default_factory=dict)  # the softmax's call, by the place in `sites`
+    split: list[tuple[Site, Edge]] = field(default_factory=list)  # declined, since they do not end in this graph
     _counts: Counter[Origin] = field(default_factory=Counter)
 
     def run(self, graph: fx.GraphModule) -> None:
@@ -101,7 +103,7 @@ class Rewrite:
 
     def _require_fusable(self, finding: MatchResult, is_term: bool) -> None:
         place = locate(finding.call)
-        if (pattern := self.settings.excludes(place.source, place.module)) is not None:
+        if (pattern := self.settings.excludes(place.source, module_path(self.layer, place.module))) is not None:
             raise Decline(f"excluded by the pattern {pattern!r}", advice="change the `exclude` flag")
         if finding.declined is not None:
             raise finding.declined
@@ -124,7 +126,7 @@ class Rewrite:
             return "gains nothing for a single query"
         if is_term:
             return "would round each softmax's result before they are added"
-        if self.cuda_graphs and finding.device.type == "cuda":
+        if self.cuda_graphs and (self.any_device or finding.device.type == "cuda"):
             return "needs a look at its results, which a CUDA graph does not allow"
         return lowerings.library_unsupported(attention, finding.device)
 
@@ -164,8 +166,11 @@ class Rewrite:
         site.source = locate(finding.call).source
         stop = locate(origin(problem.node) if problem.node else finding.call)
         site.stopped_at, site.stopped_code = stop.source, stop.code
-        if self.settings.excludes(site.source, site.module) is not None:
+        site.excluded = self.settings.excludes(site.source, module_path(self.layer, site.module)) is not None
+        if site.excluded:
             self.excluded[len(self.sites)] = finding.call
+        elif problem.edge is not None:
+            self.split.append((site, problem.edge))
         self.sites.append(site)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from inductor_ext.records import Site
+from inductor_ext.records import Site, module_path
 
 if TYPE_CHECKING:
     from inductor_ext.lowerings import LaunchPlan
@@ -13,11 +16,32 @@ if TYPE_CHECKING:
 
 _sites: dict[str, Site] = {}  # by id
 _runners: dict[str, SiteRunner] = {}  # by the spec's JSON, interned so that a look-up compares no text
+_layers: dict[str, list[Counter[str]]] = {}  # by id: for each graph with the site, the calls from each layer
 _resets = 0
 
 
 def sites() -> list[Site]:
-    return list(_sites.values())
+    return [each for site in list(_sites.values()) for each in by_layer(site)]
+
+
+def share(site_ids: Iterable[str], calls: Counter[str]) -> None:
+    """Says that the sites' graph serves the layers that `calls` will count."""
+    for site_id in site_ids:
+        _layers.setdefault(site_id, []).append(calls)
+
+
+def by_layer(site: Site) -> list[Site]:
+    """A record for each layer that shares the site. They have its kernels and verdicts in common."""
+    calls = sum((Counter(dict(each)) for each in _layers.get(site.id, ())), Counter[str]())
+    return [
+        replace(
+            site,
+            id=f"{site.id}@{layer}",
+            module=module_path(layer, site.module),
+            calls=round(site.calls * count / calls.total()),
+        )
+        for layer, count in calls.items()
+    ] or [site]
 
 
 def add(site: Site) -> None:
@@ -49,7 +73,7 @@ def enrol(spec: str, source: str) -> Site:
 
 def fused(site_id: str) -> SiteRunner:
     """The runner of the site with this id in the report."""
-    return {runner.log.record.id: runner for runner in list(_runners.values())}[site_id]
+    return {runner.log.record.id: runner for runner in list(_runners.values())}[site_id.partition("@")[0]]
 
 
 def resets() -> int:
@@ -62,6 +86,8 @@ def reset() -> None:
     _resets += 1
     listed = set(_sites)
     _sites.clear()
+    for calls in [calls for graphs in _layers.values() for calls in graphs]:
+        calls.clear()
     for runner in list(_runners.values()):
         if runner.log.record.id in listed:  # the others have not run since the last reset
             runner.reset()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.score import Chain, no_rule
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
@@ -136,12 +136,12 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
         return Decline("only its statistics are used, and not its output", softmax.probs)
     if (problem := _talking_heads(softmax)) is not None:
         return problem
-    advice = "keep both products in one graph: look for a graph break"
+    advice = "compile both products and the softmax together"
     if any(matmuls.is_batched(qk) and matmuls.leaves_graph(softmax, qk) for qk in qks):
         reason = "the attention weights leave the compiled graph before any product with values"
-        return Decline(reason, softmax.probs, advice)
+        return Decline(reason, softmax.probs, advice, Edge.OUTPUT)
     if any(matmuls.is_batched(pv) and matmuls.enters_graph(softmax, pv) for pv in pvs):
         reason = "the scores are computed outside the compiled graph or checkpointed region"
-        return Decline(reason, softmax.probs, advice)
+        return Decline(reason, softmax.probs, advice, Edge.INPUT)
     node = matmuls.obstacle(softmax)
     return None if node is None else no_rule(node, is_before=time(node) < time(softmax.probs))

@@ -11,7 +11,7 @@ from torch import fx
 
 from inductor_ext.ir import reference
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.graph import (
@@ -240,8 +240,8 @@ def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> Non
             if user in path or user in allowed:
                 continue
             if _returns(user):
-                advice = f"do not return the {what} (output_attentions, need_weights), and avoid a graph break here"
-                raise Decline(f"the attention {what} are returned from the compiled graph", node, advice)
+                advice = f"do not return the {what} (output_attentions, need_weights)"
+                raise Decline(f"the attention {what} are returned from the compiled graph", node, advice, Edge.OUTPUT)
             advice = f"compute what needs the {what} apart, or only when it is needed"
             raise Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)
 

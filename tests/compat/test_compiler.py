@@ -71,25 +71,6 @@ def test_dynamo_traces_again_after_a_restart():
     assert len(graphs) == 2 and issubclass(torch._dynamo.exc.TensorifyScalarRestartAnalysis, dynamo.ABANDONS_GRAPH)
 
 
-def test_uncompiled_runs_no_backend():
-    def backend(graph, inputs):
-        raise AssertionError("compiled")
-
-    wrapped, in_place = torch.compile(torch.nn.Linear(1, 1), backend=backend), torch.nn.Linear(1, 1)
-    in_place.compile(backend=backend)
-    for module in (wrapped, in_place):
-        dynamo.uncompiled(module)(torch.ones(1))
-
-
-def test_the_recompile_limit():
-    graphs = []
-    fn = torch.compile(double, backend=lambda graph, inputs: graphs.append(graph) or graph, dynamic=False)
-    with dynamo.recompile_limit(12):
-        for size in range(12):
-            fn(torch.ones(size))
-    assert len(graphs) == 12
-
-
 def test_a_backend_can_be_registered_twice():
     for _ in range(2):
         dynamo.register_backend(lambda graph, inputs: graph, "inductor_ext_contract")

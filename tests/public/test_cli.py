@@ -6,6 +6,7 @@ import textwrap
 import pytest
 import torch
 
+import inductor_ext
 from inductor_ext.cli.main import main
 from tests.attention import statuses
 from tests.public.helpers import python
@@ -23,9 +24,9 @@ class Attention(torch.nn.Module):
     def forward(self, x):
         return (x @ x.mT).softmax(-1) @ self.value
 
-def with_weights(x):
-    weights = (x @ x.mT).softmax(-1)
-    return weights @ x, weights
+def over_queries(x):
+    weights = (x @ x.mT).softmax(-2)
+    return weights @ x
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x = torch.randn(1, 1, 16, 16, device=device)
@@ -99,7 +100,7 @@ def test_explain_inside_a_script_is_left_alone(script, capfd):
 
 
 def test_check_fails_on_a_declined_site_and_points_at_it(script, capfd):
-    assert main(["check", script("torch.compile(with_weights)(x)")]) == 1
+    assert main(["check", script("torch.compile(over_queries)(x)")]) == 1
     out, err = capfd.readouterr()
     assert "job.py:13" in out and "to fix" in out
     assert "check failed: 1 declined" in err
@@ -134,7 +135,6 @@ def test_a_failing_script_keeps_its_status(script, capfd, body, status, message)
     assert message in err and "runpy" not in err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup, each_step, printed",
     [
@@ -143,7 +143,7 @@ def test_a_failing_script_keeps_its_status(script, capfd, body, status, message)
     ],
     ids=["calls", "optimizer"],
 )
-def test_steps_stops_a_long_run(script, tmp_path, setup, each_step, printed):
+def test_steps_stops_a_long_run(script, capfd, setup, each_step, printed):
     name = script(f"""
         fast = torch.compile(model)
         {setup}
@@ -155,10 +155,8 @@ def test_steps_stops_a_long_run(script, tmp_path, setup, each_step, printed):
             print(step, end=" ")
         sys.exit(9)
     """)
-    # In a process of its own, where no optimizer of an earlier test is still alive.
-    done = python("-m", "inductor_ext", "dump", "--match-only", "--steps", "3", tmp_path / name)
-    out, err = done.stdout, done.stderr
-    assert done.returncode == 0, err
+    assert main(["dump", "--match-only", "--steps", "3", name]) == 0
+    out, err = capfd.readouterr()
     assert out.startswith(f"{printed} matched")
     assert "after 3 steps" in err
 
@@ -183,10 +181,67 @@ def test_bad_arguments_get_one_line(script, capfd, args, message):
     assert os.path.getsize("job.py") > len(HEAD)
 
 
-def test_doctor_fuses_a_site(capfd):
+def test_doctor_fuses_both_kinds_of_site(quick, capfd):
     assert main(["doctor"]) == 0
     assert torch.__version__.partition("+")[0] in capfd.readouterr().out
-    assert statuses() == ["fused"]
+    assert statuses() == ["fused", "fused"]
+
+
+@pytest.fixture
+def bare_cpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
+@pytest.mark.parametrize("kernel, status, verdict", [("auto", 0, "in part"), ("template", 1, "would get nothing")])
+def test_doctor_gets_what_a_run_on_this_cpu_would(bare_cpu, quick, monkeypatch, capfd, kernel, status, verdict):
+    monkeypatch.setenv("INDUCTOR_EXT_KERNEL", kernel)
+    assert main(["doctor"]) == status
+    out = capfd.readouterr().out
+    assert "none of ours" in out and verdict in out and ("fused on flash_cpu" in out) == (status == 0)
+    assert os.environ["TRITON_INTERPRET"] == "0"
+
+
+def test_without_a_gpu_check_names_its_card_and_what_this_machine_does(bare_cpu, quick, script, capfd):
+    name = script("torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(model(x), x, x))(x)")
+    assert main(["check", name]) == 0
+    out = capfd.readouterr().out
+    assert "2 matched" in out and "Assumes an NVIDIA H100" in out
+    assert "job.py:10 would run on PyTorch's fused attention" in out and "job.py:19 would be declined" in out
+    inductor_ext.reset()
+    assert main(["check", "--cpu", name]) == 1
+    assert statuses() == ["fused", "declined"] and "H100" not in capfd.readouterr().out
+
+
+def test_check_passes_a_site_that_is_excluded_on_purpose(script, monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_EXCLUDE", "job.py:13")
+    assert main(["check", "--match-only", script("torch.compile(lambda x: over_queries(model(x)))(x)")]) == 0
+    assert statuses() == ["matched", "declined"]
+
+
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_check_fails_when_torch_stops_compiling(script, capfd):
+    name = script("""
+        @torch.compile
+        def layer(name, x):
+            return x if name == "skipped" else model(x)
+        layer("a", x), layer("b", x)
+    """)
+    assert main(["check", "--match-only", name]) == 1
+    assert "torch stopped compiling `layer` at its recompile_limit of 1" in capfd.readouterr().out
+
+
+def test_dump_waits_for_the_scripts_threads_but_not_for_idle_workers(script):
+    name = script("""
+        import concurrent.futures, threading, time
+        pool = concurrent.futures.ThreadPoolExecutor()
+        def work():
+            time.sleep(0.15)
+            torch.compile(model)(x)
+        threading.Timer(0.15, pool.submit, [work]).start()
+    """)
+    assert main(["check", "--match-only", name]) == 0
 
 
 def test_matching_alone_still_writes_the_rewritten_graph_and_the_kernel(script, tmp_path):

@@ -1,0 +1,77 @@
+"""Follows a script's steps: those of its optimizers or, if it has none, the calls of its compiled functions."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from inductor_ext.cli.script import StopScript
+
+
+class Steps:
+    """Stops the script after `limit` steps. `after_step` gets the number of each that ends."""
+
+    def __init__(self, limit: int, after_step: Callable[[int], None] = lambda number: None) -> None:
+        self.limit, self._after_step = limit, after_step
+        self.done = 0
+        self._has_optimizer = False
+        self._taken: Counter[int] = Counter()  # by optimizer or function: a step may take several
+
+    @property
+    def reached(self) -> bool:
+        return self.done >= self.limit
+
+    def _ended(self, number: int) -> None:
+        if number > self.done:
+            self.done = number
+            self._after_step(number)
+        if self.reached:
+            raise StopScript
+
+    def _after_optimizer_step(self, optimizer: object, *_: object) -> None:
+        self._taken[id(optimizer)] += 1
+        self._ended(self._taken[id(optimizer)])
+
+    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        calls = 0
+
+        @functools.wraps(function)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            if not torch.compiler.is_compiling():
+                # A step ends at the next call, which lets its backward run.
+                self._ended(0 if self._has_optimizer else calls)
+                calls += 1
+            return function(*args, **kwargs)
+
+        return counted
+
+    def watch(self, compiled: Any) -> Any:
+        if not isinstance(compiled, torch.nn.Module):
+            return self._counted(compiled)
+        compiled.forward = self._counted(compiled.forward)
+        return compiled
+
+    @contextmanager
+    def noticing_optimizers(self) -> Iterator[None]:
+        make = Optimizer.__init__
+
+        @functools.wraps(make)
+        def noticed(*args: Any, **kwargs: Any) -> None:
+            self._has_optimizer = True
+            make(*args, **kwargs)
+
+        with mock.patch.object(Optimizer, "__init__", noticed):
+            yield
+
+    def counting_optimizer_steps(self) -> Any:
+        """A context. This imports the compiler."""
+        return register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer_step))

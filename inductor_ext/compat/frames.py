@@ -1,0 +1,194 @@
+"""What Dynamo does with Python frames: where it breaks them, when it gives them up, and whose code it reuses."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+
+Backend = Callable[..., Any]
+
+_NO_LINE = 0  # of the breaks that DDP makes between its buckets
+
+
+@dataclass(frozen=True)
+class Break:
+    """A graph break. `stack` has the file and line of each frame that torch was tracing, outermost first."""
+
+    reason: str
+    stack: tuple[tuple[str, int], ...]
+
+    @property
+    def is_ddps(self) -> bool:
+        return [line for _, line in self.stack] == [_NO_LINE]
+
+
+def _break(found: Any) -> Break:
+    return Break(found.reason, tuple((frame.filename, frame.lineno) for frame in found.user_stack))
+
+
+def ending(graph: fx.GraphModule) -> Break | None:
+    """The break at which a Dynamo graph ends. None if it ends where its function returns."""
+    found: Any = getattr(graph, "compile_subgraph_reason", None)
+    return _break(found) if found is not None and found.graph_break else None
+
+
+def _is_resumed(code: CodeType) -> bool:
+    return code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def _compiling() -> CodeType | None:
+    translator = getattr(tls, "current_tx", None)
+    return translator and translator.f_code
+
+
+def break_before(in_caller: bool) -> Break | None:
+    """The break after which the frame that is being compiled begins.
+
+    With `in_caller`, the one that keeps its function out of its caller's graph.
+    """
+    if (callee := _compiling()) is None:
+        return None
+    stack = traceback.walk_stack(sys._getframe())
+    for frame, line in itertools.dropwhile(lambda each: each[0].f_globals is not vars(convert_frame), stack):
+        code = frame.f_code
+        if code.co_name == "compile_wrapper":
+            break
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "inductor_ext", "contextlib"):
+            continue
+        if not (in_caller and _is_resumed(callee)):
+            known = map(_break, reversed(utils.graph_break_reasons))
+            if found := next((each for each in known if (code.co_filename, line) in each.stack), _given_up(code)):
+                return found
+        callee = code
+    return None
+
+
+def _given_up(code: CodeType) -> Break | None:
+    """A break inside a loop or a `try` makes torch run the whole function as it is."""
+    for each in reversed(utils.get_compilation_metrics()):
+        if (each.co_filename, each.co_firstlineno) == (code.co_filename, code.co_firstlineno) and each.fail_reason:
+            place = each.fail_user_frame_filename or code.co_filename, each.fail_user_frame_lineno or 0
+            return Break(each.fail_reason, (place,)) if place[1] else None
+    return None
+
+
+def reuse_only_if(condition: object, attribute: str) -> None:
+    """Has Dynamo reuse the graph that is being compiled only while the attribute is True."""
+    name = InstructionTranslator.current_tx().output.install_global_by_id("inductor_ext_condition", condition)
+    install_guard(AttrSource(GlobalSource(name), attribute).make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def num_compiled() -> int:
+    """A number that grows whenever Dynamo compiles a graph."""
+    return int(utils.counters["stats"]["unique_graphs"])
+
+
+def forget_compiled_code() -> None:
+    """Unlike `torch.compiler.reset`, this leaves CUDA graphs and their results alone."""
+    torch._dynamo.reset_code_caches()
+
+
+@dataclass(frozen=True)
+class LimitHit:
+    """A function that torch has stopped compiling."""
+
+    code: CodeType
+    setting: str  # "recompile_limit" or "accumulated_recompile_limit"
+    limit: int
+
+    @property
+    def function(self) -> str:
+        name = self.code.co_name
+        return name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")[0] or name
+
+
+@contextlib.contextmanager
+def watching_limits(on_hit: Callable[[LimitHit], None]) -> Iterator[None]:
+    exceeds = convert_frame.exceeds_recompile_limit
+
+    def watched(*arguments: Any) -> tuple[bool, str]:
+        exceeded, setting = exceeds(*arguments)
+        if exceeded:
+            frame: Any = next(each for each, _ in traceback.walk_stack(sys._getframe()) if "code" in each.f_locals)
+            on_hit(LimitHit(frame.f_locals["code"], setting, getattr(config, setting)))
+        return exceeded, setting
+
+    with mock.patch.object(convert_frame, "exceeds_recompile_limit", watched):
+        yield
+
+
+@contextlib.contextmanager
+def redirected(substitute: Callable[[Any], Backend]) -> Iterator[None]:
+    """Compiled code that this thread calls goes to another backend, which `substitute` makes from the one it has."""
+    usual, thread = eval_frame._callback_from_stance, threading.get_ident()
+
+    def callback_for(callback: Any) -> Any:
+        if not isinstance(callback, convert_frame.CatchErrorsWrapper) or threading.get_ident() != thread:
+            return usual(callback)
+        # An eager `flex_attention` or `cond` compiles for its own ends.
+        if sys._getframe(2).f_globals.get("__name__", "").startswith(("torch.nn.attention", "torch._higher_order_ops")):
+            return usual(callback)
+        backend = eval_frame.get_compiler_fn(substitute(eval_frame.innermost_backend(callback)))
+        converter: Any = callback._torchdynamo_orig_backend
+        return usual(convert_frame.catch_errors_wrapper(converter._clone_with_backend(backend), callback.hooks))
+
+    with mock.patch.object(eval_frame, "_callback_from_stance", callback_for):
+        yield
+
+
+class Scratch:
+    """A trial compile that neither counts towards a later one's recompile limit, nor makes its sizes dynamic."""
+
+    def __init__(self, is_ours: Callable[[Any], bool]) -> None:
+        self._is_ours = is_ours  # whether a backend is that of the trial
+        self.hits: list[LimitHit] = []
+        self.was_crowded = False  # whether earlier compiles counted towards a limit that it hit
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with convert_frame.compile_lock:
+            for code in _seen_codes():
+                # Torch no longer shows a backend the frames that it has given up.
+                if not 0 < len(self._others(code)) < config.recompile_limit:
+                    eval_frame.reset_code(code)
+        try:
+            with watching_limits(self.hits.append), mock.patch.object(pgo, "_CODE_STATE", None):
+                yield
+        finally:
+            with convert_frame.compile_lock:
+                self._clean_up()
+
+    def _others(self, code: CodeType) -> list[Any]:
+        return [each for each in eval_frame._debug_get_cache_entry_list(code) if not self._is_ours(each.backend)]
+
+    def _clean_up(self) -> None:
+        stopped = [hit.code for hit in self.hits]
+        self.was_crowded = any(map(self._others, stopped))
+        for code in _seen_codes():
+            if code in stopped or not self._others(code):
+                eval_frame.reset_code(code)
+            # One entry cannot be dropped alone. But one that is tied to another object is not counted.
+            for entry in eval_frame._debug_get_cache_entry_list(code):
+                if self._is_ours(entry.backend):
+                    entry.guard_manager.id_matched_objs["inductor_ext"] = weakref.ref(Scratch)
+
+
+def _seen_codes() -> list[CodeType]:
+    return [code for each in convert_frame.input_codes.seen if (code := each()) is not None]

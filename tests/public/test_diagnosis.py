@@ -1,0 +1,215 @@
+"""`explain()`, warnings and reports say what a real run does, and why."""
+
+import random
+import warnings
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import inductor_ext
+from inductor_ext.diagnosis import notices
+from tests.attention import DEVICE, compiled, plain, rand, scores, sites, statuses
+
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("quick")]
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return plain(x, x, x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn = Attention()
+
+    def forward(self, x):
+        return self.attn(x)
+
+
+def tokens(grad=False):
+    return rand(2, 2, 8, 16, grad=grad)
+
+
+def blocks(*names):
+    return nn.Sequential(OrderedDict((name, Block()) for name in names))
+
+
+def outcomes(found):
+    return {site.module: site.status for site in found}
+
+
+def messages(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(each.message) for each in caught if issubclass(each.category, inductor_ext.InductorExtWarning)]
+
+
+def over_queries(x):
+    return scores(x, x).softmax(-2) @ x
+
+
+def test_a_run_that_fuses_nothing_warns_once():
+    fn = compiled(lambda x: over_queries(over_queries(x)))
+    (message,) = messages(lambda: [fn(tokens()), fn(tokens()[:1]), notices.at_end()])
+    assert "fused no attention" in message and "another axis" in message
+    inductor_ext.reset()
+    assert messages(lambda: compiled(lambda x: x + 1)(tokens())) == []
+    assert ["fused nothing" in each for each in messages(notices.at_end)] == [True]
+
+
+def test_an_exclude_pattern_that_matches_nothing_warns():
+    fn = compiled(Block(), exclude="atn, attn, test_diagnosis.py:1")
+    (at_once,) = messages(lambda: fn(tokens()))
+    assert "'atn' matches no attention site. Did you mean 'attn'?" in at_once
+    # Another graph could have had a site on that line.
+    (at_end,) = messages(notices.at_end)
+    assert "'test_diagnosis.py:1' matches no" in at_end
+
+
+def test_layers_compiled_one_by_one_keep_their_names_and_share_graphs():
+    model, x = blocks("first", "second", "third"), tokens()
+    for block in model:
+        block.compile(backend="inductor_ext", options={"inductor_ext.exclude": "second"})
+    explained = inductor_ext.explain(model, x).sites
+    assert messages(lambda: [model(x), model(x), model.first(x), notices.at_end()]) == []
+    found = [(site.module, site.status, site.calls) for site in sites()]
+    assert found == [("first.attn", "fused", 3), ("third.attn", "fused", 2), ("second.attn", "declined", 0)]
+    assert outcomes(explained) == {"first.attn": "matched", "second.attn": "declined", "third.attn": "matched"}
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(Block.forward)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_keeps_its_name_when_a_checkpoint_runs_it_again(reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(compiled(Block(), exclude="layers.1") for _ in range(2))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = checkpoint(layer, x, use_reentrant=reentrant)
+            return x
+
+    Model().forward(tokens(grad=True)).sum().backward()
+    assert {(site.module, site.status) for site in sites()} == {
+        ("layers.0.attn", "fused"),
+        ("layers.1.attn", "declined"),
+    }
+
+
+def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
+    class Cache:
+        def __init__(self):
+            self.keys = []
+
+    class Restless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.steps = nn.BatchNorm2d(2), 0
+            self.register_buffer("unset", torch.full((1,), torch.nan).expand(3))
+
+        def forward(self, x, cache):
+            self.steps += 1
+            self.last = x.add_(random.uniform(1, 2))
+            cache.keys.append(x)
+            return plain(x, x, self.norm(x) + torch.rand_like(x))
+
+    model, x, cache = Restless().to(DEVICE), tokens() + 5, Cache()
+
+    def state():
+        return {name: each.clone() for name, each in model.state_dict().items()}, x.clone(), torch.get_rng_state()
+
+    before, python_state = state(), random.getstate()
+    report = inductor_ext.explain(lambda: model(x, cache))
+    assert [site.status for site in report.sites] == ["matched"]
+    torch.testing.assert_close(state(), before, atol=0, rtol=0, equal_nan=True)
+    assert (model.steps, hasattr(model, "last"), cache.keys, random.getstate()) == (0, False, [], python_state)
+    assert ("Assumes an NVIDIA H100" in str(report)) == (DEVICE == "cpu")
+
+
+def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
+    model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
+    model(x)
+    assert outcomes(inductor_ext.explain(model, x).sites) == {"a.attn": "matched", "b.attn": "declined"}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model(x)
+    assert [(site.status, site.calls) for site in sites()] == [("fused", 2), ("declined", 0)]
+
+
+@pytest.mark.slow
+@torch._dynamo.config.patch(recompile_limit=3)
+def test_explain_promises_no_layer_past_the_recompile_limit():
+    class Layer(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.name = name
+
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x if self.name == "skipped" else plain(x, x, x)
+
+    model, x = nn.Sequential(*map(Layer, "abcde")), tokens()
+    before = inductor_ext.explain(model, x).sites
+    compiled(model, fullgraph=False)(x)
+    assert outcomes(sites()) == dict.fromkeys("012", "fused")
+    for explained in (before, inductor_ext.explain(model, x).sites):
+        assert outcomes(explained) == dict.fromkeys("012", "matched") | {"": "declined"}
+        assert "`forward` at its recompile_limit of 3" in explained[-1].reason
+    with torch._dynamo.config.patch(recompile_limit=5):  # as the advice says
+        assert outcomes(inductor_ext.explain(model, x).sites) == dict.fromkeys("01234", "matched")
+
+
+def log(broken):
+    if broken:
+        print(end="")
+
+
+def after_softmax(x, broken):
+    weights = scores(x, x).softmax(-1)
+    log(broken)
+    return weights @ x
+
+
+def before_softmax(x, broken):
+    logits = scores(x, x)
+    log(broken)
+    return logits.softmax(-1) @ x
+
+
+def weights_of(x, broken):
+    log(broken)
+    return scores(x, x).softmax(-1)
+
+
+def in_callee(x, broken):
+    return weights_of(x, broken) @ x
+
+
+def in_loop(x, broken):
+    for _ in range(1):
+        x = weights_of(x, False) @ x
+        log(broken)
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn", [after_softmax, *(pytest.param(fn, marks=pytest.mark.slow) for fn in (before_softmax, in_callee, in_loop))]
+)
+def test_a_graph_break_that_splits_an_attention_is_named(fn):
+    (site,) = inductor_ext.explain(fn, tokens(), True).sites
+    assert site.status == "declined" and site.stopped_code == 'print(end="")'
+    assert f"a graph break at tests/public/test_diagnosis.py:{log.__code__.co_firstlineno + 2} splits" in site.reason
+    compiled(fn, fullgraph=False)(tokens(), False)
+    assert statuses() == ["fused"]
+
+
+@pytest.mark.slow
+def test_an_earlier_break_is_not_blamed_for_weights_that_the_user_returns():
+    (site,) = inductor_ext.explain(weights_of, tokens(), True).sites
+    assert "leave the compiled graph" in site.reason
