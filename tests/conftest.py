@@ -23,6 +23,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 
 
+def pytest_sessionfinish():
+    inductor_ext.reset()  # or the last test's run is warned of when Python exits
+
+
 def pytest_make_parametrize_id(val):
     """Types and shapes go by their values, not by their places in a list."""
     if isinstance(val, torch.dtype):

@@ -42,7 +42,7 @@ def name_the_break(site: Site, graph: fx.GraphModule, edge: Edge) -> None:
     site.stopped_at, site.stopped_code = f"{file}:{line}", linecache.getline(file, line).strip()
     what = _TERSE.get(cause.reason.partition(" ")[0], cause.reason.strip().partition("\n")[0])
     site.reason = f"a graph break at {short_path(site.stopped_at)} splits the attention ({what})"
-    site.advice = "remove the break from the compiled code; fullgraph=True makes torch explain it in full"
+    site.advice = "remove the graph break; fullgraph=True makes torch explain it in full"
 
 
 def uncompiled(hit: frames.LimitHit, settings: Settings) -> Site:

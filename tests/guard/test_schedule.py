@@ -75,7 +75,7 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
         evaluate(model, [rand(1, 8, 16, grad=train)])
         counts.append((len(reads), sum(name == "outputs" for name, _ in checks)))
         reads.clear(), checks.clear()
-    assert_fused()
+    assert_fused(3)
     # Without a backward, only the next step's first call shows that the first is over.
     assert counts == [(3 * repeats, 3), (0 if train else 1, 0), (0, 0)]
 

@@ -46,7 +46,7 @@ def fsdp(rank, batches):
     for block in model:
         block.compile(backend="inductor_ext")
         fully_shard(block, mesh=mesh)
-    expect(model, fully_shard(model, mesh=mesh), batches, batches[rank], ["fused"])
+    expect(model, fully_shard(model, mesh=mesh), batches, batches[rank], ["fused"] * 2)
 
 
 def tensor_parallel(rank, batches):

@@ -64,8 +64,8 @@ def test_gradient_accumulation_with_layers_compiled_apart(quick):
     for block in model:
         block.compile(backend="inductor_ext")
     close(gradients(model, model, *batches), gradients(reference, reference, *batches))
-    assert_fused()
-    assert sites()[0].calls == 9
+    assert_fused(3)
+    assert [site.calls for site in sites()] == [3, 3, 3]
 
 
 def test_autocast_with_a_grad_scaler(quick):
