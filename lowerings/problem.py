@@ -62,9 +62,7 @@ class Problem(Shapes):
             self.integers["NK"] = Integer(self.seqlen_k, aligns=True)
         if analysis.mask:
             strides = layout.record_strides(analysis.mask, self.batch, self.seqlen_q, self.seqlen_k)
-            self.integers.update(
-                {f"BLOCK_MASK_s{axis}": Integer(stride, aligns=True) for axis, stride in enumerate(strides)}
-            )
+            self.integers.update({f"BLOCK_MASK_s{axis}": Integer(stride) for axis, stride in enumerate(strides)})
         self.workspace = {each.name: each for each in self._buffers() if each.name not in self.tensors}
         self.workspace |= {name: Buffer(name, meta.shape, dtype=meta.dtype) for name, meta in self._between.items()}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from inductor_ext.ir import Expr
+from inductor_ext.ir.expr.simplify import on_both_axes
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.score import plain_axis
 from inductor_ext.lowerings.call import Call
@@ -87,7 +88,7 @@ class Shapes:
     """`loads` are the expressions that read the aux tensors, by slot. Planning records its `preconditions` here."""
 
     def __init__(self, call: Call, device: Device, loads: Mapping[int, Expr]) -> None:
-        self.device, self._call = device, call
+        self.device, self._call, self._loads = device, call, loads
         self.preconditions: Preconditions = {}
         self.seqlen_q, self.seqlen_k = self.size("NQ"), self.size("NK")
         self.lengths = self.seqlen_q, self.seqlen_k
@@ -128,6 +129,13 @@ class Shapes:
             if (axis := plain_axis(index)) and not self.is_empty and size < self.extents[axis] and size != 1:
                 last = hint(self.extents[axis]) - 1
                 raise IndexError(f"index {last} is out of bounds for dimension {dim} with size {hint(size)}")
+
+    def side_integers(self) -> dict[str, Integer]:
+        """For a kernel beside the main ones, in which only a tile of pairs is worth a build for its alignment."""
+        if any(map(on_both_axes, self._loads.values())):
+            return {"NK": Integer(self.seqlen_k, aligns=True)}
+        strides = (pair for slot in self._loads for pair in aux_strides(f"T{slot}", self.tensors[f"T{slot}"]).items())
+        return {"NK": Integer(self.seqlen_k), **{name: replace(stride, aligns=False) for name, stride in strides}}
 
     @property
     def extents(self) -> dict[str, Int]:

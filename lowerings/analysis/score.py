@@ -104,6 +104,12 @@ class ScoreAnalysis:
         return masks.masked_biases(self.attention, self.logits["partial"])
 
     @cached_property
+    def computes_bias(self) -> bool:
+        """Whether every tile has a term that is worked out from both positions, as ALiBi's is."""
+        terms = (node for node in self.logits["full"].walk() if node.op != "index" and not node.varies)
+        return any(simplify.on_both_axes(node) and node.op != "load" for node in terms)
+
+    @cached_property
     def score_scale(self) -> float:
         """The constant that score gradients leave out, to be applied once to dQ and dK."""
         return simplify.scaled_score(self.logits["careful"])[1]

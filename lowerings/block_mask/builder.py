@@ -31,7 +31,7 @@ from inductor_ext.lowerings.codegen.printer import Dialect
 from inductor_ext.lowerings.device import Device, device_of
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
-from inductor_ext.lowerings.shapes import Integer, Shapes
+from inductor_ext.lowerings.shapes import Shapes
 from inductor_ext.lowerings.sizes import ceil_div, hint
 
 _KERNELS = f"{__package__}.classify"
@@ -87,8 +87,8 @@ def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = F
     warps = 1 if not (is_dense(mask) or exhaustive) and hint(groups) >= 32 * device.num_sms else 4
     dialect = Dialect("tl", device.interpreted, shapes.int64_index, streaming=True)
     states = _states_body(mask, len(shapes.batch), dialect, warps, exhaustive)
-    keys = {"NK": Integer(shapes.seqlen_k, aligns=True)}
-    plan = launch(shapes, states, groups, keys) + launch(shapes, _lists_body(), count * (rows + columns))
+    plan = launch(shapes, states, groups, shapes.side_integers())
+    plan += launch(shapes, _lists_body(), count * (rows + columns))
     return shapes.finish(plan)
 
 

@@ -111,6 +111,9 @@ class Inliner:
         squares = [each for each in loads if {QUERY, KEY} <= each.axes]
         if len(squares) > 1 and any(each.axes == self._axes(position) for each in squares if each.view):
             return False
+        is_shared = any(self.space.sizes[axis] != 1 for axis in self.space.outer if axis not in self._axes(position))
+        if is_shared and {each.view is None for each in squares} == {True, False}:
+            return False  # a lookup by a stored index for each pair, which every batch position would repeat
         costly = _costs([each for each in nodes if {QUERY, KEY} <= each.symbols])
         return not costly and len(nodes) <= _MAX_NODES and len(loads) <= _MAX_LOADS
 

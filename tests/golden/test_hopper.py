@@ -95,6 +95,7 @@ class Config:
     work_stages = 2
     step_stages = 2
     is_narrow = False
+    computes_bias = False
     stages_out32 = False
     head_dim = 128
     floor = -1477.0

@@ -32,8 +32,10 @@ SITES = {
     "sinks": lambda: make_site("sinks", queries=256, keys=256, width=128, kv_batch=(2, 1)),
     "pair_bias": lambda: make_site("pair_bias", batch=(4, 2), keys=384, width=32),
     "frozen query": lambda: with_frozen_query(make_site("causal", queries=256, keys=256, width=32)),
+    "alibi": lambda: make_site("alibi", queries=2048, keys=2048, batch=(1, 2), width=128),
     "documents": lambda: make_site("documents", width=192, value_width=128),
 }
+FORWARD_ONLY = {"alibi"}
 
 
 def inspect(kernel):
@@ -65,6 +67,8 @@ if __name__ == "__main__":
     for name, make in SITES.items():
         forward, backward = problems(make())
         found[f"{name} forward"] = inspect(ForwardKernel(forward, forward_configs(forward)[0]))
+        if name in FORWARD_ONLY:
+            continue
         is_wide = backward_width(backward) > 128
         kernel = DkDvKernel(backward) if is_wide else BackwardKernel(backward, backward_configs(backward)[0])
         found[f"{name} backward"] = inspect(kernel)

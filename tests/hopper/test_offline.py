@@ -17,7 +17,7 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
     kernels, refusal = json.loads(done.stdout.splitlines()[-1])
 
     assert refusal.endswith("hopper_backward_dkdv sets up a barrier that it does not use")
-    assert len(kernels) == 14
+    assert len(kernels) == 15
     for name, kernel in kernels.items():
         assert 0 < kernel["shared"] <= CARDS[90].shared_memory, name
         assert kernel["products"] > 0, name
@@ -25,5 +25,5 @@ def test_kernels_fit_and_keep_their_products_asynchronous(tmp_path):
         assert kernel["warnings"] == [], name
         # One thread releases a buffer for its whole group, so Triton must put a barrier after the product.
         assert kernel["early releases"] == 0, name
-    assert kernels["causal forward"]["spilled"] <= 128
+    assert max(kernels[f"{name} forward"]["spilled"] for name in ("causal", "alibi")) <= 128
     assert kernels["causal backward"]["spilled"] <= 256

@@ -59,15 +59,17 @@ def test_a_full_disk_is_not_remembered(monkeypatch):
     assert compile_site(site, 80)[0].chosen
 
 
-def test_many_shapes_need_few_builds_in_training(monkeypatch):
+@pytest.mark.parametrize(("training", "most"), [(False, 10), pytest.param(True, 24, marks=pytest.mark.slow)])
+def test_many_shapes_need_few_builds(monkeypatch, training, most):
     builds = set()
     monkeypatch.setattr(
         compiler, "_compile", lambda kernel, parameters, _: builds.add((kernel, parameters)) or Binary(None)
     )
     for n in range(200):
-        sizes = {"batch": (2 + n % 5, 2), "kv_batch": (2 + n % 5, 1), "queries": 70 + n}
-        compile_site(VARIANTS["sinks"](Site.random("cpu", width=32, dtype=BF16, **sizes)), 90)
-    assert 5 <= len(builds) <= 24
+        sizes = {"batch": (2 + n % 5, 2), "kv_batch": (2 + n % 5, 1 if training else 2), "queries": 70 + n}
+        site = Site.random("cpu", width=32, dtype=BF16, **sizes)
+        compile_site(VARIANTS["sinks"](site) if training else VARIANTS["padding"](site).frozen(), 90)
+    assert 5 <= len(builds) <= most
 
 
 @pytest.mark.slow

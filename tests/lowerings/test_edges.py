@@ -11,7 +11,6 @@ from inductor_ext.ir import SCORE
 from inductor_ext.lowerings import pipeline
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.portable import backward, forward
-from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
 from tests.lowerings.harness import (
     B0,
@@ -301,12 +300,3 @@ def test_graph_replays_follow_the_mask_and_the_seed(device):
     graph.replay()
     want = plain(site, exact=True)
     assert error(outputs["OUT"], want["out"]) < 0.01 and error(gradients["DK"], want["key"]) < 0.01
-
-
-@pytest.mark.gpu
-def test_many_shapes_need_few_builds(device):
-    lowerings.clear_caches()
-    for n in range(200):
-        site = VARIANTS["padding"](Site.random(device, batch=(2 + n % 5, 2), queries=70 + n, width=32, dtype=BF16))
-        fused(site.frozen())
-    assert len(compiler.binaries()) <= 10

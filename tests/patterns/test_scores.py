@@ -198,6 +198,15 @@ def test_biases_from_indices_and_small_tensors_are_inlined():
     assert "t3" not in site.operands
 
 
+@pytest.mark.parametrize(("batch", "read"), [(1, "float32[7, 4]"), (B, "float32[4, 12, 12]")])
+def test_a_lookup_for_each_pair_is_made_once_if_a_batch_shares_it(batch, read):
+    def fn(q, k, v, table, offsets):
+        return biased(q, k, v, table[offsets].permute(2, 0, 1))
+
+    offsets = torch.randint(7, (T, T), device=DEVICE)
+    assert read in check(fn, *qkv(batch, H, T, D, grad=False), rand(7, H, grad=False), offsets).operands.values()
+
+
 def test_a_mask_that_is_overwritten_later_is_read_as_it_was():
     def fn(q, k, v, keep):
         keep = keep.clone()

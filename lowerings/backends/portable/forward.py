@@ -23,6 +23,8 @@ from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
 L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together should stay within
+# One CTA joins all splits of so many rows, and reads only about 17 GB/s.
+COMBINED_ROWS, COMBINED_BYTES = 16, 2**18
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
@@ -57,7 +59,8 @@ def _num_splits(problem: Problem, tiling: Tiling, gqa_axis: int | None) -> int:
     """For split-KV, with which few queries still fill the card."""
     matrices, rows = map(hint, _rows(problem, gqa_axis))
     wanted = problem.device.num_sms * (8 if tiling.outer <= 32 else 1) // (matrices * ceil_div(rows, tiling.outer))
-    return max(1, min(wanted, hint(problem.seqlen_k) // 256, 64))
+    split_bytes = min(rows, COMBINED_ROWS) * 4 * calls.partial_size(problem.attention)
+    return max(1, min(wanted, hint(problem.seqlen_k) // 256, 64, COMBINED_BYTES // split_bytes))
 
 
 def _score_bounds(problem: Problem) -> tuple[dict[str, Int], dict[str, Buffer]]:
@@ -90,7 +93,7 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
 
     if num_splits == 1:
         return stage(calls.forward, tiling, problem.seqlen_k)
-    combine = stage(calls.forward_combine, Tiling(16, min(tiling.inner, 32), 4, 1), None)
+    combine = stage(calls.forward_combine, Tiling(COMBINED_ROWS, min(tiling.inner, 32), 4, 1), None)
     return stage(calls.forward_split, tiling, problem.seqlen_k, num_splits) + combine
 
 

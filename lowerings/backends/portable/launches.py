@@ -85,7 +85,8 @@ def launch_fixups(
 
     The passes go by what their tiles are of, "QUERY" or "KEY", and end with their number.
     """
-    grid, counts = min(problem.device.num_sms, max(hint(tiles) for *_, tiles in passes.values())), dict(integers)
+    grid = min(problem.device.num_sms, max(hint(tiles) for *_, tiles in passes.values()))
+    counts = {**problem.side_integers(), **integers}
     for position, (*_, tiles) in passes.items():
         counts |= {f"{position}_TILES": tiles, f"{position}_RUN": ceil_div(tiles, grid)}
     body = _body(tuple((caller, context) for caller, context, _ in passes.values()), f"{problem.direction}_fixup")

@@ -39,6 +39,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     columns_of,
     left_factor,
     pinned,
+    pinned_position,
     prefetch,
     reinterpret,
     rows_of,
@@ -244,6 +245,9 @@ def _apply_mods(
     aux_use: gl.tensor,
     warpgroup: gl.constexpr,
 ) -> gl.tuple:
+    if config.computes_bias:  # a whole tile of it, made before the scores arrive, would spill
+        j0 = pinned_position(keys[0], mods.kind)
+        keys = j0, (j0 + columns_of(s.type.layout, config.step_size))[None, :]
     tiles = read_aux(config, mods, shared.aux, aux_use, warpgroup)
     bit = _mask_bits(config, problem, bits, queries, keys[0]) if mods.kind == "packed" else None
     x, _ = mods.score_mod(s, keys, tiles, bit, queries.closure)

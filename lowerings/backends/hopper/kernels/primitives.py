@@ -126,6 +126,12 @@ def pinned(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pinned_position(position: gl.tensor, branch: gl.constexpr) -> gl.tensor:
+    """The same integer. What is computed from it stays in its branch, though another branch computes the same."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1; // " + branch, "=r,r", [position], gl.int32, False, 1)
+
+
+@gluon.jit
 def moving_zero(step: gl.tensor) -> gl.tensor:
     """0, as far as the compiler can tell a new value at each step. Addresses that it hoists out of a loop spill."""
     return step >> 31
