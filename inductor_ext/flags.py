@@ -14,7 +14,7 @@ from typing import Any, Literal
 OPTION_PREFIX = "inductor_ext."
 ENV_PREFIX = "INDUCTOR_EXT_"
 # Variables that are read elsewhere, because they do not change what is compiled.
-OTHER_VARIABLES = ("INDUCTOR_EXT_CACHE_DIR",)
+OTHER_VARIABLES = ("INDUCTOR_EXT_CACHE_DIR", "INDUCTOR_EXT_RUN")
 
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off", "none")

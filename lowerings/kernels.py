@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from inductor_ext import progress
 from inductor_ext.ir import Attention
 from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
@@ -62,7 +63,8 @@ class Kernels:
             found = next((each for each in known if each[0].serves(call)), None)
             if found is None:
                 problem = Problem(self.analysis, direction, call, device_of(call.device), options)
-                with compiler.building():
+                doing = f"making the {direction} kernels for {call.seqlen_q} x {call.seqlen_k}"
+                with progress.task(doing), compiler.building():
                     lowering = lower(problem, shared.tuner, Trial(call, tensors))
                     found = CompiledPlan(lowering.plan, problem.device), lowering
                 if lowering.is_final:

@@ -34,11 +34,23 @@ def _flags_help() -> str:
     return "\n".join(lines)
 
 
-def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_command(commands: Any, name: str, purpose: str, script: str = "script.py | -m module") -> Any:
+    usage = f"%(prog)s [options] ({script}) [args ...]"
+    command = commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+    command.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    command.add_argument("script", nargs=argparse.REMAINDER, help="the script; all that follows it is passed to it")
+    return command
+
+
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("--json", action="store_true", help="print only JSON; the script's own output goes to standard error")
-    add("--html", type=_path, metavar="FILE", help="write a page with each block mask and the errors over time")
+    add("--html", type=_path, metavar="FILE", help="write the report as one page, with pictures")
+
+
+def _add_dump_options(parser: argparse.ArgumentParser) -> None:
+    _add_report_options(parser)
+    add = parser.add_argument
     add("--out", type=_path, metavar="DIR", help="write the FX graphs, before and after, and the Triton source")
     add("--steps", type=_positive, metavar="N", help="stop after N optimizer steps, or N calls if there is none")
     how = parser.add_mutually_exclusive_group().add_argument
@@ -46,7 +58,6 @@ def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
     how("--match-only", **mode, const="match", help="find the sites but run them unfused (the default without a GPU)")
     how("--cpu", **mode, const="fuse", help="without a GPU, run the sites as this machine does, and assume no card")
     how("--interpret", action="store_true", help="run the kernels and the guard in Triton's CPU interpreter (slow)")
-    add("script", nargs=argparse.REMAINDER, help="the script; all that follows it is passed to it")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,14 +70,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    purpose = "run an unedited script, or a launcher such as torchrun, with every torch.compile sent to this backend"
+    _add_command(commands, "run", purpose, "script.py | -m module | program")
     for name, purpose in (
         ("dump", "run an unedited script and show its attention sites"),
         ("check", "like dump, but fail if a site is rejected or declined, or none is found"),
     ):
-        usage = "%(prog)s [options] (script.py | -m module) [args ...]"
-        command = commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
-        _add_script_arguments(command)
-    commands.add_parser("doctor", help="show versions, the card and its kernels, and run one small fused site")
+        _add_dump_options(_add_command(commands, name, purpose))
+    commands.add_parser("doctor", help="show versions, the card and its kernels, and try two small sites")
     return parser
 
 
@@ -78,6 +89,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from inductor_ext.cli.doctor import doctor
 
             return doctor()
+        if args.command == "run":
+            from inductor_ext.cli.run import run
+
+            return run(args.script, args.is_module)
         from inductor_ext.cli.dump import dump
 
         return dump(args)

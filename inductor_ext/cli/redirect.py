@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from inductor_ext.compat.versions import require_torch
 from inductor_ext.flags import OPTION_PREFIX
 
 # Is given what torch.compile returned, and returns what the script gets.
@@ -60,3 +61,16 @@ def redirecting(before: Callable[[], None], watch: Watcher = lambda compiled: co
         return functools.partial(compile_ours, **kwargs) if model is None else compile_ours(model, **kwargs)
 
     return replacement
+
+
+def redirect_for_good(on_compile: Callable[[], object]) -> None:
+    """`on_compile` runs whenever torch has compiled a frame, from the script's first `torch.compile` on."""
+
+    @functools.cache
+    def start() -> None:
+        require_torch()
+        from inductor_ext.compat import frames
+
+        frames.after_each_compile(on_compile)
+
+    torch.compile = redirecting(start)

@@ -29,12 +29,15 @@ class Script:
     is_module: bool
     _was_stopped: bool = False  # from outside, so that its threads are not waited for
 
+    @staticmethod
+    def name_in(words: Sequence[str]) -> str:
+        if not (words := _after_dashes(words)) or not words[0].strip():
+            raise InductorExtError("name a script to run, such as train.py")
+        return words[0]
+
     @classmethod
     def find(cls, words: Sequence[str], is_module: bool) -> Script:
-        words = words[1:] if words and words[0] == "--" else words
-        if not words:
-            raise InductorExtError("name a script to run, as in: inductor-ext dump train.py")
-        name = words[0]
+        name, words = cls.name_in(words), _after_dashes(words)
         if is_module:
             sys.path.insert(0, os.getcwd())
             # Only the top package is looked up: looking inside it would run its code.
@@ -83,6 +86,10 @@ class Script:
             self._was_stopped = isinstance(error, KeyboardInterrupt)
             return 128 + signal.SIGINT if self._was_stopped else 1
         return 0
+
+
+def _after_dashes(words: Sequence[str]) -> Sequence[str]:
+    return words[1:] if words and words[0] == "--" else words
 
 
 def _is_idle_worker(thread: threading.Thread) -> bool:

@@ -100,6 +100,13 @@ def num_compiled() -> int:
     return int(utils.counters["stats"]["unique_graphs"])
 
 
+def after_each_compile(notify: Callable[[], object]) -> None:
+    def hook(code: CodeType, new_code: CodeType) -> None:
+        notify()
+
+    convert_frame.register_bytecode_hook(hook)
+
+
 def forget_compiled_code() -> None:
     """Unlike `torch.compiler.reset`, this leaves CUDA graphs and their results alone."""
     torch._dynamo.reset_code_caches()

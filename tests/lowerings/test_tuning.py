@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 from torch.compiler._cache import CacheArtifactManager
 
-from inductor_ext import lowerings
+from inductor_ext import lowerings, progress
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.lowerings.autotune import cache, tuner
 from inductor_ext.lowerings.backends.base import Choice, backends
@@ -188,10 +189,15 @@ def test_a_writer_killed_in_mid_write_leaves_the_old_record():
     assert cache.read("key") == {"old": 1.0}
 
 
-def test_long_tuning_shows_progress(pick, monkeypatch, capsys):
-    monkeypatch.setattr(tuner, "PROGRESS_AFTER", 0.0)
+def test_long_tuning_shows_progress(pick, monkeypatch):
+    said = threading.Event()
+    monkeypatch.setattr(progress, "PATIENCE", 0.0)
+    monkeypatch.setattr(progress, "LOG_EVERY", 0.01)
+    monkeypatch.setattr(progress.log, "warning", lambda _, task, *rest: "forward (3/3)" in str(task) and said.set())
+    run_all = tuner.in_parallel
+    monkeypatch.setattr(tuner, "in_parallel", lambda *args: (run_all(*args), said.wait(10))[0])
     pick("3", "2", "1")
-    assert "3/3 built" in capsys.readouterr().err
+    assert said.is_set()
 
 
 def test_the_bucket_changes_with_powers_of_two(device):
