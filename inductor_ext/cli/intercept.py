@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Literal
 from unittest import mock
 
@@ -28,8 +28,10 @@ Mode = Literal["auto", "fuse", "match"]
 
 
 class Interceptor:
-    def __init__(self, mode: Mode, steps: Steps | None) -> None:
-        self.mode, self.steps = mode, steps
+    """`meanwhile` makes a context that lasts from the script's first compile to its end."""
+
+    def __init__(self, mode: Mode, steps: Steps | None, meanwhile: Callable[[], Any] = nullcontext) -> None:
+        self.mode, self.steps, self._meanwhile = mode, steps, meanwhile
         self.started = False
         self.status = 0
         self.graphs: list[CompiledGraph] = []
@@ -56,6 +58,7 @@ class Interceptor:
             self._undo.enter_context(backend.running("match"))
         if self.steps:
             self._undo.enter_context(self.steps.counting_optimizer_steps())
+        self._undo.enter_context(self._meanwhile())
 
     def _hit_limit(self, hit: LimitHit) -> None:
         from inductor_ext.diagnosis import breaks

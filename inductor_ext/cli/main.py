@@ -77,6 +77,11 @@ def _parser() -> argparse.ArgumentParser:
         ("check", "like dump, but fail if a site is rejected or declined, or none is found"),
     ):
         _add_dump_options(_add_command(commands, name, purpose))
+    bench = _add_command(commands, "bench", "measure a script's step and each of its sites against stock Inductor")
+    _add_report_options(bench)
+    bench.add_argument(
+        "--steps", type=_positive, default=5, metavar="N", help="steps to time on each side (default: 5)"
+    )
     commands.add_parser("doctor", help="show versions, the card and its kernels, and try two small sites")
     return parser
 
@@ -93,6 +98,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from inductor_ext.cli.run import run
 
             return run(args.script, args.is_module)
+        if args.command == "bench":
+            from inductor_ext.cli.bench.command import bench
+
+            return bench(args)
         from inductor_ext.cli.dump import dump
 
         return dump(args)

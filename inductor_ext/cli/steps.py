@@ -19,9 +19,9 @@ from inductor_ext.cli.script import StopScript
 class Steps:
     """Stops the script after `limit` steps. `after_step` gets the number of each that ends."""
 
-    def __init__(self, limit: int, after_step: Callable[[int], None] = lambda number: None) -> None:
-        self.limit, self._after_step = limit, after_step
-        self.done = 0
+    def __init__(self, limit: int) -> None:
+        self.limit, self.done = limit, 0
+        self.after_step: Callable[[int], None] = lambda number: None
         self._has_optimizer = False
         self._taken: Counter[int] = Counter()  # by optimizer or function: a step may take several
 
@@ -32,7 +32,7 @@ class Steps:
     def _ended(self, number: int) -> None:
         if number > self.done:
             self.done = number
-            self._after_step(number)
+            self.after_step(number)
         if self.reached:
             raise StopScript
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -58,6 +58,13 @@ def with_autograd() -> Iterator[None]:
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
         yield
+
+
+def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """The ATen operations that the function runs on such inputs, as a module. Nothing is computed."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake")(*inputs)
 
 
 def calling_modules() -> tuple[tuple[int, ...], object | None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jinja2
 
+from inductor_ext.reporting import bench
 from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline
 
 TILE_KINDS = {"#": "full", "+": "partial"}
@@ -66,13 +67,16 @@ def _tile_runs(picture: Sequence[str]) -> list[tuple[str, int, int, int]]:
     return runs
 
 
-def render(groups: Sequence[Group], title: str) -> str:
+def render(groups: Sequence[Group], title: str, measured: bench.Bench | None) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.get_template("page.html.jinja").render(
         title=title,
         headline=headline(groups),
         groups=groups,
+        bench=measured,
+        bench_of={site.ids[0]: site for site in measured.sites} if measured else {},
+        bench_columns=bench.COLUMNS,
         chart_of=_chart,
         tile_runs=_tile_runs,
         candidate_columns=CANDIDATE_COLUMNS,

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any, get_args
 
 from inductor_ext.records import Note, Site, Status
+from inductor_ext.reporting.bench import Bench
 from inductor_ext.reporting.groups import fold, short_path
 
 JSON_VERSION = 1
@@ -34,8 +35,8 @@ def _plain(value: Any) -> Any:
 class Report:
     """The sites as they were when the report was made. Print it for a table."""
 
-    def __init__(self, sites: Iterable[Site]) -> None:
-        self.sites = [_snapshot(site) for site in sites]
+    def __init__(self, sites: Iterable[Site], bench: Bench | None = None) -> None:
+        self.sites, self.bench = [_snapshot(site) for site in sites], bench
 
     def counts(self) -> dict[str, int]:
         """The number of sites of each status."""
@@ -61,7 +62,8 @@ class Report:
         return scalars
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION, "sites": [_plain(asdict(site)) for site in self.sites]}
+        found = {"version": JSON_VERSION, "sites": [_plain(asdict(site)) for site in self.sites]}
+        return found if self.bench is None else found | {"bench": _plain(asdict(self.bench))}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
@@ -70,7 +72,7 @@ class Report:
         """One self-contained page, with each block mask and the guard's errors over time."""
         from inductor_ext.reporting.page import render
 
-        return render(fold(self.sites), title)
+        return render(fold(self.sites), title, self.bench)
 
     def details(self) -> str:
         """All that is known of each site, as `inductor-ext dump` prints it."""

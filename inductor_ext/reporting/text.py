@@ -15,9 +15,11 @@ from rich.table import Table
 from rich.text import Text
 
 from inductor_ext.records import Check
-from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline
+from inductor_ext.reporting import bench
+from inductor_ext.reporting.groups import CANDIDATE_COLUMNS, CHECK_COLUMNS, Group, headline, short_path
 
 STYLES = {"fused": "green", "matched": "cyan", "declined": "yellow", "rejected": "red", "FAILED": "red"}
+STYLES |= {"gain": "green", "loss": "red"}
 COLUMNS = ("status", "sites", "source", "module", "query", "kernel", "worst error / limit")
 UNWRAPPED = 10_000  # a pipe has no width, and a path or reason that stays on one line can be searched for
 
@@ -98,6 +100,29 @@ def details(groups: Sequence[Group], launches: Callable[[str], Sequence[Sequence
                 parts += ["", _indented(table(rows, header))]
         parts.append("")
     return Lines(*parts, Text(headline(groups), style="bold"))
+
+
+def _compared(rows: Sequence[bench.Row]) -> Table:
+    grid = table((), bench.COLUMNS)
+    for row in rows:
+        *figures, verdict = map(_text, row.cells)
+        verdict.stylize(STYLES.get(row.outcome, ""))
+        grid.add_row(*figures, verdict)
+    return grid
+
+
+def comparison(measured: bench.Bench) -> Lines:
+    parts: list[RenderableType] = []
+    for site in measured.sites:
+        title = _text(short_path(site.source) + (f" x{len(site.ids)}" if len(site.ids) > 1 else ""))
+        title.stylize("bold")
+        parts += [title, _indented(table(site.facts())), ""]
+        if rows := site.rows():
+            parts += [_indented(_compared(rows)), ""]
+    if rows := measured.rows():
+        parts += [_compared(rows), ""]
+    parts += [_text(f"Note: {note}") for note in measured.notes]
+    return Lines(*parts, _text(f"Measured on: {measured.device}"), Text(measured.headline(), style="bold"))
 
 
 def plain(content: RenderableType) -> str:

@@ -136,7 +136,8 @@ def sdpa(
         spelling = SoftmaxSpelling("sdpa", query.dtype, reads_masked=not is_causal)
         weights = dropout(recorder, _softmax(recorder, scores, spelling), dropout_p)
         out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
-    if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
+    if not isinstance(scale, torch.SymFloat):
+        options |= {"dropout_p": float(dropout_p)} if float(dropout_p) else {}
         options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
         info(recorder.read(out)).library_call = LibraryCall(reference.sdpa, tuple(given), options)
     return out

@@ -129,7 +129,7 @@ def run(
     """The graph's outputs, or the `wanted` nodes. Each value is freed after its last use."""
     graph, sizes, wanted = original.graph, original.geometry.values, wanted or original.graph.outputs
     nodes = list(graph.nodes)
-    if graph.library_call is not None:
+    if graph.library_call is not None and not original.dropout:  # its mask would not be the kernel's
         nodes[graph.library_call[0].node] = graph.library_call[1]
     last_use = dict.fromkeys(wanted, len(nodes))
     for number in reversed(range(len(nodes))):

@@ -1,0 +1,1 @@
+"""`inductor-ext bench`: a script's step and each of its sites, beside stock Inductor."""

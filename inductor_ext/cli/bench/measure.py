@@ -1,0 +1,96 @@
+"""From a recorded run to the figures of its report."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+
+import torch
+
+from inductor_ext import backend, progress
+from inductor_ext.cli.bench.recording import RecordedCall, Recorder, likeness
+from inductor_ext.cli.bench.sides import Contest
+from inductor_ext.lowerings.device import interpreting
+from inductor_ext.reporting import Report
+from inductor_ext.reporting.bench import Bench, Side, SiteBench
+from inductor_ext.reporting.groups import Group, fold
+from inductor_ext.runtime import registry
+
+Sides = tuple[Side, Side | None, list[str]]  # ours, stock's, and notes
+
+log = logging.getLogger(__name__)
+
+
+def _device(report: Report) -> str:
+    cards = sorted({site.device for site in report.sites if site.device.startswith("cuda")})
+    return (
+        torch.cuda.get_device_name(cards[0]) if cards else f"CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
+    )
+
+
+def _sides(call: RecordedCall) -> Sides:
+    contest = Contest(call)
+    if not contest.has_stock_side:
+        return *contest.run(with_stock=False), ["stock's side of this call cannot be run apart from the model"]
+    with suppress(torch.OutOfMemoryError):
+        drops = ["stock's errors are those of eager, since stock draws another dropout mask"]
+        return *contest.run(with_stock=True), drops if call.spec.attention.dropout else []
+    return *contest.run(with_stock=False), ["stock Inductor ran out of memory"]
+
+
+def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> SiteBench:
+    first = group.first
+    found = SiteBench([site.id for site in group.sites], first.source, group.module, first.operands.get("query", ""))
+    if first.status in ("declined", "matched"):
+        found.notes.append(f"{first.status}: {first.reason}")
+        return found
+    if recorder.shares:
+        found.share = sum(recorder.shares.get(shared, 0.0) for shared in {x.partition("@")[0] for x in found.ids})
+    if first.status == "rejected":
+        found.notes.append(f"rejected, so our side is its fallback: {first.reason}")
+    if (call := recorder.calls.get(key := likeness(registry.fused(first.id)))) is None:
+        found.notes.append("not measured: it first ran after the steps in which calls are recorded")
+        return found
+    try:
+        found.ours, found.stock, notes = known[key] = known.get(key) or _sides(call)
+    except Exception as error:  # the other sites still get their figures
+        log.debug("measuring failed", exc_info=True)
+        notes = [f"not measured: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"]
+    found.notes += notes
+    return found
+
+
+def _notes(recorder: Recorder, steps_done: int, steps_needed: int) -> Iterator[str]:
+    if interpreting():
+        yield "Our kernels ran in Triton's interpreter, so their times and memory mean nothing. Unset TRITON_INTERPRET."
+    if recorder.steps_ms["stock"] and recorder.clocked_step_ms is not None:
+        return
+    if steps_done < steps_needed:
+        yield (
+            f"The script ended after {steps_done} whole step{'s' * (steps_done != 1)}, and comparing steps takes "
+            f"{steps_needed}, the second half under stock Inductor. Let it run longer, or lower --steps."
+        )
+    else:
+        yield "Too many steps compiled something for the step to be compared. Raise --steps."
+
+
+def measure(report: Report, recorder: Recorder, steps_done: int, steps_needed: int) -> Bench:
+    backend.disable()  # the script may have made us the default
+    groups, sites = fold(report.sites), []
+    known: dict[Hashable, Sides] = {}
+    with progress.task("comparing sites with stock Inductor", len(groups), patience=0) as task, torch.enable_grad():
+        for group in groups:
+            with progress.task(group.source):
+                sites.append(_site(group, recorder, known))
+            task.advance()
+    clocked = [] if recorder.clocked_step_ms is None else [recorder.clocked_step_ms]
+    return Bench(
+        device=_device(report),
+        stock_steps_ms=recorder.steps_ms["stock"],
+        our_steps_ms=recorder.steps_ms["ours"] or clocked,
+        attention_share=sum(recorder.shares.values()) if recorder.shares else None,
+        sites=sites,
+        notes=list(_notes(recorder, steps_done, steps_needed)),
+    )
