@@ -14,6 +14,7 @@ class NoteKind(Enum):
     FELL_BACK = auto()  # to a more exact kernel, or from one that failed
     CUDA_GRAPH = auto()
     NO_GRADIENT = auto()
+    BAD_BATCH = auto()
     OUT_OF_MEMORY = auto()
 
 
@@ -47,6 +48,15 @@ class Check:
 
 
 @dataclass
+class Logit:
+    """The largest logit of one call."""
+
+    step: int
+    layer: int  # among those that share the site, in the order of their calls
+    value: float
+
+
+@dataclass
 class Site:
     """One site's record, as reports show it."""
 
@@ -76,4 +86,5 @@ class Site:
     latest: dict[str, Check] = field(default_factory=dict)  # by tensor
     worst: dict[str, Check] = field(default_factory=dict)
     history: list[Check] = field(default_factory=list)  # bounded: older entries are thinned
+    logits: list[Logit] = field(default_factory=list)  # likewise
     notes: list[Note] = field(default_factory=list)

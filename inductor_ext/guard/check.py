@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -22,6 +23,8 @@ class Outcome(Enum):
     SKIPPED = auto()  # there is nothing to check: the call is empty, or the guard is off
     NO_GRADIENT = auto()  # the incoming gradient is zero or not finite
     OUT_OF_MEMORY = auto()
+    BAD_BATCH = auto()  # an input is not finite, which leaves too little to compare
+    BAD_BATCH_DIFFERS = auto()  # the same, and the results are not eager's, though they are without those numbers
     OUT_OF_TOLERANCE = auto()
     ERROR = auto()  # the reference could not be run
 
@@ -34,13 +37,18 @@ class Verdict:
 
     @property
     def failed(self) -> bool:
-        """Whether the call's results must not be used. What cannot be checked is not trusted."""
+        """Whether the kernel must be given up. What cannot be checked is not trusted."""
         return self.outcome in (Outcome.OUT_OF_TOLERANCE, Outcome.ERROR)
+
+    @property
+    def is_tolerable(self) -> bool:
+        """Whether a wider tolerance would have let it pass."""
+        return bool(self.checks) and all(math.isfinite(each.error) for each in self.checks)
 
     @property
     def conclusive(self) -> bool:
         """False if a later call has to be checked in this one's place."""
-        return self.outcome not in (Outcome.NO_GRADIENT, Outcome.OUT_OF_MEMORY)
+        return self.failed or self.outcome in (Outcome.PASSED, Outcome.SKIPPED)
 
 
 def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step: int) -> Verdict:

@@ -53,14 +53,6 @@ def _draw(
     return sampling.draw(geometry, max(attention.key.head_dim, attention.value.head_dim), [*ranked, *signals], rng)
 
 
-def _places(original: Original, sample: Sample, count: int) -> list[Position]:
-    return [sample.in_output(original.geometry)] + [sample.in_statistics(original.geometry) for _ in range(count - 1)]
-
-
-def _keep_mask(original: Original, sample: Sample) -> Tensor | None:
-    return original.keep_mask(sample.positions, sample.rows) if original.dropout else None
-
-
 def _is_spared(fused: Tensor, truth: Tensor) -> Tensor:
     """Where the original operations spread a NaN that the kernel may not have read, since its key is masked.
 
@@ -87,7 +79,7 @@ def outputs(
     """A comparison for the output, and for the statistics if the site returns them."""
     with isolated(fused[0].device):
         sample = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
-        keep_mask, places = _keep_mask(original, sample), _places(original, sample, len(fused))
+        keep_mask, places = sample.keep_mask(original), sample.places(original.geometry, len(fused))
         sampled = [tensor[place].double() for tensor, place in zip(fused, places, strict=True)]
         eager, truth, logit = _expected_outputs(original, keep_mask, places, cleaned=False)
         if any(_is_spared(*pair).any() for pair in zip(sampled, truth, strict=True)):
@@ -138,7 +130,7 @@ def gradients(
             return
         results = _row_peaks(saved[0])
         sample = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
-        places, keep_mask = _places(original, sample, len(grads)), _keep_mask(original, sample)
+        places, keep_mask = sample.places(original.geometry, len(grads)), sample.keep_mask(original)
         for relief in (1.0, _RELIEF, _RELIEF**2):
             cotangents = [grad[place] * relief for grad, place in zip(grads, places, strict=True)]
             expected = Gradients(original, keep_mask, list(names), places, cotangents)

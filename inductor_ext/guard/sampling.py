@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.reference.indexing import Position, along, unravel
 from inductor_ext.ir.shapes import Geometry
 
@@ -37,6 +38,13 @@ class Sample:
 
     def in_statistics(self, geometry: Geometry) -> Position:
         return tuple(unravel(self.positions * geometry.queries + self.rows, geometry.lse_shape))
+
+    def places(self, geometry: Geometry, count: int) -> list[Position]:
+        """In each of a site's first `count` outputs."""
+        return [self.in_output(geometry)] + [self.in_statistics(geometry) for _ in range(count - 1)]
+
+    def keep_mask(self, original: Original) -> Tensor | None:
+        return original.keep_mask(self.positions, self.rows) if original.dropout else None
 
 
 def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:

@@ -54,6 +54,11 @@ class Schedule:
     def step(self) -> int:
         return (self._calls - 1) // self._layers + 1
 
+    @property
+    def layer(self) -> int:
+        """The latest call's place in its step."""
+        return (self._calls - 1) % self._layers
+
     def recheck(self) -> None:
         self._pending_forwards, self._round_start = self._layers, self._calls + 1
         self._checked_forwards.clear()

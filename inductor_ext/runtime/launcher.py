@@ -229,6 +229,10 @@ class BlockMaskLauncher:
                 self._prepared.add(key, prepared)
         return prepared([*inputs])[0]
 
+    def of_site(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        """The same from all of the site's inputs."""
+        return self([inputs[self.spec.binding.aux[slot].input] for slot in self.mask.slots], sizes, inputs[0].device)
+
     def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
         geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
         tensors, aux = [*inputs, *allocate(layouts, device)], self.spec.binding.aux

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
 from inductor_ext.flags import Settings
 from inductor_ext.guard.check import Outcome, Verdict
+from inductor_ext.guard.watch import Reading
+from inductor_ext.ir.expr import MASKED_BELOW
 from inductor_ext.lowerings import Lowering
-from inductor_ext.records import Check, Note, NoteKind, Site
+from inductor_ext.records import Check, Logit, Note, NoteKind, Site
 
 _HISTORY = 512
 
@@ -43,6 +45,19 @@ class SiteLog:
     def saw_tiles(self, counts: dict[str, int], picture: list[str]) -> None:
         self.record.tiles, self.record.tile_picture = counts, picture
 
+    def saw_logit(self, reading: Reading) -> None:
+        if not reading.is_exact or (value := reading.logit) <= MASKED_BELOW:
+            return
+        logits, half = self.record.logits, _HISTORY // 2
+        logits.append(Logit(reading.step, reading.layer, value))
+        if len(logits) > _HISTORY:
+            self.record.logits = logits[:half:2] + logits[half:]
+
+    def saw_bad_batch(self, operands: Sequence[str], step: int) -> None:
+        text = f"At step {step}, {' and '.join(operands)} held a NaN or an infinity."
+        others = [note for note in self.record.notes if note.kind is not NoteKind.BAD_BATCH]
+        self.record.notes = [*others, Note(text, NoteKind.BAD_BATCH)]
+
     def captured(self, kernel: str) -> None:
         self.record.kernel = kernel
         self._note(_CUDA_GRAPH)
@@ -65,14 +80,14 @@ class SiteLog:
     def replaced(self, kernel: str, error: str) -> None:
         self._note(Note(f"Gave up {kernel} for our own kernels, since a call failed: {error}.", NoteKind.FELL_BACK))
 
-    def rejected(self, reason: str) -> None:
-        """Also warns or raises, as `on_reject` says."""
+    def rejected(self, reason: str, is_tolerable: bool) -> None:
+        """Also warns or raises, as `on_reject` says. `is_tolerable` says that a wider tolerance would keep the site."""
         self.record.status, self.record.reason, self.record.kernel = "rejected", reason, None
         flags = "`atol` or `rtol`" if self._settings.guard == "parity" else "`error_factor`"
+        advice = f"To accept a larger difference, raise {flags}" if is_tolerable else "No tolerance accepts this"
         message = (
             f"inductor_ext rejected the fusion at {self.record.source}: {reason}. The site runs its original "
-            f'operations from this call on. To accept a larger difference, raise {flags}; `guard="off"` skips the '
-            "check."
+            f'operations from this call on. {advice}; `guard="off"` skips the check.'
         )
         if self._settings.on_reject == "raise":
             raise FusionRejectedError(message)

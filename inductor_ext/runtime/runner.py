@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import copy
-import random
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
-from inductor_ext.compat.torch import backward_pass, retains_graph, without_dispatch_modes
+from inductor_ext.compat.torch import backward_pass, retains_graph
 from inductor_ext.errors import KernelBuildError
-from inductor_ext.guard import compare
-from inductor_ext.guard.check import Outcome, Verdict, check
-from inductor_ext.guard.reference import eager
-from inductor_ext.guard.schedule import Schedule
-from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.ir.shapes import Geometry, allocate
+from inductor_ext.guard.check import Outcome, Verdict
+from inductor_ext.guard.tolerance import NO_TOLERANCE, allows_no_difference
+from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.records import Site
+from inductor_ext.runtime import unfused
+from inductor_ext.runtime.checker import Checker
 from inductor_ext.runtime.fallback import Tier, fallback_order, next_tier
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
 from inductor_ext.runtime.layouts import forward_layouts
@@ -46,11 +43,9 @@ class SiteRunner:
 
     def reset(self) -> None:
         """Back to the state before the first call."""
-        settings = self.spec.settings
-        self.log = SiteLog(copy.deepcopy(self._blank), settings)
-        self._guarded = settings.guard != "off"
-        self.schedule = Schedule(settings.check_every if self._guarded else 0, count_layers=self._guarded)
-        self._rng = random.Random(0)
+        self.log = SiteLog(copy.deepcopy(self._blank), self.spec.settings)
+        self._checker = Checker(self.spec, self.log, self._classify)
+        self.schedule, self._cuts = self._checker.schedule, True
         self._failure: Verdict | None = None  # on the tier before this one
         self._saved_by_failed_tier = False  # whether a backward that is still to come may get such tensors
         self._enter(fallback_order(self.spec)[0])
@@ -70,11 +65,13 @@ class SiteRunner:
         return lowerings.Kernels(self.spec.attention, options, exact=tier is Tier.FP32_MATMUL)
 
     def _start(self) -> None:
-        settings, self._started = self.spec.settings, True
+        self._started = True
         self.log.started()
         self._publish(self.log.record)
-        if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
-            self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
+        if allows_no_difference(self.spec.settings):
+            self._cuts = False
+            self._enter(Tier.EAGER)
+            self.log.rejected(NO_TOLERANCE, is_tolerable=True)
 
     @property
     def _trusts_saved(self) -> bool:
@@ -116,7 +113,7 @@ class SiteRunner:
         if self.spec.binding.fp32_output:
             grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
         results = self._first_accepted(self._try_backward, arguments, saved, grads, capturing)
-        return self._eager_backward(arguments, grads) if results is None else results
+        return unfused.backward(self.spec, arguments, grads, self._may_cut()) if results is None else results
 
     def _log_capture(self) -> None:
         if (launcher := self._launcher) is not None:
@@ -139,26 +136,28 @@ class SiteRunner:
             self._fall_back(launcher, verdict)
         return None
 
+    def _may_cut(self) -> bool:
+        """Whether the original operations may run in blocks, which waits for the device and may change last bits."""
+        return self._cuts and not self._is_capturing()
+
     def _eager_forward(self, arguments: Arguments) -> list[Tensor]:
         self._ran_eager = True
         results = allocate(forward_layouts(self.spec, arguments.sizes), arguments.inputs[0].device)
-        outputs = eager.forward(self._original(arguments), self.spec.binding.fp32_output)
-        for result, output in zip(results, outputs, strict=False):
-            result.copy_(output)
+        unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._may_cut())
         return results
-
-    def _eager_backward(self, arguments: Arguments, grads: Sequence[Tensor]) -> list[Tensor]:
-        found = eager.backward(self._original(arguments), self.spec.grad_inputs, grads)
-        results = allocate(self.spec.gradient_layouts(arguments.inputs), arguments.inputs[0].device)
-        return [result.copy_(grad) for result, grad in zip(results, found, strict=True)]
 
     def _try_forward(self, launcher: Launcher, arguments: Arguments, counted: bool, capturing: bool) -> Attempt:
         results, used, tensors = launcher.forward(arguments)
-        if capturing or not self.schedule.forward_is_due(counted, used.choice):
+        if capturing:
             return results, None
-        row_max = used.run.views["MAX"].of(tensors) if "MAX" in used.run.views else None
-        comparisons = partial(compare.outputs, fused=results[: self.spec.num_outputs], row_max=row_max)
-        verdict = self._check(launcher, arguments, comparisons)
+        if counted:
+            self._checker.watch(launcher, used, tensors)
+        if not self.schedule.forward_is_due(counted, used.choice):
+            return results, None
+        with self._lock:
+            verdict = self._checker.forward(launcher, arguments, results, used, tensors)
+        if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
+            unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._may_cut())
         if not verdict.failed:
             self.schedule.forward_checked(counted, used.choice, verdict.conclusive)
         return results, verdict
@@ -181,41 +180,13 @@ class SiteRunner:
         results, used = launcher.backward(arguments, saved, grads, None if capturing else self._may_donate)
         if capturing or not self.schedule.backward_is_due(used.choice):
             return results, None
-
-        def again(grads: Sequence[Tensor]) -> list[Tensor]:
-            return launcher.backward(arguments, saved, grads)[0]
-
-        names = self.spec.gradient_names()
-        comparisons = partial(compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again)
-        verdict = self._check(launcher, arguments, comparisons)
+        with self._lock:
+            verdict = self._checker.backward(launcher, arguments, results, saved, grads)
+        if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
+            results = unfused.backward(self.spec, arguments, grads, self._may_cut())
         if not verdict.failed:
             self.schedule.backward_checked(used.choice, verdict.conclusive)
-        if verdict.outcome is Outcome.PASSED:
-            self.log.gradients_passed()
         return results, verdict
-
-    def _original(self, arguments: Arguments) -> eager.Original:
-        spec, geometry = self.spec, Geometry(self.spec.binding, arguments.sizes)
-        dropout, reads_masked = spec.attention.dropout, spec.attention.reads_masked
-        return eager.Original(spec.reference, geometry, arguments.inputs, dropout, arguments.seed, reads_masked)
-
-    def _check(
-        self, launcher: Launcher, arguments: Arguments, comparisons: Callable[..., Iterable[Comparison]]
-    ) -> Verdict:
-        """Asks the guard, and brings the site's record up to date."""
-        # A check is not the model's work, and torch runs a graph's first call under a slow dispatch mode.
-        with self._lock, without_dispatch_modes():
-            self.log.chose(launcher.kernel, list(launcher.latest.values()))
-            original = self._original(arguments)
-            if 0 in (*original.geometry.batch, original.geometry.queries, original.geometry.keys):
-                return Verdict(Outcome.SKIPPED)
-            self.log.saw_tiles(*launcher.tiles(arguments))
-            if not self._guarded:
-                return Verdict(Outcome.SKIPPED)
-            line_up = partial(comparisons, self.spec.attention, original, rng=self._rng)
-            verdict = check(line_up, self.spec.settings, self.schedule.step)
-            self.log.checked(verdict)
-            return verdict
 
     def _fall_back(self, launcher: Launcher, verdict: Verdict) -> None:
         with self._lock:
@@ -223,7 +194,7 @@ class SiteRunner:
                 return
             tier = next_tier(self.spec, self._tier, any(each.uses_library for each in list(launcher.latest.values())))
             if tier is Tier.EAGER or verdict.outcome is Outcome.ERROR:
-                self._reject(verdict.reason)
+                self._reject(verdict)
                 return
             self.log.fell_back(launcher.kernel, verdict.reason)
             self._failure, self._saved_by_failed_tier = verdict, True
@@ -248,14 +219,15 @@ class SiteRunner:
                     self.log.replaced(failed, reason)
         return True
 
-    def _reject(self, reason: str) -> None:
+    def _reject(self, verdict: Verdict) -> None:
+        self._cuts = verdict.outcome is not Outcome.ERROR  # blocks are run as a check's sample is
         self._enter(Tier.EAGER)
-        self.log.rejected(reason)
+        self.log.rejected(verdict.reason, verdict.is_tolerable)
 
     def _give_up(self, error: KernelBuildError) -> None:
         """If the guard asked for the kernel that does not build, this is a rejection."""
         if self._failure is not None:
-            self._reject(self._failure.reason)
+            self._reject(self._failure)
         else:
             self._enter(Tier.EAGER)
             self.log.declined(f"no kernel could be built: {error}")

@@ -88,6 +88,10 @@ class ScoreAnalysis:
     def ceiling(self) -> float:
         return float(round((HIGHEST_PRECISE_MAX if self.precise else HIGHEST_MAX) * LOG2E))
 
+    def logit_of(self, row_max: float) -> float:
+        """From what our kernels leave for a row, which is in base 2 on the fast path."""
+        return row_max / LOG2E if self.floor < row_max < self.ceiling else row_max
+
     @property
     def keep_scale(self) -> float:
         return 1 / (1 - self.attention.dropout) if self.attention.dropout < 1 else 0.0

@@ -22,7 +22,7 @@ from inductor_ext.lowerings.library_only.bias import additive, is_only_banded
 from inductor_ext.lowerings.library_only.libraries import LIBRARIES, Library
 from inductor_ext.lowerings.library_only.passes import Recipe, library_backward, library_forward
 from inductor_ext.lowerings.pipeline import Lowering
-from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import Direction
 from inductor_ext.lowerings.shapes import bucket
 
@@ -89,11 +89,12 @@ class LibraryKernels:
             "saved": SAVED if self.analysis.attention.needs_grad else (),
         }
         if direction == "forward":
-            names["out"] = "OUT"
+            names |= {"out": "OUT", "lse": "MAX"}
         else:
             names |= {"incoming": "DO"} | {name.lower(): name for name in ("DQ", "DK", "DV") if name in call.views}
         recipe, function = self._recipe(call), library_forward if direction == "forward" else library_backward
-        plan = LaunchPlan((AtenCall(function, names, constants={"params": call.params, "recipe": recipe}),))
+        node = AtenCall(function, names, constants={"params": call.params, "recipe": recipe})
+        plan = LaunchPlan((node,), () if "MAX" in call.views else (Buffer("MAX", (*call.batch, call.seqlen_q)),))
         compiled = CompiledPlan(plan, Device(call.device, recipe.library.name, None, num_sms=0, shared_memory=0))
         sizes = bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
         name = recipe.library.name + ", float32" * self.exact

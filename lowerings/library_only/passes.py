@@ -105,6 +105,7 @@ def library_forward(
     operands: Sequence[Tensor],
     aux: Sequence[Tensor],
     out: Tensor,
+    lse: Tensor,
     saved: Sequence[Tensor],
     params: Sequence[int],
     recipe: Recipe,
@@ -115,7 +116,7 @@ def library_forward(
         for each in (out, *saved):
             each.zero_()
         return
-    result, lse = saved[:2] if saved else (out, out.new_empty(out.shape[:-1], dtype=torch.float32))
+    result = saved[0] if saved else out
     is_usable = not _is_capturing(out) and _library_forward(recipe, whole, operands, result, lse)
     hard = _hard_rows(lse) if is_usable else None
     if hard is None or hard.any():

@@ -1,4 +1,4 @@
-"""Runs a site's original operations in full: what a rejected site does from then on."""
+"""Runs a site's original operations in full, as eager does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from inductor_ext.ir import reference
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.index import QUERY, evaluator
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
-from inductor_ext.ir.shapes import Geometry
+from inductor_ext.ir.shapes import Geometry, resolve
 
 aten = torch.ops.aten
 
@@ -100,7 +100,7 @@ class _Scores(torch.autograd.Function):
         return torch.bmm(grad, keys.nan_to_num(0.0, 0.0, 0.0).mT), torch.bmm(queries.mT, grad)
 
 
-def _without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
+def without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
     """Either product of a site that never reads the keys which all its queries leave out."""
     if is_values:
         return torch.bmm(left, torch.where((left != 0).any(1)[..., None], right, 0.0))
@@ -123,11 +123,8 @@ def _dropout_mask(original: Original) -> Tensor:
     return keep_mask if graph.weights_first else keep_mask.mT
 
 
-def run(
-    original: Original, inputs: Sequence[Tensor], fp32_output: bool = False, wanted: Sequence[Ref] = ()
-) -> list[Tensor]:
-    """The graph's outputs, or the `wanted` nodes. Each value is freed after its last use."""
-    graph, sizes, wanted = original.graph, original.geometry.values, wanted or original.graph.outputs
+def _schedule(graph: ReferenceGraph, wanted: Sequence[Ref]) -> tuple[list[Node], dict[Ref, int]]:
+    """The nodes as eager runs them, and the last use of each one that `wanted` needs."""
     nodes = list(graph.nodes)
     if graph.library_call is not None:
         nodes[graph.library_call[0].node] = graph.library_call[1]
@@ -135,6 +132,23 @@ def run(
     for number in reversed(range(len(nodes))):
         if Ref(number) in last_use:
             last_use.update({ref: number for ref in references(nodes[number]) if ref not in last_use})
+    return nodes, last_use
+
+
+def largest_result(original: Original) -> int:
+    """The most elements that one operation of `run` makes."""
+    nodes, last_use = _schedule(original.graph, original.graph.outputs)
+    made = (nodes[ref.node] for ref in last_use if nodes[ref.node].target is not reference.site_input)
+    copied = (node for node in made if not getattr(node.target, "is_view", False))
+    return max(math.prod(resolve(node.shape, original.geometry.values)) for node in copied)
+
+
+def run(
+    original: Original, inputs: Sequence[Tensor], fp32_output: bool = False, wanted: Sequence[Ref] = ()
+) -> list[Tensor]:
+    """The graph's outputs, or the `wanted` nodes. Each value is freed after its last use."""
+    graph, sizes, wanted = original.graph, original.geometry.values, wanted or original.graph.outputs
+    nodes, last_use = _schedule(graph, wanted)
     results: dict[Ref, Any] = {}
     for number, node in enumerate(nodes):
         if Ref(number) not in last_use:
@@ -148,7 +162,7 @@ def run(
         elif node.target is reference.dropout:
             results[Ref(number)] = results[node.args[0]]
         elif node.on_path and node.target is aten.bmm.default and not original.reads_masked:
-            results[Ref(number)] = _without_masked(Ref(number) == graph.product, *map(results.__getitem__, node.args))
+            results[Ref(number)] = without_masked(Ref(number) == graph.product, *map(results.__getitem__, node.args))
         elif Ref(number) == graph.product and fp32_output:
             results[Ref(number)] = run_node(nodes, node, sizes, lambda ref: results[ref].float())
         else:
@@ -159,11 +173,16 @@ def run(
     return [results[ref] for ref in wanted]
 
 
-def forward(original: Original, fp32_output: bool) -> list[Tensor]:
+def write_caches(original: Original) -> None:
     with isolated(original.inputs[0].device):
         for write in original.graph.writes:
             positions, rows = run(original, original.inputs, wanted=(write.positions, write.rows))
             original.inputs[write.input][write.place(positions)] = rows
+
+
+def forward(original: Original, fp32_output: bool) -> list[Tensor]:
+    """The outputs, once the caches are written."""
+    with isolated(original.inputs[0].device):
         return run(original, original.inputs, fp32_output)
 
 

@@ -244,16 +244,19 @@ class Reference:
             return values.expand(torch.broadcast_shapes(values.shape, outer.shape, inner.shape))
 
         a, b = (factor(left, down), factor(right, across)) if plain else (factor(right, down), factor(left, across))
+        weights_first = plain == self.original.graph.weights_first
         if ref == self.original.graph.product:
-            self.weights = a if plain == self.original.graph.weights_first else b
-        operand_dtype = None if self.exact else self.original.graph.operand_dtype
+            self.weights = a if weights_first else b
         count = max(a.shape[0], b.shape[0])
         a, b = a.expand(count, -1, -1), b.expand(count, -1, -1).mT
         if len(node.args) == 2:
-            return rounded_product(a, b, operand_dtype)
+            return self._multiply(ref, a, b, weights_first)
         addend, options = self._operand(node.args[0], position).to(a.dtype), self._arguments(node)[1]
         result = torch.baddbmm(addend, a, b, **options)
         return round_if_masked(result, node.dtype) if self.exact and node.rounds_if_masked else result
+
+    def _multiply(self, ref: Ref, left: Tensor, right: Tensor, weights_first: bool) -> Tensor:
+        return rounded_product(left, right, None if self.exact else self.original.graph.operand_dtype)
 
     def _whole_rows(self, source: Ref, dim: int, others: Position) -> tuple[Tensor, int]:
         """The elements along all of one dimension, and the sample's axis that they lie on: the last, if it is free."""

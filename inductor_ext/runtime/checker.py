@@ -1,0 +1,140 @@
+"""Puts one site's calls before the guard, and brings the site's record up to date."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from inductor_ext.compat.torch import without_dispatch_modes
+from inductor_ext.guard import compare
+from inductor_ext.guard.check import Outcome, Verdict, check
+from inductor_ext.guard.schedule import Schedule
+from inductor_ext.guard.tolerance import Comparison
+from inductor_ext.guard.watch import Reading, Watch, start_reading
+from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.runtime import bad_batch, unfused
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
+from inductor_ext.runtime.log import SiteLog
+
+# `compare.outputs` or `compare.gradients`, with a call's results filled in.
+LineUp = Callable[..., Iterable[Comparison]]
+
+
+def _row_max(used: Pass, tensors: Sequence[Tensor]) -> Tensor | None:
+    return used.run.views["MAX"].of(tensors) if "MAX" in used.run.views else None
+
+
+class Checker:
+    """`used` and `tensors` are what `Launcher.forward` returns beside the results."""
+
+    def __init__(self, spec: SiteSpec, log: SiteLog, classify: BlockMaskLauncher | None) -> None:
+        self.spec, self.log, self._classify = spec, log, classify
+        self._guarded = spec.settings.guard != "off"
+        self.schedule = Schedule(spec.settings.check_every if self._guarded else 0, count_layers=self._guarded)
+        self._watch, self._rng = Watch(), random.Random(0)
+
+    def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
+        """For each forward call. Brings a check forward if the logits have grown, and does not wait for the device."""
+        if self._guarded and self._watch.is_due():
+            self._watch.pending = self._read(launcher, used, tensors)
+        if (reading := self._watch.take()) is not None:
+            self.log.saw_logit(reading)
+            if self._watch.alarms(reading.logit) and self.spec.settings.check_every:
+                self.schedule.recheck()
+
+    def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> Reading | None:
+        with without_dispatch_modes():
+            if (row_max := _row_max(used, tensors)) is None or not row_max.numel():
+                return None
+            value, arrived = start_reading(row_max)
+        is_ours = not used.lowering.uses_library
+        as_logit = launcher.kernels.analysis.logit_of if is_ours else float
+        return Reading(self.schedule.step, self.schedule.layer, value, as_logit, is_ours, arrived)
+
+    def forward(
+        self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]
+    ) -> Verdict:
+        def line_up(results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]) -> LineUp:
+            return partial(compare.outputs, fused=results[: self.spec.num_outputs], row_max=_row_max(used, tensors))
+
+        def rerun(other: Arguments) -> LineUp:
+            return line_up(*launcher.forward(other))
+
+        with without_dispatch_modes():  # a check is not the model's work, and a graph's first call runs under a mode
+            verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
+            if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors)) is not None:
+                self.log.saw_logit(reading)
+                self._watch.cover(reading.logit)
+        return verdict
+
+    def backward(
+        self,
+        launcher: Launcher,
+        arguments: Arguments,
+        results: Sequence[Tensor],
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+    ) -> Verdict:
+        def line_up(arguments: Arguments, results: Sequence[Tensor], saved: Sequence[Tensor]) -> LineUp:
+            def again(grads: Sequence[Tensor]) -> list[Tensor]:
+                return launcher.backward(arguments, saved, grads)[0]
+
+            names = self.spec.gradient_names()
+            return partial(compare.gradients, names=names, grads=grads, fused=results, saved=saved, backward=again)
+
+        def rerun(other: Arguments) -> LineUp:
+            saved = launcher.forward(other)[0][self.spec.num_outputs :]
+            return line_up(other, launcher.backward(other, saved, grads)[0], saved)
+
+        with without_dispatch_modes():
+            verdict = self._verdict(launcher, arguments, results, line_up(arguments, results, saved), rerun)
+        if verdict.outcome is Outcome.PASSED:
+            self.log.gradients_passed()
+        return verdict
+
+    def _verdict(
+        self,
+        launcher: Launcher,
+        arguments: Arguments,
+        results: Sequence[Tensor],
+        line_up: LineUp,
+        rerun: Callable[[Arguments], LineUp],
+    ) -> Verdict:
+        self.log.chose(launcher.kernel, list(launcher.latest.values()))
+        geometry = unfused.original_of(self.spec, arguments).geometry
+        if not math.prod((*geometry.batch, geometry.queries, geometry.keys)):
+            return Verdict(Outcome.SKIPPED)
+        self.log.saw_tiles(*launcher.tiles(arguments))
+        if not self._guarded:
+            return Verdict(Outcome.SKIPPED)
+        verdict = self._judge(arguments, line_up)
+        is_suspect = verdict.checks and (verdict.failed or not all(map(bad_batch.is_finite, results)))
+        if is_suspect and (spoilt := bad_batch.spoilt_inputs(self.spec, arguments.inputs)):
+            self.log.saw_bad_batch(list(spoilt.values()), self.schedule.step)
+            if not verdict.failed:
+                verdict = Verdict(Outcome.BAD_BATCH, verdict.checks)
+            elif not (verdict := self._on_finite_inputs(arguments, spoilt, rerun)).failed:
+                verdict = Verdict(Outcome.BAD_BATCH_DIFFERS)
+        self.log.checked(verdict)
+        return verdict
+
+    def _judge(self, arguments: Arguments, line_up: LineUp) -> Verdict:
+        comparisons = partial(line_up, self.spec.attention, unfused.original_of(self.spec, arguments), rng=self._rng)
+        return check(comparisons, self.spec.settings, self.schedule.step)
+
+    def _on_finite_inputs(
+        self, arguments: Arguments, spoilt: dict[int, str], rerun: Callable[[Arguments], LineUp]
+    ) -> Verdict:
+        """A cache may hold NaNs for good, which must not shield a faulty kernel."""
+        try:
+            inputs = bad_batch.cleaned(self.spec, arguments.inputs, spoilt)
+            block_mask = self._classify and self._classify.of_site(inputs, arguments.sizes)
+            other = arguments._replace(inputs=inputs, block_mask=block_mask)
+            return self._judge(other, rerun(other))
+        except torch.OutOfMemoryError:
+            return Verdict(Outcome.OUT_OF_MEMORY)

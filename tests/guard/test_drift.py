@@ -1,0 +1,93 @@
+"""Between scheduled checks: logits that grow, and batches that are not finite."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inductor_ext
+from inductor_ext.records import NoteKind
+from tests.attention import assert_fused, close, compiled, evaluate, plain, qkv, scores, sites, statuses
+from tests.faults import WRONG_SCALE
+
+BF16 = torch.bfloat16
+
+
+def checked_steps():
+    return sorted({check.step for check in sites()[0].history})
+
+
+def test_growing_logits_bring_a_check_forward():
+    function = compiled(plain, guard="parity", atol=2e-2, rtol=2e-2, on_reject="ignore")
+    q, k, v = qkv(1, 1, 32, 16, dtype=BF16, grad=False)
+    for _ in range(5):
+        function(q, k, v)
+    assert statuses() == ["fused"]
+    for _ in range(10):
+        function(q * 8, k * 8, v)
+    assert statuses() == ["rejected"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("check_every", "checks"), [(2000, 3), (0, 1)])
+def test_logits_that_rise_and_fall_are_checked_once_for_each_level(check_every, checks):
+    function, (q, k, v) = compiled(plain, check_every=check_every), qkv(1, 1, 16, 16, grad=False)
+    for factor in (1, 1.3, 4, 1, 5, 30, 4, 25):
+        for _ in range(10):
+            function(q * factor, k, v).sum().item()
+    assert_fused()
+    assert len(checked_steps()) == checks
+
+
+def test_the_largest_logit_of_each_layer_is_reported():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return function(q, k, v)
+
+    function, layers = compiled(plain, kernel="template"), [Layer(), Layer()]
+    q, k, v = qkv(1, 2, 16, 16, grad=False)
+    for factors in [(1, 2)] + [(-1, 1.5)] * 14:
+        for layer, factor in zip(layers, factors):
+            layer(q * factor, k, v).sum().item()
+    found = [value for name, value in inductor_ext.report().scalars().items() if "largest_logit" in name]
+    assert found == pytest.approx([float(scores(q * factor, k).max()) for factor in factors], rel=1e-5)
+    assert "Largest logit" in inductor_ext.report().to_html()
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("operand", "bad"),
+    [("value", math.nan), pytest.param("key", math.inf, marks=pytest.mark.slow), ("query", math.nan)],
+)
+def test_a_bad_batch_costs_the_site_nothing(operand, bad):
+    function, good = compiled(causal), qkv(1, 1, 160, 16, dtype=BF16)
+    spoilt = [each.detach().clone().requires_grad_() for each in good]
+    spoilt[("query", "key", "value").index(operand)].data[:, :, -1] = bad
+    assert not evaluate(function, spoilt)[0][:, :, -1].isfinite().any()
+    evaluate(function, good)
+    assert_fused()
+    (note,) = sites()[0].notes
+    assert note.kind is NoteKind.BAD_BATCH and f"step 1, {operand} held" in note
+    assert all(check.step == 2 and check.passed for check in sites()[0].latest.values())
+
+
+def test_a_fault_that_only_a_bad_batch_shows_gives_that_call_eagers_result(plant):
+    plant(r"out = scaled\(acc, config.keep_scale \* unit / total\)", "out = zeros(config.block, config.v)")
+    args = qkv(1, 1, 16, 16)
+    args[0].data[0, 0, 3, 0] = math.nan
+    got = evaluate(compiled(plain, kernel="template"), args)
+    torch.testing.assert_close(got[:2], evaluate(plain, args)[:2], equal_nan=True)
+    assert_fused()
+    assert all(check.passed for check in sites()[0].history)
+
+
+def test_a_bad_batch_does_not_shield_a_faulty_kernel(plant):
+    plant(*WRONG_SCALE)
+    q, k, v = qkv(2, 1, 16, 16, grad=False)
+    v[0, 0, 3, 0] = math.nan
+    close(compiled(plain, kernel="template", on_reject="ignore")(q, k, v)[1], plain(q, k, v)[1])
+    assert statuses() == ["rejected"]
