@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from inductor_ext import progress
 from inductor_ext.ir import Attention
 from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
@@ -26,6 +27,8 @@ from inductor_ext.lowerings.pipeline import Lowering, lower
 from inductor_ext.lowerings.problem import Direction, Options, Problem
 
 MAX_PLANS = 128  # for one pass and signature, since a call may try each
+# What sites are held to where they are only matched, and there is no card.
+ASSUMED_CARD, ASSUMED_SHARED_MEMORY = "NVIDIA H100 (sm_90)", 227 * 1024
 
 
 @dataclass
@@ -60,7 +63,8 @@ class Kernels:
             found = next((each for each in known if each[0].serves(call)), None)
             if found is None:
                 problem = Problem(self.analysis, direction, call, device_of(call.device), options)
-                with compiler.building():
+                doing = f"making the {direction} kernels for {call.seqlen_q} x {call.seqlen_k}"
+                with progress.task(doing), compiler.building():
                     lowering = lower(problem, shared.tuner, Trial(call, tensors))
                     found = CompiledPlan(lowering.plan, problem.device), lowering
                 if lowering.is_final:
@@ -79,12 +83,13 @@ class Kernels:
 
 
 def unsupported(attention: Attention, device: torch.device | None) -> str | None:
-    """Why the site can have no kernels, if so. Without a device, only the description's own limits count."""
-    if (limit := past_limit(attention, device)) is not None or device is None:
+    """Why the site can have no kernels, if so. Without a device, the assumed card's limits count."""
+    if (limit := past_limit(attention, device)) is not None:
         return limit
-    if device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
+    if device is not None and device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
         return None
-    needs, has = least_shared_memory(analyse(attention)), device_of(device).shared_memory
+    needs = least_shared_memory(analyse(attention))
+    has = ASSUMED_SHARED_MEMORY if device is None else device_of(device).shared_memory
     if needs > has:
         return f"its smallest tiles take {needs // 1024} KiB of shared memory, and the card has {has // 1024}"
     return None
