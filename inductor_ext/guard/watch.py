@@ -28,14 +28,13 @@ class Reading:
 
     @property
     def logit(self) -> float:
-        if self.arrived is not None:
-            self.arrived.synchronize()
+        """Only once it has arrived."""
         return self.as_logit(float(self.value))
 
 
-def start_reading(row_max: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
-    """The largest finite element, and the event after which the host has it. Does not wait for the device."""
-    value = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax().to("cpu", non_blocking=True)
+def start_reading(row_max: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
+    """The largest finite element, and the event after which the host has it."""
+    value = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax().to("cpu", non_blocking=not wait)
     return value, torch.cuda.current_stream(row_max.device).record_event() if row_max.is_cuda else None
 
 

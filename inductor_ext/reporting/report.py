@@ -42,7 +42,7 @@ class Report:
         return {status: sum(site.status == status for site in self.sites) for status in get_args(Status)}
 
     def scalars(self) -> dict[str, float]:
-        """Flat figures for TensorBoard and its like: the counts, and each tensor's latest and worst check."""
+        """Flat figures for TensorBoard and its like: the counts, the largest logits, and each tensor's checks."""
         scalars = {f"inductor_ext/{status}": float(count) for status, count in self.counts().items()}
         names: set[str] = set()
         for site in self.sites:
@@ -52,6 +52,8 @@ class Report:
                 repeat += 1
                 name = f"{base}#{repeat}"
             names.add(name)
+            for layer, logit in sorted({each.layer: each.value for each in site.logits}.items()):
+                scalars[f"inductor_ext/{name}/largest_logit" + (f"#{layer + 1}" if layer else "")] = logit
             for tensor, check in site.latest.items():
                 prefix = f"inductor_ext/{name}/{tensor}"
                 scalars[f"{prefix}/error"] = check.error

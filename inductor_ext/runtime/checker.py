@@ -41,17 +41,17 @@ class Checker:
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
         """For each forward call. Brings a check forward if the logits have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
-            self._watch.pending = self._read(launcher, used, tensors)
+            self._watch.pending = self._read(launcher, used, tensors, wait=False)
         if (reading := self._watch.take()) is not None:
             self.log.saw_logit(reading)
             if self._watch.alarms(reading.logit) and self.spec.settings.check_every:
                 self.schedule.recheck()
 
-    def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> Reading | None:
+    def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
         with without_dispatch_modes():
             if (row_max := _row_max(used, tensors)) is None or not row_max.numel():
                 return None
-            value, arrived = start_reading(row_max)
+            value, arrived = start_reading(row_max, wait)
         is_ours = not used.lowering.uses_library
         as_logit = launcher.kernels.analysis.logit_of if is_ours else float
         return Reading(self.schedule.step, self.schedule.layer, value, as_logit, is_ours, arrived)
@@ -67,7 +67,7 @@ class Checker:
 
         with without_dispatch_modes():  # a check is not the model's work, and a graph's first call runs under a mode
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
-            if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors)) is not None:
+            if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors, wait=True)):
                 self.log.saw_logit(reading)
                 self._watch.cover(reading.logit)
         return verdict

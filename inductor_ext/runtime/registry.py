@@ -39,8 +39,9 @@ def by_layer(site: Site) -> list[Site]:
             id=f"{site.id}@{layer}",
             module=module_path(layer, site.module),
             calls=round(site.calls * count / calls.total()),
+            logits=[replace(each, layer=0) for each in site.logits if each.layer % len(calls) == number],
         )
-        for layer, count in calls.items()
+        for number, (layer, count) in enumerate(calls.items())
     ] or [site]
 
 
