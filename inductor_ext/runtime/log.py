@@ -85,6 +85,7 @@ class SiteLog:
         self.record.status, self.record.reason, self.record.kernel = "rejected", reason, None
         flags = "`atol` or `rtol`" if self._settings.guard == "parity" else "`error_factor`"
         advice = f"To accept a larger difference, raise {flags}" if is_tolerable else "No tolerance accepts this"
+        self.record.advice = f"raise {flags} to accept a larger difference" if is_tolerable else ""
         message = (
             f"inductor_ext rejected the fusion at {self.record.source}: {reason}. The site runs its original "
             f'operations from this call on. {advice}; `guard="off"` skips the check.'

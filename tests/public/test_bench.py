@@ -109,7 +109,7 @@ def test_each_kind_of_site_in_a_script_of_one_call(bench, quick):
     masked, dropped, flex, declined = sorted(found["sites"], key=lambda site: int(site["source"].rpartition(":")[2]))
     assert declined["ours"] is None and "another axis" in declined["notes"][0]
     for site in (masked, dropped):
-        assert site["stock"] is not None, site
+        assert site["stock"] is not None, site["notes"]
         assert site["ours"]["output_error"] < 1e-5 and site["stock"]["output_error"] < 1e-5, site
         assert site["ours"]["backward_ms"] is None and "another dropout mask" in site["notes"][0]
     assert flex["ours"]["output_error"] < 1e-5 and flex["stock"] is None

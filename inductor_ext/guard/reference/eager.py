@@ -126,7 +126,8 @@ def _dropout_mask(original: Original) -> Tensor:
 def _schedule(graph: ReferenceGraph, wanted: Sequence[Ref]) -> tuple[list[Node], dict[Ref, int]]:
     """The nodes as eager runs them, and the last use of each one that `wanted` needs."""
     nodes = list(graph.nodes)
-    if graph.library_call is not None and not original.dropout:  # its mask would not be the kernel's
+    # A library's dropout would not draw the kernel's mask.
+    if graph.library_call is not None and not any(node.target is reference.dropout for node in nodes):
         nodes[graph.library_call[0].node] = graph.library_call[1]
     last_use = dict.fromkeys(wanted, len(nodes))
     for number in reversed(range(len(nodes))):
