@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import fx
 
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.candidates import pair_with_matmuls
 from inductor_ext.patterns.match.softmax import find_softmaxes
+from inductor_ext.patterns.normalize.assignments import spell_out_assignments
 from inductor_ext.patterns.normalize.complex import spell_out_complex_products
+from inductor_ext.patterns.normalize.dead_rows import join_safe_softmaxes
 from inductor_ext.patterns.normalize.division import divide_before_products
 from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
 from inductor_ext.patterns.rewrite.mutation import smaller_forms, stop_at_smaller_forms
 from inductor_ext.patterns.rewrite.sites import SiteGroup, describe_sites
 from inductor_ext.patterns.trace.graph import AtenGraph
+from inductor_ext.patterns.trace.provenance import bodies, call_name, is_library_call, names_attention
 from inductor_ext.patterns.trace.tracer import trace_graph
 
 
@@ -31,8 +37,25 @@ def find_sites(graph: fx.GraphModule, takes_mods: bool = True) -> list[tuple[Ate
     return [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in aten_graphs]
 
 
+def overlooked(
+    graph: fx.GraphModule, found: list[tuple[AtenGraph, list[SiteGroup]]]
+) -> Iterator[tuple[fx.Node, Decline]]:
+    """The attention that `find_sites` has no outcome for, so that none is missing from the report."""
+    traced = {aten_graph.source for aten_graph, _ in found}
+    known = {result.call for _, groups in found for group in groups for result in group}
+    for body in bodies(graph):
+        for call in (node for node in body.graph.nodes if node not in known):
+            if body not in traced and names_attention(call):
+                reason = "it lies in a region that is under a torch.func transform or has tensors of a subclass"
+                yield call, Decline(reason, advice="call it outside the transform, on plain tensors")
+            elif is_library_call(call):
+                yield call, Decline(f"`{call_name(call)}` runs as it is, on its library's own kernel")
+
+
 def run_passes(aten_graph: AtenGraph, takes_mods: bool) -> list[SiteGroup]:
     """Normalises one traced graph, matches its softmaxes, and describes the site around each."""
+    spell_out_assignments(aten_graph)
+    join_safe_softmaxes(aten_graph)
     merge_repeated_exponentials(aten_graph)
     divide_before_products(aten_graph)
     spell_out_complex_products(aten_graph)

@@ -21,7 +21,7 @@ from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
-from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs
+from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs, overlooked
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
@@ -57,9 +57,11 @@ class Rewrite:
         try:
             found = self._find_sites(graph)
         except Exception as error:
-            found = []
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
                 self._decline(MatchResult(node, call_kind(node)), failure(error))
+            return
+        for call, problem in overlooked(graph, found):
+            self._decline(MatchResult(call, call_kind(call)), problem)
         for aten_graph, groups in found:
             if groups:
                 self._rewrite(aten_graph, groups)
@@ -81,20 +83,22 @@ class Rewrite:
         replacer = Replacer(aten_graph)
         for group in groups:
             try:
-                if len(group) > 1 and self.settings.guard == "parity" and group[0].matched:
+                is_sum = len(group) > 1 and len({each.matched.result for each in group if each.matched}) == 1
+                if is_sum and self.settings.guard == "parity":
                     reason = "its softmaxes are fused apart, so their sum cannot be held to eager's values"
                     raise Decline(reason, advice='use guard="accuracy"')
                 for finding in group:
-                    self._require_fusable(finding, is_term=len(group) > 1)
-                specs = [self._spec(finding, is_term=len(group) > 1) for finding in group]
+                    self._require_fusable(finding, is_term=is_sum)
+                specs = [self._spec(finding, is_term=is_sum) for finding in group]
+                gradients = [self._gradient_spec(finding) for finding in group]
                 sites = [self._record(spec, locate(finding.call).source) for spec, finding in zip(specs, group)]
                 if self.fuse:
                     with replacer.edit():
-                        _replace([finding.matched for finding in group if finding.matched], specs, replacer)
+                        _replace([finding.matched for finding in group if finding.matched], specs, gradients, replacer)
                 self.sites += sites
-                self.specs += specs
+                self.specs += [*specs, *filter(None, gradients)]
             except Exception as error:
-                for finding in group:
+                for finding in _one_for_each_softmax(group):
                     self._decline(finding, failure(error))
         if self.fuse:
             replacer.finish()
@@ -142,7 +146,7 @@ class Rewrite:
             device=str(finding.device or ""),
             chain=tuple(finding.chain),
             operands=tuple(_operands(matched).items()) if matched else (),
-            formula=tuple(formulas(matched.attention).items()) if matched else (),
+            formula=tuple(_formulas(matched).items()) if matched else (),
         )
         self._counts[found] += 1
         return replace(found, occurrence=self._counts[found])
@@ -156,6 +160,14 @@ class Rewrite:
             attention, binding = _unrounded(matched)
         values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
         return SiteSpec(self._origin(finding), *values, on_library=self._past_kernels(finding) is not None)
+
+    def _gradient_spec(self, finding: MatchResult) -> SiteSpec | None:
+        """That of the site which differentiates this one's sums. It is reported once it has run."""
+        if finding.matched is None or finding.matched.gradient is None:
+            return None
+        spec = self._spec(replace(finding, matched=finding.matched.gradient), is_term=False)
+        self._record(spec, locate(finding.call).source)
+        return spec
 
     def _decline(self, finding: MatchResult, problem: Decline) -> None:
         found = self._origin(finding)
@@ -176,15 +188,31 @@ def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     return {**patches, name: {**inductor.setting(name, patches), **ours}}
 
 
-def _replace(terms: list[MatchedSite], specs: list[SiteSpec], replacer: Replacer) -> None:
-    """Puts in the operator of one site, or the sum of several."""
-    total: list[fx.Node] = []
-    for matched, spec in zip(terms, specs, strict=True):
-        outputs = _call_site(spec, matched, replacer)
-        total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
+def _one_for_each_softmax(group: list[MatchResult]) -> list[MatchResult]:
+    """Without the sites that a family adds to its first."""
+    is_family = len({each.matched.result for each in group if each.matched}) > 1
+    return group[:1] if is_family else group
+
+
+def _replace(
+    sites: list[MatchedSite], specs: list[SiteSpec], gradients: list[SiteSpec | None], replacer: Replacer
+) -> None:
+    """Puts in the operators of a group. The outputs of sites with one result are added up."""
+    totals: dict[fx.Node, fx.Node] = {}
+    for matched, spec, gradient in sorted(zip(sites, specs, gradients, strict=True), key=lambda each: each[0].before):
+        if matched.probe is not None:
+            replacer.results[matched.probe.sums] = _call_for_sums(spec, gradient, matched, replacer)
+            continue
+        output, *statistics = _call_site(spec, matched, replacer)
+        if statistics:
+            replacer.give_statistics(matched, *statistics)
+        earlier = totals.get(matched.result)
+        totals[matched.result] = output if earlier is None else replacer.call(operator.add, earlier, output)
     if specs[0].binding.fp32_output:
-        total = [replacer.call(torch.ops.aten._to_copy.default, total[0], dtype=specs[0].attention.value.dtype)]
-    replacer.replace(terms, total)
+        result, dtype = sites[0].result, specs[0].attention.value.dtype
+        totals[result] = replacer.call(torch.ops.aten._to_copy.default, totals[result], dtype=dtype)
+    replacer.results |= totals
+    replacer.replace(sites)
 
 
 def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
@@ -198,21 +226,37 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     return attention, replace(term.binding, fp32_output=True)
 
 
-def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+def _arguments(matched: MatchedSite, replacer: Replacer, has_backward: bool = True) -> tuple[Any, Any, fx.Node | None]:
+    """The op's tensors, sizes and seed."""
     tensors, sizes = replacer.arguments(matched)
-    for number, contents in mutated_inputs(replacer.aten_graph, matched).items():
+    for number, contents in (mutated_inputs(replacer.aten_graph, matched) if has_backward else {}).items():
         copy = partial(replacer.call, ops.snapshot, tensors[number])
-        tensors[number] = replacer.once((contents, replacer.sharding, "snapshot"), copy)
-    binding, device, seed, blocks = matched.binding, value(matched.result).device, None, None
-    if matched.dropout is not None:
-        seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
-    if not spec.on_library and (mask := lowerings.mask_of(spec.attention)) is not None:
-        uses = [binding.aux[slot] for slot in mask.slots]
-        read = [tensors[use.input] for use in uses]
-        shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
-        blocks = replacer.once(
-            (mask, shape, *read), lambda: replacer.call(ops.block_mask, spec.json, read, sizes, device)
-        )
+        tensors[number] = replacer.once((contents, replacer.context, "snapshot"), copy)
+    draw = partial(_draw_seed, replacer, value(matched.result).device)
+    return tensors, sizes, None if matched.dropout is None else replacer.once((matched.dropout, "seed"), draw)
+
+
+def _block_mask(spec: SiteSpec, matched: MatchedSite, tensors: Any, sizes: Any, replacer: Replacer) -> fx.Node | None:
+    if spec.on_library or (mask := lowerings.mask_of(spec.attention)) is None:
+        return None
+    binding, device = matched.binding, value(matched.result).device
+    uses = [binding.aux[slot] for slot in mask.slots]
+    read = [tensors[use.input] for use in uses]
+    shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
+    return replacer.once((mask, shape, *read), lambda: replacer.call(ops.block_mask, spec.json, read, sizes, device))
+
+
+def _call_for_sums(spec: SiteSpec, gradient: SiteSpec | None, matched: MatchedSite, replacer: Replacer) -> fx.Node:
+    tensors, sizes, seed = _arguments(matched.gradient or matched, replacer, has_backward=gradient is not None)
+    blocks = [each and _block_mask(each, matched, tensors, sizes, replacer) for each in (spec, gradient)]
+    return replacer.call(
+        ops.weight_sums, spec.json, tensors, sizes, seed, blocks[0], gradient and gradient.json, blocks[1]
+    )
+
+
+def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+    tensors, sizes, seed = _arguments(matched, replacer)
+    blocks = _block_mask(spec, matched, tensors, sizes, replacer)
     if caches := [tensors[write.input] for write in spec.reference.writes]:
         return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]
     results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
@@ -224,6 +268,10 @@ def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
     seed = replacer.call(torch.randint, 2**62, (1,), device=device)
     # Ranks that were seeded alike must not drop the same weights of different heads.
     return seed if replacer.sharding is None else replacer.call(operator.add, seed, replacer.sharding.position)
+
+
+def _formulas(matched: MatchedSite) -> dict[str, str]:
+    return formulas(matched.attention) | ({"gives": matched.purpose} if matched.purpose else {})
 
 
 def _operands(matched: MatchedSite) -> dict[str, str]:

@@ -164,13 +164,65 @@ class _Attention(torch.autograd.Function):
         return None, None, None, None, *map(found.get, range(ctx.count))
 
 
+def _detached(tensors: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    return [t.detach() if t.requires_grad and number not in wanted else t for number, t in enumerate(tensors)]
+
+
 def _attention(
     spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None, blocks: Tensor | None
 ) -> list[Tensor]:
-    wanted = parse_spec(spec).grad_inputs
-    tensors = [t.detach() if t.requires_grad and number not in wanted else t for number, t in enumerate(tensors)]
+    tensors = _detached(tensors, parse_spec(spec).grad_inputs)
     return list(_Attention.apply(spec, sizes, seed, blocks, *tensors))
 
 
 # What goes into the Dynamo graph. It is traced away into the operators above.
 attention = _define_composite(f"attention({_ARGUMENTS}) -> Tensor[]", _attention)
+
+
+def _gradients_of_total(spec: str, tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    """Those of the sum of a site's output."""
+    output, *saved = forward(spec, tensors, *arguments)
+    gradients: list[Tensor] = backward(spec, tensors, *arguments, saved, [torch.ones_like(output)])
+    return gradients
+
+
+class _WeightSums(torch.autograd.Function):
+    """The weights, summed along some axes or none, from a site that multiplies them with a probe and values of one.
+
+    That site's total is linear in the probe, and its gradient there is the sums. With the sums' own gradient as the
+    probe, the total has the gradients that the sums pass on. `gradient_spec` is the site that gives those.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, spec: str, gradient_spec: str | None, sizes: Sequence[Any], *rest: Any) -> Any:
+        seed, blocks, gradient_blocks, *tensors = rest
+        (ctx.probe,), ctx.spec, ctx.sizes = parse_spec(spec).grad_inputs, gradient_spec, sizes
+        ctx.save_for_backward(seed, gradient_blocks, *tensors[: ctx.probe], *tensors[ctx.probe + 1 :])
+        return _gradients_of_total(spec, tensors, sizes, seed, blocks)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        seed, blocks, *tensors = ctx.saved_tensors
+        tensors.insert(ctx.probe, grad)
+        results = _gradients_of_total(ctx.spec, tensors, ctx.sizes, seed, blocks)
+        found = dict(zip(parse_spec(ctx.spec).grad_inputs, results, strict=True))
+        return *[None] * 6, *map(found.get, range(len(tensors)))
+
+
+def _weight_sums(
+    spec: str,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[Any],
+    seed: Tensor | None,
+    blocks: Tensor | None,
+    gradient_spec: str | None,
+    gradient_blocks: Tensor | None,
+) -> Tensor:
+    tensors = _detached(tensors, parse_spec(gradient_spec).grad_inputs if gradient_spec else ())
+    sums: Tensor = _WeightSums.apply(spec, gradient_spec, sizes, seed, blocks, gradient_blocks, *tensors)
+    return sums
+
+
+weight_sums = _define_composite(
+    f"weight_sums({_ARGUMENTS}, str? gradient_spec, Tensor? gradient_block_mask) -> Tensor", _weight_sums
+)

@@ -14,8 +14,8 @@ from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.score import Chain, no_rule
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import dtensor, views
-from inductor_ext.patterns.trace.graph import AtenGraph, in_order, info, origin, packet, time
-from inductor_ext.patterns.trace.provenance import call_name
+from inductor_ext.patterns.trace.graph import AtenGraph, in_order, info, origin, packet, shape, time
+from inductor_ext.patterns.trace.provenance import call_name, is_library_call
 
 aten = torch.ops.aten
 
@@ -26,6 +26,7 @@ class Candidates:
 
     by_pv: dict[fx.Node, list[SoftmaxMatch]] = field(default_factory=lambda: defaultdict(list))
     near_misses: list[tuple[SoftmaxMatch, Decline]] = field(default_factory=list)  # these lack a matmul
+    without_output: list[SoftmaxMatch] = field(default_factory=list)  # library calls of which only the rest is used
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,11 @@ class Summand:
     path: frozenset[fx.Node]  # from the softmax up to `pv`, which is not in it
     all_paths: frozenset[fx.Node]  # those of all the terms
 
-    def require_private_weights(self) -> None:
-        """Declines unless the weights go into `pv` once, through sums alone, and nowhere else."""
+    def require_one_factor(self) -> None:
+        """Declines unless the weights go into `pv` once, and meet those of other softmaxes through sums alone."""
         path, all_paths, pv = self.path, self.all_paths, self.pv
         if (objection := self.softmax.problem or _talking_heads(self.softmax)) is not None:
             raise objection
-        matmuls.require_private(set(path), {pv, *all_paths}, "weights")
         if len(path.intersection(pv.all_input_nodes)) != 1 or len(all_paths.intersection(matmuls.factors(pv))) != 1:
             raise Decline("the attention weights are used twice in one product", pv)
         for node in path:
@@ -62,10 +62,14 @@ class Summand:
         free = (qk for qk in matmuls.qk_candidates(self.softmax) if qk not in taken)
         return sorted(free, key=lambda qk: (rearrangements(qk), time(qk)))
 
+    def other_use(self, qk: fx.Node) -> Decline | None:
+        """Why the site cannot be fused alone, if anything else reads its weights or its scores."""
+        softmax, scores = self.softmax, {*matmuls.between(qk, self.softmax.logits), *self.softmax.inner}
+        of_weights = matmuls.other_use(set(self.path), {self.pv, *self.all_paths}, "weights")
+        return of_weights or matmuls.other_use(scores, {softmax.probs}, "scores")
+
     def chain_from(self, qk: fx.Node, aten_graph: AtenGraph) -> Chain:
-        """The chain that starts at `qk`. Declines if anything else reads its scores."""
         softmax, score_path = self.softmax, matmuls.between(qk, self.softmax.logits)
-        matmuls.require_private({*score_path, *softmax.inner}, {softmax.probs, *softmax.spelling.statistics}, "scores")
         return Chain(
             aten_graph,
             softmax,
@@ -86,6 +90,8 @@ def pair_with_matmuls(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch]) -> C
         qks, pvs = matmuls.qk_candidates(softmax), matmuls.pv_candidates(softmax)
         if qks and pvs:
             found.by_pv[pvs[0]].append(softmax)
+        elif qks and is_library_call(origin(softmax.probs)):
+            found.without_output.append(softmax)
         elif (problem := _near_miss(softmax, qks, pvs)) is not None:
             found.near_misses.append((softmax, problem))
     return found
@@ -130,10 +136,8 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
     """Why a softmax without both matmuls is still attention, or None if it is not."""
     if softmax.problem is not None:
         return None
-    if softmax.spelling.kind == "flex" and not qks and (pvs or softmax.statistics):
+    if softmax.spelling.kind == "flex" and not qks:
         return Decline("its `score_mod` does not depend on the score", softmax.probs)
-    if softmax.statistics and not pvs:
-        return Decline("only its statistics are used, and not its output", softmax.probs)
     if (problem := _talking_heads(softmax)) is not None:
         return problem
     advice = "keep both products in one graph: look for a graph break"
@@ -143,5 +147,8 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
     if any(matmuls.is_batched(pv) and matmuls.enters_graph(softmax, pv) for pv in pvs):
         reason = "the scores are computed outside the compiled graph or checkpointed region"
         return Decline(reason, softmax.probs, advice)
+    if not qks and any(1 not in shape(pv)[-2:] for pv in pvs) and (node := matmuls.other_scores(softmax)) is not None:
+        reason = f"its scores come from `{matmuls.describe_call(node)}`, and not from a product of queries and keys"
+        return Decline(reason, node, "write them as `q @ k.mT` plus biases, if they can be")
     node = matmuls.obstacle(softmax)
     return None if node is None else no_rule(node, is_before=time(node) < time(softmax.probs))

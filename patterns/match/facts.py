@@ -6,7 +6,7 @@ import math
 
 from torch import fx
 
-from inductor_ext.ir.expr import FLOAT, Expr
+from inductor_ext.ir.expr import FLOAT, PROB, Expr
 from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.patterns.decline import Decline
@@ -107,8 +107,37 @@ def without_inner_mask(score: Expr) -> Expr:
     return Expr("where", FLOAT, (condition, bare, fill)) if is_needless else score
 
 
+def _is_probability(expr: Expr) -> bool:
+    """Whether it is the probability, or in places a zero."""
+    if expr.op == "where":
+        return all(constant_value(arg) == 0 or _is_probability(arg) for arg in expr.args[1:])
+    return expr == PROB
+
+
+def without_infinite_weights(prob_mod: Expr) -> Expr:
+    """Without what `nan_to_num` does about infinities: a probability is never one."""
+
+    def finite(node: Expr) -> Expr:
+        if node.op != "where" or node.args[0].op != "eq":
+            return node
+        tested, bound = node.args[0].args
+        return node.args[2] if _is_probability(tested) and abs(constant_value(bound) or 0) == math.inf else node
+
+    return prob_mod.rewrite(finite)
+
+
+def zeroes_nans(expr: Expr) -> bool:
+    """Whether it is `where(isnan(p), 0, p)`. A softmax gives NaNs in whole rows, which kernels redo apart anyway."""
+    if expr.op != "where":
+        return False
+    test, fill, kept = expr.args
+    return test.op == "ne" and test.args == (kept, kept) and constant_value(fill) == 0 and _is_probability(kept)
+
+
 def is_linear(prob_mod: Expr) -> bool:
-    """Whether `prob_mod` is the probability times something that does not depend on it."""
+    """Whether `prob_mod` is the probability times something that does not depend on it, unless it is NaN."""
+    if zeroes_nans(prob_mod):
+        return is_linear(prob_mod.args[2])
     moving = [arg for arg in prob_mod.args if arg.varies]
     if prob_mod.op == "prob":
         return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -35,7 +36,7 @@ _PRODUCTS = {aten.bmm: 0, aten.mm: 0, aten.baddbmm: 1, aten.addmm: 1}
 # No rule takes most of these on the path. They are followed so that the site is declined and not overlooked.
 _PASSABLE = {
     *(aten.cat, aten.detach, aten.amax, aten.max, aten.constant_pad_nd, aten.index, aten.gather, aten.as_strided),
-    *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put),
+    *(aten.tril, aten.triu, aten.roll, aten.scatter, aten.index_put, aten.slice_scatter),
     *(aten._to_copy, aten.masked_fill, aten.native_dropout, aten.cumsum, aten.convolution, aten.copy),
     *(aten.native_layer_norm, aten.native_batch_norm, aten.native_group_norm, aten.index_select),
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training, aten.cudnn_batch_norm, aten.avg_pool2d),
@@ -174,6 +175,23 @@ def obstacle(softmax: SoftmaxMatch) -> fx.Node | None:
     return next((node for node in in_order(path) if not _passable(node)), None)
 
 
+def other_scores(softmax: SoftmaxMatch) -> fx.Node | None:
+    """What compares each query with each key in place of a matmul: a distance, or a sum or a layer over the pairs."""
+    sizes = shape(softmax.logits)
+    if len(sizes) < 2 or 1 in sizes[-2:] or not (_passable(softmax.logits) or _is_over_pairs(softmax.logits, sizes)):
+        return None
+    near = _reach(softmax.logits, _inputs, lambda node: _passable(node) and not _is_over_pairs(node, sizes))
+    return next((node for node in near if _is_over_pairs(node, sizes)), None)
+
+
+def _is_over_pairs(node: fx.Node, sizes: tuple[Any, ...]) -> bool:
+    if not is_tensor(node) or math.prod(shape(node)) != math.prod(sizes):
+        return False
+    if is_product(node):  # additive attention's last layer, or `F.linear` with keys for its weight
+        return shape(node)[-1] == 1 or (call_name(origin(node)) == "linear" and not is_stored(factors(node)[1]))
+    return packet(node) in (aten.sum, aten.linalg_vector_norm) or call_name(origin(node)) == "cdist"
+
+
 def _weighs(node: fx.Node) -> bool:
     return packet(node) in (aten._softmax, aten._safe_softmax, aten._log_softmax)
 
@@ -233,17 +251,19 @@ def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
     return end in reached
 
 
-def require_private(path: set[fx.Node], allowed: set[fx.Node], what: str) -> None:
-    """Declines if a node of `path` has a user outside it and `allowed`: a fused kernel never holds the matrix."""
-    for node in in_order(path):
-        for user in node.users:
-            if user in path or user in allowed:
-                continue
-            if _returns(user):
-                advice = f"do not return the {what} (output_attentions, need_weights), and avoid a graph break here"
-                raise Decline(f"the attention {what} are returned from the compiled graph", node, advice)
-            advice = f"compute what needs the {what} apart, or only when it is needed"
-            raise Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)
+def shared(node: fx.Node, user: fx.Node, what: str) -> Decline:
+    """The decline for a use of the scores or the weights that no site serves."""
+    if _returns(user):
+        advice = f"do not return the {what} (output_attentions, need_weights), and avoid a graph break here"
+        return Decline(f"the attention {what} are returned from the compiled graph", node, advice)
+    advice = f"compute what needs the {what} apart, or only when it is needed"
+    return Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)
+
+
+def other_use(path: set[fx.Node], allowed: set[fx.Node], what: str) -> Decline | None:
+    """The same for the first user of `path` that lies outside it and `allowed`, if there is one."""
+    uses = ((node, user) for node in in_order(path) for user in node.users if user not in path and user not in allowed)
+    return next((shared(node, user, what) for node, user in uses), None)
 
 
 def _returns(node: fx.Node) -> bool:

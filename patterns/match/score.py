@@ -10,19 +10,21 @@ import torch
 from torch import fx
 
 from inductor_ext.ir import reference
-from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, value_type
+from inductor_ext.ir.expr import FLOAT, PROB, SCORE, Expr, const, index, value_type
 from inductor_ext.ir.expr.constants import constant_value
-from inductor_ext.ir.index import KEY
+from inductor_ext.ir.index import KEY, Mod
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.arithmetic import NARROW, call, convert, round_if_masked
+from inductor_ext.patterns.arithmetic import NARROW, call, convert, round_if_masked, where
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import (
     has_row_max,
     is_biased,
     is_linear,
     is_row_max,
+    without_infinite_weights,
     without_inner_mask,
     without_row_max,
+    zeroes_nans,
 )
 from inductor_ext.patterns.match.inline import Inliner, Load
 from inductor_ext.patterns.match.matmuls import describe_call, factors, is_bypassed
@@ -37,6 +39,16 @@ _MAX_DEPTH = 150  # each operation takes about five of Python's 1000 frames
 
 
 @dataclass(frozen=True)
+class RowStatistics:
+    """The log-sum-exp and the maximum of `scores` along `dim`, which a site gives beside its output."""
+
+    scores: fx.Node
+    dim: int
+    lse: fx.Node
+    top: fx.Node
+
+
+@dataclass(frozen=True)
 class Chain:
     """One softmax with its two matmuls, and the nodes between them."""
 
@@ -47,6 +59,7 @@ class Chain:
     score_path: frozenset[fx.Node]
     weight_path: frozenset[fx.Node]  # from the softmax up to `pv`, which is not in it
     others: frozenset[fx.Node]  # the weights of other softmaxes that are added to these
+    statistics: RowStatistics | None = None
 
     @property
     def weights_first(self) -> bool:
@@ -66,7 +79,7 @@ def no_rule(node: fx.Node, is_before: bool) -> Decline:
     """The decline for an operation between the two matmuls that no rule covers."""
     what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
     if node.target is opaque and len(node.all_input_nodes) > 1:
-        reason = f"{what} writes through `.data`, a slice or a transpose, or under `no_grad`"
+        reason = f"{what} writes through `.data`, a transpose or a slice with steps, or under `no_grad`"
         return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
     advice = "only pointwise operations and reshapes can stand between the two products"
     return Decline(f"{what} has no rule", node, advice)
@@ -86,9 +99,12 @@ class ScoreBuilder:
         self._key_at: sympy.Expr = ZERO  # the key's position along the softmax's dimension
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
         self._depth = 0
+        self._assignments = 0  # to slices, whose new contents are being followed
         self._indexers = {True: space.indexer(rows=True), False: space.indexer()}
-        self.prob_mod = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
-        if not is_linear(self.prob_mod):
+        weights = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
+        self.prob_mod = without_infinite_weights(weights)
+        # A NaN in one term of a sum would take the other terms with it.
+        if not is_linear(self.prob_mod) or (chain.others and any(map(zeroes_nans, self.prob_mod.walk()))):
             advice = "after the softmax, only multiply by a factor or fill with zeros"
             raise Decline(
                 "the weights are changed in a way that is not linear after the softmax", chain.weights, advice
@@ -115,7 +131,7 @@ class ScoreBuilder:
     def _at(self, node: fx.Node, position: Index) -> Expr:
         """The expression for the node's element at a position."""
         if node not in self.chain.score_path and node not in self.chain.weight_path:
-            return const(0.0) if node in self.chain.others else self.inliner.at(node, position)
+            return const(0.0) if node in self.chain.others else self.inliner.at(node, self._inside(node, position))
         if (node, position) not in self._known:
             if value(node).dtype == torch.float64:
                 raise Decline("it runs in float64", node, "use float32 or a 16-bit type")
@@ -137,6 +153,8 @@ class ScoreBuilder:
         kind = packet(node)
         if kind is reference.dropout:
             return self._dropout(node, position)
+        if kind is aten.slice_scatter and (assigned := self._assigned(node, position)) is not None:
+            return assigned
         if kind is aten.cat:
             return self._piece(node, position)
         if kind in (aten.amax, aten.max) and node in self.chain.score_path and not pointwise.is_pointwise(node):
@@ -145,7 +163,7 @@ class ScoreBuilder:
             return self._row_max(first(node), position)
         if kind is aten.detach:
             inner = self._at(first(node), position)
-            if is_row_max(inner) or not value(first(node)).requires_grad:
+            if is_row_max(inner) or not (value(first(node)).requires_grad and value(self.chain.pv).requires_grad):
                 return inner
             raise Decline("the gradient is cut off in mid-attention", node, "detach the operands or the output instead")
         if kind in (aten.tril, aten.triu):
@@ -243,6 +261,29 @@ class ScoreBuilder:
                 start += size
         advice = "join the keys and the values before the products"
         raise Decline("the scores or weights are joined from several pieces", node, advice)
+
+    def _assigned(self, node: fx.Node, position: Index) -> Expr | None:
+        """The element of a tensor with new contents in a slice."""
+        whole, part, dim = first(node), arg(node, 1), arg(node, 2, "dim", 0) % rank(node)
+        given = arg(node, 3, "start")
+        if (start := views.from_start(0 if given is None else given, shape(node)[dim])) is None:
+            return None
+        at, old = sympy.expand(position[dim] - sympy.Max(start, 0)), self._at(whole, position)
+        self._assignments += 1
+        new = self._at(part, (*position[:dim], at, *position[dim + 1 :]))
+        self._assignments -= 1
+        if has_row_max(new) or has_row_max(old):
+            return None
+        if sympy.expand(start + shape(part)[dim]) != shape(node)[dim]:
+            new = where(call("lt", index(at), index(shape(part)[dim])), new, old)
+        return new if start == 0 else where(call("ge", index(at), const(0)), new, old)
+
+    def _inside(self, node: fx.Node, position: Index) -> Index:
+        """Beside a slice, its new contents are worked out too and then dropped. Their reads must stay in range."""
+        if not self._assignments:
+            return position
+        pairs = zip(position, shape(node), strict=True)
+        return tuple(at if self._indexers[False].within(at, size) else Mod(at, size) for at, size in pairs)
 
     def _row_max(self, node: fx.Node, position: Index) -> Expr:
         source, dims = first(node), arg(node, 1, "dim", ())

@@ -51,12 +51,6 @@ class SoftmaxMatch:
     def spelling(self) -> SoftmaxSpelling:
         return info(self.probs).spelling
 
-    @property
-    def statistics(self) -> tuple[fx.Node, ...]:
-        """flex's log-sum-exp and largest score, if either is used."""
-        found = self.spelling.statistics
-        return found if any(node.users for node in found) else ()
-
 
 # What the running pass has matched, by the node that each pattern started from. Its handlers take no state.
 _MATCHES: ContextVar[dict[fx.Node, SoftmaxMatch]] = ContextVar("softmax_matches")
@@ -164,9 +158,8 @@ def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
 def _is_summed(node: fx.Node, steps: int = 2) -> bool:
     """Whether the node goes into a sum, directly or after a mask or a cast."""
     between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if steps else ()
-    return any(
-        packet(user) is aten.sum or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users
-    )
+    sums = (aten.sum, aten.linalg_vector_norm)  # the second is `F.normalize`
+    return any(packet(user) in sums or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users)
 
 
 @_pattern(aten.exp.default)
@@ -187,6 +180,12 @@ def exponential(node: fx.Node) -> SoftmaxMatch | None:
         reason = "the exponentials are not divided by exactly their row sum"
         return SoftmaxMatch(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
     return None
+
+
+@_pattern(aten.exp2.default)
+def power_of_two(node: fx.Node) -> SoftmaxMatch | None:
+    problem = Decline("its softmax is written with `exp2`", node, "use softmax")
+    return SoftmaxMatch(node, first(node), 0, problem=problem) if _is_summed(node) else None
 
 
 def _hidden(node: fx.Node) -> SoftmaxMatch | None:

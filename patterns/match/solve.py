@@ -143,9 +143,9 @@ def _with_surroundings(found: Solution, stops: set[fx.Node], taken: Collection[f
         key, values = (replace(around, looks_up=True).of_operand(each, KEY) for each in (key, values))
     elif is_inference:
         key = around.of_joined_keys(key)
-    if not chain.softmax.statistics and not info(chain.softmax.probs).late_division:
+    if not chain.statistics and not info(chain.softmax.probs).late_division:
         result = around.of_output(result)
-    if is_decoding and not chain.softmax.statistics:
+    if is_decoding and not chain.statistics:
         key, values = (with_write(around, each, result.node) for each in (key, values))
     query, key, values = join_sources([query, key, values], space, stops)
     return Solution(found.builder, query, key, values, result)

@@ -1,1 +1,1 @@
-"""Rewrites that leave one spelling of a written-out softmax."""
+"""Rewrites that leave one spelling of what can be written in several ways."""

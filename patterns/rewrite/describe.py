@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +21,15 @@ from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
 from inductor_ext.patterns.match.operands import Mod, OperandSource, value_in_key
+from inductor_ext.patterns.match.score import RowStatistics
 from inductor_ext.patterns.match.solve import Solution
-from inductor_ext.patterns.trace.axes import product
+from inductor_ext.patterns.readers.derive import Probe
+from inductor_ext.patterns.rewrite.rows import numbering, row_order
 from inductor_ext.patterns.trace.graph import (
     in_order,
     info,
     is_tensor,
+    memory_order,
     opaque,
     origin,
     python_number,
@@ -50,20 +54,22 @@ class MatchedSite:
     inputs: tuple[tuple[fx.Node, torch.dtype], ...]  # the op's tensors, and the types to pass them in
     sizes: tuple[sympy.Symbol, ...]  # the op's integers, as torch's symbols
     result: fx.Node
-    statistics: tuple[fx.Node, ...]
+    statistics: RowStatistics | None
+    row_order: tuple[int, ...]  # of the batch axes and the query, as the rows of the statistics have them
+    queries: sympy.Expr  # their number, in torch's symbols
+    before: fx.Node  # the Dynamo node in front of which the op goes
     dropout: fx.Node | None
+    numbering: Hashable  # of its rows, on which dropout's mask depends; None if it is not known
     division: fx.Node | None  # the Dynamo node that normalises after the product, which the op does already
     chain: tuple[fx.Node, ...]  # from one product to the other
     replaced: frozenset[fx.Node]  # what is needless once the op is in
     bypassed: frozenset[fx.Node]  # what the op reads through, which others may still need
     writes: tuple[fx.Node, ...] = ()  # into caches, which the op makes in their place
-
-
-def memory_order(node: fx.Node) -> tuple[int, ...]:
-    """The tensor's dimensions from outermost to innermost. An expanded tensor counts as contiguous."""
-    strides = [typical(stride) for stride in value(node).stride]
-    dims = range(len(strides))
-    return tuple(dims if 0 in strides else sorted(dims, key=lambda dim: -strides[dim]))
+    # The rest is for a family. Its first site has each reader with the node that stands in for it.
+    stand_ins: tuple[tuple[fx.Node, fx.Node], ...] = ()
+    purpose: str = ""  # of a site that only serves readers, and whose own result is not used
+    probe: Probe | None = None  # if set, the op gives its gradient
+    gradient: MatchedSite | None = None  # the site that differentiates that gradient
 
 
 class _Describer:
@@ -90,7 +96,6 @@ class _Describer:
             *self.chain.score_path,
             *self.chain.weight_path,
             *self.chain.softmax.inner,
-            *self.chain.softmax.statistics,
             *(node for source in sources for node in (source.node, *source.passed)),
             *(node for mod in self.mods for node in mod.absorbed),
         }
@@ -114,7 +119,7 @@ class _Describer:
         return InputView(list(self.inputs).index(node), view and self.view(view))
 
     def needs_grad(self, node: fx.Node) -> bool:
-        return value(node).requires_grad and node not in self.only_compared
+        return value(node).requires_grad and value(self.chain.pv).requires_grad and node not in self.only_compared
 
     def operand(self, source: OperandSource) -> Operand:
         spans = tuple(bool(moves) for moves in source.view.moves[:-2])
@@ -122,7 +127,7 @@ class _Describer:
             source.dtype,
             int(source.view.sizes[-1]),
             spans,
-            value(source.node).requires_grad,
+            self.needs_grad(source.node),
             self.mod(source.mod, source.dtype) if source.mod else None,
             self.write(source.write.mod, source.dtype) if source.write else None,
         )
@@ -276,7 +281,7 @@ class _Describer:
             params=len(self.params),
             dropout=builder.dropout.args[1] if builder.dropout else 0.0,  # type: ignore[arg-type]
             zero_dead_rows=softmax.zero_dead_rows,
-            returns_lse=bool(softmax.statistics),
+            returns_lse=self.chain.statistics is not None,
             tf32=follows_tf32 and _allows_tf32(),
             reads_masked=softmax.spelling.reads_masked,
             backends=backends,
@@ -286,14 +291,33 @@ class _Describer:
             is_decoding=builder.space.has_few_queries and not value(self.chain.pv).requires_grad,
         )
 
+    def add_statistics(self, statistics: RowStatistics) -> list[Ref]:
+        """Adds them to the reference graph as kernels give them: in float32, and by batch axes and query."""
+
+        def add(target: Any, sizes: Any, *args: Any, **kwargs: Any) -> Ref:
+            self.nodes.append(Node(target, args, tuple(kwargs.items()), self.shape(sizes), FLOAT, on_path=True))
+            return Ref(len(self.nodes) - 1)
+
+        space, order = self.builder.space, row_order(self.builder)
+        sizes = [space.sizes[axis] for axis in (*space.outer, QUERY)]
+        in_rows, back = tuple(sizes[axis] for axis in order), tuple(map(order.index, range(len(order))))
+        scores = add(aten._to_copy.default, shape(statistics.scores), self.refs[statistics.scores], dtype=FLOAT)
+        found = []
+        for reduction in (aten.logsumexp.default, aten.amax.default):
+            rows = add(reduction, shape(statistics.lse), scores, (statistics.dim,), True)
+            by_axis = add(aten.view.default, in_rows, rows, self.shape(in_rows))
+            found.append(add(aten.permute.default, sizes, by_axis, back))
+        return found
+
     def reference_graph(self, exact: bool) -> ReferenceGraph:
         chain, space = self.chain, self.builder.space
-        outputs = [self.solution.result.node, *chain.softmax.statistics]
+        result = self.solution.result.node
         writes = {source.node: source.write for source in self.caches if source.write}
-        self.add_nodes(outputs + [node for write in writes.values() for node in (write.positions, write.rows)])
+        self.add_nodes([result, *(node for write in writes.values() for node in (write.positions, write.rows))])
+        outputs = (self.refs[result], *(self.add_statistics(chain.statistics) if chain.statistics else ()))
         return ReferenceGraph(
             nodes=tuple(self.nodes),
-            outputs=tuple(self.refs[node] for node in outputs),
+            outputs=outputs,
             logits=self.refs[chain.softmax.logits],
             product=self.refs[chain.pv],
             weights_first=chain.weights_first,
@@ -312,12 +336,12 @@ class _Describer:
         return Input(self.needs_grad(node), order, needs_order=node in self.orders, is_packed=node in self.packed)
 
     def binding(self, reads: tuple[tuple[InputView, ...], ...], aux: tuple[InputView, ...]) -> Binding:
-        space, result, statistics = self.builder.space, self.solution.result, self.chain.softmax.statistics
-        assert not statistics or product(shape(statistics[0])) * space.keys == product(tuple(space.sizes.values()))
+        space, result = self.builder.space, self.solution.result
+        rows = self.shape(tuple(space.sizes[axis] for axis in (*space.outer, QUERY)))
         return Binding(
             inputs=tuple(map(self.input, self.inputs)),
-            batch=self.shape(tuple(space.sizes[axis] for axis in space.outer)),
-            queries=self.size(space.sizes[QUERY]),
+            batch=rows[:-1],
+            queries=rows[-1],
             keys=self.size(space.keys),
             reads=reads,
             aux=aux,
@@ -325,7 +349,7 @@ class _Describer:
             out_shape=self.shape(shape(result.node)),
             out_order=memory_order(result.node),
             out=self.view(result.view),
-            lse_shape=self.shape(shape(statistics[0])) if statistics else (),
+            lse_shape=rows if self.chain.statistics else (),
         )
 
     def describe(self) -> MatchedSite:
@@ -352,8 +376,12 @@ class _Describer:
             inputs=tuple(self.inputs.items()),
             sizes=tuple(self.sizes),
             result=result.node,
-            statistics=chain.softmax.statistics,
+            statistics=chain.statistics,
+            row_order=row_order(self.builder) if chain.statistics else (),
+            queries=self.builder.space.sizes[QUERY],
+            before=origin(result.node),
             dropout=self.builder.dropout,
+            numbering=numbering(self.builder) if self.builder.dropout else None,
             division=info(chain.softmax.probs).late_division,
             chain=tuple(in_order(middle)),
             replaced=frozenset({*middle, *result.passed, result.node}.union(*(mod.absorbed for mod in self.mods))),

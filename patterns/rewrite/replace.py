@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import sympy
@@ -18,7 +18,17 @@ from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.pointwise import is_pointwise
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, python_number, value
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    info,
+    is_tensor,
+    opaque,
+    origin,
+    python_number,
+    shape,
+    site_result,
+    value,
+)
 from inductor_ext.patterns.trace.private import set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
@@ -79,13 +89,15 @@ def _repeated_dims(node: fx.Node, depth: int = 4) -> set[int]:
 class Replacer:
     """Edits the Dynamo graph behind one ATen graph.
 
-    Per site: `arguments`, the op's own calls, then `replace`, all inside one `edit`. At the end, `finish`.
+    Per site: `arguments`, the op's own calls, and its `results`. Then `replace` for the sites that belong together,
+    all inside one `edit`. At the end, `finish`.
     """
 
     def __init__(self, aten_graph: AtenGraph) -> None:
         self.aten_graph, self.graph = aten_graph, aten_graph.source.graph
         self._made: dict[Any, fx.Node] = {}  # by ATen node, symbol, or a tuple of those
         self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
+        self.results: dict[fx.Node, fx.Node] = {}  # what the ops give, by ATen node
         self._needless: set[fx.Node] = set()
         self._writers = {write.origin for writes in aten_graph.writes.values() for write in writes}
         self._added: list[fx.Node] = []
@@ -95,11 +107,11 @@ class Replacer:
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
         """A transaction: after an error, the graph is as it was."""
-        made, self._added = len(self._made), []
+        made, self._added = dict(self._made), []
         try:
             yield
         except Exception:
-            self._made = dict(list(self._made.items())[:made])
+            self._made = made
             for node in reversed(self._added):
                 self.graph.erase_node(node)
             raise
@@ -115,23 +127,38 @@ class Replacer:
         return node
 
     def once(self, key: Any, make: Callable[[], fx.Node]) -> fx.Node:
-        """The node made for this key, made now if need be. Sites are replaced in order, so it precedes its users."""
-        if key not in self._made:
+        """The node made for this key, made now unless there is one before the place where calls go."""
+        if key not in self._made or self._made[key] >= self._before:
             self._made[key] = make()
         return self._made[key]
 
+    @property
+    def context(self) -> Hashable:
+        """Tensors are shared only between sites with the same."""
+        return self.sharding, self.aten_graph.grad_enabled[self._before]
+
     def arguments(self, site: MatchedSite) -> tuple[list[fx.Node], list[fx.Node]]:
-        """The op's tensors and integers. Calls made from now on go where the first of the site's results was."""
-        self._before = min(map(origin, (site.result, *site.statistics)))
+        """The op's tensors and integers. Calls made from now on go in front of `site.before`."""
+        self._before = site.before
         self.sharding = dtensor.sharding_of(origin(site.result))
         device = value(site.result).device
         in_rows = site.binding.inputs_of(*ROLES)
         tensors = [self._input(*each, device, number not in in_rows) for number, each in enumerate(site.inputs)]
         return tensors, [self._size(size) for size in site.sizes]
 
-    def replace(self, sites: list[MatchedSite], outputs: list[fx.Node]) -> None:
-        """Puts `outputs` in place of the result and the statistics that the sites have in common."""
-        given = dict(zip((sites[0].result, *sites[0].statistics), outputs, strict=True))
+    def give_statistics(self, site: MatchedSite, lse: fx.Node, top: fx.Node) -> None:
+        """Takes them from the op's axes to the rows of the scores."""
+        assert site.statistics is not None
+        for node, found in ((site.statistics.lse, lse), (site.statistics.top, top)):
+            in_rows = self.call(aten.contiguous.default, self.call(aten.permute.default, found, list(site.row_order)))
+            self.results[node] = self.call(aten.view.default, in_rows, list(map(self._size, shape(node))))
+
+    def replace(self, sites: list[MatchedSite]) -> None:
+        """Puts the ops' results in place of those of the sites and of their readers."""
+        given = {site.result: self.results[site.result] for site in sites if not site.purpose}
+        for reader, stand_in in sites[0].stand_ins:
+            self._before = origin(reader)
+            given[reader] = self._tensor(stand_in)
         calls = set(map(origin, given))
 
         def after(node: fx.Node) -> fx.Node:
@@ -141,13 +168,12 @@ class Replacer:
                 given[node] = self._repeat(node, after) if inside else self._tensor(node)
             return given[node]
 
-        held = self.aten_graph.held
-        holders = [holder for call in calls for holder in ([call] if call in held else call.users)]
-        new = {
-            each: self._placed_like(each, after(held[each]))
-            for each in holders
-            if each in held and (held[each].users or held[each] in given)
-        }
+        held, holders, new = self.aten_graph.held, [], {}
+        for call in sorted(calls):
+            self._before = call
+            holders += (own := [call] if call in held else list(call.users))
+            used = (each for each in own if each in held and (held[each].users or held[each] in given))
+            new |= {each: self._placed_like(each, after(held[each])) for each in used}
         for division in filter(None, (site.division for site in sites)):
             self._divide_by_one(division)
         for holder, node in new.items():
@@ -155,6 +181,7 @@ class Replacer:
             node.meta.setdefault("example_value", holder.meta["example_value"])
             holder.replace_all_uses_with(node)
         self._renamed.update(new)
+        self._made = {key: new.get(node, node) for key, node in self._made.items()}
         self._needless.update(holders)
         for site in sites:
             self._discard(site)
@@ -207,7 +234,7 @@ class Replacer:
                 return self._copy(tensor, repeated, dtype, device)
             return tensor
 
-        return self.once((node, dtype, self.sharding, is_aux), make)
+        return self.once((node, dtype, self.context, is_aux), make)
 
     def _copy(self, tensor: fx.Node, repeated: set[int], dtype: torch.dtype, device: torch.device) -> fx.Node:
         """It is an expanded view along the `repeated` dimensions, so that it is not saved at full size."""
@@ -218,9 +245,11 @@ class Replacer:
         return copy if stored is tensor else self.call(aten.expand_as.default, copy, tensor)
 
     def _tensor(self, node: fx.Node) -> fx.Node:
-        return self.once((node, self.sharding), lambda: self._make(node))
+        return self.once((node, self.context), lambda: self._make(node))
 
     def _make(self, node: fx.Node) -> fx.Node:
+        if node.target is site_result:
+            return self.results[node]
         known = value(node) if is_tensor(node) else None
         if known is not None and known.visible is not None:
             tensor = self._as_it_was(node, self._renamed.get(known.visible, known.visible))

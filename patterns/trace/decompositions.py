@@ -7,7 +7,6 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from inductor_ext.ir import reference
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.trace import dtensor, sdpa_backends
+from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import LibraryCall, SoftmaxSpelling, info, value
+from inductor_ext.patterns.trace.library import sdpa_backends
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.recorder import Recorder
 from inductor_ext.patterns.trace.symints import fixed, surely
@@ -96,12 +96,38 @@ def _softmax(recorder: Recorder, scores: Tensor, spelling: SoftmaxSpelling) -> T
     return weights
 
 
-def _like(recorder: Recorder, tensor: Tensor, strides: Any) -> Tensor:
+def with_strides(recorder: Recorder, tensor: Tensor, strides: Any) -> Tensor:
     """A copy with the strides that eager's kernel gives, since views that follow may rely on them."""
     with recorder.paused():
         copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     recorder.bind(copy, aten.clone.default, (recorder.operand(tensor),))
     return copy
+
+
+def attend(
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    hidden: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    is_grouped: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output and the scores of one of SDPA's kernels. It need not read the keys that are `hidden`."""
+    if is_grouped:
+        key, value = _per_head(key, query.shape[-3]), _per_head(value, query.shape[-3])
+    scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1))
+    scores = scores * (_default_scale(query) if scale is None else scale)
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -math.inf)
+    if mask is not None:
+        # A boolean mask is added too, so that a NaN among the scores stays.
+        scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    spelling = SoftmaxSpelling("sdpa", query.dtype, reads_masked=hidden is None)
+    weights = dropout(recorder, _softmax(recorder, scores, spelling), dropout_p)
+    return _batched_product(weights, _wide(value)).to(query.dtype), scores
 
 
 def sdpa(
@@ -123,19 +149,10 @@ def sdpa(
             example = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
     with _autocast_once(query, key, value, attn_mask) as (query, key, value, attn_mask):
         given = [t if t is None else recorder.operand(t) for t in (query, key, value, attn_mask)]
-        if enable_gqa:
-            key, value = _per_head(key, query.shape[-3]), _per_head(value, query.shape[-3])
-        scores = _batched_product(_wide(query), _wide(key).transpose(-2, -1))
-        scores = scores * (_default_scale(query) if scale is None else scale)
-        if is_causal:
-            rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-        if attn_mask is not None:
-            # A boolean mask is added too, so that a NaN among the scores stays.
-            scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
-        spelling = SoftmaxSpelling("sdpa", query.dtype, reads_masked=not is_causal)
-        weights = dropout(recorder, _softmax(recorder, scores, spelling), dropout_p)
-        out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
+        rows, columns = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
+        hidden = columns > rows[:, None] if is_causal else None
+        out, _ = attend(recorder, query, key, value, attn_mask, hidden, dropout_p, scale, enable_gqa)
+        out = with_strides(recorder, out, example.stride())
     if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
         options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
         info(recorder.read(out)).library_call = LibraryCall(reference.sdpa, tuple(given), options)
@@ -246,18 +263,10 @@ def flex(
         scores = torch.where(visible, changed.to(scores.dtype), -math.inf)
         spelling = SoftmaxSpelling("flex", query.dtype, reads_masked=False)
         weights = _softmax(recorder, scores, spelling)
-        out = _like(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
-        with recorder.paused():
-            lse, largest = (scores.new_empty(scores.shape[:-1]) for _ in range(2))
-        statistics = (
-            recorder.bind(lse, aten.logsumexp.default, (recorder.operand(scores), [-1])),
-            recorder.bind(largest, aten.amax.default, (recorder.operand(scores), [-1])),
-        )
-        info(recorder.read(weights)).spelling = replace(spelling, statistics=statistics)
-        for each in (weights, lse, largest):
-            info(recorder.read(each)).is_root = True
+        out = with_strides(recorder, _batched_product(weights, _wide(value)).to(query.dtype), example.stride())
+        info(recorder.read(weights)).is_root = True  # its statistics may be all that is used
         unit = _statistics_unit(kernel_options)
-        return out, lse / unit, largest.detach() / unit
+        return out, scores.logsumexp(-1) / unit, scores.detach().amax(-1) / unit
 
 
 def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.trace.symints import size_of
+from inductor_ext.patterns.trace.symints import size_of, typical
 
 _INFO = "inductor_ext"  # our one key in `node.meta`
 
@@ -28,6 +28,11 @@ def opaque(*inputs: Any) -> Any:
 
 def python_number() -> Any:
     """As a node's target: a Python float that changes between calls, as a 0-d tensor."""
+    raise NotImplementedError("a marker")
+
+
+def site_result() -> Any:
+    """As a node's target: what the operator of a fused site gives beside its output."""
     raise NotImplementedError("a marker")
 
 
@@ -54,7 +59,6 @@ class SoftmaxSpelling:
     kind: str = "softmax"  # or "sdpa" or "flex"
     operand_dtype: torch.dtype | None = None  # to which the library's kernel rounds the operands of its matmuls
     reads_masked: bool = True  # see `Attention.reads_masked`
-    statistics: tuple[fx.Node, ...] = ()  # flex's log-sum-exp and largest score
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,8 @@ class AtenGraph:
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
     backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
+    grad_enabled: dict[fx.Node, bool] = field(default_factory=dict)  # as each call begins
+    shape_env: Any = None
     is_checkpointed: bool = False  # whether `source` is the body of a checkpoint
     count: int = 0
 
@@ -168,6 +174,13 @@ def shape(node: fx.Node) -> tuple[sympy.Expr, ...]:
 
 def rank(node: fx.Node) -> int:
     return len(value(node).shape)
+
+
+def memory_order(node: fx.Node) -> tuple[int, ...]:
+    """The tensor's dimensions from outermost to innermost. An expanded tensor counts as contiguous."""
+    strides = [typical(stride) for stride in value(node).stride]
+    dims = range(len(strides))
+    return tuple(dims if 0 in strides else sorted(dims, key=lambda dim: -strides[dim]))
 
 
 def packet(node: fx.Node) -> Any:

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import traceback
+import types
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,8 @@ _CALLS = {
     "_native_multi_head_attention": "sdpa",
     "_transformer_encoder_layer_fwd": "sdpa",
 }
+# In the name of an operator, whether torch's or another library's. Steps that only prepare one do not match.
+_KERNEL = re.compile(r"(attention|attn|fmha)(_(varlen|func|forward|fwd|math|overrideable|for_\w+|with_kvcache|v\d))*$")
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,15 @@ def call_name(node: fx.Node) -> str:
 
 
 def call_kind(node: fx.Node) -> str:
-    return _CALLS.get(call_name(node), "softmax")
+    return _CALLS.get(call_name(node), "sdpa" if is_library_call(node) else "softmax")
+
+
+def is_library_call(node: fx.Node) -> bool:
+    """Whether it is a whole attention in one call."""
+    if not isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket | types.BuiltinFunctionType):
+        return call_name(node) in _CALLS
+    is_ours = str(node.target).startswith("inductor_ext.")
+    return call_name(node) in _CALLS or (_KERNEL.search(call_name(node)) is not None and not is_ours)
 
 
 def is_buffer(node: fx.Node) -> bool:
@@ -87,7 +98,7 @@ def is_softmax(node: fx.Node) -> bool:
 def names_attention(node: fx.Node) -> bool:
     """Whether a call that cannot be analysed looks like attention: a library call, or a softmax after a matmul."""
     if not is_softmax(node):
-        return call_name(node) in _CALLS
+        return is_library_call(node)
     near = [node]
     for _ in range(8):
         near = list({source for each in near if call_name(each) != "linear" for source in each.all_input_nodes})
@@ -124,5 +135,7 @@ def checkpointed_bodies(graph: fx.GraphModule) -> set[fx.GraphModule]:
 
 def may_hold_attention(graph: fx.GraphModule) -> bool:
     """Whether the graph has any call that could be part of a softmax. Other graphs are not traced."""
-    names = {call_name(node) for body in bodies(graph) for node in body.graph.nodes}
-    return any(name in _CALLS or "softmax" in name or name in ("softmin", "exp", "exp_") for name in names)
+    nodes = [node for body in bodies(graph) for node in body.graph.nodes]
+    names = set(map(call_name, nodes))
+    is_by_hand = any("softmax" in name or name in ("softmin", "exp", "exp_", "exp2", "exp2_") for name in names)
+    return is_by_hand or any(map(is_library_call, nodes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.trace import dtensor, sdpa_backends, views
+from inductor_ext.patterns.trace import dtensor, views
 from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards
 from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, value
-from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, names_attention
+from inductor_ext.patterns.trace.library import sdpa_backends
+from inductor_ext.patterns.trace.library.operators import OPERATORS
+from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, is_library_call, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
 from inductor_ext.patterns.trace.symints import expression_of, is_data_dependent
 
@@ -57,6 +59,10 @@ def _is_readable(tensor: Any) -> bool:
     return is_plain(dtensor.local(tensor)) and not dtensor.has_state(tensor)
 
 
+def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
+    return DECOMPOSITIONS.get(node.target) or (OPERATORS.get(call_name(node)) if is_library_call(node) else None)
+
+
 def _converts(node: fx.Node) -> bool:
     return call_name(node).endswith(dtensor.CONVERSIONS)
 
@@ -65,7 +71,7 @@ def _is_transparent(node: fx.Node) -> bool:
     """Whether running the call shows all that it does. Others' functions may hide a custom backward."""
     if node.op not in ("call_function", "call_method") or call_name(node) in _AUTOGRAD_CALLS or _converts(node):
         return False
-    if node.op == "call_method" or node.target in DECOMPOSITIONS:
+    if node.op == "call_method" or _decomposition(node):
         return True
     if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(node.target).startswith("aten.")
@@ -77,10 +83,9 @@ class Tracer:
     """Runs one Dynamo graph node by node. `visit` traces the bodies that it calls."""
 
     def __init__(
-        self, graph: fx.GraphModule, visit: Callable[[fx.GraphModule, bool], AtenGraph], in_loop: bool
+        self, aten_graph: AtenGraph, visit: Callable[[fx.GraphModule, bool], AtenGraph], in_loop: bool
     ) -> None:
-        self.graph, self.visit, self.in_loop = graph, visit, in_loop
-        self.aten_graph = AtenGraph(graph)
+        self.aten_graph, self.graph, self.visit, self.in_loop = aten_graph, aten_graph.source, visit, in_loop
         self.recorder = Recorder(self.aten_graph)
         self.env: dict[fx.Node, Any] = {}
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
@@ -90,7 +95,7 @@ class Tracer:
         backends = sdpa_backends.allowed()
         for node in self.graph.graph.nodes:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
-            self.aten_graph.backends[node] = backends
+            self.aten_graph.backends[node], self.aten_graph.grad_enabled[node] = backends, torch.is_grad_enabled()
             result = self.env[node] = self._evaluate(node)
             if call_name(node) == "_sdpa_kernel":
                 backends = sdpa_backends.allowed()
@@ -180,14 +185,14 @@ class Tracer:
         with self.recorder:
             if node.op == "call_method":
                 return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-            if node.target in DECOMPOSITIONS:
-                return DECOMPOSITIONS[node.target](self.recorder, *args, **kwargs)
+            if (decomposition := _decomposition(node)) is not None:
+                return decomposition(self.recorder, *args, **kwargs)
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target in DECOMPOSITIONS:
+        if (decomposition := _decomposition(node)) is not None:
             with self.recorder:
-                result = on_shards(DECOMPOSITIONS[node.target], self.recorder, *args, **kwargs)
+                result = on_shards(decomposition, self.recorder, *args, **kwargs)
         else:
             result = self._call(node, args, kwargs)
         ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
@@ -246,18 +251,9 @@ def _may_write(node: fx.Node) -> bool:
     return node.op != "output" and call_name(node) not in _READ_ONLY and not _converts(node)
 
 
-def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
-    """The ATen graphs of a Dynamo graph and of the bodies that it calls, such as checkpointed regions."""
-    examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
-    aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
-
-    def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
-        if body not in aten_graphs:
-            with torch.set_grad_enabled(torch.is_grad_enabled()):
-                aten_graphs[body] = Tracer(body, visit, in_loop).run()
-        return aten_graphs[body]
-
+@contextlib.contextmanager
+def on_fake_tensors(shape_env: Any) -> Iterator[None]:
+    """A fake mode of our own. Whatever switches are turned inside it are put back."""
     with contextlib.ExitStack() as stack:
         grad = torch.is_grad_enabled()
         # A graph that ends at a graph break can leave autocast changed.
@@ -273,6 +269,22 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
         stack.enter_context(enable_python_dispatcher())
         if shape_env is not None:
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
+    """The ATen graphs of a Dynamo graph and of the bodies that it calls, such as checkpointed regions."""
+    examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
+    aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
+
+    def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
+        if body not in aten_graphs:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                aten_graphs[body] = Tracer(AtenGraph(body, shape_env=shape_env), visit, in_loop).run()
+        return aten_graphs[body]
+
+    with on_fake_tensors(shape_env):
         visit(graph, False)
     for body in checkpointed_bodies(graph) & aten_graphs.keys():
         aten_graphs[body].is_checkpointed = True

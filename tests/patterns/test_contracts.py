@@ -28,11 +28,11 @@ from inductor_ext.patterns.trace import (
     private,
     provenance,
     recorder,
-    sdpa_backends,
     symints,
     tracer,
 )
 from inductor_ext.patterns.trace.graph import value
+from inductor_ext.patterns.trace.library import sdpa_backends
 
 pytestmark = pytest.mark.core
 aten = torch.ops.aten

@@ -55,6 +55,8 @@ def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
             # Where hooks are disabled, the caller has none either.
             if allows_saved_tensors_hooks():
                 stack.enter_context(hooks)
+            if torch.is_inference_mode_enabled():  # sums of the weights are a gradient, in any mode
+                stack.enter_context(torch.inference_mode(False))
             stack.enter_context(with_autograd())
         yield
 
@@ -170,7 +172,8 @@ def forward(original: Original, fp32_output: bool) -> list[Tensor]:
 def backward(original: Original, wanted: Sequence[int], grads: Sequence[Tensor]) -> list[Tensor]:
     """The gradients of the inputs numbered in `wanted`."""
     with isolated(original.inputs[0].device, grad=True):
-        inputs = [each.detach().requires_grad_(number in wanted) for number, each in enumerate(original.inputs)]
+        inputs = [each.clone() if each.is_inference() else each.detach() for each in original.inputs]
+        inputs = [each.requires_grad_(number in wanted) for number, each in enumerate(inputs)]
         live = [(out, grad) for out, grad in zip(run(original, inputs), grads, strict=False) if out.requires_grad]
         outputs, cotangents = zip(*live, strict=True)
         return list(torch.autograd.grad(outputs, [inputs[n] for n in wanted], cotangents, materialize_grads=True))

@@ -146,6 +146,7 @@ class Reference:
             aten.eye: self._eye,
             aten.cat: self._cat,
             aten.stack: self._stack,
+            aten.slice_scatter: self._slice_scatter,
             aten.index: self._index,
             aten.index_select: self._index_select,
             reference.dropout: self._dropout,
@@ -323,6 +324,16 @@ class Reference:
         for number, values in enumerate(others, 1):
             result = torch.where(position[dim] == number, values, result)
         return result
+
+    def _slice_scatter(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        (whole, part, *rest), _ = self._arguments(node)
+        dim, start = (*rest, 0, None)[0] % len(position), (*rest, None, None)[1]
+        start, length = slice(start, None).indices(self.shape(whole)[dim])[0], self.shape(part)[dim]
+        at, old = position[dim] - start, self.at(whole, position)
+        if not length:
+            return old
+        new = self.at(part, (*position[:dim], at.clamp(0, length - 1), *position[dim + 1 :]))
+        return torch.where((at >= 0) & (at < length), new, old)
 
     def _index_select(self, ref: Ref, node: Node, position: Position) -> Tensor:
         source, dim, indices = node.args

@@ -1,0 +1,215 @@
+"""Accounts for every use of a softmax's scores and weights, or declines: no site ever holds those matrices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from inductor_ext.patterns import pointwise
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.match import matmuls
+from inductor_ext.patterns.match.softmax import SoftmaxMatch
+from inductor_ext.patterns.readers.dims import Dims, follow, is_copy, is_rearrangement, reduced_dims
+from inductor_ext.patterns.readers.entropy import Entropy, entropy
+from inductor_ext.patterns.readers.statistics import Statistic, statistic
+from inductor_ext.patterns.trace import views
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    arg,
+    in_order,
+    info,
+    is_tensor,
+    opaque,
+    origin,
+    packet,
+    rank,
+    shape,
+    value,
+)
+from inductor_ext.patterns.trace.provenance import call_name
+from inductor_ext.patterns.trace.symints import typical
+
+aten = torch.ops.aten
+
+_MAX_VALUE_WIDTH = 512  # wider factors are other matrices of weights, as in attention rollout
+# What stands between a reduction and the end of a written-out statistic.
+_IN_STATISTICS = (aten.log, aten.add, aten.sum, aten.max, operator.getitem, aten._to_copy, aten.detach, *views.RESHAPES)
+
+
+@dataclass(frozen=True)
+class WeightSums:
+    """`node` sums or averages `weights` along `dims`. With no `dims` it is the weights themselves."""
+
+    node: fx.Node
+    weights: fx.Node
+    dims: tuple[int, ...]
+
+
+@dataclass
+class Readers:
+    """All that reads one softmax's matrices."""
+
+    keys: Dims
+    queries: Dims
+    pvs: list[fx.Node]  # the products with values
+    statistics: list[Statistic] = field(default_factory=list)
+    entropies: list[Entropy] = field(default_factory=list)
+    sums: list[WeightSums] = field(default_factory=list)
+    passed: set[fx.Node] = field(default_factory=set)  # what is needless once they are all served
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        readers: list[Statistic | Entropy | WeightSums] = [*self.statistics, *self.entropies, *self.sums]
+        return [reader.node for reader in readers]
+
+
+def _directions(softmax: SoftmaxMatch, qk: fx.Node) -> tuple[Dims, Dims] | None:
+    """Where the keys go, and the queries."""
+    columns, rows = follow(qk, -1), follow(qk, -2)
+    for keys, queries in ((columns, rows), (rows, columns)):
+        if keys.get(softmax.logits) == softmax.dim == keys.get(softmax.probs):
+            return keys, queries
+    return None
+
+
+def _passes_gradient(node: fx.Node) -> bool:
+    """Whether a gradient may come back from this use of a tensor."""
+    if node.target is opaque:
+        return call_name(origin(node)) not in ("item", "tolist")
+    return (not is_tensor(node) or value(node).requires_grad) and any(map(_passes_gradient, node.users))
+
+
+class _Search:
+    def __init__(self, aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, readers: Readers) -> None:
+        self.aten_graph, self.softmax, self.qk, self.readers, self.keys = aten_graph, softmax, qk, readers, readers.keys
+        self.weights = {softmax.probs}  # and the matrices that are made from them
+        for node in in_order(self.keys):
+            if self.weights.intersection(node.all_input_nodes):
+                self.weights.add(node)
+        readers.pvs += [
+            pv for pv in matmuls.pv_candidates(softmax) if pv not in readers.pvs and self._weighs_values(pv)
+        ]
+        self.inside = {*matmuls.between(qk, softmax.logits), *softmax.inner, softmax.probs}
+        self.inside.update(node for pv in readers.pvs for node in matmuls.between(softmax.probs, pv))
+        self.reductions: dict[fx.Node, Statistic | Entropy] = {}
+        self._find_reductions()
+
+    def _weighs_values(self, product: fx.Node) -> bool:
+        left, right = matmuls.factors(product)
+        if packet(product) not in (aten.bmm, aten.mm) or (left in self.weights) == (right in self.weights):
+            return False
+        weights, values, last = (left, right, -1) if left in self.weights else (right, left, -2)
+        if matmuls.between(self.softmax.probs, values):
+            return False
+        is_square = shape(product)[last] == shape(weights)[last] and not shape(product)[last].is_Integer
+        is_narrow = typical(value(product).shape[last]) <= _MAX_VALUE_WIDTH and not is_square
+        is_whole = all(map(views.keeps_all, matmuls.between(self.softmax.probs, weights)))
+        return self.keys[weights] == last % rank(weights) and is_narrow and is_whole
+
+    def _find_reductions(self) -> None:
+        near = [user for node in self.keys for user in node.users if user not in self.keys]
+        for node in near:
+            if packet(node) in _IN_STATISTICS and len(near) < 4 * len(self.keys) + 32:
+                near += [user for user in node.users if user not in near and user not in self.keys]
+        inner: set[fx.Node] = set()
+        for node in reversed(in_order(near)):
+            found = None if node in inner else entropy(node, self.softmax, self.keys) or statistic(node, self.keys)
+            if found is not None and not (isinstance(found, Statistic) and found.scores in self.weights):
+                self.reductions[node] = found
+                inner.update(found.inner)
+        self.inside |= inner
+
+    def _other_users(self, node: fx.Node) -> Iterator[fx.Node]:
+        """Of a reduction, which the softmax itself or another reduction may use too."""
+        for user in node.users:
+            if user in self.keys and user in self.inside:
+                continue
+            if user in self.inside and not info(user).in_place:
+                yield from self._other_users(user)
+            elif not getattr(self.reductions.get(user), "adds_max", False):
+                yield user
+
+    def _add_reduction(self, found: Statistic | Entropy) -> None:
+        users = list(self._other_users(found.node))
+        if isinstance(found, Entropy):
+            self.readers.entropies.append(found)
+        elif users:
+            if found.is_max and value(found.node).requires_grad and any(map(_passes_gradient, users)):
+                raise Decline("the largest score is used with its gradient", found.node, "detach it")
+            self.readers.statistics.append(found)
+
+    def _walk_scores(self) -> None:
+        queue = [self.qk]
+        for node in queue:
+            for user in node.users:
+                if user in queue or user in self.reductions or user in self.weights:
+                    continue
+                is_step = views.is_layout(user) or pointwise.is_pointwise(user) or packet(user) is aten.detach
+                if user not in self.inside and not (is_step and user in self.keys):
+                    raise matmuls.shared(node, user, "scores")
+                queue.append(user)
+        self.readers.passed.update(queue)
+        # Beside the softmax, the scores may meet the weights only in an entropy.
+        for node in queue:
+            for user in self.weights.intersection(node.users) - self.inside:
+                raise matmuls.shared(node, user, "scores")
+
+    def _is_linear_step(self, node: fx.Node, source: fx.Node) -> bool:
+        if (
+            node not in self.keys
+            or info(node).in_place
+            or shape(node)[self.keys[node]] != shape(source)[self.keys[source]]
+        ):
+            return False
+        if packet(node) not in (aten.mul, aten.div):
+            return is_copy(node) or is_rearrangement(node)
+        factor = arg(node, 0) if packet(node) is aten.mul and arg(node, 1) is source else arg(node, 1)
+        is_apart = not (isinstance(factor, fx.Node) and matmuls.between(self.qk, factor))
+        return is_apart and shape(node) == shape(source) and not node.kwargs
+
+    def _sums_of(self, node: fx.Node) -> list[WeightSums] | None:
+        """What serves the uses of these weights. None if that takes the weights, and only a call's inside has them."""
+        if info(node).must_materialize:
+            raise Decline("the attention weights have a hook, which must see their whole gradient", node)
+        found: list[WeightSums] = []
+        for user in node.users:
+            if user in self.inside or user in self.reductions:
+                continue
+            if packet(user) in (aten.sum, aten.mean) and value(user).dtype.is_floating_point:
+                further = [WeightSums(user, node, reduced_dims(user))]
+            elif not self._is_linear_step(user, node) or (further := self._sums_of(user)) is None:  # type: ignore[assignment]
+                is_given = value(node).visible is not None or origin(node) is origin(self.softmax.probs)
+                return [WeightSums(node, node, ())] if is_given else None
+            found += further
+        return found
+
+    def _walk_weights(self) -> None:
+        for node in in_order(self.weights & self.inside):
+            if (found := self._sums_of(node)) is None:
+                raise matmuls.shared(node, next(user for user in node.users if user not in self.inside), "weights")
+            self.readers.sums += found
+        for sums in self.readers.sums:
+            if not sums.dims and self.aten_graph.writes.get(value(sums.node).storage):
+                raise Decline("the attention weights are kept, and changed in place", sums.node, "change a copy")
+        self.readers.passed |= self.weights & self.inside
+
+    def run(self) -> Readers:
+        self._walk_scores()
+        self._walk_weights()
+        for node in in_order(self.reductions):
+            self._add_reduction(self.reductions[node])
+        for node in self.readers.nodes:
+            if info(node).in_place:
+                raise Decline(f"`{matmuls.describe_call(node)}` makes a statistic in place", node, "use a new tensor")
+        return self.readers
+
+
+def find_readers(aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, pv: fx.Node | None) -> Readers | None:
+    """None if the rows cannot be followed from `qk` to the weights."""
+    if (directions := _directions(softmax, qk)) is None or shape(softmax.logits)[softmax.dim] == 1:
+        return None
+    return _Search(aten_graph, softmax, qk, Readers(*directions, [pv] if pv else [])).run()

@@ -1,0 +1,1 @@
+"""What the trace knows of PyTorch's own attention kernels."""
