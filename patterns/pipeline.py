@@ -18,7 +18,7 @@ from inductor_ext.patterns.rewrite.mutation import smaller_forms, stop_at_smalle
 from inductor_ext.patterns.rewrite.sites import SiteGroup, describe_sites
 from inductor_ext.patterns.trace.graph import AtenGraph
 from inductor_ext.patterns.trace.provenance import bodies, call_name, is_library_call, names_attention
-from inductor_ext.patterns.trace.tracer import trace_graph
+from inductor_ext.patterns.trace.tracer import is_decomposed, trace_graph
 
 
 def find_sites(graph: fx.GraphModule, takes_mods: bool = True) -> list[tuple[AtenGraph, list[SiteGroup]]]:
@@ -48,6 +48,8 @@ def overlooked(
             if body not in traced and names_attention(call):
                 reason = "it lies in a region that is under a torch.func transform or has tensors of a subclass"
                 yield call, Decline(reason, advice="call it outside the transform, on plain tensors")
+            elif is_decomposed(call):
+                yield call, Decline("its result is not used")
             elif is_library_call(call):
                 yield call, Decline(f"`{call_name(call)}` runs as it is, on its library's own kernel")
 

@@ -99,7 +99,8 @@ class ScoreBuilder:
         self._key_at: sympy.Expr = ZERO  # the key's position along the softmax's dimension
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
         self._depth = 0
-        self._assignments = 0  # to slices, whose new contents are being followed
+        self._is_assigning = False  # whether the new contents of a slice are being followed
+        self._pinned: dict[sympy.Symbol, sympy.Expr] = {}
         self._indexers = {True: space.indexer(rows=True), False: space.indexer()}
         weights = self._at(chain.weights, as_operand(chain.weights, *space.position, chain.weights_first))
         self.prob_mod = without_infinite_weights(weights)
@@ -221,11 +222,11 @@ class ScoreBuilder:
         return PROB
 
     def _product(self, node: fx.Node, position: Index) -> Expr:
-        if self.qk_at not in (None, position):
-            if self.qk_at and KEY not in symbols(position) and self.space.keys != 1:
+        self.qk_at = self.qk_at or position
+        if position not in (self.qk_at, tuple(at.xreplace(self._pinned) for at in self.qk_at)):
+            if KEY not in symbols((*position, self._key_at)) and self.space.keys != 1:
                 return SCORE  # the supposed sink, which is declined for it
             raise Decline("the scores are combined with a rearranged copy of themselves", node)
-        self.qk_at = position
         if packet(node) not in (aten.baddbmm, aten.addmm):
             return SCORE
         alpha, beta = (pointwise.expression(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
@@ -269,10 +270,13 @@ class ScoreBuilder:
         if (start := views.from_start(0 if given is None else given, shape(node)[dim])) is None:
             return None
         at, old = sympy.expand(position[dim] - sympy.Max(start, 0)), self._at(whole, position)
-        self._assignments += 1
+        # What is found for the new contents holds only inside the slice. One of length 1 pins its axis.
+        outside = self._known, self._pinned, self._is_assigning
+        pins = {position[dim]: start} if shape(part)[dim] == 1 and position[dim].is_Symbol else {}
+        self._known, self._pinned, self._is_assigning = dict(self._known), self._pinned | pins, True
         new = self._at(part, (*position[:dim], at, *position[dim + 1 :]))
-        self._assignments -= 1
-        if has_row_max(new) or has_row_max(old):
+        self._known, self._pinned, self._is_assigning = outside
+        if has_row_max(new) or has_row_max(old) or not old.varies:
             return None
         if sympy.expand(start + shape(part)[dim]) != shape(node)[dim]:
             new = where(call("lt", index(at), index(shape(part)[dim])), new, old)
@@ -280,7 +284,7 @@ class ScoreBuilder:
 
     def _inside(self, node: fx.Node, position: Index) -> Index:
         """Beside a slice, its new contents are worked out too and then dropped. Their reads must stay in range."""
-        if not self._assignments:
+        if not self._is_assigning:
             return position
         pairs = zip(position, shape(node), strict=True)
         return tuple(at if self._indexers[False].within(at, size) else Mod(at, size) for at, size in pairs)

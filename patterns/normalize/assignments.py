@@ -41,11 +41,15 @@ def _follows_product(node: fx.Node) -> bool:
     return False
 
 
-def _cuts(whole: fx.Node, write: fx.Node) -> list[fx.Node] | None:
-    """The slices from a tensor to the part that was written, if it was reached by slices alone."""
-    if not (info(write).in_place and (packet(write) in (aten.copy, aten.fill) or pointwise.is_pointwise(write))):
-        return None
-    cuts, node = list[fx.Node](), first(write)
+def _cuts(whole: fx.Node, writes: list[fx.Node]) -> list[fx.Node] | None:
+    """The slices from a tensor to the part that was written, if all writes went to one part, reached by slices alone."""
+    node = writes[-1]
+    for write in reversed(writes):
+        is_known = is_tensor(write) and (packet(write) in (aten.copy, aten.fill) or pointwise.is_pointwise(write))
+        if node is not write or not (is_known and info(write).in_place):
+            return None
+        node = first(write)
+    cuts: list[fx.Node] = []
     while node is not whole:
         if packet(node) not in (aten.slice, aten.select, aten.alias) or arg(node, 4, "step", 1) != 1:
             return None
@@ -74,15 +78,15 @@ def spell_out_assignments(aten_graph: AtenGraph) -> None:
     """The pass."""
     graph = aten_graph.module.graph
     for node in graph.find_nodes(op="call_function", target=opaque):
-        if not (is_tensor(node) and len(node.args) == 2 and all(map(is_tensor, node.args))):
+        if not (is_tensor(node) and len(node.all_input_nodes) > 1 and is_tensor(first(node))):
             continue
-        whole, write = first(node), arg(node, 1)
-        if info(node).in_place or not (cuts := _cuts(whole, write)) or not _follows_product(whole):
+        whole, *writes = node.all_input_nodes
+        if info(node).in_place or not (cuts := _cuts(whole, writes)) or not _follows_product(whole):
             continue
         before = node.prev
-        with graph.inserting_before(node), extending(aten_graph, origin(write)) as extension:
+        with graph.inserting_before(node), extending(aten_graph, origin(writes[-1])) as extension:
             # The view stands for the user's write even if that covers the whole tensor.
-            result = extension.read(aten.alias(_assigned(extension, cuts, write)))
+            result = extension.read(aten.alias(_assigned(extension, cuts, writes[-1])))
         while (before := before.next) is not node:
             info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
         node.target, node.args = aten.alias.default, (result,)

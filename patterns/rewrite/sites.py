@@ -20,7 +20,7 @@ from inductor_ext.patterns.rewrite.family import describe_family
 from inductor_ext.patterns.rewrite.replace import require_arguments
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, value
-from inductor_ext.patterns.trace.provenance import call_kind, call_name
+from inductor_ext.patterns.trace.provenance import call_kind, call_name, is_library_call
 
 
 @dataclass
@@ -93,7 +93,7 @@ def _describe_group(aten_graph: AtenGraph, pv: fx.Node, softmaxes: list[SoftmaxM
             raise Decline("the softmaxes that are added up have different layouts", pv)
     except Exception as error:
         return [_result(each, declined=failure(error)) for each in softmaxes if looks_like_attention(each, pv)]
-    if all(_is_router(site) for _, site in found if not site.purpose):
+    if not is_library_call(origin(pv)) and all(_is_router(site) for _, site in found if not site.purpose):
         return []
     return [_result(softmax, site) for softmax, site in found]
 

@@ -63,6 +63,11 @@ def _decomposition(node: fx.Node) -> Callable[..., Any] | None:
     return DECOMPOSITIONS.get(node.target) or (OPERATORS.get(call_name(node)) if is_library_call(node) else None)
 
 
+def is_decomposed(node: fx.Node) -> bool:
+    """Whether it is a library's attention that the trace spells out."""
+    return is_library_call(node) and _decomposition(node) is not None
+
+
 def _converts(node: fx.Node) -> bool:
     return call_name(node).endswith(dtensor.CONVERSIONS)
 

@@ -27,19 +27,14 @@ pytestmark = pytest.mark.core
 B, H, T, D = 2, 4, 8, 16
 
 
-def returned(q, k, v):
-    p = scores(q, k).softmax(-1)
-    return p @ v, p
-
-
-def used_twice(q, k, v):
-    p = scores(q, k).softmax(-1)
-    return p @ v + p.square().sum()
-
-
 def scores_used_twice(q, k, v):
     s = scores(q, k)
-    return s.softmax(-1) @ v + s.logsumexp(-1, keepdim=True)
+    return s.softmax(-1) @ v + s.sum(-1, keepdim=True)
+
+
+def times_first_column(q, k, v):
+    s = scores(q, k)
+    return (s * s[..., :1]).softmax(-1) @ v
 
 
 def symmetric(q, k, v):
@@ -155,8 +150,6 @@ def with_steps(count):
 
 
 CASES = {
-    "returned": (returned, "are returned"),
-    "used_twice": (used_twice, "used twice: also by `square`"),
     "scores_used_twice": (scores_used_twice, "scores are used twice"),
     "other_axis": (lambda q, k, v: scores(q, k).softmax(-2) @ v, "another axis"),
     "over_heads": (lambda q, k, v: scores(q, k).softmax(1) @ v, "another axis"),
@@ -168,6 +161,7 @@ CASES = {
         lambda q, k, v: scores(q, k).mT.reshape(B, T, H, T).view(B, T, T, H).permute(0, 3, 1, 2).softmax(-1) @ v,
         "reshuffled",
     ),
+    "times_first_column": (times_first_column, "rearranged copy"),
     "symmetric": (symmetric, "rearranged copy"),
     "squared_weights": (lambda q, k, v: scores(q, k).softmax(-1).square() @ v, "not linear"),
     "shifted_weights": (lambda q, k, v: (scores(q, k).softmax(-1) + 0.1) @ v, "not linear"),

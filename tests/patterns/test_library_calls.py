@@ -197,14 +197,27 @@ def test_flex_mods_whose_slope_is_not_finite_under_the_mask(change):
     ("fn", "reason"),
     [
         (lambda *args: flex.flex_attention(*args, lambda s, b, h, i, j: (i - j) / 2), "does not depend on the score"),
-        (lambda *args: flex.flex_attention(*args, return_aux=flex.AuxRequest(lse=True))[1].lse, "only its statistics"),
         (lambda *args: flex.flex_attention(*args, lambda s, *position: s.erfc()), "`erfc` before the softmax"),
     ],
-    ids=["no_score", "only_statistics", "unknown_operator"],
+    ids=["no_score", "unknown_operator"],
 )
 def test_flex_calls_that_are_declined(fn, reason):
     (site,) = inductor_ext.explain(fn, *qkv(B, H, T, D, grad=False)).sites
     assert site.status == "declined" and reason in site.reason
+
+
+@pytest.mark.slow
+def test_flex_statistics_without_its_output():
+    blocks = flex.create_block_mask(lambda b, h, i, j: j < i - 3, None, None, T, T, DEVICE)
+
+    def fn(q, k, v):
+        return flex.flex_attention(q, k, v, None, blocks, enable_gqa=True, return_aux=flex.AuxRequest(lse=True))[1].lse
+
+    def reference(q, k, v):
+        i, j = grid(T)
+        return (q @ k.mT / math.sqrt(D)).masked_fill(j >= i - 3, -math.inf).logsumexp(-1)
+
+    check_against_math(fn, rand(1, H, T, D), rand(1, 1, T, D), rand(1, 1, T, D, grad=False), reference=reference)
 
 
 def test_flex_statistics():

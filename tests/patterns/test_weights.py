@@ -67,3 +67,17 @@ def test_division_after_the_product_under_autocast():
             return (e @ v) / e.sum(-1, keepdim=True)
 
     check(fn, *qkv(B, H, T, D))
+
+
+@cases(
+    nan_to_num=torch.nan_to_num,
+    filled=lambda p: p.masked_fill(p.isnan(), 0),
+)
+def test_nans_in_the_weights_become_zeros(fn):
+    def attend(q, k, v, bias):
+        i, j = grid(T)
+        return fn((scores(q, k) + bias).masked_fill((i < j) | (j < 3), -INF).softmax(-1)) @ v
+
+    bias = rand(B, 1, T, T, grad=False)
+    bias[1, 0, 5, 4] = torch.nan  # such a row is zeroed too, and its gradient is NaN
+    check(attend, *qkv(B, 1, T, D), bias)
