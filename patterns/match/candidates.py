@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.score import Chain, no_rule
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
@@ -140,13 +140,13 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
         return Decline("its `score_mod` does not depend on the score", softmax.probs)
     if (problem := _talking_heads(softmax)) is not None:
         return problem
-    advice = "keep both products in one graph: look for a graph break"
+    advice = "compile both products and the softmax together"
     if any(matmuls.is_batched(qk) and matmuls.leaves_graph(softmax, qk) for qk in qks):
         reason = "the attention weights leave the compiled graph before any product with values"
-        return Decline(reason, softmax.probs, advice)
+        return Decline(reason, softmax.probs, advice, Edge.OUTPUT)
     if any(matmuls.is_batched(pv) and matmuls.enters_graph(softmax, pv) for pv in pvs):
         reason = "the scores are computed outside the compiled graph or checkpointed region"
-        return Decline(reason, softmax.probs, advice)
+        return Decline(reason, softmax.probs, advice, Edge.INPUT)
     if not qks and any(1 not in shape(pv)[-2:] for pv in pvs) and (node := matmuls.other_scores(softmax)) is not None:
         reason = f"its scores come from `{matmuls.describe_call(node)}`, and not from a product of queries and keys"
         return Decline(reason, node, "write them as `q @ k.mT` plus biases, if they can be")

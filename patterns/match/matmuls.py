@@ -12,7 +12,7 @@ from torch import fx
 
 from inductor_ext.ir import reference
 from inductor_ext.patterns import pointwise
-from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.graph import (
@@ -254,8 +254,8 @@ def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
 def shared(node: fx.Node, user: fx.Node, what: str) -> Decline:
     """The decline for a use of the scores or the weights that no site serves."""
     if _returns(user):
-        advice = f"do not return the {what} (output_attentions, need_weights), and avoid a graph break here"
-        return Decline(f"the attention {what} are returned from the compiled graph", node, advice)
+        advice = f"do not return the {what} (output_attentions, need_weights)"
+        return Decline(f"the attention {what} are returned from the compiled graph", node, advice, Edge.OUTPUT)
     advice = f"compute what needs the {what} apart, or only when it is needed"
     return Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)
 

@@ -42,7 +42,7 @@ def _follows_product(node: fx.Node) -> bool:
 
 
 def _cuts(whole: fx.Node, writes: list[fx.Node]) -> list[fx.Node] | None:
-    """The slices from a tensor to the part that was written, if all writes went to one part, reached by slices alone."""
+    """The slices from a tensor to the one part that all the writes went to, if they reached it by slices alone."""
     node = writes[-1]
     for write in reversed(writes):
         is_known = is_tensor(write) and (packet(write) in (aten.copy, aten.fill) or pointwise.is_pointwise(write))
