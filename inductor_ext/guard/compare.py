@@ -89,8 +89,9 @@ def outputs(
         found = []
         for name, tensor, *three in zip(("output", "lse", "row_max"), fused, sampled, eager, truth, strict=False):
             values = torch.broadcast_tensors(*three)
-            # Statistics are in float32 whatever the operands are, but may lie near zero by cancellation.
-            precision = _precision(attention, tensor.dtype) if name == "output" or attention.tf32 else torch.float32
+            # A library's statistics are in float32 whatever the operands are. Any may lie near zero by cancellation.
+            is_wide = name != "output" and not attention.tf32 and original.graph.operand_dtype is not None
+            precision = torch.float32 if is_wide else _precision(attention, tensor.dtype)
             terms = None if name == "output" else torch.ones_like(values[0])
             found.append(Comparison(name, values[0], values[1], values[2], precision, tensor.dtype, terms, None, logit))
         return found + list(_new_rows(attention, original))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -96,7 +97,6 @@ class _Search:
         self.inside = {*matmuls.between(qk, softmax.logits), *softmax.inner, softmax.probs}
         self.inside.update(node for pv in readers.pvs for node in matmuls.between(softmax.probs, pv))
         self.reductions: dict[fx.Node, Statistic | Entropy] = {}
-        self._find_reductions()
 
     def _weighs_values(self, product: fx.Node) -> bool:
         left, right = matmuls.factors(product)
@@ -110,14 +110,16 @@ class _Search:
         is_whole = all(map(views.keeps_all, matmuls.between(self.softmax.probs, weights)))
         return self.keys[weights] == last % rank(weights) and is_narrow and is_whole
 
-    def _find_reductions(self) -> None:
+    def _find_reductions(self, takes_entropies: bool) -> None:
         near = [user for node in self.keys for user in node.users if user not in self.keys]
         for node in near:
             if packet(node) in _IN_STATISTICS and len(near) < 4 * len(self.keys) + 32:
                 near += [user for user in node.users if user not in near and user not in self.keys]
         inner: set[fx.Node] = set()
         for node in reversed(in_order(near)):
-            found = None if node in inner else entropy(node, self.softmax, self.keys) or statistic(node, self.keys)
+            if node in inner:
+                continue
+            found = statistic(node, self.keys) or (entropy(node, self.softmax, self.keys) if takes_entropies else None)
             if found is not None and not (isinstance(found, Statistic) and found.scores in self.weights):
                 self.reductions[node] = found
                 inner.update(found.inner)
@@ -197,7 +199,8 @@ class _Search:
                 raise Decline("the attention weights are kept, and changed in place", sums.node, "change a copy")
         self.readers.passed |= self.weights & self.inside
 
-    def run(self) -> Readers:
+    def run(self, takes_entropies: bool) -> Readers:
+        self._find_reductions(takes_entropies)
         self._walk_scores()
         self._walk_weights()
         for node in in_order(self.reductions):
@@ -212,4 +215,12 @@ def find_readers(aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, pv: 
     """None if the rows cannot be followed from `qk` to the weights."""
     if (directions := _directions(softmax, qk)) is None or shape(softmax.logits)[softmax.dim] == 1:
         return None
-    return _Search(aten_graph, softmax, qk, Readers(*directions, [pv] if pv else [])).run()
+
+    def search(takes_entropies: bool) -> Readers:
+        return _Search(aten_graph, softmax, qk, Readers(*directions, [pv] if pv else [])).run(takes_entropies)
+
+    found = search(True)
+    if found.entropies and any(not sums.dims for sums in found.sums):
+        with contextlib.suppress(Decline):
+            return search(False)  # weights that are kept anyway give their entropy for less
+    return found

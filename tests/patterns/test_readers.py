@@ -155,7 +155,7 @@ def test_weights_with_a_learned_bias_and_dynamic_sizes():
 def test_readers_of_rows_that_see_no_key(fill, dtype):
     def fn(q, k, v, bias):
         p = (scores(q, k) + bias).softmax(-1)
-        return p @ v, p, torch.special.entr(p).sum(-1)
+        return p @ v, p.mean(1), torch.special.entr(p).sum(-1)
 
     bias = torch.zeros(T, T, dtype=dtype, device=DEVICE).masked_fill(grid(T)[0] <= grid(T)[1], fill)
     args = *qkv(1, H, T, D, dtype=dtype, grad=False), bias
@@ -237,6 +237,7 @@ def test_what_each_reader_takes():
 
     assert takes(lambda s, p: p.detach().mT) == ["the weights"]
     assert takes(lambda s, p: (p.square(), p.sum(-2))) == ["the weights"]
+    assert takes(lambda s, p: (p, torch.special.entr(p).sum(-1))) == ["the weights"]
     # With one factor detached this is no entropy.
     assert takes(lambda s, p: (p * p.detach().log()).sum(-1)) == ["the weights"]
 
