@@ -254,7 +254,7 @@ def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
 def shared(node: fx.Node, user: fx.Node, what: str) -> Decline:
     """The decline for a use of the scores or the weights that no site serves."""
     if _returns(user):
-        advice = f"do not return the {what} (output_attentions, need_weights)"
+        advice = f"do not return the {what}"
         return Decline(f"the attention {what} are returned from the compiled graph", node, advice, Edge.OUTPUT)
     advice = f"compute what needs the {what} apart, or only when it is needed"
     return Decline(f"the attention {what} are used twice: also by `{describe_call(user)}`", user, advice)

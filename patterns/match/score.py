@@ -270,6 +270,8 @@ class ScoreBuilder:
         if (start := views.from_start(0 if given is None else given, shape(node)[dim])) is None:
             return None
         at, old = sympy.expand(position[dim] - sympy.Max(start, 0)), self._at(whole, position)
+        if shape(part)[dim] == 0:
+            return old
         # What is found for the new contents holds only inside the slice. One of length 1 pins its axis.
         outside = self._known, self._pinned, self._is_assigning
         pins = {position[dim]: start} if shape(part)[dim] == 1 and position[dim].is_Symbol else {}

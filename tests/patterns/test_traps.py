@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 from tests.attention import DEVICE, assert_fused, compiled, distance, evaluate, sites, without_codegen
 from tests.patterns.traps import CASES
 
-DECLINED = {"softmax_over_queries", "weights_used_twice"}
+DECLINED = {"softmax_over_queries"}
 # On the CPU, only these wait for Inductor's code: they depend on its strides, random numbers and rewrites.
 THROUGH_INDUCTOR = {"softmax_over_queries", "strided_operands", "dropout_invariants"}
 # As a share of eager's largest element. A 16-bit result past it must be within 3 times eager's own error.
