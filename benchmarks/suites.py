@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from benchmarks.decoders import DECODERS, DecoderBench
 from benchmarks.harness.bench import Bench, Job
 from benchmarks.harness.card import Card
 from benchmarks.harness.layer_bench import LayerBench
@@ -31,4 +32,5 @@ SUITES = {
     "layers": Suite(LayerBench, list(LAYERS), ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned"), ["template"]),
     "sweep": Suite(WorkloadBench, list(SWEEP), (*_OURS, *_PEERS, "flex_tuned"), _STOCK),
     "models": Suite(ModelBench, list(MODELS), ("inductor_ext", "sdpa", "inductor"), ("template", "sdpa_ext", "eager")),
+    "decoders": Suite(DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager")),
 }

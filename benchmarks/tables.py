@@ -48,7 +48,7 @@ def _statuses(row: Row) -> str:
 
 
 def brief(row: Row) -> str:
-    figures = [f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms") if key in row]
+    figures = [f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms", "decode_ms") if key in row]
     return row.get("error") or row.get("skipped") or " ".join([*figures, _statuses(row)]).strip()
 
 
@@ -152,6 +152,18 @@ def _model(title: str, case: Case, sides: Sequence[str]) -> list[str]:
     return [title, *cells, *ratios, _statuses(ours) or "–"]
 
 
+def _decoders(cases: dict[str, Case]) -> str:
+    sides, rows = _sides(cases), []
+    ours = [side for side in sides if side not in ("sdpa", "eager")]
+    for title, case in cases.items():
+        for step, key in (("training", "train_ms"), ("decode", "decode_ms")):
+            stock, own = case.get("sdpa", {}).get(key), (case.get(side, {}).get(key) for side in ours)
+            speeds = (_ratio(stock / ms if stock and ms else None) for ms in own)
+            rows.append([title, step, *(_time(case.get(side, {}), key) for side in sides), *speeds])
+    header = ["Model", "Step", *(TITLES[side] for side in sides), *(f"{TITLES[side]}: speed" for side in ours)]
+    return _table("Step in ms, and speed relative to SDPA under stock Inductor", header, rows)
+
+
 def _machine(results: dict[str, Any]) -> str:
     merged = f" Merged from {results['runs']} runs." if results.get("runs", 1) > 1 else ""
     return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.{merged}\n"
@@ -186,6 +198,8 @@ def by_size(results: dict[str, Any]) -> str:
 
 def render(results: dict[str, Any]) -> str:
     cases, machine = results["rows"], _machine(results)
+    if results["suite"] == "decoders":
+        return "\n".join([machine, _decoders(cases)])
     if results["suite"] != "models":
         heading = "Layer" if results["suite"] == "layers" else "Workload"
         return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])

@@ -108,6 +108,12 @@ class ScoreAnalysis:
         return masks.masked_biases(self.attention, self.logits["partial"])
 
     @cached_property
+    def operations(self) -> int:
+        """How many are done for each score of a partial tile."""
+        nodes = {node for expr in (self.logits["partial"], self.weight) for node in expr.walk()}
+        return sum(node.varies or simplify.on_both_axes(node) for node in nodes)
+
+    @cached_property
     def computes_bias(self) -> bool:
         """Whether every tile has a term that is worked out from both positions, as ALiBi's is."""
         terms = (node for node in self.logits["full"].walk() if node.op != "index" and not node.varies)

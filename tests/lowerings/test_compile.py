@@ -72,6 +72,16 @@ def test_many_shapes_need_few_builds(monkeypatch, training, most):
     assert 5 <= len(builds) <= most
 
 
+@pytest.mark.parametrize(("operations", "tiling"), [(20, "hopper"), (60, "128x32"), (120, "128x16")])
+def test_a_longer_score_gets_smaller_tiles(monkeypatch, operations, tiling):
+    """So that the code which ptxas must schedule stays about the same size."""
+    monkeypatch.setattr(compiler, "_compile", lambda *_: Binary(None))
+    site = Site.random("cpu", batch=(8, 8), queries=1024, width=128, dtype=BF16).frozen()
+    for number in range(operations // 2):
+        site.score = op.add(op.abs(site.score), 1.0 + number)
+    assert tiling in compile_site(site, 90)[0].name
+
+
 @pytest.mark.slow
 def test_unequal_narrow_heads_get_whole_descriptors():
     assert python("-m", "tests.lowerings.machine_code", "equal").strip() == "built"

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import publish, tables, warm_start
+from benchmarks.decoders import DecoderBench
 from benchmarks.harness import pool, timing
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
@@ -91,6 +92,16 @@ def test_a_model_step(tmp_path):
     row = bench.prepare("eager") | bench.measure("eager")
     assert row["loss"] == pytest.approx(torch.tensor(8192.0).log().item(), rel=0.05)
     assert f"| gpt2 | {row['train_ms']:.1f} /" in tables.render({"suite": "models", "rows": {"gpt2": {"eager": row}}})
+
+
+@pytest.mark.slow
+def test_a_decoders_steps(tmp_path):
+    bench = DecoderBench(Job("decoders", "qwen3", ("eager",), True, 1), Card(tmp_path))
+    row = bench.prepare("eager") | bench.measure("eager")
+    assert bench.cache.get_seq_length() == 9, "each decode step is at the same position"
+    case = {"sdpa": row, "inductor_ext": row | {"decode_ms": row["decode_ms"] / 2}}
+    text = tables.render({"suite": "decoders", "rows": {"qwen3": case}})
+    assert f"| qwen3 | decode | {row['decode_ms']:.3g} | {row['decode_ms'] / 2:.3g} | 2.00× |" in text
 
 
 def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, monkeypatch):

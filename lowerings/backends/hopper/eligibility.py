@@ -9,12 +9,13 @@ from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.backends.hopper.fetch import fetch_of
 from inductor_ext.lowerings.backends.hopper.tiles import is_addressable, segment_tiles
 from inductor_ext.lowerings.backends.portable.backward import why_no_fixup
-from inductor_ext.lowerings.backends.portable.configs import loads_segments
+from inductor_ext.lowerings.backends.portable.configs import UNROLLED_OPERATIONS, loads_segments
 from inductor_ext.lowerings.problem import MATRICES, Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 from inductor_ext.lowerings.sizes import largest
 
 MAX_BATCH_AXES = 3  # TMA has five dimensions
+MAX_OPERATIONS = UNROLLED_OPERATIONS // 32  # a thread holds at least so many scores
 MIN_QUERIES = 33  # a consumer warpgroup works on 64
 
 
@@ -29,6 +30,8 @@ def why_not_forward(problem: Problem) -> str | None:
         return "the values have a mod, or the output's mod changes its type"
     if attention.key.mod and not _reads_segments(problem):
         return "the keys have a mod, other than a join of two segments with aligned rows"
+    if problem.analysis.operations > MAX_OPERATIONS:
+        return f"the score has more than {MAX_OPERATIONS} operations"
     if len(problem.batch) > MAX_BATCH_AXES:
         return f"there are more than {MAX_BATCH_AXES} batch axes"
     if problem.seqlen_q < MIN_QUERIES:

@@ -24,9 +24,17 @@ class Tiling:
     registers: int | None = None  # a cap that lets more CTAs share an SM
     partial_stages: int | None = None  # of the loop over partial tiles, if a dense mask leaves room for fewer
 
+    @property
+    def scores_per_thread(self) -> int:
+        return self.outer * self.inner // (32 * self.warps)
+
     def __str__(self) -> str:
         extras = f" r{self.registers}" if self.registers else ""
         return f"{self.outer}x{self.inner} w{self.warps} s{self.stages}{extras}"
+
+
+# The score's operations times the scores that a thread holds. Past this, ptxas's time grows faster than their number.
+UNROLLED_OPERATIONS = 1600
 
 
 def _table(text: str) -> list[Tiling]:
@@ -159,6 +167,8 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 
 def _fitted(problem: Problem, name: str, tiling: Tiling) -> Tiling:
     analysis, room = problem.analysis, problem.device.shared_memory - 2048
+    while tiling.inner > 16 and tiling.scores_per_thread * analysis.operations > UNROLLED_OPERATIONS:
+        tiling = replace(tiling, inner=tiling.inner // 2)
     for option in (tiling, *_smaller(tiling)):
         if _shared_memory(analysis, name, option) <= room:
             break
