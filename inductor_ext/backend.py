@@ -21,6 +21,8 @@ from inductor_ext.integration.block_stock_fusion import without_stock_fusion
 from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward
 from inductor_ext.ir.spec import SiteSpec, Tuning
+from inductor_ext.patterns import MatchResult
+from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
 
@@ -72,6 +74,9 @@ def _rewrite(
         layer=layers.compiling_layer(),
     )
     rewrite.run(graph if edited is None else edited)
+    for softmax in breaks.stranded_softmaxes(graph, rewrite.sites):
+        problem = Decline("both of its products are outside the compiled graph", edge=Edge.INPUT)
+        rewrite.decline(MatchResult(softmax, "softmax"), problem)
     if rewrite.any_device:
         assumed_card.add_notes(rewrite, graph)
     for site, edge in rewrite.split:

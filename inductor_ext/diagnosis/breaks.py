@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -11,6 +12,7 @@ from torch import fx
 from inductor_ext.compat import frames
 from inductor_ext.flags import Settings
 from inductor_ext.patterns.decline import Edge
+from inductor_ext.patterns.trace.provenance import call_name, is_softmax, locate
 from inductor_ext.records import Site
 from inductor_ext.reporting.groups import short_path
 
@@ -28,6 +30,32 @@ def _cause(graph: fx.GraphModule, edge: Edge) -> frames.Break | None:
     if edge is Edge.OUTPUT:
         return ending or frames.break_before(in_caller=True)
     return ending if ending and ending.is_ddps else frames.break_before(in_caller=False)
+
+
+def _weighs_an_input(node: fx.Node) -> bool:
+    """Whether it is a softmax over the rows of matrices, one for each batch and head, that come into the graph."""
+    if not is_softmax(node) or not isinstance(probs := node.meta.get("example_value"), torch.Tensor):
+        return False
+    if probs.dim() < 4 or node.kwargs.get("dim", node.args[1] if node.args[1:] else None) not in (-1, probs.dim() - 1):
+        return False
+    queue = [node]
+    for each in queue:
+        if call_name(each) != "linear":
+            alike = (source for source in each.all_input_nodes if str(_shape(source)) == str(probs.shape))
+            queue += [source for source in alike if source not in queue]
+    return any(each.op == "placeholder" for each in queue)
+
+
+def _shape(node: fx.Node) -> object:
+    return getattr(node.meta.get("example_value"), "shape", None)
+
+
+def stranded_softmaxes(graph: fx.GraphModule, sites: Sequence[Site]) -> list[fx.Node]:
+    """Those between two breaks, which have parted them from both products. The matcher takes them for no attention."""
+    if frames.ending(graph) is None or _cause(graph, Edge.INPUT) is None:
+        return []
+    known = {site.source for site in sites}
+    return [node for node in graph.graph.nodes if _weighs_an_input(node) and locate(node).source not in known]
 
 
 def name_the_break(site: Site, graph: fx.GraphModule, edge: Edge) -> None:

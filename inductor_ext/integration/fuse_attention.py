@@ -62,10 +62,10 @@ class Rewrite:
             found = self._find_sites(graph)
         except Exception as error:
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
-                self._decline(MatchResult(node, call_kind(node)), failure(error))
+                self.decline(MatchResult(node, call_kind(node)), failure(error))
             return
         for call, problem in overlooked(graph, found):
-            self._decline(MatchResult(call, call_kind(call)), problem)
+            self.decline(MatchResult(call, call_kind(call)), problem)
         for aten_graph, groups in found:
             if groups:
                 self._rewrite(aten_graph, groups)
@@ -103,7 +103,7 @@ class Rewrite:
                 self.specs += [*specs, *filter(None, gradients)]
             except Exception as error:
                 for finding in _one_for_each_softmax(group):
-                    self._decline(finding, failure(error))
+                    self.decline(finding, failure(error))
         if self.fuse:
             replacer.finish()
 
@@ -173,7 +173,7 @@ class Rewrite:
         self._record(spec, locate(finding.call).source)
         return spec
 
-    def _decline(self, finding: MatchResult, problem: Decline) -> None:
+    def decline(self, finding: MatchResult, problem: Decline) -> None:
         found = self._origin(finding)
         site = found.new_record(serialize.dumps((found, problem.reason, self.settings, self.tuning)))
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice

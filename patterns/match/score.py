@@ -260,9 +260,7 @@ class ScoreBuilder:
                         raise Decline(reason, node, "subtract it after they are joined")
                     return found
                 start += size
-        advice = "join the keys and the values before the products"
-        if packet(node) is aten.constant_pad_nd:  # as in the shift of relative positions
-            advice = "pad the keys and the values before the products, or add the shifted term as a bias"
+        advice = "join the keys and the values before the products; add shifted scores as a bias to unshifted ones"
         raise Decline("the scores or weights are joined from several pieces", node, advice)
 
     def _assigned(self, node: fx.Node, position: Index) -> Expr | None:

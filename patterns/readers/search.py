@@ -196,7 +196,7 @@ class _Search:
             self.readers.sums += found
         for sums in self.readers.sums:
             if not sums.dims and self.aten_graph.writes.get(value(sums.node).storage):
-                raise Decline("the attention weights are kept, and changed in place", sums.node, "change a copy")
+                raise Decline("the attention weights are kept, and changed in place", sums.node, "do it out of place")
         self.readers.passed |= self.weights & self.inside
 
     def run(self, takes_entropies: bool) -> Readers:

@@ -21,8 +21,8 @@ def float8(x):
 
 
 def used_twice(q, k, v):
-    p = weights(q, k)
-    return p @ v + p.sort(-1).values[..., -2:-1]
+    s = scores(q, k)
+    return s.softmax(-1) @ v + s.sort(-1).values[..., -2:-1]
 
 
 def with_beta_of_zero(addend):
@@ -61,10 +61,18 @@ def skewed(s):
     return F.pad(s, (1, 0)).view(B, H, T + 1, T)[:, :, 1:]
 
 
-def on_many_axes(prepare):
+def with_largest_score(prepare):
     def fn(q, k, v):
-        q, k, v = (each.repeat(8, 8, 1, 1).view(*[2] * 8, T, D).permute(*range(7, -1, -1), 8, 9) for each in (q, k, v))
-        return plain(prepare(q), prepare(k), prepare(v))
+        s = scores(q, k)
+        return s.softmax(-1) @ v + prepare(s.amax(-1, keepdim=True))
+
+    return fn
+
+
+def with_changed_weights(scale):
+    def fn(q, k, v):
+        p = weights(q.detach(), k.detach())
+        return p @ v.detach(), scale(p, 2)
 
     return fn
 
@@ -72,7 +80,7 @@ def on_many_axes(prepare):
 # Words of the advice, the code that gets it, and that code once it is followed.
 CASES = {
     "axis": ("along the axis", lambda q, k, v: scores(q, k).softmax(-2) @ v, plain),
-    "used_twice": ("apart", used_twice, lambda q, k, v: plain(q, k, v) + weights(q, k).sort(-1).values[..., -2:-1]),
+    "used_twice": ("apart", used_twice, lambda q, k, v: plain(q, k, v) + scores(q, k).sort(-1).values[..., -2:-1]),
     "float8": (
         "round the queries, keys and values",
         lambda q, k, v: float8(weights(q, k)) @ v,
@@ -135,7 +143,9 @@ CASES = {
         written_out(total=lambda e: e.sum(-1, keepdim=True).expand(3, B, H, T, 1)),
         lambda q, k, v: written_out()(q.expand(3, B, H, T, D), k, v),
     ),
-    "axes": ("flatten some", on_many_axes(lambda x: x), on_many_axes(lambda x: x.flatten(0, 6))),
+    "largest_score": ("detach it", with_largest_score(lambda x: x), with_largest_score(torch.detach)),
+    "changed_weights": ("out of place", with_changed_weights(torch.Tensor.mul_), with_changed_weights(torch.mul)),
+    "exp2": ("use softmax", lambda q, k, v: (e := scores(q, k).exp2()) / e.sum(-1, keepdim=True) @ v, plain),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
 
@@ -143,9 +153,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_advice_on_code(name):
     words, declined, followed = CASES[name]
-    (before,), (after,) = (inductor_ext.explain(fn, *qkv(B, H, T, D)).sites for fn in (declined, followed))
+    (before,), after = (inductor_ext.explain(fn, *qkv(B, H, T, D)).sites for fn in (declined, followed))
     assert before.status == "declined" and words in before.advice, (before.reason, before.advice)
-    assert after.status == "matched", after.reason
+    assert {site.status for site in after} == {"matched"}, after[0].reason
 
 
 def test_advice_on_a_flag():

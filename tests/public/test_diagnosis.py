@@ -182,6 +182,14 @@ def before_softmax(x, broken):
     return logits.softmax(-1) @ x
 
 
+def on_both_sides(x, broken):
+    logits = scores(x, x)
+    log(broken)
+    weights = (logits + 1).softmax(-1)
+    log(broken)
+    return weights @ x
+
+
 def weights_of(x, broken):
     log(broken)
     return scores(x, x).softmax(-1)
@@ -198,9 +206,10 @@ def in_loop(x, broken):
     return x
 
 
-@pytest.mark.parametrize(
-    "fn", [after_softmax, *(pytest.param(fn, marks=pytest.mark.slow) for fn in (before_softmax, in_callee, in_loop))]
-)
+OTHER_BREAKS = (before_softmax, on_both_sides, in_callee, in_loop)
+
+
+@pytest.mark.parametrize("fn", [after_softmax, *(pytest.param(fn, marks=pytest.mark.slow) for fn in OTHER_BREAKS)])
 def test_a_graph_break_that_splits_an_attention_is_named(fn):
     (site,) = inductor_ext.explain(fn, tokens(), True).sites
     assert site.status == "declined" and site.stopped_code == 'print(end="")'

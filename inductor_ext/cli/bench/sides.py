@@ -51,7 +51,9 @@ class Contest:
 
     @property
     def has_stock_side(self) -> bool:
-        """What we keep of a library's call is only its formula, on which stock Inductor would look far too slow."""
+        """Stock Inductor would look far too slow on flex's formula, or on a site that we add for the weights' sake."""
+        if "gives" in dict(self.spec.origin.formula):
+            return False
         return self.spec.origin.kind == "softmax" or self.spec.reference.library_call is not None
 
     def _ours(self) -> Function:
