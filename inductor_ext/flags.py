@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -73,12 +74,22 @@ def _steps(value: object) -> int:
 
 def _globs(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
-        value = value.split(",")
+        value = re.sub(r"""(?s)^\s*\[(\s*['"].*)]\s*$""", r"\1", value)  # a list, written as in Python
+        value = re.split(r"[,;\t\r\n](?![^{]*})", value)
     items = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(item, (str, os.PathLike)) for item in items):
         raise ValueError("It takes glob patterns: a list of strings, or one string with commas between them.")
-    stripped = (os.fspath(item).strip() for item in items)
-    return tuple(sorted({item for item in stripped if item}))
+    stripped = (os.fspath(item).strip().strip("'\"") for item in items)
+    return tuple(sorted({pattern for item in stripped if item for pattern in _for_each_layer(item)}))
+
+
+def _for_each_layer(pattern: str) -> list[str]:
+    """Spells out the layers that a report folds, as in "h.{0-2,10}.attn"."""
+    if (folded := re.search(r"{(\d{1,4}(?:[-,]\s*\d{1,4})*)}", pattern)) is None:
+        return [pattern]
+    runs = re.findall(r"(\d+)(?:-(\d+))?", folded[1])
+    numbers = (number for first, last in runs for number in range(int(first), int(last or first) + 1))
+    return [each for n in numbers for each in _for_each_layer(pattern.replace(folded[0], str(n), 1))] or [pattern]
 
 
 def _flag(default: object, parse: Callable[[Any], object], doc: str) -> Any:

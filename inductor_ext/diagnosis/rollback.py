@@ -101,7 +101,7 @@ class _Snapshot:
             return list(item)
         if isinstance(item, torch.Generator):
             self.undo.callback(item.set_state, item.get_state())
-        if isinstance(item, LazyModuleMixin):  # its first call makes its parameters, for good
+        if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good
             return item.children()
         is_machinery = type(item).__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
         is_state = isinstance(item, (nn.Module, torch.optim.Optimizer)) or not is_machinery

@@ -109,8 +109,8 @@ class SiteBench:
             ("gradient error", "gradient_error", "{:.1e}".format, _SIZE),
         ]
         rows = (
-            Row(name, getattr(self.stock, figure, None), getattr(self.ours, figure, None), *shown)
-            for name, figure, *shown in figures
+            Row(name, getattr(self.stock, figure, None), getattr(self.ours, figure, None), format, words)
+            for name, figure, format, words in figures
         )
         return [row for row in rows if row.ours is not None]
 

@@ -106,3 +106,17 @@ def test_exclude(pattern, excluded):
 def test_the_manual_gives_every_flag_with_its_default():
     page = (ROOT / "docs/usage.md").read_text()
     assert [name for name, flag in FLAGS.items() if f"| `{name}` | `{flag.default}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "a.py; h.[01].attn;h.2,h.3;h.10",
+        "a.py\r\nh.[01].attn\th.{2-3, 10}\n",
+        """["a.py", 'h.[01].attn', "h.{2,3,10}"]""",
+        '"a.py","h.[01].attn","h.2","h.3","h.10"',
+    ],
+)
+def test_exclude_as_people_type_it(typed, monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_EXCLUDE", typed)
+    assert inductor_ext.config.exclude == ("a.py", "h.10", "h.2", "h.3", "h.[01].attn")

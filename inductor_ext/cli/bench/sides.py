@@ -125,6 +125,9 @@ class Contest:
                 # Stock's dropout draws a mask that no reference has, so eager stands in for it.
                 drops = bool(self.spec.attention.dropout)
                 errors.append(self._errors(functions[not drops], of_eager=drops))
-        backwards = [max(whole - forward, 0.0) for forward, whole in zip(times, times[len(functions) :])] or [None] * 2
-        ours, *stock = (Side(*figures, *error) for *figures, error in zip(times, backwards, peaks, errors))
-        return ours, next(iter(stock), None)
+
+        def side(number: int) -> Side:
+            backward = max(times[len(functions) + number] - times[number], 0.0) if self.grads else None
+            return Side(times[number], backward, peaks[number], *errors[number])
+
+        return side(0), side(1) if with_stock else None
