@@ -162,6 +162,6 @@ def test_the_page_in_a_browser(tmp_path):
         assert ours == pytest.approx(2 * stock, abs=1) and stock > 20
         mask, full = (page.locator(each).bounding_box() for each in ("svg.map", "rect.full"))
         assert (full["x"], full["y"]) == pytest.approx((mask["x"], mask["y"] + mask["height"] / 2), abs=1)
-        assert page.get_by_role("img", name="Errors over time").locator("circle").count() == 2
+        assert page.get_by_role("img", name="Error").locator("circle").count() == 2
         page.set_viewport_size({"width": 375, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") == 375

@@ -119,4 +119,4 @@ def test_the_manual_gives_every_flag_with_its_default():
 )
 def test_exclude_as_people_type_it(typed, monkeypatch):
     monkeypatch.setenv("INDUCTOR_EXT_EXCLUDE", typed)
-    assert inductor_ext.config.exclude == ("a.py", "h.10", "h.2", "h.3", "h.[01].attn")
+    assert config.exclude == ("a.py", "h.10", "h.2", "h.3", "h.[01].attn")
