@@ -111,7 +111,8 @@ class _Snapshot:
         grad = tensor.grad if tensor.is_leaf else None
         if hasattr(tensor, "__tensor_flatten__"):  # such as a DTensor
             return [*(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]), grad]
-        if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not is_dense or tensor.is_meta or nn.parameter.is_lazy(tensor):
             return []
         data = tensor.data
         self.undo.callback(_restore_tensor, tensor, data, grad)

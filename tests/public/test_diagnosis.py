@@ -113,6 +113,7 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
             super().__init__()
             self.norm, self.steps = nn.BatchNorm2d(2), 0
             self.register_buffer("unset", torch.full((1,), torch.nan).expand(3))
+            self.others = torch.eye(2).to_sparse(), torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
 
         def forward(self, x, cache):
             self.steps += 1

@@ -33,7 +33,11 @@ def _device(report: Report) -> str:
 def _sides(call: RecordedCall) -> Sides:
     contest = Contest(call)
     if not contest.has_stock_side:
-        return *contest.run(with_stock=False), ["stock's side of this call cannot be run apart from the model"]
+        gives = dict(call.spec.origin.formula).get("gives")
+        why = (
+            f"it gives {gives}, which stock has anyway" if gives else "stock's side cannot be run apart from the model"
+        )
+        return *contest.run(with_stock=False), [why]
     with suppress(torch.OutOfMemoryError):
         drops = ["stock's errors are those of eager, since stock draws another dropout mask"]
         return *contest.run(with_stock=True), drops if call.spec.attention.dropout else []
