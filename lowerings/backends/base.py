@@ -17,7 +17,7 @@ from inductor_ext.lowerings.shapes import TensorMeta
 
 
 class Kind(Enum):
-    NATIVE = auto()  # written for one kind of card
+    NATIVE = auto()  # written for one kind of card, or of call
     PORTABLE = auto()  # takes every call, and supplies the fix-up kernels of the others
     LIBRARY = auto()  # PyTorch's own
 

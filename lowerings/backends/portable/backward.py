@@ -28,7 +28,7 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, hint, product
 PASSES = ("queries", "keys")
 
 
-class _Targets:
+class Targets:
     """Where a pass puts operands' gradients: in place, or as float32 partials that are summed afterwards."""
 
     def __init__(self, problem: Problem, gradients: Sequence[str], batch: Sequence[Int], num_splits: int = 1) -> None:
@@ -50,7 +50,7 @@ class _Targets:
 
 
 def plan_queries(problem: Problem, tiling: Tiling) -> LaunchPlan:
-    targets = _Targets(problem, ["DQ"], problem.batch)
+    targets = Targets(problem, ["DQ"], problem.batch)
     context = context_for(problem, tiling, problem.seqlen_k, targets=tuple(targets.names))
     integers = {**tile_order(problem, problem.batch_heads, ("K", "V")), **targets.integers}
     grid = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
@@ -82,7 +82,7 @@ def _plan_keys(problem: Problem, tiling: Tiling, gradients: Sequence[str]) -> La
     wanted = problem.device.num_sms * waves * (128 // max(tiling.outer, 64))
     num_splits = min(hint(members), 1 << max(wanted // hint(tiles), 1).bit_length() - 1)
     batch = [1 if axis in shared else size for axis, size in enumerate(problem.batch)]
-    targets = _Targets(problem, gradients, batch, num_splits)
+    targets = Targets(problem, gradients, batch, num_splits)
     context = context_for(problem, tiling, problem.seqlen_q, shared=shared, targets=tuple(targets.names))
     integers = {
         **tile_order(problem, kv_heads, ("Q", "DO")),

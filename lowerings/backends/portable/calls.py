@@ -55,14 +55,19 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
     return context.config(**config)
 
 
-def _forward_outputs(context: Context) -> dict[str, object]:
+def forward_outputs(context: Context, has_fixup: bool) -> str:
+    """An `Outputs`. The rows' sums are for a backward, or for a fix-up."""
     attention = context.analysis.attention
-    rows = {"sum": "SUM"} if attention.needs_grad or context.spreads or context.is_fixup else {}
+    rows = {"sum": "SUM"} if attention.needs_grad or has_fixup else {}
     rows |= {"lse": "LSE", "top": "TOP"} if attention.returns_lse else {}
     row_outputs = call("RowOutputs", "MAX", **rows, **(TAINT if context.spreads else {}))
     mod = {"aux": context.row_mods["output"][0].aux} if attention.output_mod else {}
     out = context.matrices(output_name(attention))
-    outputs = call("Outputs", out, "OUT32" if attention.needs_grad else None, row_outputs, **mod)
+    return call("Outputs", out, "OUT32" if attention.needs_grad else None, row_outputs, **mod)
+
+
+def _forward_outputs(context: Context) -> dict[str, object]:
+    outputs = forward_outputs(context, context.spreads or context.is_fixup)
     return {"outputs": outputs, **({"norms": "Flags(NORMS, NUM_NORMS)"} if context.analysis.score_limit else {})}
 
 
@@ -143,7 +148,7 @@ def surrogate_output(context: Context) -> KernelCall:
     return KernelCall(f"{KERNELS}.backward_dq", "surrogate_output", config, arguments)
 
 
-def _backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
+def backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
     tile = code.tile(kind, checks_bounds)
     functions = {"score_mod": tile.score_mod(), "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
     return {"factor": tile.factor, **functions}
@@ -151,7 +156,7 @@ def _backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bound
 
 def _backward_loops(context: Context, code: LoopCode, slots: Sequence[int]) -> dict[str, object]:
     loops = {
-        kind: context.steps(kind) | _backward_mods(code, kind, slots, context.checks_bounds(kind))
+        kind: context.steps(kind) | backward_mods(code, kind, slots, context.checks_bounds(kind))
         for kind in (*context.fast_kinds, "careful")
     }
     return {"score_scale": context.analysis.score_scale, "full": None, "partial": None, **loops}
@@ -243,7 +248,7 @@ def backward_dbias(context: Context) -> KernelCall:
     depths = {"partial": context.tiling.stages, "careful": min(context.tiling.stages, 2)}
     for kind in ["careful"] if context.is_fixup else depths:
         steps = {"kind": kind, "size": context.tiling.inner, "stages": depths[kind]}
-        config[kind] = steps | _backward_mods(code, kind, [context.slot], checks_bounds=False)
+        config[kind] = steps | backward_mods(code, kind, [context.slot], checks_bounds=False)
     arguments: dict[str, object] = {"grid": "BiasGrid(MATRICES, MEMBERS, SPLITS, FIRST_ROW, NUM_ROWS)"}
     arguments |= {"operands": context.operands("Q", "K", "V", "DO"), "stats": context.statistics}
     if context.bias_target is BiasTarget.DENSE:

@@ -22,15 +22,15 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 Caller = Callable[[Context], KernelCall]  # one of `calls`
 
 # The named tuples that kernels take, by module.
-_ARGUMENT_TYPES = {
-    "aux_grads": ["BiasGrid", "Dims"],
-    "backward": ["Statistics"],
-    "backward_dkdv": ["Gradients"],
-    "careful": ["Outputs"],
-    "forward": ["Splits"],
-    "matrices": ["Matrices", "Operands"],
-    "scans": ["Flags"],
-    "tiles": ["Runs"],
+ARGUMENT_TYPES = {
+    f"{KERNELS}.aux_grads": ["BiasGrid", "Dims"],
+    f"{KERNELS}.backward": ["Statistics"],
+    f"{KERNELS}.backward_dkdv": ["Gradients"],
+    f"{KERNELS}.careful": ["Outputs"],
+    f"{KERNELS}.forward": ["Splits"],
+    f"{KERNELS}.matrices": ["Matrices", "Operands"],
+    f"{KERNELS}.scans": ["Flags"],
+    f"{KERNELS}.tiles": ["Runs"],
 }
 
 
@@ -52,8 +52,7 @@ def context_for(problem: Problem, tiling: Tiling, inner_length: Int | None = Non
 
 def body_of(kernel_calls: Sequence[KernelCall], name: str | None = None) -> Body:
     """A kernel that makes these calls. It is named after the first, unless it has a `name`."""
-    types = {f"{KERNELS}.{module}": names for module, names in _ARGUMENT_TYPES.items()}
-    return calling(f"attention_{name or kernel_calls[0].function}", kernel_calls, types)
+    return calling(f"attention_{name or kernel_calls[0].function}", kernel_calls, ARGUMENT_TYPES)
 
 
 @lru_cache(maxsize=2048)

@@ -1,0 +1,1 @@
+"""Kernels for calls whose keys fit one tile: windows of an image, short sequences, attention to a prompt."""

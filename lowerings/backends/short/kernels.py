@@ -1,0 +1,169 @@
+"""A step takes one tile of queries with all their keys, so the softmax is not online and the backward has one pass.
+
+A CTA has a run of steps. If the queries fit one tile too, the steps go over batch positions, and a bias that those
+share stays in registers. Otherwise they go over the tiles of one matrix of queries, and its keys and values stay.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics, load_row_stats, tile_gradients
+from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs, store_output
+from inductor_ext.lowerings.backends.portable.kernels.matrices import (
+    Matrices,
+    Operands,
+    accumulate,
+    as_factor,
+    dot_rows,
+    load_rows,
+    matrix_at,
+    rounded_factor,
+    scaled,
+    store_rows,
+    zero_if_finite,
+    zeros,
+)
+from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
+from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
+from inductor_ext.lowerings.device_code.softmax import RowStats, shifted, store_row_stats
+
+
+class Steps(NamedTuple):
+    groups: tl.tensor  # batch positions along the axes that no step changes
+    count: tl.tensor  # of each group
+    splits: tl.tensor  # CTAs among which they are divided
+
+
+class _Run(NamedTuple):
+    b: tl.tuple
+    split: tl.tensor
+    first: tl.tensor
+    count: tl.tensor
+    closure: tl.tuple
+
+
+@triton.jit
+def _own_run(config: tl.constexpr, problem: DeviceProblem, steps: Steps) -> _Run:
+    split, zero = tl.program_id(0) // steps.groups, tl.program_id(0) * 0
+    b = unflatten(origin(problem.batch), tl.program_id(0) % steps.groups, problem.batch, config.axes)
+    j = tl.arange(0, config.keys)[None, :]
+    if config.over_batch:
+        closure = config.hoist(b, (zero, tl.arange(0, config.block)[:, None], zero, j), problem.aux)
+    else:
+        closure = config.hoist(b, (flatten(b, problem.batch), zero, j), problem.aux)
+    each = tl.cdiv(steps.count, steps.splits)
+    return _Run(b, split, split * each, tl.minimum(each, steps.count - split * each), closure)
+
+
+@triton.jit
+def _step_of(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, number: tl.tensor) -> tl.tuple:
+    """Its queries, and its positions as the mods take them."""
+    if config.over_batch:
+        b, i0 = unflatten(b, number, problem.batch, config.step_axes), 0
+    else:
+        i0 = number * config.block
+    bi, i = flatten(b, problem.batch), i0 + tl.arange(0, config.block)[:, None]
+    queries = Queries(
+        b, bi, bi * 0 + i0, i, problem.seqlen_q, i < problem.seqlen_q, bi.to(tl.int64) * problem.seqlen_q + i
+    )
+    return queries, b + (bi,) if config.over_batch else (i0, i)
+
+
+@triton.jit
+def _factor(matrices: Matrices, head: tl.constexpr, b: tl.tuple, rows: tl.tensor, length: tl.tensor) -> tl.tuple:
+    return as_factor(load_rows(matrix_at(matrices, b), head, rows, rows < length), head)
+
+
+@triton.jit
+def _keys_and_values(config: tl.constexpr, problem: DeviceProblem, operands: Operands, b: tl.tuple) -> tl.tuple:
+    j = tl.arange(0, config.keys)[:, None]
+    return _factor(operands.k, config.k, b, j, problem.seqlen_k), _factor(operands.v, config.v, b, j, problem.seqlen_k)
+
+
+@triton.jit
+def forward(config: tl.constexpr, problem: DeviceProblem, steps: Steps, operands: Operands, outputs: Outputs) -> None:
+    mods: tl.constexpr = config.mods
+    run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
+    resident = () if config.over_batch else _keys_and_values(config, problem, operands, run.b)
+    for offset in tl.range(0, run.count, num_stages=config.stages):
+        queries, positions = _step_of(config, problem, run.b, run.first + offset)
+        q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
+        k, v = _keys_and_values(config, problem, operands, queries.b) if config.over_batch else resident
+        x, closure = mods.score_mod(dot_rows(q, k), positions, run.closure)
+        x = tl.where(is_key, x, float("-inf"))
+        row_max = tl.maximum(tl.max(x, 1, keep_dims=True) * mods.factor, config.floor)
+        p = tl.exp2(shifted(x, mods.factor, row_max))
+        weights, counted, _ = mods.prob_mod(p, closure)
+        acc = accumulate(zeros(config.block, config.v), weights, v, config.v)
+        row_sum = tl.sum(counted, 1, keep_dims=True) + zero_if_finite(acc)
+        stats = RowStats(row_max, row_sum, tl.sum(p, 1, keep_dims=True))
+        store_output(config, outputs, queries, scaled(acc, config.keep_scale / row_sum), queries.ok)
+        store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, queries.ok)
+
+
+@triton.jit
+def _over_queries(total: tl.tuple, tile: tl.tensor, rows: tl.tuple, head: tl.constexpr) -> tl.tuple:
+    """`total + tile.T @ rows`. The tile is rounded first, since transposing takes it through shared memory."""
+    return accumulate(total, tl.trans(rounded_factor((tile,), head)[0][0]), rows, head)
+
+
+@triton.jit
+def _store_by_key(
+    config: tl.constexpr, problem: DeviceProblem, targets: tl.tuple, place: tl.tuple, dk: tl.tuple, dv: tl.tuple
+) -> None:
+    j = tl.arange(0, config.keys)[:, None]
+    if config.has_dk:
+        store_rows(matrix_at(targets[0], place), config.k, j, scaled(dk, config.score_scale), j < problem.seqlen_k)
+    if config.has_dv:
+        store_rows(matrix_at(targets[1], place), config.v, j, scaled(dv, config.keep_scale), j < problem.seqlen_k)
+
+
+@triton.jit
+def backward(
+    config: tl.constexpr,
+    problem: DeviceProblem,
+    steps: Steps,
+    operands: Operands,
+    stats: Statistics,
+    dq: Matrices,
+    dk: Matrices,
+    dv: Matrices,
+) -> None:
+    """The first batch axis of `dk` and `dv` is the split. A bias's gradient is added to its `destination`."""
+    run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
+    resident = () if config.over_batch else _keys_and_values(config, problem, operands, run.b)
+    key_sums, value_sums = zeros(config.keys, config.k), zeros(config.keys, config.v)
+    bias_sums = tl.zeros([config.block, config.keys], tl.float32)
+    for offset in tl.range(0, run.count, num_stages=config.stages):
+        queries, positions = _step_of(config, problem, run.b, run.first + offset)
+        q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
+        do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
+        k, v = _keys_and_values(config, problem, operands, queries.b) if config.over_batch else resident
+        rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)
+        s, dp = dot_rows(q, k), dot_rows(do, v)
+        # Padding lanes hold whatever the mods make of zeros. Without mods, a row's shift rules out its finite logits.
+        ok = is_key if config.is_plain else is_key & queries.ok
+        if config.is_plain:
+            s = tl.where(queries.ok, s, 0.0)
+        _, weights, ds, aux_grads = tile_gradients(config, config.mods, s, dp, rows, positions, run.closure, ok)
+        if not config.is_plain:
+            ds = tl.where(ok, ds, 0.0)
+        if config.destination is not None:
+            bias_sums += aux_grads[0]
+        if config.has_dq:
+            tile = scaled(accumulate(zeros(config.block, config.q), ds, k, config.k), config.score_scale)
+            store_rows(matrix_at(dq, queries.b), config.q, queries.i, tile, queries.ok)
+        own_dk = _over_queries(key_sums, ds, q, config.k) if config.has_dk else key_sums
+        own_dv = _over_queries(value_sums, weights, do, config.v) if config.has_dv else value_sums
+        if config.over_batch:
+            _store_by_key(config, problem, (dk, dv), (run.split * 0,) + queries.b, own_dk, own_dv)
+        else:
+            key_sums, value_sums = own_dk, own_dv
+    if not config.over_batch:
+        _store_by_key(config, problem, (dk, dv), (run.split,) + run.b, key_sums, value_sums)
+    if config.destination is not None:
+        pointers, is_real = config.destination(run.closure)
+        pointers += tl.zeros(bias_sums.shape, tl.int32)
+        tl.atomic_add(pointers, bias_sums, mask=is_real & (bias_sums != 0), sem="relaxed")

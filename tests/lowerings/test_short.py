@@ -1,0 +1,59 @@
+"""The kernels for calls whose keys fit one tile."""
+
+import math
+
+import pytest
+
+from inductor_ext.lowerings.backends.short.backend import BACKEND
+from tests.lowerings.harness import B1, B2, BF16, COL, FP16, ROW, Driver, Site, check, op
+from tests.lowerings.variants import VARIANTS
+
+SHAPES = {
+    "over the batch": {"batch": (5, 2), "queries": 19, "keys": 23},
+    "over the queries": {"batch": (2, 2), "queries": 150, "keys": 45, "kv_batch": (2, 1)},
+}
+
+
+def check_short(site, **options):
+    driver = Driver(only="short", **options)
+    check(site, driver=driver)
+    assert all(name.startswith("short") for part, name in driver.chosen().items() if part in ("forward", "backward"))
+    return driver.chosen()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_windows_with_a_learned_bias_and_a_mask(device, deterministic):
+    site = Site.random(device, batch=(4, 2, 2), queries=9, dtype=BF16)
+    shift = site.read(-100 * (site.query.new_empty(2, 9, 9).uniform_() < 0.3).to(BF16), B1, ROW, COL)
+    site.score = op.add(op.add(site.score, site.learned((2, 9, 9), B2, ROW, COL)), shift)
+    assert ("backward t1" in check_short(site, deterministic=deterministic)) == deterministic
+
+
+@pytest.mark.parametrize("name", ["left_padding", "padding_dropout"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_hard_rows_and_dropout(device, name, shape):
+    check_short(VARIANTS[name](Site.random(device, dtype=BF16, **SHAPES[shape])))
+
+
+def test_runs_that_share_their_keys(device, monkeypatch):
+    monkeypatch.setattr("inductor_ext.lowerings.backends.short.backend.RUN_LENGTHS", (2,))
+    site = Site.random(device, batch=(1,), queries=300, keys=77, width=40, value_width=24, dtype=FP16)
+    site.options["returns_lse"] = True
+    assert check_short(site)["backward"].endswith("by 2")
+
+
+def test_an_infinite_key_stays_out_of_the_padding_rows(device):
+    site = Site.random(device, batch=(2,), queries=9, dtype=BF16)
+    site.query, site.key = site.query.detach().abs() + 0.1, site.key.detach()
+    site.key[:, 5, 3] = -math.inf
+    assert check(site, only="short")["value"].isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_form_that_it_takes(device, shape):
+    sites = [make(Site.random(device, dtype=BF16, **SHAPES[shape])) for make in VARIANTS.values()]
+    taken = [site for site in sites if not BACKEND.unsupported(site.problem("backward"))]
+    assert len(taken) > len(sites) / 2
+    for site in taken:
+        check_short(site)
