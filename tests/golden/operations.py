@@ -23,6 +23,8 @@ SITES = {
     "portable": ("triton", "bias_under_padding", {"width": 64}),
     "narrow": ("hopper", "bias_under_padding", {"width": 64}),
     "wide": ("hopper", "causal", {"width": 256}),
+    "windows": ("short", "pair_bias", {"queries": 49, "keys": 49}),
+    "prompt": ("short", "padding_dropout", {"keys": 77}),
 }
 NOTABLE = ("tt.dot", "tt.load", "tt.store", "warp_group_dot", "async_tma", "barrier", "fence")
 
@@ -48,10 +50,11 @@ def front_end(source, target, options):
 
 def keys_and_operations():
     for name, (backend, variant, options) in SITES.items():
-        site = VARIANTS[variant](Site.random("cpu", batch=(4, 2), queries=200, keys=208, dtype=BF16, **options))
+        site = VARIANTS[variant](Site.random("cpu", (4, 2), dtype=BF16, **{"queries": 200, "keys": 208, **options}))
+        own = [f"{backend}_{each}" for each in ("forward", "backward", "backward_dkdv")]
         for direction in ("forward", "backward"):
             for node in lower(site.problem(direction, CARDS[90], backend=backend), FirstChoice(), None).plan.nodes:
-                if isinstance(node, Launch) and (backend == "triton" or node.kernel.language == "gluon"):
+                if isinstance(node, Launch) and (backend == "triton" or node.kernel.name in own):
                     try:
                         compiler._compile(node.kernel, [*map(compiler._parameter, node.arguments)], CARDS[90])
                     except Stop as stop:

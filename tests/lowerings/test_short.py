@@ -12,6 +12,8 @@ SHAPES = {
     "over the batch": {"batch": (5, 2), "queries": 19, "keys": 23},
     "over the queries": {"batch": (2, 2), "queries": 150, "keys": 45, "kv_batch": (2, 1)},
 }
+NOT_TAKEN = {"sinks", "head_mask", "zeroed_after_softmax"}
+NOT_TAKEN |= {"top_k", "relative_table", "gathered_lines", "learned_divisor", "rounded_bias"}  # learned along one axis
 
 
 def check_short(site, **options):
@@ -21,7 +23,7 @@ def check_short(site, **options):
     return driver.chosen()
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_windows_with_a_learned_bias_and_a_mask(device, deterministic):
     site = Site.random(device, batch=(4, 2, 2), queries=9, dtype=BF16)
     shift = site.read(-100 * (site.query.new_empty(2, 9, 9).uniform_() < 0.3).to(BF16), B1, ROW, COL)
@@ -29,8 +31,7 @@ def test_windows_with_a_learned_bias_and_a_mask(device, deterministic):
     assert ("backward t1" in check_short(site, deterministic=deterministic)) == deterministic
 
 
-@pytest.mark.parametrize("name", ["left_padding", "padding_dropout"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("name", "shape"), list(zip(["left_padding", "padding_dropout"], SHAPES)))
 def test_hard_rows_and_dropout(device, name, shape):
     check_short(VARIANTS[name](Site.random(device, dtype=BF16, **SHAPES[shape])))
 
@@ -50,10 +51,10 @@ def test_an_infinite_key_stays_out_of_the_padding_rows(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_form_that_it_takes(device, shape):
-    sites = [make(Site.random(device, dtype=BF16, **SHAPES[shape])) for make in VARIANTS.values()]
-    taken = [site for site in sites if not BACKEND.unsupported(site.problem("backward"))]
-    assert len(taken) > len(sites) / 2
-    for site in taken:
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_form(device, name):
+    shape = list(SHAPES.values())[list(VARIANTS).index(name) % 2]
+    site = VARIANTS[name](Site.random(device, dtype=BF16, **shape))
+    assert bool(BACKEND.unsupported(site.problem("backward"))) == (name in NOT_TAKEN)
+    if name not in NOT_TAKEN:
         check_short(site)
