@@ -135,6 +135,7 @@ def test_a_failing_script_keeps_its_status(script, capfd, body, status, message)
     assert message in err and "runpy" not in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup, each_step, printed",
     [
@@ -203,6 +204,7 @@ def test_doctor_gets_what_a_run_on_this_cpu_would(bare_cpu, quick, monkeypatch, 
     assert os.environ["TRITON_INTERPRET"] == "0"
 
 
+@pytest.mark.slow
 def test_without_a_gpu_check_names_its_card_and_what_this_machine_does(bare_cpu, quick, script, capfd):
     name = script("torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(model(x), x, x))(x)")
     assert main(["check", name]) == 0

@@ -134,6 +134,7 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     assert ("Assumes an NVIDIA H100" in str(report)) == (DEVICE == "cpu")
 
 
+@pytest.mark.slow
 def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
     model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
     model(x)
