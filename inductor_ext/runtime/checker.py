@@ -133,7 +133,7 @@ class Checker:
         """A cache may hold NaNs for good, which must not shield a faulty kernel."""
         try:
             inputs = bad_batch.cleaned(self.spec, arguments.inputs, spoilt)
-            block_mask = self._classify and self._classify.of_site(inputs, arguments.sizes)
+            block_mask = None if self._classify is None else self._classify.of_site(inputs, arguments.sizes)
             other = arguments._replace(inputs=inputs, block_mask=block_mask)
             return self._judge(other, rerun(other))
         except torch.OutOfMemoryError:

@@ -86,11 +86,13 @@ def _keys_and_values(config: tl.constexpr, problem: DeviceProblem, operands: Ope
 def forward(config: tl.constexpr, problem: DeviceProblem, steps: Steps, operands: Operands, outputs: Outputs) -> None:
     mods: tl.constexpr = config.mods
     run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
-    resident = () if config.over_batch else _keys_and_values(config, problem, operands, run.b)
+    if not config.over_batch:
+        k, v = _keys_and_values(config, problem, operands, run.b)
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
         q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
-        k, v = _keys_and_values(config, problem, operands, queries.b) if config.over_batch else resident
+        if config.over_batch:
+            k, v = _keys_and_values(config, problem, operands, queries.b)
         x, closure = mods.score_mod(dot_rows(q, k), positions, run.closure)
         x = tl.where(is_key, x, float("-inf"))
         row_max = tl.maximum(tl.max(x, 1, keep_dims=True) * mods.factor, config.floor)
@@ -133,14 +135,16 @@ def backward(
 ) -> None:
     """The first batch axis of `dk` and `dv` is the split. A bias's gradient is added to its `destination`."""
     run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
-    resident = () if config.over_batch else _keys_and_values(config, problem, operands, run.b)
+    if not config.over_batch:
+        k, v = _keys_and_values(config, problem, operands, run.b)
     key_sums, value_sums = zeros(config.keys, config.k), zeros(config.keys, config.v)
     bias_sums = tl.zeros([config.block, config.keys], tl.float32)
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
         q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
         do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
-        k, v = _keys_and_values(config, problem, operands, queries.b) if config.over_batch else resident
+        if config.over_batch:
+            k, v = _keys_and_values(config, problem, operands, queries.b)
         rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)
         s, dp = dot_rows(q, k), dot_rows(do, v)
         # Padding lanes hold whatever the mods make of zeros. Without mods, a row's shift rules out its finite logits.
