@@ -147,4 +147,7 @@ def draw_inputs(site, shape, name, device):
     tensors = copied(site, {each: getattr(x, each).to(site.dtype) for each in "qkv"})
     tensors |= {each: extra.make(Dice(f"{label} {each}", device), shape) for each, extra in site.extras.items()}
     grads = [(x.grad.transpose(1, 2) if site.merges_heads else x.grad).to(site.dtype).contiguous()]
-    return tensors, grads + [dice.normal(*shape.along("bhi"))] * ("lse" in site.parts), dice
+    grads += [dice.normal(*shape.along("bhi"))] * ("lse" in site.parts)
+    if site.reader_axes:
+        grads.append(Dice(f"{label} reader", device).normal(*shape.along(site.reader_axes)).to(site.dtype))
+    return tensors, grads, dice

@@ -64,6 +64,15 @@ class Exact:
         self.seen = p > 0
         return p
 
+    def logsumexp(self, s):
+        s = self.logits(s)
+        top = s.detach().amax(-1).nan_to_num(0.0, 0.0, 0.0)
+        return top + (s - top[..., None]).logsumexp(-1)
+
+    def weights(self, p):
+        """As the model gets them."""
+        return p
+
     def dropout(self, p):
         return p if self.kept is None else (p * self.kept).to(p.dtype)
 
@@ -114,7 +123,8 @@ class Shaken(Exact):
 
         def shake(grad):
             # dP and delta are float32 sums, and their difference is rounded for the next product.
-            pairs = terms.pop() if terms else torch.zeros_like(grad)
+            pairs = sum(terms) if terms else torch.zeros_like(grad)
+            terms.clear()
             pairs = F.pad(pairs, (0, grad.shape[-1] - pairs.shape[-1]))
             delta = pairs.sum(-1, keepdim=True) * dice.normal(*grad.shape[:-1], 1)
             # Tensor cores truncate as they add: the output behind delta loses about half a bit with each 16 keys.
@@ -124,6 +134,15 @@ class Shaken(Exact):
 
         last_bit = EPS32 * size.masked_fill(size > 1e8, 0)  # an absorbed score is exact
         return _instead(s, s + (rounding + last_bit) * dice.normal(*s.shape), shake)
+
+    def weights(self, p):
+        terms, weights = self.terms, _size(p)
+
+        def note(grad):
+            terms.append(weights * _size(grad))
+            return grad
+
+        return _instead(p, p, note)
 
     def mix(self, p, v):
         out, terms, weights, values = p @ v, self.terms, _size(p), _size(v)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from tests.fuzz import mods, tables
+from tests.fuzz import mods, readers, tables
 from tests.fuzz.shapes import LAYOUTS, draw_shapes, pick
 from tests.fuzz.terms import Terms
 
@@ -43,6 +43,7 @@ class Site:
     block_size: int = 0
     is_causal: bool = False
     merges_heads: bool = False
+    reader_axes: str = ""  # those of the output that a reader of the scores or weights gives
 
     def load(self, **names):
         """The functions by name. Each load has code objects of its own."""
@@ -141,6 +142,8 @@ class _Writer:
             self.user.append("s = s.float()")
         for user, formula in self.changes():
             self.both(f"s = {user}", f"s = {formula}")
+        if dice := self.part("assignment", 0.06):
+            self._assign(dice)
         for dice, text in self.conditions():
             self.both(f"keep = {text}")
             self._mask_by_hand(dice, dtype)
@@ -155,11 +158,24 @@ class _Writer:
         else:
             spelling = rng.choice(["s.softmax(-1)", "F.softmax(s, dim=-1, dtype=torch.float32)"])
             self.both(f"p = {spelling}.to(v.dtype)", "p = ref.softmax(s)")
+        # With few queries a masked NaN key need not be read, and here eager's NaN would not show.
+        if all(shape.queries > 32 for shape in site.shapes) and self.part("nan_to_num", 0.1):
+            self.both("p = p.nan_to_num()")
         if self.dropout():
             self.both(f"p = F.dropout(p, {site.dropout})", "p = ref.dropout(p)")
         if dice := self.part("gate", 0.08):
             self.both(f"p = p * {terms.gate(dice)}")
         self.both("out = p @ v", "out = ref.mix(p, v)")
+        if (dice := self.part("reader", 0.2)) and (reader := readers.draw(dice, site)):
+            user, formula, site.reader_axes = reader
+            self.both(f"read = {user}", f"read = {formula or user}")
+
+    def _assign(self, rng):
+        bias, (rows, keys) = self.terms.bias(rng), (rng.choice(["1:", ":", "2:-1", ":-3"]) for _ in range(2))
+        self.both(f"added = ({bias}).expand(s.shape)[..., {rows}, {keys}]")
+        self.formula.append("s = s.clone()")
+        part = f"s[..., {rows}, {keys}]"
+        self.both(rng.choice([f"{part} += added", f"{part} = {part} + added"]))
 
     def sdpa(self):
         site, options = self.site, [f"scale={self.scale!r}", *["enable_gqa=True"] * (self.group > 1)]
@@ -236,7 +252,10 @@ class _Writer:
         if self.part("merged_heads", 0.25):
             site.merges_heads = True
             self.both("out = out.transpose(1, 2).contiguous()")
-        self.both(*(("return out, aux.lse", "return out, ref.lse") if "lse" in site.parts else ("return (out,)",)))
+        if "lse" in site.parts:
+            self.both("return out, aux.lse", "return out, ref.lse")
+        else:
+            self.both("return out, read" if site.reader_axes else "return (out,)")
         text = "\n".join(self.formula)
         site.extras = {name: extra for name, extra in self.terms.extras.items() if _uses(name, text)}
         site.learned += [name for name, extra in site.extras.items() if extra.learned]

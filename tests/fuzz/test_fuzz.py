@@ -28,10 +28,13 @@ SLICE = {
     CAUSAL: "plain huge_values masked_nan_key masked_nan_value",
     TRAINED_FLEX: "offsets outlier one_hot_gradient",
     34: "outlier huge_logits",  # a learned factor after the softmax
-    40: "x5 infinite_value minus_infinite_key huge_values",  # float32, with sinks
+    40: "x5 infinite_value minus_infinite_key huge_values",  # float32, with sinks and an assignment to a slice
     56: "left_out_nan low_logits",
     64: "plain",  # dropout, with gradients
     68: "tiny_values masked_nan_value",  # SDPA with one query
+    80: "low_logits masked_nan_key",  # returned weights
+    129: "x5",  # entropy, with gradients
+    193: "masked_nan_value",  # `nan_to_num`
 }
 
 

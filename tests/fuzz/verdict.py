@@ -13,7 +13,7 @@ from tests.fuzz.tables import Dice
 FACTOR = 3  # times eager's error
 SHAKES = 6
 HEADROOM = 30  # between a true gradient and the largest number of its type
-OUTPUTS = ("out", "lse")
+OUTPUTS = ("out", "lse", "read")
 FINITE, PLUS, MINUS, NAN = 1, 2, 4, 8
 KINDS = {FINITE: "finite", PLUS: "+inf", MINUS: "-inf", NAN: "NaN"}
 
@@ -23,7 +23,7 @@ def evaluate(site, function, tensors, grads, wide=False):
     leaves = {name: x.double() if wide and x.is_floating_point() else x for name, x in tensors.items()}
     leaves |= {name: leaves[name].detach().requires_grad_() for name in site.learned}
     outputs = function(**leaves)
-    results = {name: out.detach() for name, out in zip(OUTPUTS, outputs)}
+    results = {name: out.detach() for name, out in zip(("out", "read" if site.reader_axes else "lse"), outputs)}
     if site.learned:
         live = [(out, grad.to(out.dtype)) for out, grad in zip(outputs, grads, strict=True) if out.requires_grad]
         wanted = [leaves[name] for name in site.learned]
@@ -82,7 +82,10 @@ class Case:
         if is_read:
             # An infinity times a weight at the very bottom of its type may be NaN or infinite.
             flushed = self._formula(Exact(kept, 3e-7 if site.dtype == torch.float16 else 1e-36), self._read)
-            self._allowed["out"] |= _kinds(flushed["out"])
+            for name in self._allowed:
+                self._allowed[name] |= _kinds(flushed[name])
+            if "nan_to_num" in site.parts:  # a zeroed row need not read the values
+                self._allowed["out"] |= FINITE * self._by_output_row(~ref.seen.any(-1))
             if site.is_causal or site.kind == "flex" or shape.queries <= 32:
                 self._excuse(ref.seen, finite_truth)
 
@@ -114,11 +117,16 @@ class Case:
         overflows = truth.isfinite() & ~eager.isfinite()
         return _kinds(eager) | _kinds(truth) | overflows * sum(KINDS)
 
+    def _by_output_row(self, rows):
+        return (rows.transpose(1, 2) if self.site.merges_heads else rows)[..., None]
+
     def _excuse(self, seen, finite_truth):
         """A row that gives no weight to a spoilt key may come out as if the key were finite."""
         bad = ~(self._read["k"].isfinite().all(-1) & self._read["v"].isfinite().all(-1))
         blind = ~(seen & bad.repeat_interleave(seen.shape[1] // bad.shape[1], 1)[:, :, None]).any(-1)
-        rows = {"out": (blind.transpose(1, 2) if self.site.merges_heads else blind)[..., None], "lse": blind}
+        rows = {"out": self._by_output_row(blind), "lse": blind}
+        # A reader's elements mix rows, so it is excused if any row is.
+        rows["read"] = blind if self.site.reader_axes == "bhi" else blind.any()
         self._excused = {name: ~x.isfinite() & rows.get(name, blind.all()) for name, x in self.truth.items()}
         for name, allowed in self._allowed.items():
             allowed |= self._excused[name] * _kinds(finite_truth[name])
