@@ -36,6 +36,8 @@ from inductor_ext.patterns.trace.provenance import (
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 
+_LEFT_OUT = 'is left out by kernel="template"'
+
 
 @dataclass
 class Rewrite:
@@ -60,10 +62,10 @@ class Rewrite:
             found = self._find_sites(graph)
         except Exception as error:
             for node in filter(names_attention, (node for body in bodies(graph) for node in body.graph.nodes)):
-                self._decline(MatchResult(node, call_kind(node)), failure(error))
+                self.decline(MatchResult(node, call_kind(node)), failure(error))
             return
         for call, problem in overlooked(graph, found):
-            self._decline(MatchResult(call, call_kind(call)), problem)
+            self.decline(MatchResult(call, call_kind(call)), problem)
         for aten_graph, groups in found:
             if groups:
                 self._rewrite(aten_graph, groups)
@@ -101,7 +103,7 @@ class Rewrite:
                 self.specs += [*specs, *filter(None, gradients)]
             except Exception as error:
                 for finding in _one_for_each_softmax(group):
-                    self._decline(finding, failure(error))
+                    self.decline(finding, failure(error))
         if self.fuse:
             replacer.finish()
 
@@ -114,7 +116,8 @@ class Rewrite:
         assert finding.matched is not None
         if (limit := self._past_kernels(finding)) is not None:
             if (reason := self._why_no_library(finding, finding.matched.attention, is_term)) is not None:
-                raise Decline(f"{limit}; PyTorch's fused attention {reason}")
+                advice = 'use kernel="auto"' if reason == _LEFT_OUT else ""
+                raise Decline(f"{limit}; PyTorch's fused attention {reason}", advice=advice)
 
     def _past_kernels(self, finding: MatchResult) -> str | None:
         assert finding.matched is not None
@@ -124,15 +127,14 @@ class Rewrite:
         assert finding.device is not None
         if finding.kind != "softmax":
             return "is what the site calls already"
-        if self.settings.kernel == "template":
-            return 'is left out by kernel="template"'
         if finding.matched is not None and finding.matched.binding.queries == 1:
             return "gains nothing for a single query"
         if is_term:
             return "would round each softmax's result before they are added"
         if self.cuda_graphs and (self.any_device or finding.device.type == "cuda"):
             return "needs a look at its results, which a CUDA graph does not allow"
-        return lowerings.library_unsupported(attention, finding.device)
+        reason = lowerings.library_unsupported(attention, finding.device)
+        return reason or (_LEFT_OUT if self.settings.kernel == "template" else None)
 
     def _record(self, spec: SiteSpec, source: str) -> Site:
         """`source` has the whole path, which the spec leaves out."""
@@ -171,7 +173,7 @@ class Rewrite:
         self._record(spec, locate(finding.call).source)
         return spec
 
-    def _decline(self, finding: MatchResult, problem: Decline) -> None:
+    def decline(self, finding: MatchResult, problem: Decline) -> None:
         found = self._origin(finding)
         site = found.new_record(serialize.dumps((found, problem.reason, self.settings, self.tuning)))
         site.status, site.reason, site.advice = "declined", problem.reason, problem.advice

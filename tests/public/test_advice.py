@@ -1,0 +1,189 @@
+"""Each piece of advice, followed to the letter, gets the site fused."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inductor_ext
+from tests.attention import DEVICE, check, compiled, plain, qkv, rand, scores, sites, statuses
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
+
+B, H, T, D = 2, 2, 8, 16
+
+
+def weights(q, k):
+    return scores(q, k).softmax(-1)
+
+
+def float8(x):
+    return x.to(torch.float8_e4m3fn).float()
+
+
+def used_twice(q, k, v):
+    s = scores(q, k)
+    return s.softmax(-1) @ v + s.sort(-1).values[..., -2:-1]
+
+
+def with_beta_of_zero(addend):
+    def fn(q, k, v):
+        q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+        return torch.baddbmm(addend(v[..., :T]), q, k.mT, beta=0).softmax(-1) @ v
+
+    return fn
+
+
+def written_out(shift=lambda s: s.amax(-1, keepdim=True), total=lambda e: e.sum(-1, keepdim=True)):
+    def fn(q, k, v):
+        s = scores(q, k)
+        e = (s - shift(s)).exp()
+        return e / total(e) @ v
+
+    return fn
+
+
+def shifted_between_masks(q, k, v):
+    s = scores(q, k).masked_fill(q[..., :1] > 0, -1e9)
+    return (s - s.amax(-1, keepdim=True) + v[..., :T]).softmax(-1) @ v
+
+
+def shifted_last(q, k, v):
+    s = scores(q, k).masked_fill(q[..., :1] > 0, -1e9) + v[..., :T]
+    return (s - s.amax(-1, keepdim=True)).softmax(-1) @ v
+
+
+def clamped_below_the_maximum(q, k, v):
+    s = scores(q, k)
+    return (s - s.amax(-1, keepdim=True)).clamp(min=-1).softmax(-1) @ v
+
+
+def skewed(s):
+    return F.pad(s, (1, 0)).view(B, H, T + 1, T)[:, :, 1:]
+
+
+def with_largest_score(prepare):
+    def fn(q, k, v):
+        s = scores(q, k)
+        return s.softmax(-1) @ v + prepare(s.amax(-1, keepdim=True))
+
+    return fn
+
+
+def with_changed_weights(scale):
+    def fn(q, k, v):
+        p = weights(q.detach(), k.detach())
+        return p @ v.detach(), scale(p, 2)
+
+    return fn
+
+
+# Words of the advice, the code that gets it, and that code once it is followed.
+CASES = {
+    "axis": ("along the axis", lambda q, k, v: scores(q, k).softmax(-2) @ v, plain),
+    "used_twice": ("apart", used_twice, lambda q, k, v: plain(q, k, v) + scores(q, k).sort(-1).values[..., -2:-1]),
+    "float8": (
+        "round the queries, keys and values",
+        lambda q, k, v: float8(weights(q, k)) @ v,
+        lambda q, k, v: plain(float8(q), float8(k), float8(v)),
+    ),
+    "detached": (
+        "detach the operands",
+        lambda q, k, v: weights(q, k).detach() @ v,
+        lambda q, k, v: plain(q.detach(), k.detach(), v),
+    ),
+    "beta": ("a tensor without one", with_beta_of_zero(lambda x: x), with_beta_of_zero(torch.detach)),
+    "dropout": (
+        "drop the weights after it",
+        lambda q, k, v: F.dropout(scores(q, k)).softmax(-1) @ v,
+        lambda q, k, v: F.dropout(weights(q, k)) @ v,
+    ),
+    "joined": (
+        "join the keys and the values",
+        lambda q, k, v: torch.cat([scores(q, k), scores(q, v)], -1).softmax(-1) @ torch.cat([v, k], -2),
+        lambda q, k, v: plain(q, torch.cat([k, v], -2), torch.cat([v, k], -2)),
+    ),
+    "skewed": (
+        "as a bias",
+        lambda q, k, v: skewed(scores(q, k)).softmax(-1) @ v,
+        lambda q, k, v: (scores(q, v) + skewed(scores(q, k))).softmax(-1) @ v,
+    ),
+    "reshuffled": (
+        "before their product",
+        lambda q, k, v: scores(q, k).mT.reshape(B, T, T, H).permute(0, 3, 1, 2).softmax(-1) @ v,
+        lambda q, k, v: plain(q.reshape(B, T, H, D).transpose(1, 2), k, v),
+    ),
+    "float64": (
+        "use float32",
+        lambda q, k, v: scores(q, k).double().softmax(-1).float() @ v,
+        lambda q, k, v: scores(q, k).float().softmax(-1).float() @ v,
+    ),
+    "not_linear": (
+        "only multiply by a factor or fill with zeros",
+        lambda q, k, v: (weights(q, k) + 0.1) @ v,
+        lambda q, k, v: (weights(q, k) * 1.1).masked_fill(v[..., :T] > 1, 0) @ v,
+    ),
+    "no_rule": (
+        "only pointwise operations",
+        lambda q, k, v: scores(q, k).cumsum(-1).softmax(-1) @ v,
+        lambda q, k, v: plain(q, k.cumsum(-2), v),
+    ),
+    "shift": ("right before the softmax", shifted_between_masks, shifted_last),
+    "maximum": (
+        "the maximum of the scores themselves",
+        clamped_below_the_maximum,
+        written_out(),
+    ),
+    "detached_sums": (
+        "detach only the row maximum",
+        written_out(total=lambda e: e.detach().sum(-1, keepdim=True)),
+        written_out(shift=lambda s: s.amax(-1, keepdim=True).detach()),
+    ),
+    "broadcast_sums": (
+        "expand the queries",
+        written_out(total=lambda e: e.sum(-1, keepdim=True).expand(3, B, H, T, 1)),
+        lambda q, k, v: written_out()(q.expand(3, B, H, T, D), k, v),
+    ),
+    "largest_score": ("detach it", with_largest_score(lambda x: x), with_largest_score(torch.detach)),
+    "changed_weights": ("out of place", with_changed_weights(torch.Tensor.mul_), with_changed_weights(torch.mul)),
+    "exp2": ("use softmax", lambda q, k, v: (e := scores(q, k).exp2()) / e.sum(-1, keepdim=True) @ v, plain),
+    "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_advice_on_code(name):
+    words, declined, followed = CASES[name]
+    (before,), after = (inductor_ext.explain(fn, *qkv(B, H, T, D)).sites for fn in (declined, followed))
+    assert before.status == "declined" and words in before.advice, (before.reason, before.advice)
+    assert {site.status for site in after} == {"matched"}, after[0].reason
+
+
+def test_advice_on_a_flag():
+    def differential(q, k, v):
+        return (weights(q, k) - 0.5 * weights(k, q)) @ v
+
+    args = qkv(1, T, D)
+    compiled(differential, guard="parity")(*args)
+    assert {site.advice for site in sites()} == {'use guard="accuracy"'}
+    inductor_ext.reset()
+    check(differential, *args, count=2, guard="accuracy")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs a machine without a GPU")
+def test_advice_where_only_a_library_could_run_the_site(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    compiled(plain, kernel="template")(*qkv(1, T, D))
+    assert [site.advice for site in sites()] == ['use kernel="auto"']
+    inductor_ext.reset()
+    check(plain, *qkv(1, T, D), kernel="auto")
+
+
+def test_advice_of_a_rejection():
+    args = rand(1, T, D, grad=False), rand(1, T, D, grad=False), rand(1, T, D, grad=False)
+    with pytest.warns(inductor_ext.FusionRejectedWarning, match="raise `atol` or `rtol`"):
+        compiled(plain, guard="parity", atol=1e-12, rtol=1e-12)(*args)
+    assert "raise `atol` or `rtol`" in sites()[0].advice
+    for raised in ({"atol": 1e-3}, {"rtol": 1e-2}, {"guard": "off"}):
+        inductor_ext.reset()
+        compiled(plain, **{"guard": "parity", "atol": 1e-12, "rtol": 1e-12} | raised)(*args)
+        assert statuses() == ["fused"], raised
