@@ -92,6 +92,7 @@ class ScoreBuilder:
         self.chain, self.space, self.inliner = chain, space, Inliner(space, stops)
         self.rounded_if_masked: set[fx.Node] = set()
         self.dropout: fx.Node | None = None
+        self.is_detached = False  # whether none of its tensors gets a gradient, though some ask for one
         self.score_mod: Expr = SCORE
         self.sink: Expr | None = None
         self.logits_at: Index | None = None
@@ -164,7 +165,10 @@ class ScoreBuilder:
             return self._row_max(first(node), position)
         if kind is aten.detach:
             inner = self._at(first(node), position)
-            if is_row_max(inner) or not (value(first(node)).requires_grad and value(self.chain.pv).requires_grad):
+            if is_row_max(inner) or not value(first(node)).requires_grad:
+                return inner
+            if not value(self.chain.pv).requires_grad:
+                self.is_detached = True
                 return inner
             raise Decline("the gradient is cut off in mid-attention", node, "detach the operands or the output instead")
         if kind in (aten.tril, aten.triu):

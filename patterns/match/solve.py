@@ -81,7 +81,7 @@ def solve(chain: Chain, stops: set[fx.Node], taken: Collection[fx.Node] | None =
     while True:
         try:
             found = _attempt(chain, space, stops)
-            found = found if taken is None else _with_surroundings(found, stops, taken)
+            found = found if taken is None or found.builder.is_detached else _with_surroundings(found, stops, taken)
         except SplitAxis as split:
             space = space.split(split.axis, split.inner)
             space = _likeliest_query(space) if split.axis == QUERY else space

@@ -5,10 +5,13 @@ The trace only knows that such a tensor was written to. Only the ATen graph chan
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor, fx
 
 from inductor_ext.patterns import pointwise
+from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.extension import Extension, extending
 from inductor_ext.patterns.trace.graph import (
@@ -74,20 +77,25 @@ def _assigned(extension: Extension, cuts: list[fx.Node], write: fx.Node) -> Tens
     return part
 
 
+def _spell_out(aten_graph: AtenGraph, node: fx.Node, cuts: list[fx.Node], write: fx.Node) -> None:
+    before = node.prev
+    with aten_graph.module.graph.inserting_before(node), extending(aten_graph, origin(write)) as extension:
+        # The view stands for the user's write even if that covers the whole tensor.
+        result = extension.read(aten.alias(_assigned(extension, cuts, write)))
+    while (before := before.next) is not node:
+        info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
+    node.target, node.args = aten.alias.default, (result,)
+    info(node).must_materialize = True  # as an operand or a bias, it is there to be read
+
+
 def spell_out_assignments(aten_graph: AtenGraph) -> None:
     """The pass."""
-    graph = aten_graph.module.graph
-    for node in graph.find_nodes(op="call_function", target=opaque):
-        if not (is_tensor(node) and len(node.all_input_nodes) > 1 and is_tensor(first(node))):
+    for node in aten_graph.module.graph.find_nodes(op="call_function", target=opaque):
+        if not (is_tensor(node) and len(node.all_input_nodes) > 1 and is_tensor(first(node))) or info(node).in_place:
             continue
         whole, *writes = node.all_input_nodes
-        if info(node).in_place or not (cuts := _cuts(whole, writes)) or not _follows_product(whole):
-            continue
-        before = node.prev
-        with graph.inserting_before(node), extending(aten_graph, origin(writes[-1])) as extension:
-            # The view stands for the user's write even if that covers the whole tensor.
-            result = extension.read(aten.alias(_assigned(extension, cuts, writes[-1])))
-        while (before := before.next) is not node:
-            info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
-        node.target, node.args = aten.alias.default, (result,)
+        if (cuts := _cuts(whole, writes)) and _follows_product(whole):
+            # With sizes that cannot be read, or that the data decides, the write stays as it is.
+            with contextlib.suppress(Decline, RuntimeError):
+                _spell_out(aten_graph, node, cuts, writes[-1])
     aten_graph.drop_unused()

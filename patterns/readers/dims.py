@@ -12,6 +12,7 @@ from inductor_ext.patterns.normalize.division import keeps_fractions
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import product, ratio
 from inductor_ext.patterns.trace.graph import arg, first, info, is_tensor, opaque, packet, rank, shape, value
+from inductor_ext.patterns.trace.symints import surely
 
 aten = torch.ops.aten
 
@@ -116,4 +117,4 @@ def replay(rows: Tensor, steps: Sequence[fx.Node], keys: Dims, length: int | tor
 
 
 def not_one(tensor: Tensor, dims: Collection[int]) -> list[int]:
-    return [dim for dim in dims if isinstance(tensor.shape[dim], torch.SymInt) or tensor.shape[dim] != 1]
+    return [dim for dim in dims if not surely(tensor.shape[dim] == 1)]

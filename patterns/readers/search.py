@@ -176,7 +176,7 @@ class _Search:
     def _sums_of(self, node: fx.Node) -> list[WeightSums] | None:
         """What serves the uses of these weights. None if that takes the weights, and only a call's inside has them."""
         if info(node).must_materialize:
-            raise Decline("the attention weights have a hook, which must see their whole gradient", node)
+            raise Decline("the attention weights have other uses, and a hook or an assignment", node)
         found: list[WeightSums] = []
         for user in node.users:
             if user in self.inside or user in self.reductions:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from inductor_ext.patterns.normalize.division import keeps_fractions
 from inductor_ext.patterns.readers.dims import Dims, behind_copies, is_copy, is_exact_copy, reduced_dims
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.graph import arg, first, is_tensor, packet, shape, value
@@ -100,7 +101,7 @@ def _with_max_added(node: fx.Node) -> Statistic | None:
 
 
 def statistic(node: fx.Node, keys: Dims) -> Statistic | None:
-    if not is_tensor(node):
+    if not is_tensor(node) or not keeps_fractions(node):
         return None
     if packet(node) is aten.logsumexp:
         found: Statistic | None = Statistic(node, False, first(node), reduced_dims(node))

@@ -119,7 +119,7 @@ class _Describer:
         return InputView(list(self.inputs).index(node), view and self.view(view))
 
     def needs_grad(self, node: fx.Node) -> bool:
-        return value(node).requires_grad and value(self.chain.pv).requires_grad and node not in self.only_compared
+        return value(node).requires_grad and not self.builder.is_detached and node not in self.only_compared
 
     def operand(self, source: OperandSource) -> Operand:
         spans = tuple(bool(moves) for moves in source.view.moves[:-2])

@@ -24,8 +24,9 @@ _CALLS = {
     "_native_multi_head_attention": "sdpa",
     "_transformer_encoder_layer_fwd": "sdpa",
 }
-# In the name of an operator, whether torch's or another library's. Steps that only prepare one do not match.
-_KERNEL = re.compile(r"(attention|attn|fmha)(_(varlen|func|forward|fwd|math|overrideable|for_\w+|with_kvcache|v\d))*$")
+# The names of attention operators, whether torch's or another library's, and of those that only go with one.
+_KERNEL = re.compile(r"attention|attn|fmha", re.IGNORECASE)
+_BESIDE_A_KERNEL = re.compile(r"backward|bwd|mask|merge|combine|metadata|rotary|^inductor_ext\.", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,13 @@ def call_kind(node: fx.Node) -> str:
 
 def is_library_call(node: fx.Node) -> bool:
     """Whether it is a whole attention in one call."""
-    if not isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket | types.BuiltinFunctionType):
-        return call_name(node) in _CALLS
-    is_ours = str(node.target).startswith("inductor_ext.")
-    return call_name(node) in _CALLS or (_KERNEL.search(call_name(node)) is not None and not is_ours)
+    if call_name(node) in _CALLS:
+        return True
+    is_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    if not (is_operator or isinstance(node.target, types.BuiltinFunctionType)):
+        return False
+    name = str(node.target) if is_operator else call_name(node)
+    return _KERNEL.search(name) is not None and _BESIDE_A_KERNEL.search(name) is None
 
 
 def is_buffer(node: fx.Node) -> bool:

@@ -242,6 +242,11 @@ def test_what_each_reader_takes():
     assert takes(lambda s, p: (p * p.detach().log()).sum(-1)) == ["the weights"]
 
 
+@slow
+def test_detached_weights_beside_a_learned_gate():
+    check(lambda q, k, v: (scores(q, k).softmax(-1).detach() @ v.detach()) * q.sigmoid(), *qkv(1, H, T, D))
+
+
 def weights_changed_in_place(q, k, v):
     p = scores(q, k).detach().softmax(-1)
     return p @ v, p.mul_(2)
