@@ -21,8 +21,9 @@ from inductor_ext.patterns.match.score import Chain, RowStatistics
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.readers.dims import by_row, is_exact_copy, keeps_rows, not_one, reduced_dims, replay
 from inductor_ext.patterns.readers.entropy import Entropy
-from inductor_ext.patterns.readers.search import Readers, WeightSums
+from inductor_ext.patterns.readers.search import Readers
 from inductor_ext.patterns.readers.statistics import Statistic, same_scores
+from inductor_ext.patterns.readers.sums import WeightSums, Window
 from inductor_ext.patterns.trace.extension import Extension, extending
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
@@ -71,6 +72,12 @@ def _laid_out_like(tensor: Tensor, node: fx.Node) -> Tensor:
 
 def _count(reduction: fx.Node) -> int | torch.SymInt:
     return math.prod(value(first(reduction)).shape[dim] for dim in reduced_dims(reduction))
+
+
+def _outside(window: Window, weights: Tensor) -> Tensor:
+    positions = torch.arange(weights.shape[window.dim], device=weights.device)
+    is_outside = (positions < window.start) | (positions >= window.start + window.length)
+    return is_outside.view(weights.shape[window.dim], *[1] * (weights.dim() - window.dim - 1))
 
 
 class Derivation:
@@ -203,18 +210,24 @@ class Derivation:
         return total / _count(found.node) if packet(found.node) is aten.mean else total
 
     def _serve_sums(self, sums: WeightSums) -> None:
-        weights, known = sums.weights, value(sums.weights)
+        weights, known, flows = sums.weights, value(sums.weights), value(sums.node).requires_grad
         sizes = [1 if dim in sums.dims else size for dim, size in enumerate(known.shape)]
         is_matrix = {self.keys[weights], self.readers.queries.get(weights, rank(weights) - 2)}.isdisjoint(sums.dims)
         dtype = known.dtype if is_matrix else torch.float32  # a sum over thousands of queries may overflow float16
         with extending(self.aten_graph, origin(sums.node)) as extension:
             factor = torch.ones([1] * len(sizes), dtype=dtype, device=known.device).expand(sizes)
             layout = sizes, dense_strides(sizes, memory_order(weights)), dtype, known.device
-            probe = Probe(extension.read(factor), extension.result(*layout, known.requires_grad))
+            probe = Probe(extension.read(factor), extension.result(*layout, flows))
             info(probe.factor).must_materialize = True
-            chain = self._chain(extension, self.softmax, (extension.tensor(weights) * factor).to(known.dtype), weights)
-            total = extension.tensor(probe.sums)
-            if sums.dims and packet(sums.node) is aten.mean:
+            terms, total = extension.tensor(weights), extension.tensor(probe.sums)
+            for window in sums.windows:
+                if window.dim in sums.dims:
+                    terms = terms.masked_fill(_outside(window, terms), 0)
+                else:
+                    total = total.narrow(window.dim, window.start, window.length)
+            terms = (terms if flows else terms.detach()) * factor
+            chain = self._chain(extension, self.softmax, terms.to(known.dtype), weights)
+            if packet(sums.node) is aten.mean:
                 total = total / _count(sums.node)
             self.stand_ins[sums.node] = extension.read(_laid_out_like(total, sums.node))
         is_summed = any(shape(weights)[dim] != 1 for dim in sums.dims)

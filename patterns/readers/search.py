@@ -17,6 +17,7 @@ from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.readers.dims import Dims, follow, is_copy, is_rearrangement, reduced_dims
 from inductor_ext.patterns.readers.entropy import Entropy, entropy
 from inductor_ext.patterns.readers.statistics import Statistic, statistic
+from inductor_ext.patterns.readers.sums import WeightSums, is_sum, summed
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
@@ -39,15 +40,6 @@ aten = torch.ops.aten
 _MAX_VALUE_WIDTH = 512  # wider factors are other matrices of weights, as in attention rollout
 # What stands between a reduction and the end of a written-out statistic.
 _IN_STATISTICS = (aten.log, aten.add, aten.sum, aten.max, operator.getitem, aten._to_copy, aten.detach, *views.RESHAPES)
-
-
-@dataclass(frozen=True)
-class WeightSums:
-    """`node` sums or averages `weights` along `dims`. With no `dims` it is the weights themselves."""
-
-    node: fx.Node
-    weights: fx.Node
-    dims: tuple[int, ...]
 
 
 @dataclass
@@ -173,6 +165,26 @@ class _Search:
         is_apart = not (isinstance(factor, fx.Node) and matmuls.between(self.qk, factor))
         return is_apart and shape(node) == shape(source) and not node.kwargs
 
+    def _is_given(self, node: fx.Node) -> bool:
+        """Whether the Dynamo graph can be handed another tensor for it."""
+        return value(node).visible is not None or origin(node) is origin(self.softmax.probs)
+
+    def _sums_of_part(self, weights: fx.Node, cuts: list[fx.Node]) -> list[WeightSums] | None:
+        """What serves the uses of a slice of the weights. None if that takes all of them."""
+        found: list[WeightSums] = []
+        for user in cuts[-1].users:
+            if is_sum(user):
+                further = [sums] if (sums := summed(user, weights, cuts)) else None
+            elif packet(user) in (aten.slice, aten.select) or is_copy(user):
+                further = self._sums_of_part(weights, [*cuts, user])
+            else:
+                further = None
+            if further is None:
+                sums = summed(cuts[-1], weights, cuts) if self._is_given(cuts[-1]) else None
+                return [sums] if sums and sums.dims else None
+            found += further
+        return found
+
     def _sums_of(self, node: fx.Node) -> list[WeightSums] | None:
         """What serves the uses of these weights. None if that takes the weights, and only a call's inside has them."""
         if info(node).must_materialize:
@@ -181,11 +193,15 @@ class _Search:
         for user in node.users:
             if user in self.inside or user in self.reductions:
                 continue
-            if packet(user) in (aten.sum, aten.mean) and value(user).dtype.is_floating_point:
-                further = [WeightSums(user, node, reduced_dims(user))]
-            elif not self._is_linear_step(user, node) or (further := self._sums_of(user)) is None:  # type: ignore[assignment]
-                is_given = value(node).visible is not None or origin(node) is origin(self.softmax.probs)
-                return [WeightSums(node, node, ())] if is_given else None
+            if is_sum(user):
+                further: list[WeightSums] | None = [WeightSums(user, node, reduced_dims(user))]
+            elif packet(user) in (aten.slice, aten.select):
+                further = self._sums_of_part(node, [user])
+            else:
+                further = self._sums_of(user) if self._is_linear_step(user, node) else None
+            # Each part takes a pass over all the weights, so many parts are better cut from one tensor.
+            if further is None or sum(bool(each.windows) for each in (*found, *further)) > 2:
+                return [WeightSums(node, node, ())] if self._is_given(node) else None
             found += further
         return found
 
@@ -195,7 +211,7 @@ class _Search:
                 raise matmuls.shared(node, next(user for user in node.users if user not in self.inside), "weights")
             self.readers.sums += found
         for sums in self.readers.sums:
-            if not sums.dims and self.aten_graph.writes.get(value(sums.node).storage):
+            if not is_sum(sums.node) and self.aten_graph.writes.get(value(sums.node).storage):
                 raise Decline("the attention weights are kept, and changed in place", sums.node, "do it out of place")
         self.readers.passed |= self.weights & self.inside
 

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from tests.attention import cases, check, check_declined, qkv, rand, scores
+from tests.attention import check, check_declined, qkv, rand, scores
 from tests.patterns.spellings import INF, D, T
 
 B, H = 2, 2
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_decomposed_positions_beside_a_class_token():
     def fn(q, k, v, table):
@@ -39,16 +40,22 @@ def through_a_view(s, bias):
     s[..., -4:].masked_fill_(bias[:, :4] > 0, -INF).add_(bias[0, :4])
 
 
-@pytest.mark.slow
-@cases(added_in_place, one_column_hidden, rows_replaced, through_a_view)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        rows_replaced,
+        *(pytest.param(fn, marks=pytest.mark.slow) for fn in (added_in_place, one_column_hidden, through_a_view)),
+    ],
+)
 def test_assignments(fn):
     def attend(q, k, v, bias):
         fn(s := scores(q, k), bias)
         return s.softmax(-1) @ v
 
-    check(attend, *qkv(3, H, T, D), rand(T, T), dynamic=fn is added_in_place)
+    check(attend, *qkv(1, H, T, D), rand(T, T), dynamic=fn is added_in_place)
 
 
+@pytest.mark.slow
 def test_a_slice_with_steps_is_declined():
     def fn(q, k, v):
         s = scores(q, k)

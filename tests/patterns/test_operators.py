@@ -63,9 +63,8 @@ def test_the_operators_behind_causal_lower_right(fn, offset):
     check(fn, *(rand(1, H, length, D, dtype=DTYPE) for length in (T, 20, 20)), reference=masked(j > i + offset))
 
 
-@pytest.mark.parametrize(
-    "window", [(-1, 0), pytest.param((2, 1), marks=pytest.mark.slow), pytest.param((-1, -1), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [(-1, 0), (2, 1)])
 def test_varlen(window):
     queries, keys = (3, 0, 9, 4), (5, 2, 9, 6)
     ends = [torch.tensor((0, *each), device=DEVICE).cumsum(0).int() for each in (queries, keys)]

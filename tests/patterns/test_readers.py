@@ -1,5 +1,7 @@
 """What reads the scores or the weights beside their product with the values. Each is fused and agrees with float64."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,8 @@ from tests.attention import (
     statuses,
     without_codegen,
 )
+from tests.faults import WRONG_SCALE
+from tests.guard.conftest import plant  # noqa: F401
 from tests.patterns.spellings import INF, D, T
 
 B, H = 2, 2
@@ -126,7 +130,8 @@ def test_returned_weights():
 @slow
 @cases(
     over_heads=lambda s, p: p.mean(1),
-    over_queries=lambda s, p: p.sum(-2),
+    over_the_last_queries=lambda s, p: p[..., -4:, :-2].sum(-2),
+    one_row=lambda s, p: p[:, :, 3, 1:].mean(1),
     by_key=lambda s, p: p.transpose(0, 3).mean((1, 2, 3), keepdim=True),
     mean_distance=lambda s, p: (p * (grid(T)[0] - grid(T)[1])).sum(-1),
 )
@@ -187,8 +192,8 @@ def test_all_uses_of_dropped_weights_see_one_mask():
 def test_multihead_attention_with_its_defaults(trains):
     module = torch.nn.MultiheadAttention(2 * D, 2, batch_first=True, device=DEVICE).train(trains)
     x = rand(B, T, 2 * D, grad=trains)
-    with torch.set_grad_enabled(trains):
-        found = evaluate(compiled(lambda x: module(x, x, x)), [x])  # through Inductor
+    with torch.set_grad_enabled(trains), contextlib.nullcontext() if trains else without_codegen():
+        found = evaluate(compiled(lambda x: module(x, x, x)), [x])
         close(found, evaluate(lambda x: module(x, x, x), [x]))
     assert statuses() == ["fused"] * (2 + trains)
 
@@ -222,6 +227,15 @@ def test_nothing_quadratic_is_saved():
     assert statuses() == ["fused"] * 3
 
 
+@slow
+def test_the_guard_rejects_wrong_weights(plant):  # noqa: F811
+    plant(*WRONG_SCALE)
+    fn, args = with_readers(lambda s, p: p.mean(1)), qkv(1, H, T, D, grad=False)
+    with without_codegen(), torch.inference_mode(), pytest.warns(inductor_ext.FusionRejectedWarning):
+        close(compiled(fn)(*args), fn(*args))
+    assert statuses() == ["rejected"] * 2
+
+
 def test_one_softmax_with_several_values():
     check(
         with_readers(lambda s, p: p @ torch.ones(T, 3, dtype=p.dtype, device=DEVICE).cumsum(0)),
@@ -236,6 +250,7 @@ def test_what_each_reader_takes():
         return matched(with_readers(read), *qkv(B, H, T, D))[1:]
 
     assert takes(lambda s, p: p.detach().mT) == ["the weights"]
+    assert takes(lambda s, p: p[:, :, 0]) == ["sums of the weights"]
     assert takes(lambda s, p: (p.square(), p.sum(-2))) == ["the weights"]
     assert takes(lambda s, p: (p, torch.special.entr(p).sum(-1))) == ["the weights"]
     # With one factor detached this is no entropy.

@@ -69,9 +69,10 @@ def test_division_after_the_product_under_autocast():
     check(fn, *qkv(B, H, T, D))
 
 
-@cases(
-    nan_to_num=torch.nan_to_num,
-    filled=lambda p: p.masked_fill(p.isnan(), 0),
+@pytest.mark.parametrize(
+    "fn",
+    [torch.nan_to_num, pytest.param(lambda p: p.masked_fill(p.isnan(), 0), marks=pytest.mark.slow)],
+    ids=["nan_to_num", "filled"],
 )
 def test_nans_in_the_weights_become_zeros(fn):
     def attend(q, k, v, bias):
