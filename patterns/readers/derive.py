@@ -61,6 +61,11 @@ class DerivedChain:
     probe: Probe | None = None
 
 
+def chain_between(aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, pv: fx.Node) -> Chain:
+    scores, weights = matmuls.between(qk, softmax.logits), matmuls.between(softmax.probs, pv) - {pv}
+    return Chain(aten_graph, softmax, qk, pv, frozenset(scores), frozenset(weights), others=frozenset())
+
+
 def _laid_out_like(tensor: Tensor, node: fx.Node) -> Tensor:
     """With the shape, the type and the strides that views which follow may rely on."""
     order, known = memory_order(node), value(node)
@@ -76,7 +81,7 @@ def _count(reduction: fx.Node) -> int | torch.SymInt:
 
 def _outside(window: Window, weights: Tensor) -> Tensor:
     positions = torch.arange(weights.shape[window.dim], device=weights.device)
-    is_outside = (positions < window.start) | (positions >= window.start + window.length)
+    is_outside: Tensor = (positions < window.start) | (positions >= window.start + window.length)
     return is_outside.view(weights.shape[window.dim], *[1] * (weights.dim() - window.dim - 1))
 
 
@@ -122,8 +127,7 @@ class Derivation:
         matrices = weights.permute(*others, keys).reshape(math.prod(batch), rows, length)
         ones = torch.ones((1, length, 1), dtype=weights.dtype, device=weights.device)
         pv = extension.read(torch.bmm(matrices, ones.expand(math.prod(batch), length, 1)))
-        paths = matmuls.between(self.qk, softmax.logits), matmuls.between(softmax.probs, pv) - {pv}
-        return Chain(self.aten_graph, softmax, self.qk, pv, *map(frozenset, paths), frozenset())
+        return chain_between(self.aten_graph, softmax, self.qk, pv)
 
     def _results(self, extension: Extension, scores: fx.Node, dim: int, requires_grad: bool) -> RowStatistics:
         sizes = [1 if at == dim else size for at, size in enumerate(value(scores).shape)]

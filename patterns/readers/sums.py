@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -14,16 +15,14 @@ from inductor_ext.patterns.trace.symints import surely
 
 aten = torch.ops.aten
 
-Size = int | torch.SymInt
-
 
 @dataclass(frozen=True)
 class Window:
     """The part of one dimension that counts."""
 
     dim: int
-    start: Size
-    length: Size
+    start: Any  # this and the length are ints or SymInts
+    length: Any
 
 
 @dataclass(frozen=True)

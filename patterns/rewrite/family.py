@@ -9,10 +9,9 @@ from torch import fx
 
 from inductor_ext.ir.attention import Attention
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.match import matmuls
 from inductor_ext.patterns.match.score import Chain
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
-from inductor_ext.patterns.readers.derive import Derivation, DerivedChain
+from inductor_ext.patterns.readers.derive import Derivation, DerivedChain, chain_between
 from inductor_ext.patterns.readers.search import Readers
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace.extension import tentatively
@@ -117,14 +116,10 @@ def _describe(
     aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, readers: Readers, describe: Describe, shares: bool
 ) -> list[MatchedSite]:
     derivation, sites = Derivation(aten_graph, softmax, qk, readers, shares), []
-    score_path, is_alone = (
-        frozenset(matmuls.between(qk, softmax.logits)),
-        len(readers.pvs) == 1 and not derivation.chains,
-    )
+    is_alone = len(readers.pvs) == 1 and not derivation.chains
     for number, pv in enumerate(readers.pvs):
-        weight_path = frozenset(matmuls.between(softmax.probs, pv) - {pv})
         statistics = None if number else derivation.own_statistics
-        chain = Chain(aten_graph, softmax, qk, pv, score_path, weight_path, frozenset(), statistics)
+        chain = replace(chain_between(aten_graph, softmax, qk, pv), statistics=statistics)
         site = describe(chain, readers.nodes, is_alone)
         sites.append(_ahead_of(aten_graph, site, derivation.own_readers) if statistics else site)
     sites += [_describe_derived(derived, describe, readers.nodes) for derived in derivation.chains]

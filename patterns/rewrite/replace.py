@@ -168,7 +168,7 @@ class Replacer:
                 given[node] = self._repeat(node, after) if inside else self._tensor(node)
             return given[node]
 
-        held, holders, new = self.aten_graph.held, [], {}
+        held, holders, new = self.aten_graph.held, list[fx.Node](), dict[fx.Node, fx.Node]()
         for call in sorted(calls):
             self._before = call
             holders += (own := [call] if call in held else list(call.users))

@@ -330,7 +330,7 @@ class Reference:
 
     def _slice_scatter(self, ref: Ref, node: Node, position: Position) -> Tensor:
         (whole, part, *rest), _ = self._arguments(node)
-        dim, start = (*rest, 0, None)[0] % len(position), (*rest, None, None)[1]
+        dim, start = (rest[0] if rest else 0) % len(position), rest[1] if len(rest) > 1 else None
         start, length = slice(start, None).indices(self.shape(whole)[dim])[0], self.shape(part)[dim]
         at, old = position[dim] - start, self.at(whole, position)
         if not length:
