@@ -84,8 +84,6 @@ class Case:
             flushed = self._formula(Exact(kept, 3e-7 if site.dtype == torch.float16 else 1e-36), self._read)
             for name in self._allowed:
                 self._allowed[name] |= _kinds(flushed[name])
-            if "nan_to_num" in site.parts:  # a zeroed row need not read the values
-                self._allowed["out"] |= FINITE * self._by_output_row(~ref.seen.any(-1))
             if site.is_causal or site.kind == "flex" or shape.queries <= 32:
                 self._excuse(ref.seen, finite_truth)
 

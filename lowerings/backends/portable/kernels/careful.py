@@ -9,6 +9,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
     Operands,
     accumulate,
+    added,
     as_factor,
     dense,
     dot_rows,
@@ -41,7 +42,9 @@ class _Sums(NamedTuple):
     top: tl.tensor
     total: tl.tensor
     exact_total: tl.tensor
-    spoiled: tl.tensor  # the sum of what the `prob_mod` makes of NaNs
+    # If there is a `prob_mod`: each row's sum of what it makes of NaNs, and each column's sum of the values times 0.
+    spoiled: tl.tensor
+    blanks: tl.tuple
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def _step(
     p, rescale = relative(x, top), relative(sums.top, top)
     weights, counted, closure = mods.prob_mod(p, closure)
     total = sums.total * rescale + tl.sum(counted, 1, keep_dims=True)
-    exact_total, unit, spoiled = sums.exact_total, sums.unit, sums.spoiled
+    exact_total, unit, spoiled, blanks = sums.exact_total, sums.unit, sums.spoiled, sums.blanks
     if config.has_exact_sum:
         exact_total = exact_total * rescale + tl.sum(p, 1, keep_dims=True)
     if config.values_may_overflow:
@@ -91,7 +94,8 @@ def _step(
     acc = accumulate(scaled(sums.acc, rescale), weights, as_factor(v, config.v), config.v)
     if mods.of_nan is not None:
         spoiled += tl.sum(tl.zeros_like(p) + mods.of_nan(closure), 1, keep_dims=True)
-    return _Sums(acc, unit, top, total, exact_total, spoiled)
+        blanks = added(blanks, [tl.sum(chunk.to(tl.float32) * 0.0, 0, keep_dims=True) for chunk in v])
+    return _Sums(acc, unit, top, total, exact_total, spoiled, blanks)
 
 
 @triton.jit
@@ -111,7 +115,8 @@ def _sums(
     if sink is not None:
         top = zero + sink
         total = tl.where(top == top, 1.0, top)
-    sums = _Sums(zeros(config.block, config.v), zero + 1.0, top, total, total, zero)
+    blanks = () if config.careful.of_nan is None else zeros(1, config.v)
+    sums = _Sums(zeros(config.block, config.v), zero + 1.0, top, total, total, zero, blanks)
     if config.skips_empty_blocks:
         listed = row_list(problem, record_of(problem, queries.b), queries.i0 // BLOCK)
         count = tl.load(listed + NUM_LIVE)
@@ -143,7 +148,8 @@ def redo_hard_rows(
     is_tainted: tl.tensor = None,
 ) -> None:
     """Leaves their sums negated, by which the backward knows them. A tainted batch position skips no block."""
-    acc, unit, top, total, exact_total, spoiled = _sums(config, problem, operands, queries, closure, sink, is_tainted)
+    sums = _sums(config, problem, operands, queries, closure, sink, is_tainted)
+    acc, unit, top, total, exact_total, spoiled, blanks = sums
     is_dead = (top == float("-inf")) & (total == total)
     if outputs.rows.lse is not None:
         lse = top + tl.log(exact_total if config.has_exact_sum else total)
@@ -152,7 +158,10 @@ def redo_hard_rows(
     total = tl.where(tl.abs(top) == float("inf"), float("nan"), total)
     out = scaled(acc, config.keep_scale * unit / total)
     if config.careful.of_nan is not None:
-        out = [tl.where(total == total, chunk, spoiled) for chunk in out]
+        chosen = ()
+        for n in tl.static_range(len(out)):
+            chosen += (tl.where(total == total, out[n], spoiled + blanks[n]),)
+        out = chosen
     if config.zero_dead_rows:
         kept = ()
         for n in tl.static_range(len(out)):
