@@ -1,6 +1,6 @@
 """Fused, checked attention for torch.compile: `torch.compile(model, backend="inductor_ext")`.
 
-Importing this package imports no torch and changes nothing.
+Importing this package imports no torch. All that it changes is that torch can load and package fused programs.
 """
 
 from __future__ import annotations
@@ -17,9 +17,12 @@ from inductor_ext.errors import (
     KernelBuildError,
 )
 from inductor_ext.flags import FlagError, config
+from inductor_ext.integration.export import hooks
 from inductor_ext.records import Site
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from inductor_ext.reporting import Report
 
 __version__ = "0.1.0"
@@ -35,14 +38,17 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "fuse",
     "recheck",
     "report",
     "reset",
 ]
 
+hooks.install()
+
 
 def enable() -> None:
-    """Make a plain `torch.compile(model)` fuse attention too, for code that names no backend."""
+    """Make a plain `torch.compile(model)` fuse attention too, for code that names no backend, and AOTInductor."""
     require_torch()
     from inductor_ext import backend
 
@@ -55,6 +61,14 @@ def disable() -> None:
     from inductor_ext import backend
 
     backend.disable()
+
+
+def fuse(program: ExportedProgram) -> ExportedProgram:
+    """A copy of an exported program with its attention fused. The two share their weights."""
+    require_torch()
+    from inductor_ext.integration.export.program import fuse
+
+    return fuse(program)
 
 
 def report() -> Report:

@@ -220,8 +220,11 @@ def _patched(values: dict[str, object]) -> Iterator[None]:
 config = Config()
 
 
-def resolve(options: Mapping[str, Any] | None) -> tuple[Settings, dict[str, Any]]:
+def resolve(
+    options: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None = None
+) -> tuple[Settings, dict[str, Any]]:
     """The settings for a compile with these `options`, and the options that are left for Inductor."""
+    saved = {name: _parse(name, value, f"the saved flag '{name}'") for name, value in (defaults or {}).items()}
     ours, others = {}, {}
     for key, value in (options or {}).items():
         spelled = key.replace("-", "_")  # as Inductor reads its own keys
@@ -232,4 +235,4 @@ def resolve(options: Mapping[str, Any] | None) -> tuple[Settings, dict[str, Any]
             raise _unknown(key, name.rpartition(".")[2].lower(), FLAGS, OPTION_PREFIX)
         else:
             others[key] = value
-    return Settings(**(_from_environment() | _assigned | ours)), others
+    return Settings(**(saved | _from_environment() | _assigned | ours)), others

@@ -141,6 +141,10 @@ def take_over(compile_graph: Compile, state: State) -> None:
     torch._TorchCompileInductorWrapper, _Stock.__call__ = _Enabled, _adopt  # type: ignore[misc]
 
 
+def is_enabled() -> bool:
+    return _plugin is not None
+
+
 def give_back() -> None:
     global _plugin
     _plugin = None

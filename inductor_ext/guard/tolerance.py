@@ -21,6 +21,11 @@ FLOORS = {
 }
 # Under parity: `rtol`, and `atol` relative to the largest element.
 PARITY = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
+NO_TOLERANCE = "`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row"
+
+
+def allows_no_difference(settings: Settings) -> bool:
+    return settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0
 
 
 @dataclass(frozen=True)

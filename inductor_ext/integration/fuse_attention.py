@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -90,7 +91,8 @@ class Rewrite:
                 sites = [self._record(spec, locate(finding.call).source) for spec, finding in zip(specs, group)]
                 if self.fuse:
                     with replacer.edit():
-                        _replace([finding.matched for finding in group if finding.matched], specs, replacer)
+                        terms = [finding.matched for finding in group if finding.matched]
+                        _replace(terms, specs, replacer, self._call_site)
                 self.sites += sites
                 self.specs += specs
             except Exception as error:
@@ -115,18 +117,12 @@ class Rewrite:
         return lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
 
     def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
-        assert finding.device is not None
-        if finding.kind != "softmax":
-            return "is what the site calls already"
-        if self.settings.kernel == "template":
-            return 'is left out by kernel="template"'
-        if finding.matched is not None and finding.matched.binding.queries == 1:
-            return "gains nothing for a single query"
-        if is_term:
-            return "would round each softmax's result before they are added"
-        if self.cuda_graphs and finding.device.type == "cuda":
-            return "needs a look at its results, which a CUDA graph does not allow"
-        return lowerings.library_unsupported(attention, finding.device)
+        assert finding.device is not None and finding.matched is not None
+        binding, device = finding.matched.binding, finding.device
+        return why_no_library(finding.kind, attention, binding, device, self.settings, is_term, self.cuda_graphs)
+
+    def _call_site(self, spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+        return _call_site(spec, matched, replacer)
 
     def _record(self, spec: SiteSpec, source: str) -> Site:
         """`source` has the whole path, which the spec leaves out."""
@@ -169,6 +165,29 @@ class Rewrite:
         self.sites.append(site)
 
 
+def why_no_library(
+    kind: str,
+    attention: Attention,
+    binding: Binding,
+    device: torch.device,
+    settings: Settings,
+    is_term: bool,
+    cuda_graphs: bool = False,
+) -> str | None:
+    """Why a site is not to run on PyTorch's fused attention, if so. The reason goes on from that subject."""
+    if kind != "softmax":
+        return "is what the site calls already"
+    if settings.kernel == "template":
+        return 'is left out by kernel="template"'
+    if binding.queries == 1:
+        return "gains nothing for a single query"
+    if is_term:
+        return "would round each softmax's result before they are added"
+    if cuda_graphs and device.type == "cuda":
+        return "needs a look at its results, which a CUDA graph does not allow"
+    return lowerings.library_unsupported(attention, device)
+
+
 def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     """Inductor's config patches, which tell AOTAutograd's cache of the plain functions that we put in a graph."""
     ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in (dtensor.to_local, dtensor.from_local)}
@@ -176,11 +195,13 @@ def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     return {**patches, name: {**inductor.setting(name, patches), **ours}}
 
 
-def _replace(terms: list[MatchedSite], specs: list[SiteSpec], replacer: Replacer) -> None:
+def _replace(
+    terms: list[MatchedSite], specs: list[SiteSpec], replacer: Replacer, call_site: Callable[..., list[fx.Node]]
+) -> None:
     """Puts in the operator of one site, or the sum of several."""
     total: list[fx.Node] = []
     for matched, spec in zip(terms, specs, strict=True):
-        outputs = _call_site(spec, matched, replacer)
+        outputs = call_site(spec, matched, replacer)
         total = [replacer.call(operator.add, total[0], outputs[0])] if total else outputs
     if specs[0].binding.fp32_output:
         total = [replacer.call(torch.ops.aten._to_copy.default, total[0], dtype=specs[0].attention.value.dtype)]
@@ -203,9 +224,7 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
     for number, contents in mutated_inputs(replacer.aten_graph, matched).items():
         copy = partial(replacer.call, ops.snapshot, tensors[number])
         tensors[number] = replacer.once((contents, replacer.sharding, "snapshot"), copy)
-    binding, device, seed, blocks = matched.binding, value(matched.result).device, None, None
-    if matched.dropout is not None:
-        seed = replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, device))
+    binding, device, seed, blocks = matched.binding, value(matched.result).device, seed_of(matched, replacer), None
     if not spec.on_library and (mask := lowerings.mask_of(spec.attention)) is not None:
         uses = [binding.aux[slot] for slot in mask.slots]
         read = [tensors[use.input] for use in uses]
@@ -217,6 +236,13 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
         return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]
     results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
     return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
+
+
+def seed_of(matched: MatchedSite, replacer: Replacer) -> fx.Node | None:
+    """That of the site's dropout, if it has one."""
+    if matched.dropout is None:
+        return None
+    return replacer.once((matched.dropout, "seed"), lambda: _draw_seed(replacer, value(matched.result).device))
 
 
 def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:

@@ -28,6 +28,8 @@ _FUNCTIONS: dict[str, Any] = {
 }
 _SYMPY_FUNCTIONS = {function.__name__: function for function in (*FOLDS, sympy.Rational)}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+# What `loads` raises on text that `dumps` did not write.
+UNREADABLE = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def dumps(value: object) -> str:

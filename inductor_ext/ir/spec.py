@@ -83,6 +83,10 @@ class SiteSpec:
         return self.origin.new_record(self.json)
 
     @property
+    def device(self) -> torch.device:
+        return torch.device(self.origin.device)
+
+    @property
     def num_outputs(self) -> int:
         """The output, and the log-sum-exp and the largest score if the site returns them."""
         return 3 if self.attention.returns_lse else 1
@@ -135,7 +139,7 @@ def named_uses(attention: Attention, binding: Binding) -> dict[str, InputView]:
     return found | {f"t{slot}": use for slot, use in enumerate(binding.aux)}
 
 
-_CLASSES = (
+CLASSES = (
     SiteSpec,
     Origin,
     Settings,
@@ -161,10 +165,10 @@ _CLASSES = (
 def parse_spec(text: str) -> SiteSpec:
     """The spec whose `json` is `text`."""
     try:
-        spec = serialize.loads(text, _CLASSES)
+        spec = serialize.loads(text, CLASSES)
         if not isinstance(spec, SiteSpec):
             raise TypeError(f"it holds a {type(spec).__name__}")
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except serialize.UNREADABLE as error:
         raise InductorExtError(
             f"this graph calls a fused attention site whose spec cannot be read ({type(error).__name__}: {error}). "
             "If another version of inductor_ext made the graph, compile it again."

@@ -24,6 +24,12 @@ def add(site: Site) -> None:
     _sites[site.id] = site
 
 
+def discard_unused(site_id: str) -> None:
+    """Takes a site out of the report, unless it has run."""
+    if site_id in _sites and _sites[site_id].status == "matched":
+        del _sites[site_id]
+
+
 def _new_runner(spec: str) -> SiteRunner:
     # Imported here, since a report must not import torch.
     from inductor_ext.ir.spec import parse_spec

@@ -18,7 +18,7 @@ from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.reference import eager
 from inductor_ext.guard.schedule import Schedule
-from inductor_ext.guard.tolerance import Comparison
+from inductor_ext.guard.tolerance import NO_TOLERANCE, Comparison, allows_no_difference
 from inductor_ext.ir.shapes import Geometry, allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.records import Site
@@ -73,8 +73,15 @@ class SiteRunner:
         settings, self._started = self.spec.settings, True
         self.log.started()
         self._publish(self.log.record)
-        if settings.guard == "parity" and settings.atol == 0 and settings.rtol == 0:
-            self._reject("`atol` and `rtol` are 0, and only eager's own operations give eager's bits in every row")
+        if allows_no_difference(settings):
+            self._reject(NO_TOLERANCE)
+
+    def decline(self, reason: str) -> None:
+        """Starts on the original operations, for a stored site that nothing in this process can run fused."""
+        self._started = True
+        self._publish(self.log.record)
+        self._enter(Tier.EAGER)
+        self.log.declined(reason)
 
     @property
     def _trusts_saved(self) -> bool:

@@ -44,10 +44,15 @@ def locate(node: fx.Node) -> Location:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or [_caller()])[-1]
     modules = list((node.meta.get("nn_module_stack") or {}).values())
-    while len(modules) > 1 and issubclass(modules[-1][1], torch.nn.Softmax):
+    while len(modules) > 1 and _is_softmax_module(modules[-1][1]):
         modules.pop()
-    path = modules[-1][0] if modules else ""
-    return Location(f"{file}:{line}", linecache.getline(file, int(line)).strip(), _module_path(path))
+    path, kind = modules[-1] if modules else ("", "")
+    module = path if isinstance(kind, str) else _module_path(path)  # export gives plain paths, and names for types
+    return Location(f"{file}:{line}", linecache.getline(file, int(line)).strip(), module)
+
+
+def _is_softmax_module(kind: type | str) -> bool:
+    return kind.endswith(".Softmax") if isinstance(kind, str) else issubclass(kind, torch.nn.Softmax)
 
 
 def _caller() -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""Exported programs: `fuse`, the operator that it puts in them, and AOTInductor's packages."""
