@@ -3,9 +3,11 @@ import runpy
 import socket
 
 import pytest
+import torch
 
 import inductor_ext
 from tests.attention import statuses, without_codegen
+from tests.export.programs import packaged
 from tests.public.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -52,6 +54,16 @@ def test_top_k_mask(example, capsys):
     example("top_k_mask.py")
     assert statuses() == ["fused"]
     assert "per head: [16, 16]" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_package(example, monkeypatch, capsys):
+    """Without the C++ build, which `tests/export` has."""
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda program, **_: packaged(program))
+    monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda module: module)
+    example("package.py")
+    assert [(site.status, site.kernel) for site in inductor_ext.report().sites] == [("fused", "sdpa")]
+    assert capsys.readouterr().out.count("matches eager") == 3
 
 
 def test_guard_rejection(example, capsys):

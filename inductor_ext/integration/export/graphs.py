@@ -54,7 +54,7 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
 
 def _inline_numbers(graph: fx.Graph, constants: Mapping[fx.Node, Tensor]) -> None:
     """Export makes an input of each `torch.tensor(-1e9)`. The matcher needs to know such a scale or fill."""
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+    for node in [node for node in graph.nodes if node.target in (aten.lift_fresh_copy.default, aten.clone.default)]:
         tensor, like = constants.get(node.all_input_nodes[0]), node.meta["val"]
         if tensor is not None and tensor.numel() == 1 and not tensor.is_meta:
             node.target, node.args = aten.full.default, (list(like.shape), tensor.item())
@@ -64,7 +64,7 @@ def _inline_numbers(graph: fx.Graph, constants: Mapping[fx.Node, Tensor]) -> Non
 
 
 def simplify(module: fx.GraphModule, constants: Mapping[fx.Node, Tensor]) -> None:
-    """Takes out what export adds to the user's operations. `constants` has the tensors of its inputs that are known."""
+    """Takes out what export adds to the user's operations. `constants` has the tensors that it made of literals."""
     _inline_numbers(module.graph, constants)
     for node in nodes_of(module):
         # One stands before each cast, and would keep the scores alive.

@@ -49,6 +49,12 @@ class _PackageRewrite(ExportRewrite):
         return spec.new_record()
 
 
+def _whole_source(call: fx.Node, source: str) -> str:
+    """A site's "file:line" with the folder that its description leaves out, if the call is in the same file."""
+    (file, _, line), path = source.rpartition(":"), locate(call).source.rpartition(":")[0]
+    return f"{path}:{line}" if path.endswith(file) else source
+
+
 class _PackagedSite:
     """One call of `exported_attention`. Its node calls `check` on the example inputs, and `trace` for Inductor."""
 
@@ -58,9 +64,7 @@ class _PackagedSite:
         self.has_barriers, self.is_checked = has_barriers, self.spec.settings.guard == "off"
         self.tiers = fallback_order(self.spec)
         self.log = SiteLog(self.spec.origin.new_record(f"package of {self.spec.json}"), self.spec.settings)
-        self.log.record.source = (
-            locate(node).source if locate(node).source.endswith(stored.origin.source) else stored.origin.source
-        )
+        self.log.record.source = _whole_source(node, stored.origin.source)
         self.log.started()
         self.log.chose(_KERNELS[Tier.LIBRARY], ())
         registry.discard_unused(local_spec(stored, device)[0].new_record().id)
@@ -72,9 +76,9 @@ class _PackagedSite:
 
     def _decline(self, reason: str) -> None:
         record, self.tiers = self.log.record, [Tier.EAGER]
-        if self.spec.origin.kind == "flex":
-            reason = f"{_NO_KERNELS}, so its flex_attention is spelled out, with all of its scores in memory"
-            record.advice = "to keep flex's own kernel, package the program as it was before `fuse`"
+        if self.spec.origin.kind != "softmax" and self.spec.reference.library_call is None:
+            reason = f"{_NO_KERNELS}, so its {record.kind} call is spelled out, with all of its scores in memory"
+            record.advice = "to keep PyTorch's kernel, package the program as it was before `fuse`"
             warnings.warn(f"inductor_ext: at {record.source}, {reason}; {record.advice}", InductorExtWarning, 2)
         record.status, record.reason, record.kernel = "declined", reason, None
 
@@ -155,8 +159,8 @@ def _call(module: fx.GraphModule, targets: dict[fx.Node, Any]) -> None:
 
 
 def _fuse(module: fx.GraphModule, rewrite: _PackageRewrite) -> None:
-    attributes = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
-    graphs.simplify(module, {node: each for node, each in attributes.items() if isinstance(each, Tensor)})
+    literals = (node for node in module.graph.find_nodes(op="get_attr") if "lifted_tensor" in node.target)
+    graphs.simplify(module, {node: operator.attrgetter(node.target)(module) for node in literals})
     with graphs.as_dynamo_graph(module, training=False):
         rewrite.run(module)
     for site in rewrite.sites:

@@ -33,9 +33,13 @@ from inductor_ext.patterns.trace.symints import surely, typical
 aten = torch.ops.aten
 
 
+def _unpermuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.permute([order.index(dim) for dim in range(len(order))])
+
+
 def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """With eager's strides, on which later views may rely."""
-    return tensor.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
+    return _unpermuted(tensor.permute(order).contiguous(), order)
 
 
 def original_call(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> eager.Original:
@@ -77,7 +81,7 @@ def _read(tensor: Tensor, view: StridedView | None) -> Tensor:
     shape = [size if move else 1 for size, move in zip(view.shape, view.moves, strict=True)]
     if _is_reshape(tensor, view):
         order = _nesting(view)
-        return tensor.reshape([shape[dim] for dim in order]).permute(*map(order.index, range(len(order))))
+        return _unpermuted(tensor.reshape([shape[dim] for dim in order]), order)
     indices = [torch.zeros([1] * len(shape), dtype=torch.int64, device=tensor.device)] * tensor.dim()
     for dim, amount in view.start:
         indices[dim] = indices[dim] + amount
@@ -147,7 +151,8 @@ class _Call:
 
     def _redo(self, out: Tensor, easy: Tensor) -> Tensor:
         """Works out the rows that are not easy in every head, with the score as described. Waits for the device."""
-        easy = easy & out.isfinite().all(-1, keepdim=True) & self.key.isfinite().all() & self.value.isfinite().all()
+        easy = easy & self.query.isfinite().all(-1, keepdim=True) & out.isfinite().all(-1, keepdim=True)
+        easy = easy & self.key.isfinite().all() & self.value.isfinite().all()
         rows = (~easy).movedim(-2, 0).flatten(1).any(1).nonzero()[:, 0]
         scores = self.query.index_select(-2, rows).float() @ self.key.float().mT
         logits = self._evaluate(self.analysis.logits["careful"], rows, score=scores)
@@ -187,5 +192,5 @@ def on_sdpa(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any], exa
     with torch.autocast(spec.device.type, enabled=False):
         call = _Call(spec, tensors, sizes)
         out = call.run(dtype).to(attention.output_dtype)
-    out = out.permute(*_nesting(call.geometry.out)).reshape(call.geometry.out_shape)
+    out = out.permute(_nesting(call.geometry.out)).reshape(call.geometry.out_shape)
     return [_in_order(out, spec.binding.out_order)]
