@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inductor_ext import progress
 from inductor_ext.compat.torch import idle_card
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.lowerings.autotune import cache
@@ -25,7 +24,6 @@ from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 
-PROGRESS_AFTER = 5.0  # seconds
 # The card idles this long before each timing, so that the host gets ahead and its launches are not in it.
 LEAD_CYCLES = 300_000
 
@@ -97,22 +95,22 @@ class Decision:
         return choice.name != self.chosen, self.timings.get(choice.name) or math.inf
 
 
-class _Progress:
-    def __init__(self, label: str, total: int) -> None:
-        self.label, self.total, self.done, self.start = label, total, 0, time.monotonic()
-
-    def counted(self, build: Callable[[], CompiledPlan]) -> CompiledPlan:
-        try:
-            return build()
-        finally:
-            self.done += 1
-            if self.total > 2 and (seconds := time.monotonic() - self.start) > PROGRESS_AFTER:
-                message = f"inductor_ext: tuning {self.label}: {self.done}/{self.total} built, {seconds:.0f} s"
-                print(message, file=sys.stderr, flush=True)
-
-
 def _compile(problem: Problem, before: LaunchPlan, choice: Choice) -> CompiledPlan:
     return CompiledPlan(before + choice.plan, problem.device)
+
+
+def _compile_all(
+    problem: Problem, part: str, choices: Sequence[Choice], before: LaunchPlan
+) -> list[CompiledPlan | Exception]:
+    with progress.task(f"building candidates to tune the {part}", len(choices)) as task:
+
+        def counted(choice: Choice) -> CompiledPlan:
+            try:
+                return _compile(problem, before, choice)
+            finally:
+                task.advance()
+
+        return in_parallel([partial(counted, choice) for choice in choices], problem.device)
 
 
 class Tuner:
@@ -168,10 +166,8 @@ def _tune(problem: Problem, trial: Trial, part: str, choices: Sequence[Choice], 
     key, untimed = _cache_key(problem, trial, part, names), dict.fromkeys(names)
     timings = cache.read(key)
     if timings is None:
-        progress = _Progress(f"the {part} at {trial.call.seqlen_q} x {trial.call.seqlen_k}", len(choices))
-        jobs = [partial(progress.counted, partial(_compile, problem, before, choice)) for choice in choices]
         runs, all_ran = {}, True
-        for name, built in zip(names, in_parallel(jobs, problem.device), strict=True):
+        for name, built in zip(names, _compile_all(problem, part, choices, before), strict=True):
             try:
                 if not isinstance(built, Exception):
                     runs[name] = trial.timed_part(built, len(before.nodes))
@@ -180,7 +176,8 @@ def _tune(problem: Problem, trial: Trial, part: str, choices: Sequence[Choice], 
         if not runs:
             return Decision(names[0], untimed, is_final=True)
         try:
-            timings = {**untimed, **measure(runs, trial.call.device)}
+            with progress.task(f"timing {len(runs)} candidates"):
+                timings = {**untimed, **measure(runs, trial.call.device)}
         except torch.OutOfMemoryError:
             return Decision(next(iter(runs)), untimed, is_final=True)
         if all_ran:  # a failure at run time may not recur

@@ -14,6 +14,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from inductor_ext import progress
 from inductor_ext.compat.torch import without_dispatch_modes
 from inductor_ext.errors import InductorExtWarning, KernelBuildError
 from inductor_ext.ir.index import BLOCK
@@ -129,7 +130,7 @@ def _checked_classifier(mask: Mask, call: Call, tensors: Sequence[Tensor], devic
         if (mask, exhaustive) in _given_up:
             continue
         try:
-            with building():
+            with progress.task("making the kernel that classifies a mask's blocks"), building():
                 compiled = CompiledPlan(plan_classifier(mask, call, device, exhaustive), device)
         except KernelBuildError as error:
             _give_up(mask, exhaustive, f"did not build ({error})")
