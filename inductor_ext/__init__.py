@@ -68,9 +68,9 @@ def disable() -> None:
 def fuse(program: ExportedProgram) -> ExportedProgram:
     """A copy of an exported program with its attention fused. The two share their weights."""
     require_torch()
-    from inductor_ext.integration.export.program import fuse
+    from inductor_ext import backend
 
-    return fuse(program)
+    return backend.fuse(program)
 
 
 def report() -> Report:

@@ -93,7 +93,7 @@ def after_compile(sites: Sequence[Site], settings: Settings) -> None:
 @atexit.register
 def at_end() -> None:
     run, sites = _run(registry.resets()), registry.sites()
-    if run.has_compiled and not run.has_sites:
+    if run.has_compiled and not (run.has_sites or sites):  # a fused program brings its own
         message = "inductor_ext fused nothing: no compiled code that ran holds attention."
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
     for pattern in sorted(run.unmatched if run.has_sites else ()):

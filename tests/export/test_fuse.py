@@ -75,7 +75,8 @@ def test_what_a_program_could_not_follow_is_declined():
     args = arguments()
     program = torch.export.export(Calls(programs.unmasked), args, dynamic_shapes=[{3: Dim.DYNAMIC}] * 3 + [None])
     narrow = (*(each[..., :8].contiguous() for each in args[:3]), args[3])
-    close(inductor_ext.fuse(reloaded(program)).module()(*narrow), Calls(programs.unmasked)(*narrow))
+    with pytest.warns(inductor_ext.NothingFusedWarning):
+        close(inductor_ext.fuse(reloaded(program)).module()(*narrow), Calls(programs.unmasked)(*narrow))
     with torch.autocast(DEVICE, torch.bfloat16):
         program = torch.export.export(Calls(programs.unmasked), args)
     assert calls(inductor_ext.fuse(program).graph, "softmax")

@@ -72,7 +72,7 @@ class _PackagedSite:
         if reason := why_excluded(self.spec) or why_unfused(self.spec, _NO_KERNELS):
             self._decline(reason)
         elif allows_no_difference(self.spec.settings):
-            self._reject(NO_TOLERANCE)
+            self._reject(NO_TOLERANCE, is_tolerable=True)
 
     def _decline(self, reason: str) -> None:
         record, self.tiers = self.log.record, [Tier.EAGER]
@@ -82,9 +82,9 @@ class _PackagedSite:
             warnings.warn(f"inductor_ext: at {record.source}, {reason}; {record.advice}", InductorExtWarning, 2)
         record.status, record.reason, record.kernel = "declined", reason, None
 
-    def _reject(self, reason: str) -> None:
+    def _reject(self, reason: str, is_tolerable: bool) -> None:
         self.tiers = [Tier.EAGER]
-        self.log.rejected(reason)
+        self.log.rejected(reason, is_tolerable)
 
     def trace(self, text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], seed: Tensor | None) -> list[Tensor]:
         if self.tiers[0] is Tier.EAGER:
@@ -105,7 +105,7 @@ class _PackagedSite:
                 return results
             failed = _KERNELS[self.tiers.pop(0)]
             if self.tiers[0] is Tier.EAGER or verdict.outcome is Outcome.ERROR:
-                self._reject(verdict.reason)
+                self._reject(verdict.reason, verdict.is_tolerable)
             else:
                 self.log.fell_back(failed, verdict.reason)
                 self.log.chose(_KERNELS[self.tiers[0]], ())

@@ -10,7 +10,6 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
-from inductor_ext.flags import resolve
 from inductor_ext.integration.export import graphs
 from inductor_ext.integration.export.operators import exported_attention
 from inductor_ext.integration.export.running import local_spec
@@ -84,28 +83,23 @@ def _with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedPro
     return fused
 
 
-def fuse(program: ExportedProgram) -> ExportedProgram:
+def fuse_program(program: ExportedProgram, rewrite: ExportRewrite) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(
             f"inductor_ext.fuse takes what torch.export.export returns, and got a {type(program).__name__}. "
             'For a module, use torch.compile(module, backend="inductor_ext"), or export it first.'
         )
-    module, signature, rewrite = (
-        graphs.copied(program.graph_module),
-        program.graph_signature,
-        ExportRewrite(resolve(None)[0]),
-    )
+    module, signature = graphs.copied(program.graph_module), program.graph_signature
     inputs = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
     lifted = signature.inputs_to_lifted_tensor_constants
     graphs.simplify(module, {inputs[name]: program.constants[target] for name, target in lifted.items()})  # type: ignore[misc]
     frozen = {name for name in (*signature.inputs_to_buffers, *lifted) if not inputs[name].meta["val"].requires_grad}
     successors: dict[str, str] = {}
-    with (
-        graphs.as_dynamo_graph(module, frozen),
-        module._set_replace_hook(lambda old, new, user: successors.update({old.name: new})),
-    ):
+
+    def note_successor(old: fx.Node, new: str, user: fx.Node) -> None:
+        successors[old.name] = new
+
+    with graphs.as_dynamo_graph(module, frozen), module._set_replace_hook(note_successor):
         rewrite.run(module)
-    for site in rewrite.sites:
-        registry.add(site)
     _restore_names(module, successors)
     return _with_graph(program, module if rewrite.specs else graphs.copied(program.graph_module))
