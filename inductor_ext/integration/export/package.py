@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,13 +28,14 @@ from inductor_ext.integration.export.running import local_spec, why_excluded, wh
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.ir.stored import parse_stored
 from inductor_ext.patterns import MatchResult
-from inductor_ext.patterns.trace.provenance import bodies, locate
+from inductor_ext.patterns.trace.provenance import bodies, call_name, locate
 from inductor_ext.records import Note, Site
 from inductor_ext.runtime import registry
 from inductor_ext.runtime.fallback import Tier, fallback_order
 from inductor_ext.runtime.log import SiteLog
 
 _NO_KERNELS = "a package holds none of our kernels"
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl", "invoke_subgraph")
 _KERNELS = {Tier.LIBRARY: "sdpa", Tier.FP32_LIBRARY: "sdpa, float32"}
 _PACKAGED = Note("Packaged as PyTorch's scaled_dot_product_attention. The package's calls are not checked.")
 
@@ -168,6 +169,11 @@ def _fuse(module: fx.GraphModule, rewrite: _PackageRewrite) -> None:
             registry.add(site)
 
 
+def _has_site_in_control_flow(module: fx.GraphModule, sites: Iterable[fx.Node]) -> bool:
+    is_nested = any(node.graph is not module.graph for node in sites)
+    return is_nested and any(call_name(node) in _CONTROL_FLOW for node in graphs.nodes_of(module))
+
+
 def compile_package(
     stock: Callable[..., Any],
     model_: fx.GraphModule,
@@ -192,6 +198,7 @@ def compile_package(
     for site in sites.values():
         site.settle(obstacle)
     _call(module, {node: site.trace for node, site in sites.items()})
-    return stock(
-        module, example_inputs_, *args, config_patches=without_stock_fusion(patches, rewrite.excluded), **kwargs
-    )
+    patches = without_stock_fusion(patches, rewrite.excluded)
+    if _has_site_in_control_flow(module, sites):
+        patches["allow_buffer_reuse"] = False  # torch 2.11 looks a body's buffers up in its parent's plan, and fails
+    return stock(module, example_inputs_, *args, config_patches=patches, **kwargs)
