@@ -86,6 +86,11 @@ def differential(q, k, v, keep):
     return (scores(q, k).softmax(-1) - 0.5 * scores(k, q).softmax(-1)) @ v
 
 
+def with_lse(q, k, v, keep):
+    logits = scores(q, k)
+    return logits.softmax(-1) @ v + logits.logsumexp(-1, keepdim=True)
+
+
 def sdpa(q, k, v, keep):
     return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], keep, enable_gqa=True)
 

@@ -62,13 +62,14 @@ def test_sites_in_bodies_sums_and_library_calls():
     def flex(q, k, v, keep):
         return flex_attention(q, k, v, lambda score, b, h, i, j: score + (i - j) / 8)
 
-    model, args = Calls(programs.autocast, programs.differential, programs.sdpa, flex), arguments(2, 8)
+    functions = programs.autocast, programs.differential, programs.sdpa, flex, programs.with_lse
+    model, args = Calls(*functions), arguments(2, 8)
     with torch.inference_mode():
         fused = inductor_ext.fuse(torch.export.export(model, args))
     assert not any(calls(body.graph, "flex_att", *SCORES) for body in fused.graph_module.modules())
     for got, want in zip(fused.module()(*args), model(*args), strict=True):
         torch.testing.assert_close(got, want, atol=2e-2 if want.dtype == torch.bfloat16 else 1e-5, rtol=1e-2)
-    assert_fused(5)
+    assert_fused(6)
 
 
 def test_what_a_program_could_not_follow_is_declined():

@@ -61,6 +61,11 @@ class _PackagedSite:
 
     def __init__(self, node: fx.Node, options: dict[str, Any], has_barriers: bool) -> None:
         stored, device = parse_stored(node.args[0]), node.meta["val"][0].device  # type: ignore[arg-type]
+        if isinstance(seed := node.args[3], fx.Node) and len(seed.users) > 1:
+            raise InductorExtError(
+                f"the sites at {stored.origin.source} share one dropout mask, which a package cannot hold. Export the "
+                "model in eval mode, or package the program as it was before `fuse`."
+            )
         self.spec = replace(stored.spec(device, stored.settings(options)), on_library=True)
         self.has_barriers, self.is_checked = has_barriers, self.spec.settings.guard == "off"
         self.tiers = fallback_order(self.spec)

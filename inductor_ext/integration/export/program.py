@@ -13,7 +13,7 @@ from torch.export.graph_signature import ConstantArgument
 from inductor_ext.integration.export import graphs
 from inductor_ext.integration.export.operators import exported_attention
 from inductor_ext.integration.export.running import local_spec
-from inductor_ext.integration.fuse_attention import Rewrite, seed_of
+from inductor_ext.integration.fuse_attention import Rewrite, site_arguments
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.ir.stored import StoredSite
@@ -35,6 +35,12 @@ class ExportRewrite(Rewrite):
                     raise Decline("the program was exported under other autocast settings", advice=advice)
         return found
 
+    def _require_fusable(self, finding: MatchResult, is_term: bool) -> None:
+        super()._require_fusable(finding, is_term)
+        if finding.matched is not None and finding.matched.probe is not None:
+            reason = f"an exported program has no operator for {finding.matched.purpose}"
+            raise Decline(reason, advice="export a model that does not use its attention weights")
+
     def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
         """Any mask may come to need a gradient. That is a matter for the call in which it does."""
         aux = tuple(replace(tensor, needs_grad=False) for tensor in attention.aux)
@@ -44,7 +50,7 @@ class ExportRewrite(Rewrite):
         return registry.enrol(local_spec(StoredSite.of(spec), spec.device)[0].json, source)
 
     def _call_site(self, spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
-        arguments = *replacer.arguments(matched), seed_of(matched, replacer)
+        arguments = site_arguments(matched, replacer, has_backward=False)  # a program holds no `snapshot`
         results = replacer.call(exported_attention, StoredSite.of(spec).json, *arguments)
         return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
 
