@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 from torch.nn.attention.flex_attention import flex_attention
@@ -31,8 +32,22 @@ def test_a_fused_program_keeps_its_dynamic_shapes_and_leaves_the_original_alone(
     module = reloaded(fused).module()
     assert_same(module, Calls(programs.filled, programs.filled_in_place), arguments(2, 7))
     assert_fused(2)
-    with pytest.raises(inductor_ext.InductorExtError, match="fused for a tensor of torch.float32, and got one of"):
+    with pytest.raises(inductor_ext.InductorExtError, match="needs a tensor of torch.float32 .* torch.bfloat16"):
         module(*arguments(dtype=torch.bfloat16))
+
+
+def test_sizes_that_only_the_site_ties_together_are_checked_in_each_call():
+    def attend(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, keep)
+
+    program, (*operands, keep) = exported(attend), arguments(2, 7)
+    before = str(program)
+    module = inductor_ext.fuse(program).module()
+    assert str(program) == before
+    assert_same(module, Calls(attend), (*operands, keep))
+    assert_fused()
+    with pytest.raises(inductor_ext.InductorExtError, match=r"and got one of .* shape \[1, 7\]"):
+        module(*operands, keep[:1])
 
 
 def test_only_programs_are_fused():

@@ -6,21 +6,17 @@ import contextlib
 import copy
 import operator
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from typing import Any
-from unittest import mock
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from inductor_ext.patterns import Decline
+from inductor_ext.integration.export.examples import Examples
 from inductor_ext.patterns.trace.provenance import bodies
-from inductor_ext.patterns.trace.tracer import is_plain
 
 aten = torch.ops.aten
 
@@ -85,34 +81,16 @@ def _enter_autocasts(module: fx.GraphModule) -> list[fx.Node]:
     return added
 
 
-def _refuse_to_specialize(expr: sympy.Basic, outcome: sympy.Basic) -> None:
-    """Nothing would recompile a program for another size."""
-    pins = {sympy.true: isinstance(expr, sympy.Eq), sympy.false: isinstance(expr, sympy.Ne)}.get(outcome, True)
-    if pins:
-        raise Decline("a size that is dynamic would have to be fixed", advice="keep head sizes static when exporting")
-
-
-def _example(may_train: bool, tensor: Tensor) -> Tensor:
-    if not is_plain(tensor):
-        return tensor
-    if tensor.is_inference():
-        tensor = torch.empty_like(tensor)
-    return tensor.detach().requires_grad_(may_train and tensor.is_floating_point())
-
-
 @contextlib.contextmanager
 def as_dynamo_graph(module: fx.GraphModule, frozen: Collection[str] = (), training: bool = True) -> Iterator[None]:
     """Inside, the module may be rewritten. With `training`, all inputs but the `frozen` may come to need gradients."""
     fake_mode, original = _detect_fake_mode_from_gm(module), set(nodes_of(module))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(training))
-        for node in original:
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
+        examples = Examples(fake_mode and fake_mode.shape_env)
+        for node in nodes_of(module):
             may_train = training and not (node.graph is module.graph and node.name in frozen)
-            node.meta["example_value"] = tree_map_only(Tensor, partial(_example, may_train), node.meta.get("val"))
+            node.meta["example_value"] = examples.like(node.meta.get("val"), may_train)
         switches = _enter_autocasts(module)
-        if fake_mode is not None and fake_mode.shape_env is not None:
-            stack.enter_context(mock.patch.object(fake_mode.shape_env, "_check_frozen", _refuse_to_specialize))
         yield
     for node in switches:
         node.graph.erase_node(node)

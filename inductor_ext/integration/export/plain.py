@@ -39,7 +39,7 @@ def _unpermuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """With eager's strides, on which later views may rely."""
-    return _unpermuted(tensor.permute(order).contiguous(), order)
+    return _unpermuted(tensor.permute(list(order)).contiguous(), order)
 
 
 def original_call(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> eager.Original:
@@ -137,12 +137,12 @@ class _Call:
         batch, alignment = self.geometry.batch, LIBRARIES[self.device.type].alignment
         width = math.ceil(max(self.query.shape[-1], self.value.shape[-1]) / alignment) * alignment
         padded = (F.pad(x.to(dtype), (0, width - x.shape[-1])) for x in (self.query, self.key, self.value))
-        operands = [self._as_heads(x if surely(x.stride(-1) == 1) else x.contiguous(), batch) for x in padded]
+        q, k, v = (self._as_heads(x if surely(x.stride(-1) == 1) else x.contiguous(), batch) for x in padded)
         if bias is not None:
             is_shared = all(surely(size == 1) for size in bias.shape[1:-2])
             bias = self._as_heads(bias.to(dtype), bias.shape[:-2] if is_shared else (*bias.shape[:1], *batch[1:]))
         with sdpa_kernel([getattr(SDPBackend, name) for name in self.analysis.attention.backends]):
-            out = F.scaled_dot_product_attention(*operands, attn_mask=bias, is_causal=causal, scale=self.score.scale)
+            out = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, is_causal=causal, scale=self.score.scale)
         return out[..., : self.value.shape[-1]].reshape(*batch, self.geometry.queries, self.value.shape[-1])
 
     def _scores_with(self, keys: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from inductor_ext.errors import InductorExtError
 from inductor_ext.flags import Settings
 from inductor_ext.integration import ops
 from inductor_ext.integration.fuse_attention import why_no_library
-from inductor_ext.ir.shapes import allocate
+from inductor_ext.ir.shapes import allocate, resolve
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.ir.stored import StoredSite, parse_stored
 from inductor_ext.runtime import registry
@@ -64,18 +64,20 @@ def _prepare(
     return spec, (spec.json, tensors, sizes, seed, blocks)
 
 
-def _require_types(site: StoredSite, tensors: Sequence[Tensor]) -> None:
-    """A program does not check the types of its inputs. Under autocast, `_prepare` casts them back."""
+def _require_as_fused(site: StoredSite, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
+    """A program checks neither the types of its inputs nor all of their sizes. After autocast, `_prepare` casts back."""
     for number, node in site.inputs.items():
-        if tensors[number].dtype != node.dtype and not torch.is_autocast_enabled(tensors[0].device.type):
+        tensor, shape = tensors[number], resolve(node.shape, sizes)
+        if tensor.shape != shape or not (tensor.dtype == node.dtype or torch.is_autocast_enabled(tensor.device.type)):
             raise InductorExtError(
-                f"the attention at {site.origin.source} was fused for a tensor of {node.dtype}, and got one of "
-                f"{tensors[number].dtype}. Export and fuse the model in the types that it is to run in."
+                f"the attention at {site.origin.source} needs a tensor of {node.dtype} and shape {list(shape)}, and got "
+                f"one of {tensor.dtype} and shape {list(tensor.shape)}. Export and fuse the model with the types that "
+                "it is to run in, and with size 1 wherever an input is broadcast."
             )
 
 
 def forward(text: str, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None) -> list[Tensor]:
-    _require_types(parse_stored(text), tensors)
+    _require_as_fused(parse_stored(text), tensors, sizes)
     spec, arguments = _prepare(text, tensors, sizes, seed)
     return list(ops.forward(*arguments)[: spec.num_outputs])
 
