@@ -42,7 +42,7 @@ def test_sizes_that_only_the_site_ties_together_are_checked_in_each_call():
 
     program, (*operands, keep) = exported(attend), arguments(2, 7)
     before = str(program)
-    module = inductor_ext.fuse(program).module()
+    module = inductor_ext.fuse(program).module(check_guards=False)
     assert str(program) == before
     assert_same(module, Calls(attend), (*operands, keep))
     assert_fused()

@@ -65,14 +65,14 @@ def _prepare(
 
 
 def _require_as_fused(site: StoredSite, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
-    """A program checks neither the types of its inputs nor all of their sizes. After autocast, `_prepare` casts back."""
+    """A program checks neither the types of its inputs nor all of their sizes. `_prepare` undoes autocast."""
     for number, node in site.inputs.items():
         tensor, shape = tensors[number], resolve(node.shape, sizes)
         if tensor.shape != shape or not (tensor.dtype == node.dtype or torch.is_autocast_enabled(tensor.device.type)):
             raise InductorExtError(
-                f"the attention at {site.origin.source} needs a tensor of {node.dtype} and shape {list(shape)}, and got "
-                f"one of {tensor.dtype} and shape {list(tensor.shape)}. Export and fuse the model with the types that "
-                "it is to run in, and with size 1 wherever an input is broadcast."
+                f"the attention at {site.origin.source} needs a tensor of {node.dtype} and shape {list(shape)}, and "
+                f"got one of {tensor.dtype} and shape {list(tensor.shape)}. Export and fuse the model with the types "
+                "that it is to run in, and with size 1 wherever an input is broadcast."
             )
 
 
