@@ -153,7 +153,8 @@ def sdpa(
         hidden = columns > rows[:, None] if is_causal else None
         out, _ = attend(recorder, query, key, value, attn_mask, hidden, dropout_p, scale, enable_gqa)
         out = with_strides(recorder, out, example.stride())
-    if float(dropout_p) == 0 and not isinstance(scale, torch.SymFloat):
+    if not isinstance(scale, torch.SymFloat):
+        options |= {"dropout_p": float(dropout_p)} if float(dropout_p) else {}
         options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
         info(recorder.read(out)).library_call = LibraryCall(reference.sdpa, tuple(given), options)
     return out
