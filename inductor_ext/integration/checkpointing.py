@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy, _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
+from inductor_ext.integration.cpp_wrapper import spec_of
 from inductor_ext.ir.shapes import resolve
 from inductor_ext.ir.spec import SiteSpec, parse_spec
 
@@ -41,7 +42,7 @@ def _ask(policy: Callable[..., Any], forward: Any, context: Any, op: Any, *args:
     answer = policy(context, op, *args, **kwargs)
     if op is not forward or answer in _SAVES:
         return answer
-    site = parse_spec(args[0])
+    site = parse_spec(spec_of(args[0]))
     operands = list(_operands(site, args[1][0], args[2]))
     peers = {torch.ops.higher_order.flex_attention: ()} if site.origin.kind == "flex" else _SDPA
     answers = (policy(context, peer, *operands, *rest) for peer, rest in peers.items())

@@ -15,12 +15,14 @@ from torch._functorch import partitioners
 from torch.utils.flop_counter import register_flop_formula
 
 from inductor_ext.integration import ops
+from inductor_ext.integration.cpp_wrapper import spec_of
 from inductor_ext.ir.shapes import resolve
 from inductor_ext.ir.spec import parse_spec
 
 
 def _flops(spec: str, sizes: Sequence[Any], key_products: int, value_products: int) -> Any:
-    attention, binding = parse_spec(spec).attention, parse_spec(spec).binding
+    site = parse_spec(spec_of(spec))
+    attention, binding = site.attention, site.binding
     scores = math.prod(resolve((*binding.batch, binding.queries, binding.keys), sizes))
     return 2 * scores * (key_products * attention.key.head_dim + value_products * attention.value.head_dim)
 

@@ -57,7 +57,7 @@ def _call(op: Any, spec: str, *args: Any) -> Any:
     results = fallback_handler(op, add_to_fallback_set=False)(spec, *args)
     for kernel in V.graph.operations[earlier:]:
         if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
-            (cpp_wrapper.call_entry if V.graph.cpp_wrapper else _call_directly)(kernel, spec)
+            (cpp_wrapper.mend_call if V.graph.cpp_wrapper else _call_directly)(kernel, spec)
     return results
 
 

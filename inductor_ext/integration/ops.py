@@ -42,7 +42,8 @@ def _watched(op: Any, spec: str, *arguments: Any) -> Any:
 def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
     """An operator whose first argument is a spec, for which `run` gets the runner."""
 
-    def dispatched(spec: str, *arguments: Any) -> Any:
+    def dispatched(text: str, *arguments: Any) -> Any:
+        spec = cpp_wrapper.spec_of(text)
         # While Inductor compiles, it may time an operator on made-up tensors.
         runner = runner_for(spec) if TracingContext.try_get() is None else trial_runner(spec)
         return run(runner, *arguments)
@@ -54,7 +55,6 @@ def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
 
     op = _define(schema, dispatched, fake)
     op.direct = direct  # what Inductor's generated code calls, to spare the dispatcher's time
-    cpp_wrapper.add_entry(op)
     return op
 
 

@@ -42,12 +42,12 @@ def test_sizes_that_only_the_site_ties_together_are_checked_in_each_call():
 
     program, (*operands, keep) = exported(attend), arguments(2, 7)
     before = str(program)
-    module = inductor_ext.fuse(program).module(check_guards=False)
+    module = (fused := inductor_ext.fuse(program)).module()
     assert str(program) == before
     assert_same(module, Calls(attend), (*operands, keep))
     assert_fused()
     with pytest.raises(inductor_ext.InductorExtError, match=r"and got one of .* shape \[1, 7\]"):
-        module(*operands, keep[:1])
+        fused.graph_module(*operands, keep[:1])
 
 
 def test_only_programs_are_fused():

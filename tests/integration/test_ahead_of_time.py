@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_ext
 from inductor_ext.integration import aot_compile
@@ -31,6 +32,10 @@ def test_cpp_wrapper():
         assert_agrees(evaluate(fn, args), evaluate(masked, args), evaluate(masked, args, wide=True))
     assert_fused()
     assert set(sites()[0].latest) == {"output", "grad_query"} and sites()[0].calls == 2
+    loss = fn(*args).sum()
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    assert counter.get_total_flops() > 0
 
 
 LOAD = """

@@ -154,6 +154,7 @@ class _Call:
         easy = easy & self.query.isfinite().all(-1, keepdim=True) & out.isfinite().all(-1, keepdim=True)
         easy = easy & self.key.isfinite().all() & self.value.isfinite().all()
         rows = (~easy).movedim(-2, 0).flatten(1).any(1).nonzero()[:, 0]
+        rows = F.pad(rows, (0, 2))  # row 0 too, twice: Inductor must know that a product has more than one row
         scores = self.query.index_select(-2, rows).float() @ self.key.float().mT
         logits = self._evaluate(self.analysis.logits["careful"], rows, score=scores)
         weights = aten._safe_softmax(logits, -1) if self.analysis.attention.zero_dead_rows else logits.softmax(-1)
