@@ -86,7 +86,7 @@ def as_dynamo_graph(module: fx.GraphModule, frozen: Collection[str] = (), traini
     """Inside, the module may be rewritten. With `training`, all inputs but the `frozen` may come to need gradients."""
     fake_mode, original = _detect_fake_mode_from_gm(module), set(nodes_of(module))
     with torch.inference_mode(False), torch.set_grad_enabled(training):
-        examples = Examples(fake_mode and fake_mode.shape_env)
+        examples = Examples(fake_mode.shape_env if fake_mode else None)
         for node in nodes_of(module):
             may_train = training and not (node.graph is module.graph and node.name in frozen)
             node.meta["example_value"] = examples.like(node.meta.get("val"), may_train)
