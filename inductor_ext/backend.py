@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import fx
+from torch.export import ExportedProgram
 
 from inductor_ext.compat import dynamo, inductor
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
@@ -18,6 +19,7 @@ from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
 from inductor_ext.integration.aot_compile import saveable
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
+from inductor_ext.integration.export.program import ExportRewrite, fuse_program
 from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward
 from inductor_ext.ir.spec import SiteSpec, Tuning
@@ -128,8 +130,8 @@ def _compile(
         raise
     publish()
     _announce(rewrite)
-    compiled = saveable(compiled, has_sites=bool(rewrite.specs))
-    return layers.counting_layers(compiled, rewrite.sites) if rewrite.layer and rewrite.sites else compiled
+    compiled = layers.counting_layers(compiled, rewrite.sites) if rewrite.layer and rewrite.sites else compiled
+    return saveable(compiled, has_sites=bool(rewrite.specs))
 
 
 def compile_graph(
@@ -147,6 +149,15 @@ def compile_graph(
 
 # torch.compiler.reset() calls this, as it does for the stock backend.
 compile_graph.reset = dynamo.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def fuse(program: ExportedProgram) -> ExportedProgram:
+    rewrite = ExportRewrite(resolve(None)[0])
+    fused = fuse_program(program, rewrite)
+    for site in rewrite.sites:
+        registry.add(site)
+    _announce(rewrite)
+    return fused
 
 
 def enable() -> None:

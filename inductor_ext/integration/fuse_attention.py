@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -98,7 +99,8 @@ class Rewrite:
                 sites = [self._record(spec, locate(finding.call).source) for spec, finding in zip(specs, group)]
                 if self.fuse:
                     with replacer.edit():
-                        _replace([finding.matched for finding in group if finding.matched], specs, gradients, replacer)
+                        matched = [finding.matched for finding in group if finding.matched]
+                        _replace(matched, specs, gradients, replacer, self._call_site)
                 self.sites += sites
                 self.specs += [*specs, *filter(None, gradients)]
             except Exception as error:
@@ -124,17 +126,13 @@ class Rewrite:
         return lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
 
     def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
-        assert finding.device is not None
-        if finding.kind != "softmax":
-            return "is what the site calls already"
-        if finding.matched is not None and finding.matched.binding.queries == 1:
-            return "gains nothing for a single query"
-        if is_term:
-            return "would round each softmax's result before they are added"
-        if self.cuda_graphs and (self.any_device or finding.device.type == "cuda"):
-            return "needs a look at its results, which a CUDA graph does not allow"
-        reason = lowerings.library_unsupported(attention, finding.device)
-        return reason or (_LEFT_OUT if self.settings.kernel == "template" else None)
+        assert finding.device is not None and finding.matched is not None
+        binding, device = finding.matched.binding, finding.device
+        is_captured = self.cuda_graphs and (self.any_device or device.type == "cuda")
+        return why_no_library(finding.kind, attention, binding, device, self.settings, is_term, is_captured)
+
+    def _call_site(self, spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
+        return _call_site(spec, matched, replacer)
 
     def _record(self, spec: SiteSpec, source: str) -> Site:
         """`source` has the whole path, which the spec leaves out."""
@@ -188,6 +186,27 @@ class Rewrite:
         self.sites.append(site)
 
 
+def why_no_library(
+    kind: str,
+    attention: Attention,
+    binding: Binding,
+    device: torch.device,
+    settings: Settings,
+    is_term: bool,
+    is_captured: bool = False,
+) -> str | None:
+    """Why a site is not to run on PyTorch's fused attention, if so. The reason goes on from that subject."""
+    if kind != "softmax":
+        return "is what the site calls already"
+    if binding.queries == 1:
+        return "gains nothing for a single query"
+    if is_term:
+        return "would round each softmax's result before they are added"
+    if is_captured:
+        return "needs a look at its results, which a CUDA graph does not allow"
+    return lowerings.library_unsupported(attention, device) or (_LEFT_OUT if settings.kernel == "template" else None)
+
+
 def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     """Inductor's config patches, which tell AOTAutograd's cache of the plain functions that we put in a graph."""
     ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in (dtensor.to_local, dtensor.from_local)}
@@ -202,7 +221,11 @@ def _one_for_each_softmax(group: list[MatchResult]) -> list[MatchResult]:
 
 
 def _replace(
-    sites: list[MatchedSite], specs: list[SiteSpec], gradients: list[SiteSpec | None], replacer: Replacer
+    sites: list[MatchedSite],
+    specs: list[SiteSpec],
+    gradients: list[SiteSpec | None],
+    replacer: Replacer,
+    call_site: Callable[..., list[fx.Node]],
 ) -> None:
     """Puts in the operators of a group. The outputs of sites with one result are added up."""
     totals: dict[fx.Node, fx.Node] = {}
@@ -210,7 +233,7 @@ def _replace(
         if matched.probe is not None:
             replacer.results[matched.probe.sums] = _call_for_sums(spec, gradient, matched, replacer)
             continue
-        output, *statistics = _call_site(spec, matched, replacer)
+        output, *statistics = call_site(spec, matched, replacer)
         if statistics:
             replacer.give_statistics(matched, *statistics)
         earlier = totals.get(matched.result)
@@ -233,7 +256,9 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     return attention, replace(term.binding, fp32_output=True)
 
 
-def _arguments(matched: MatchedSite, replacer: Replacer, has_backward: bool = True) -> tuple[Any, Any, fx.Node | None]:
+def site_arguments(
+    matched: MatchedSite, replacer: Replacer, has_backward: bool = True
+) -> tuple[Any, Any, fx.Node | None]:
     """The op's tensors, sizes and seed."""
     tensors, sizes = replacer.arguments(matched)
     for number, contents in (mutated_inputs(replacer.aten_graph, matched) if has_backward else {}).items():
@@ -254,7 +279,7 @@ def _block_mask(spec: SiteSpec, matched: MatchedSite, tensors: Any, sizes: Any, 
 
 
 def _call_for_sums(spec: SiteSpec, gradient: SiteSpec | None, matched: MatchedSite, replacer: Replacer) -> fx.Node:
-    tensors, sizes, seed = _arguments(matched.gradient or matched, replacer, has_backward=gradient is not None)
+    tensors, sizes, seed = site_arguments(matched.gradient or matched, replacer, has_backward=gradient is not None)
     blocks = [each and _block_mask(each, matched, tensors, sizes, replacer) for each in (spec, gradient)]
     return replacer.call(
         ops.weight_sums, spec.json, tensors, sizes, seed, blocks[0], gradient and gradient.json, blocks[1]
@@ -262,7 +287,7 @@ def _call_for_sums(spec: SiteSpec, gradient: SiteSpec | None, matched: MatchedSi
 
 
 def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
-    tensors, sizes, seed = _arguments(matched, replacer)
+    tensors, sizes, seed = site_arguments(matched, replacer)
     blocks = _block_mask(spec, matched, tensors, sizes, replacer)
     if caches := [tensors[write.input] for write in spec.reference.writes]:
         return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]

@@ -73,6 +73,13 @@ class SiteRunner:
             self._enter(Tier.EAGER)
             self.log.rejected(NO_TOLERANCE, is_tolerable=True)
 
+    def decline(self, reason: str) -> None:
+        """Starts on the original operations, for a stored site that nothing in this process can run fused."""
+        self._started = True
+        self._publish(self.log.record)
+        self._enter(Tier.EAGER)
+        self.log.declined(reason)
+
     @property
     def _trusts_saved(self) -> bool:
         """If not, the backward runs the forward again for what it needs."""
