@@ -20,10 +20,12 @@ from inductor_ext.ir import serialize
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import package_digest
+from inductor_ext.ir.dropout import seed_from_row
 from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs, overlooked
 from inductor_ext.patterns.decline import Edge, failure
+from inductor_ext.patterns.rewrite.seeds import draw_seed
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import (
@@ -209,7 +211,8 @@ def why_no_library(
 
 def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     """Inductor's config patches, which tell AOTAutograd's cache of the plain functions that we put in a graph."""
-    ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in (dtensor.to_local, dtensor.from_local)}
+    functions = (dtensor.to_local, dtensor.from_local, dtensor.redistributed, seed_from_row)
+    ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in functions}
     name = "unsafe_marked_cacheable_functions"
     return {**patches, name: {**inductor.setting(name, patches), **ours}}
 
@@ -264,7 +267,7 @@ def site_arguments(
     for number, contents in (mutated_inputs(replacer.aten_graph, matched) if has_backward else {}).items():
         copy = partial(replacer.call, ops.snapshot, tensors[number])
         tensors[number] = replacer.once((contents, replacer.context, "snapshot"), copy)
-    draw = partial(_draw_seed, replacer, value(matched.result).device)
+    draw = partial(draw_seed, matched, tensors, replacer)
     return tensors, sizes, None if matched.dropout is None else replacer.once((matched.dropout, "seed"), draw)
 
 
@@ -293,13 +296,6 @@ def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list
         return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]
     results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
     return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
-
-
-def _draw_seed(replacer: Replacer, device: torch.device) -> fx.Node:
-    """A dropout seed, drawn in the graph so that it follows the generator under checkpointing and CUDA graphs."""
-    seed = replacer.call(torch.randint, 2**62, (1,), device=device)
-    # Ranks that were seeded alike must not drop the same weights of different heads.
-    return seed if replacer.sharding is None else replacer.call(operator.add, seed, replacer.sharding.position)
 
 
 def _formulas(matched: MatchedSite) -> dict[str, str]:

@@ -21,6 +21,7 @@ from torch._inductor.fx_utils import get_node_storage
 from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
+from inductor_ext.compat.collectives import GATHERS_AGAIN
 from inductor_ext.integration import ops
 from inductor_ext.integration.flops import as_compute_intensive
 from inductor_ext.ir.digest import package_digest
@@ -113,6 +114,9 @@ class _Partitioner(CustomPartitionerFn):
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
         for copy in gm.graph.find_nodes(op="call_function", target=ops.kept_copy):
             copy.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # inside a checkpoint, its policy decides
+        for node in gm.graph.nodes:
+            if GATHERS_AGAIN in node.meta.get("custom", {}) and node.meta.get("partitioner_tag") == "is_forward":
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         with as_compute_intensive():
             forward, backward = (self.theirs or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
         halves = _Halves(forward.graph, backward.graph, kwargs["num_fwd_outputs"])

@@ -6,6 +6,7 @@ each depends on one position, so a tile costs one multiplication and one compari
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 WORD = 2**32 - 1
@@ -24,6 +25,24 @@ def _mixed(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
+def _times(a: Tensor, b: Tensor | int) -> Tensor:
+    return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
+
+
+def _unmixed(x: Tensor) -> Tensor:
+    for multiplier in reversed(MIXERS):
+        x = _times(x ^ (x >> 16), pow(multiplier, -1, WORD + 1))
+    return x ^ (x >> 16)
+
+
+def seed_from_row(seed: Tensor, first: int) -> Tensor:
+    """The seed whose mask is that of `seed`, from row `first` on. A rank with only those queries draws with it."""
+    row_key = _mixed(seed & WORD)
+    moved = (row_key + torch.full_like(seed, first) * STRIDES["i"]) & WORD
+    high = (seed >> 32 & WORD) ^ row_key ^ moved  # keeps the key of the columns
+    return (high - (high >> 31 << 32)) * (WORD + 1) + _unmixed(moved)
+
+
 def keep_mask(seed: Tensor, p: float, batch_index: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
     """The kernels' mask at the given int64 positions. It does not depend on the lengths."""
     seed = seed.reshape(())
@@ -34,8 +53,5 @@ def keep_mask(seed: Tensor, p: float, batch_index: Tensor, rows: Tensor, cols: T
         x = ((position & WORD) * STRIDES[axis] + key) & WORD
         return (_mixed(x) if axis == "bi" else x ^ (x * x >> 32 & WORD)) | 1
 
-    def times(a: Tensor, b: Tensor) -> Tensor:
-        return (a * (b & 0xFFFF) + ((a * (b >> 16) & 0xFFFF) << 16)) & WORD
-
-    product = times(times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
+    product = _times(_times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
     return product & (WORD >> 1) >= threshold(p)

@@ -31,7 +31,8 @@ def dropout(weights: torch.Tensor, p: float) -> torch.Tensor:
 def sdpa(*tensors: torch.Tensor | None, backends: Sequence[str], **options: Any) -> torch.Tensor:
     """As a node's target: SDPA, with the backends that it had to choose from where it was traced."""
     with sdpa_kernel([getattr(SDPBackend, name) for name in backends]):
-        return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)  # type: ignore[arg-type]
+        # Not by its name in `F`: under `context_parallel` that is a collective, and ranks check on their own.
+        return torch.ops.aten.scaled_dot_product_attention(*tensors, **options)
 
 
 @dataclass(frozen=True)

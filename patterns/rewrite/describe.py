@@ -230,7 +230,7 @@ class _Describer:
         for node in queue:
             if node in self.inputs or self.literal(node) is not None:
                 continue
-            if node.target is opaque:
+            if node.target is opaque or info(node).crosses_ranks:
                 self.use(node, value(node).dtype, None)  # folded out of the expression, yet read by eager
                 continue
             inputs = (self.stand_ins.get(each, each) for each in node.all_input_nodes)

@@ -20,6 +20,7 @@ from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
+    call_result,
     info,
     is_tensor,
     opaque,
@@ -42,7 +43,7 @@ def _hidden(node: fx.Node) -> Decline:
 
 def require_arguments(site: MatchedSite) -> None:
     """Declines a site whose tensors the Dynamo graph cannot give."""
-    queue, sharding = [node for node, _ in site.inputs], dtensor.sharding_of(origin(site.result))
+    queue, sharding = [node for node, _ in site.inputs], dtensor.sharding(call_result(site.result))
     if sharding is not None:
         _require_shards(site, sharding)
     for node in queue:
@@ -58,9 +59,9 @@ def require_arguments(site: MatchedSite) -> None:
 
 
 def _require_shards(site: MatchedSite, sharding: dtensor.Sharding) -> None:
-    sharding.require(origin(site.result).meta["example_value"])
+    sharding.require(call_result(site.result))
     # The weights can be replicas though the result is not, as when only the values are sharded.
-    if site.dropout is not None and (dtensor.sharding_of(origin(site.dropout)) or sharding).has_replicas:
+    if site.dropout is not None and (dtensor.sharding(call_result(site.dropout)) or sharding).has_replicas:
         reason = "it has dropout, and replicas of its DTensors might draw different masks"
         raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
     if site.division is not None:
@@ -140,18 +141,18 @@ class Replacer:
     def arguments(self, site: MatchedSite) -> tuple[list[fx.Node], list[fx.Node]]:
         """The op's tensors and integers. Calls made from now on go in front of `site.before`."""
         self._before = site.before
-        self.sharding = dtensor.sharding_of(origin(site.result))
+        self.sharding = dtensor.sharding(call_result(site.result))
         device = value(site.result).device
         in_rows = site.binding.inputs_of(*ROLES)
         tensors = [self._input(*each, device, number not in in_rows) for number, each in enumerate(site.inputs)]
-        return tensors, [self._size(size) for size in site.sizes]
+        return tensors, [self.size(size) for size in site.sizes]
 
     def give_statistics(self, site: MatchedSite, lse: fx.Node, top: fx.Node) -> None:
         """Takes them from the op's axes to the rows of the scores."""
         assert site.statistics is not None
         for node, found in ((site.statistics.lse, lse), (site.statistics.top, top)):
             in_rows = self.call(aten.contiguous.default, self.call(aten.permute.default, found, list(site.row_order)))
-            self.results[node] = self.call(aten.view.default, in_rows, list(map(self._size, shape(node))))
+            self.results[node] = self.call(aten.view.default, in_rows, list(map(self.size, shape(node))))
 
     def replace(self, sites: list[MatchedSite]) -> None:
         """Puts the ops' results in place of those of the sites and of their readers."""
@@ -190,7 +191,7 @@ class Replacer:
         if (sharding := dtensor.sharding_of(holder)) is None:
             return shard
         whole = holder.meta["example_value"]
-        shape, stride = ([self._size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
+        shape, stride = ([self.size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
         return self.call(dtensor.from_local, shard, sharding.name, shape, stride)
 
     def _divide_by_one(self, division: fx.Node) -> None:
@@ -283,19 +284,19 @@ class Replacer:
             if isinstance(arg, (list, tuple)):
                 return list(map(argument, arg))
             if isinstance(arg, torch.SymInt):
-                return self._size(size_of(arg))
+                return self.size(size_of(arg))
             if isinstance(arg, torch.SymFloat):
                 return float(arg)
             return tensor(arg) if isinstance(arg, fx.Node) else arg
 
         return self.call(node.target, *argument(node.args), **{key: argument(arg) for key, arg in node.kwargs.items()})
 
-    def _size(self, size: sympy.Expr) -> Any:
+    def size(self, size: sympy.Expr) -> Any:
         if size.is_Integer:
             return int(size)
         if size.is_Symbol:
             return self.once(size, lambda: self._symbol(size))
-        result, *rest = map(self._size, size.args)
+        result, *rest = map(self.size, size.args)
         for part in rest:
             result = self.call(FOLDS[size.func], result, part)
         return result

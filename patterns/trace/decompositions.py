@@ -141,19 +141,22 @@ def sdpa(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    example: Tensor | None = None,
+    positions: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
+    """For shards, `example` is like the result, and `positions` has those of the queries and keys for `is_causal`."""
     options: dict[str, Any] = {"is_causal": bool(is_causal), "enable_gqa": enable_gqa}
-    example = dtensor.local(recorder.origin.meta["example_value"])
+    example = recorder.origin.meta["example_value"] if example is None else example
     if not isinstance(example, Tensor):
         with recorder.paused():
-            example = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
+            example = aten.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
     with _autocast_once(query, key, value, attn_mask) as (query, key, value, attn_mask):
         given = [t if t is None else recorder.operand(t) for t in (query, key, value, attn_mask)]
-        rows, columns = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
+        rows, columns = positions or (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
         hidden = columns > rows[:, None] if is_causal else None
         out, _ = attend(recorder, query, key, value, attn_mask, hidden, dropout_p, scale, enable_gqa)
         out = with_strides(recorder, out, example.stride())
-    if not isinstance(scale, torch.SymFloat):
+    if not isinstance(scale, torch.SymFloat) and positions is None:
         options |= {"dropout_p": float(dropout_p)} if float(dropout_p) else {}
         options = {"scale": scale, "backends": sdpa_backends.allowed(), **options}
         info(recorder.read(out)).library_call = LibraryCall(reference.sdpa, tuple(given), options)
@@ -318,16 +321,15 @@ def native_encoder_layer(recorder: Recorder, x: Tensor, embed_dim: int, heads: i
 
 
 def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
-    """One of the functions above, for a call on DTensors."""
+    """One of the functions above but `sdpa`, for a call on DTensors."""
     example = recorder.origin.meta["example_value"]
-    if function is sdpa:
-        args, kwargs = tree_map(lambda each: dtensor.shard_for_attention(each, example), (args, kwargs))
-    elif not dtensor.is_dtensor(example) or "dropout" not in call_name(recorder.origin):
+    if not dtensor.is_dtensor(example) or "dropout" not in call_name(recorder.origin):
         raise Decline("it is given DTensors", advice="call scaled_dot_product_attention, or pass local tensors")
-    elif any(dtensor.placements(each) not in ((), example.placements) for each in tree_leaves((args, kwargs))):
+    given = next(filter(dtensor.is_dtensor, tree_leaves((args, kwargs))))
+    if any(each.is_partial() for each in given.placements):
         raise dtensor.exchanges("dropout")
     args, kwargs = tree_map(dtensor.local, (args, kwargs))
-    return dtensor.placed_like(example, function(recorder, *args, **kwargs))
+    return dtensor.placed_like(given, function(recorder, *args, **kwargs))
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

@@ -84,6 +84,8 @@ class NodeInfo:
     in_place: bool = False  # the user's operation wrote over its operand
     filled_storage: int | None = None  # the storage that such a write covered in full
     shards_a_replica: bool = False  # it cuts this rank's part out of a replicated DTensor
+    crosses_ranks: bool = False  # it is a collective, which one rank's reference must never run
+    call_result: Any = None  # of its origin, if that is a DTensor which the trace may place otherwise than Dynamo
     detached: fx.Node | None = None  # its alias for operations that run without gradients
     dynamo_number: fx.Node | None = None  # for a `python_number`, the Dynamo node that holds it
     library_call: LibraryCall | None = None
@@ -157,6 +159,12 @@ def is_tensor(arg: Any) -> bool:
 def origin(node: fx.Node) -> fx.Node:
     """The Dynamo node that ran this operation."""
     return info(node).origin
+
+
+def call_result(node: fx.Node) -> Any:
+    """What the Dynamo node that ran this operation gives, placed as in the trace if it is a DTensor."""
+    placed = info(node).call_result
+    return origin(node).meta.get("example_value") if placed is None else placed
 
 
 def time(node: fx.Node) -> float:

@@ -16,7 +16,7 @@ from torch import fx
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
+PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 _CALLS = {
     "scaled_dot_product_attention": "sdpa",
     "flex_attention": "flex",
@@ -111,7 +111,7 @@ def names_attention(node: fx.Node) -> bool:
     near = [node]
     for _ in range(8):
         near = list({source for each in near if call_name(each) != "linear" for source in each.all_input_nodes})
-        if any(call_name(each) in _PRODUCTS for each in near):
+        if any(call_name(each) in PRODUCTS for each in near):
             return True
     return False
 
@@ -121,7 +121,7 @@ def hides_softmax(node: fx.Node) -> bool:
     owner = node.graph.owning_module
     called = (operator.attrgetter(str(each.target))(owner) for each in node.all_input_nodes if each.op == "get_attr")
     inside = [each for body in called if isinstance(body, fx.GraphModule) for each in body.graph.nodes]
-    return any(map(is_softmax, inside)) and not any(call_name(each) in _PRODUCTS for each in inside)
+    return any(map(is_softmax, inside)) and not any(call_name(each) in PRODUCTS for each in inside)
 
 
 def bodies(graph: fx.GraphModule) -> list[fx.GraphModule]:

@@ -16,12 +16,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor, views
-from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards
+from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards, sdpa
 from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, value
 from inductor_ext.patterns.trace.library import sdpa_backends
 from inductor_ext.patterns.trace.library.operators import OPERATORS
 from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, is_library_call, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
+from inductor_ext.patterns.trace.sequence.by_hand import ScoreCalls
+from inductor_ext.patterns.trace.sequence.moves import Mover
+from inductor_ext.patterns.trace.sequence.sdpa import sdpa_on_shards
 from inductor_ext.patterns.trace.symints import expression_of, is_data_dependent
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
@@ -93,6 +96,8 @@ class Tracer:
         self.aten_graph, self.graph, self.visit, self.in_loop = aten_graph, aten_graph.source, visit, in_loop
         self.recorder = Recorder(self.aten_graph)
         self.env: dict[fx.Node, Any] = {}
+        self.mover = Mover(self.recorder, self.env)
+        self.score_calls = ScoreCalls(self.graph.graph, self.mover)
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
         self.transforms = 0
 
@@ -119,7 +124,8 @@ class Tracer:
         """Notes which ATen node a Dynamo node holds, and what Dynamo knows of it."""
         held = self.aten_graph.held[node] = self.recorder.read(tensor)
         known, example = value(held), node.meta.get("example_value")
-        known.visible = known.visible or node
+        if node not in self.score_calls.replaced:
+            known.visible = known.visible or node
         if node in self.aten_graph.exchanging:
             info(held).must_materialize = True  # what lies behind it is on other ranks too
         if isinstance(example, Tensor) and _is_readable(example):
@@ -147,6 +153,7 @@ class Tracer:
         if name in _STATE_CHANGES:
             return (_STATE_CHANGES[name] or node.target)(*args, **kwargs)  # type: ignore[operator]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
+            self.score_calls.pass_on(node)
             return args[0][args[1]]
         if isinstance(example, _NUMBERS) and (name in _SHAPE_READS or not _tensors(inputs)):
             return example
@@ -195,23 +202,33 @@ class Tracer:
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if (decomposition := _decomposition(node)) is not None:
+        decomposition, inputs = _decomposition(node), self.score_calls.inputs(node)
+        if inputs is not None:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), inputs.__getitem__)
+        if decomposition is sdpa:
+            result = sdpa_on_shards(self.mover, *args, **kwargs)
+        elif decomposition is not None:
             with self.recorder:
                 result = on_shards(decomposition, self.recorder, *args, **kwargs)
         else:
             result = self._call(node, args, kwargs)
-        ours, theirs = (_tensors(tree_leaves(each)) for each in (result, node.meta.get("example_value")))
-        if any(dtensor.placements(a) != dtensor.placements(b) for a, b in zip(ours, theirs, strict=False)):
+        is_placed_here = decomposition is sdpa or inputs is not None
+        ours, theirs = (map(dtensor.placements, tree_leaves(each)) for each in (result, node.meta.get("example_value")))
+        if not is_placed_here and any(a != b for a, b in zip(ours, theirs, strict=False)):
             raise Decline("DTensor places its result in more than one way", advice=dtensor.ADVICE)
-        shards_a_replica = any(dtensor.is_cut_further(source, node) for source in node.all_input_nodes)
+        shards_a_replica = any(dtensor.is_cut_further(each, result) for each in tree_leaves((args, kwargs)))
         for made in itertools.takewhile(
             lambda each: origin(each) is node, reversed(self.aten_graph.module.graph.nodes)
         ):
+            info(made).call_result = result if is_placed_here else None
             if is_tensor(made) and not views.keeps_all(made):
                 # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
                 info(made).shards_a_replica = shards_a_replica
                 info(made).must_materialize = value(made).requires_grad
-        return result
+        if is_placed_here and node in self.score_calls.inner:
+            self.score_calls.replaced.add(node)
+            return result
+        return self.mover.as_in_eager(result) if is_placed_here else result
 
     def _is_whole_shard(self, args: Any, example: Any) -> bool:
         """Whether `from_local` only labels a tensor without a gradient, so that a mask behind it can be inlined."""

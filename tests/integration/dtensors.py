@@ -196,7 +196,7 @@ def dropout_differs_between_shards(mesh):
 @case
 def other_placements_are_declined(mesh):
     for fn in (plain, sdpa):
-        for placed in ([Shard(2)] * 3, [Shard(3), Shard(3), R], [Partial(), R, R]):
+        for placed in ([Shard(3), Shard(3), R], [Partial(), R, R]):
             declines(fn, mesh, qkv(1, 2, 12, 16), placed, "DTensor")
     declines(plain, mesh, qkv(1, 4, 12, 16), [R, R, HEADS], "replicated DTensor")
 

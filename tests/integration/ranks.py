@@ -1,5 +1,6 @@
-"""One of two ranks. Run by test_distributed.py as: ranks.py CASE RANK FOLDER"""
+"""One rank. Run by test_distributed.py as: ranks.py CASE RANK RANKS FOLDER"""
 
+import gc
 import sys
 
 import torch
@@ -59,18 +60,20 @@ def tensor_parallel(rank, batches):
 
 
 def dtensors(rank, batches):
-    from tests.integration.dtensors import CASES
+    from tests.integration import dtensors, sequences
 
-    mesh = init_device_mesh("cpu", (2,))
-    for case in CASES:
+    size = dist.get_world_size()
+    mesh = init_device_mesh("cpu", (size,))
+    for case in (dtensors.CASES if size == 2 else []) + sequences.CASES[size]:
         torch.manual_seed(0)
         case(mesh)
 
 
 if __name__ == "__main__":
-    case, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    case, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    gc.set_threshold(50_000)  # as in conftest.py
     register()
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     globals()[case](rank, torch.randn(2, 2, 12, 32, generator=torch.Generator().manual_seed(1)).unbind())
     dist.barrier()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Two real ranks, on gloo over loopback."""
+"""Real ranks, on gloo over loopback."""
 
 import os
 import subprocess
@@ -18,13 +18,16 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "dtensors"])
-def test_two_ranks(case, tmp_path, device):
+@pytest.mark.parametrize(
+    ("case", "size"), [("ddp", 2), ("fsdp", 2), ("tensor_parallel", 2), ("dtensors", 2), ("dtensors", 4)]
+)
+def test_ranks(case, size, tmp_path, device):
     if device == "cuda":
         pytest.skip("the ranks run in Triton's interpreter")
     env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-m", "tests.integration.ranks", case, str(rank), str(tmp_path)] for rank in range(2)]
-    logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]
+    program = [sys.executable, "-m", "tests.integration.ranks", case]
+    commands = [[*program, str(rank), str(size), str(tmp_path)] for rank in range(size)]
+    logs = [tmp_path / f"rank{rank}.log" for rank in range(size)]
     ranks = [
         subprocess.Popen(c, env=env, stdout=log.open("w"), stderr=subprocess.STDOUT) for c, log in zip(commands, logs)
     ]
@@ -33,7 +36,7 @@ def test_two_ranks(case, tmp_path, device):
     finally:
         for rank in ranks:
             rank.kill()
-    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
+    assert codes == [0] * size, "\n".join(log.read_text()[-3000:] for log in logs)
 
 
 @pytest.fixture

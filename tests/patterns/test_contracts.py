@@ -269,6 +269,6 @@ def test_a_dtensors_shard_and_spec():
         )
         assert torch.equal(dtensor.local(sharded), whole[2:])
         assert dtensor.placed_like(sharded, whole[:2]).shape == whole.shape
-        assert torch.equal(dtensor.shard_for_attention(replica, sharded), whole[2:])
+        assert torch.equal(dtensor.shard_of(replica, mesh, sharded.placements), whole[2:])
     finally:
         dist.destroy_process_group()

@@ -1,0 +1,79 @@
+"""Collectives with gradients, as operators that a graph can hold. `group` names a process group of `size` ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+GATHERS_AGAIN = "inductor_ext.gathers_again"  # annotates what the backward is to repeat, so that only shards are saved
+
+_library = torch.library.Library("inductor_ext", "FRAGMENT")
+_c10d = torch.ops._c10d_functional
+
+
+class _AllGather(torch.autograd.Function):
+    """The dimension becomes the outermost in memory, so the shards arrive in place."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, dim: int, size: int, group: str) -> Any:
+        ctx.arguments = dim, size, group
+        # What needs no gradient is saved whole: it may be a buffer that is refilled before the backward.
+        with fx.traceback.annotate({GATHERS_AGAIN: True}) if shard.requires_grad else contextlib.nullcontext():
+            whole = _c10d.all_gather_into_tensor(shard.movedim(dim, 0).contiguous(), size, group)
+            return _c10d.wait_tensor(whole).movedim(0, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        dim, size, group = ctx.arguments
+        summed = _c10d.reduce_scatter_tensor(grad.movedim(dim, 0).contiguous(), "sum", size, group)
+        return _c10d.wait_tensor(summed).movedim(0, dim), None, None, None
+
+
+def _swap(shard: Tensor, joined: int, cut: int, size: int, group: str) -> Tensor:
+    parts = shard.unflatten(cut, (size, -1)).movedim(cut, 0).contiguous()
+    received: Tensor = _c10d.wait_tensor(_c10d.all_to_all_single(parts, [1] * size, [1] * size, group))
+    return received.movedim(0, joined).flatten(joined, joined + 1).contiguous()
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, joined: int, cut: int, size: int, group: str) -> Any:
+        ctx.back = cut, joined, size, group
+        return _swap(shard, joined, cut, size, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _swap(grad, *ctx.back), None, None, None, None
+
+
+def _define(schema: str, function: Any) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.inductor_ext, name).default
+
+
+# Each rank goes on to compute a different part of the result, so the gradients are summed. `rank` is for dropout.
+all_gather = _define(
+    "gather_shards(Tensor shard, int dim, int rank, int size, str group) -> Tensor",
+    lambda shard, dim, rank, size, group: _AllGather.apply(shard, dim, size, group),
+)
+# From a shard of the dimension `joined` to one of `cut`.
+all_to_all = _define("swap_shards(Tensor shard, int joined, int cut, int size, str group) -> Tensor", _AllToAll.apply)
+
+
+def ring_operators() -> set[Any]:
+    """SDPA's kernels that run as a ring on DTensors now. There are none outside `context_parallel`."""
+    api = sys.modules.get("torch.distributed.tensor")
+    handled = api.DTensor._op_dispatcher._custom_op_handlers if api else ()
+    return {op for op in handled if "scaled_dot_product" in str(op)}
+
+
+def ring_is_balanced() -> bool:
+    """Whether the ring takes each shard for two chunks of the sequence: the rank's own from the start and the end."""
+    from torch.distributed.tensor.experimental._attention import _cp_options
+
+    return bool(_cp_options.enable_load_balance)

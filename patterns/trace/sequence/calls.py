@@ -1,0 +1,31 @@
+"""The calls of a Dynamo graph that hand-written attention on DTensors may consist of."""
+
+from __future__ import annotations
+
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext.patterns.trace import dtensor
+from inductor_ext.patterns.trace.provenance import PRODUCTS, call_name, is_library_call, is_softmax
+
+
+def calls_on_scores(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+    """Those from a product through an exponential to the next product, and apart from them these last products."""
+    scores, weights, last = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+    for node in graph.nodes:
+        name, inputs = call_name(node), node.all_input_nodes
+        if not any(map(dtensor.is_dtensor, tree_leaves(node.meta.get("example_value")))):
+            continue
+        if name in PRODUCTS:
+            scores.add(node)
+            if weights.intersection(inputs):
+                last.add(node)
+        elif scores.intersection(inputs) and name != "linear" and not is_library_call(node):
+            scores.add(node)
+            if is_softmax(node) or name in ("exp", "exp_") or weights.intersection(inputs):
+                weights.add(node)
+    found = {each for node in last for each in node.all_input_nodes if each in weights}
+    for node in reversed(graph.nodes):
+        if node in found and call_name(node) not in PRODUCTS:
+            found.update(scores.intersection(node.all_input_nodes))
+    return found - last, last
