@@ -14,8 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import tables
-from benchmarks.harness import pool
+from benchmarks.harness import pool, tables
 from benchmarks.harness.bench import Job, Row
 from benchmarks.suites import SUITES
 

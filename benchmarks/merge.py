@@ -7,9 +7,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import tables
+from benchmarks.harness import tables
+from benchmarks.harness.tables import Case, Row
 from benchmarks.suites import SUITES
-from benchmarks.tables import Case, Row
 
 MUST_AGREE = ("suite", "device", "torch", "triton", "cuda", "tiny")
 

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks import tables
+from benchmarks.harness import tables
 
 ROOT = Path(__file__).parent.parent
 COLOURS = {"inductor": "#b4b9c2", "template": "#8fbce6", "inductor_ext": "#1b64b0"}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.decoders import DECODERS, DecoderBench
 from benchmarks.harness.bench import Bench, Job
 from benchmarks.harness.card import Card
+from benchmarks.harness.decoder_bench import DECODERS, DecoderBench
 from benchmarks.harness.layer_bench import LayerBench
 from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.layers import LAYERS

@@ -17,7 +17,9 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from inductor_ext.compat import frames
+from inductor_ext.compat.torch import calling_modules
 from inductor_ext.flags import Settings
+from inductor_ext.guard.schedule import MAX_FIRST_STEP_CALLS
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 
@@ -109,13 +111,27 @@ def keep_excluded_layers_apart(sites: Sequence[Site], settings: Settings, layer:
 
 
 def counting_layers(compiled: Callable[..., Any], sites: Sequence[Site]) -> Callable[..., Any]:
-    """The compiled graph, which now tells the report which layers call it."""
-    calls: Counter[str] = Counter()
+    """The compiled graph, which now tells the report which layers call it in its first step.
+
+    That step ends when a layer comes back in a new call of the outermost module. Later calls read no stack.
+    """
+    calls: Counter[str] = Counter()  # emptied by a reset
+    outer_calls: dict[str, object] = {}  # by layer, while the first step lasts
     registry.share([site.id for site in sites], calls)
+
+    def count() -> None:
+        if not calls:
+            outer_calls.clear()
+        layer, outer_call = current_layer(), calling_modules()[1]
+        if outer_calls.setdefault(layer, outer_call) is outer_call and calls.total() < MAX_FIRST_STEP_CALLS:
+            calls[layer] += 1
+        else:
+            outer_calls.clear()
 
     @functools.wraps(compiled)
     def counted(*args: Any) -> Any:
-        calls[current_layer()] += 1
+        if outer_calls or not calls:
+            count()
         return compiled(*args)
 
     return counted

@@ -10,7 +10,7 @@ import sympy
 from inductor_ext.compat.torch import backward_pass, calling_modules
 
 # The first step ends here at the latest: a module may hold a whole generation loop, or be made anew for each call.
-_MAX_FIRST_STEP_CALLS = 1024
+MAX_FIRST_STEP_CALLS = 1024
 # Inconclusive checks in a row, as while a loss scale settles, before they are spaced out.
 _FREE_TRIES = 16
 
@@ -91,7 +91,7 @@ class Schedule:
             self._callers[modules] = outer_call
         elif outer_call is None or outer_call is not self._callers[modules]:
             self._in_first_step = False
-        if self._calls >= _MAX_FIRST_STEP_CALLS:
+        if self._calls >= MAX_FIRST_STEP_CALLS:
             self._in_first_step = False
 
     def forward_is_due(self, counted: bool, choice: Hashable) -> bool:

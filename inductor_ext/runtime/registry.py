@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from inductor_ext.records import Site, module_path
@@ -33,15 +35,17 @@ def share(site_ids: Iterable[str], calls: Counter[str]) -> None:
 def by_layer(site: Site) -> list[Site]:
     """A record for each layer that shares the site. They have its kernels and verdicts in common."""
     calls = sum((Counter(dict(each)) for each in _layers.get(site.id, ())), Counter[str]())
+    # The site's calls are shared out as the first step's were, with any rest to the earlier layers.
+    ends = [0, *(math.ceil(site.calls * count / calls.total()) for count in accumulate(calls.values()))]
     return [
         replace(
             site,
             id=f"{site.id}@{layer}",
             module=module_path(layer, site.module),
-            calls=round(site.calls * count / calls.total()),
+            calls=ends[number + 1] - ends[number],
             logits=[replace(each, layer=0) for each in site.logits if each.layer % len(calls) == number],
         )
-        for number, (layer, count) in enumerate(calls.items())
+        for number, layer in enumerate(calls)
     ] or [site]
 
 

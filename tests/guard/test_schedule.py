@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext import lowerings
+from inductor_ext.diagnosis import layers
 from inductor_ext.guard import compare, schedule
 from inductor_ext.lowerings import kernels
 from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand, sites
@@ -69,6 +70,8 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
 
     reads, read = [], schedule.calling_modules
     monkeypatch.setattr(schedule, "calling_modules", lambda: reads.append(0) or read())
+    names, name = [], layers.current_layer
+    monkeypatch.setattr(layers, "current_layer", lambda: names.append(0) or name())
     attend, counts = compiled(lambda x: plain(x, x, x)), []
     model = torch.nn.Sequential(Caller(), Caller(), Caller())
     for _ in range(3):
@@ -76,6 +79,7 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
         counts.append((len(reads), sum(name == "outputs" for name, _ in checks)))
         reads.clear(), checks.clear()
     assert_fused(3)
+    assert len(names) == 1 + 3 * repeats + 1, "the report reads it for the compile, the first step and one call more"
     # Without a backward, only the next step's first call shows that the first is over.
     assert counts == [(3 * repeats, 3), (0 if train else 1, 0), (0, 0)]
 

@@ -153,6 +153,7 @@ def test_a_normed_and_gated_layer(fn):
     assert mods_of(site) == {"query", "output"}
 
 
+@pytest.mark.slow
 def test_through_inductor_at_any_length():
     layer = normed_gated(causal_by_hand)
     step = compiled(layer, dynamic=None)

@@ -5,8 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import tables
-from benchmarks.harness import peers, worker
+from benchmarks.harness import peers, tables, worker
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
 from benchmarks.harness.layer_bench import LayerBench

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import publish, tables, warm_start
-from benchmarks.decoders import DecoderBench
-from benchmarks.harness import pool, timing
+from benchmarks import publish, warm_start
+from benchmarks.harness import pool, tables, timing
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
+from benchmarks.harness.decoder_bench import DecoderBench
 from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.models import ModelBench
 from benchmarks.workloads import WORKLOADS
