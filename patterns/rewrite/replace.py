@@ -214,6 +214,7 @@ class Replacer:
 
     def finish(self) -> None:
         """Removes what the replaced sites have left unused."""
+        self._needless |= self.aten_graph.superseded - self._writers
         for node in reversed(self.graph.nodes):
             if node in self._needless and not node.users:
                 self.graph.erase_node(node)

@@ -115,6 +115,8 @@ class AtenGraph:
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
+    # Calls that the trace makes on gathered inputs. They must go once unused: dead collectives would still run.
+    superseded: set[fx.Node] = field(default_factory=set)
     backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
     grad_enabled: dict[fx.Node, bool] = field(default_factory=dict)  # as each call begins
     shape_env: Any = None

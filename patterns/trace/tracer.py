@@ -227,6 +227,7 @@ class Tracer:
                 info(made).must_materialize = value(made).requires_grad
         if is_placed_here and node in self.score_calls.inner:
             self.score_calls.replaced.add(node)
+            self.aten_graph.superseded.add(node)
             return result
         return self.mover.as_in_eager(result) if is_placed_here else result
 

@@ -1,4 +1,4 @@
-"""One rank. Run by test_distributed.py as: ranks.py CASE RANK RANKS FOLDER"""
+"""Ranks on gloo. Run by test_distributed.py as: ranks.py CASE RANKS FOLDER"""
 
 import gc
 import sys
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import inductor_ext
 from inductor_ext.entry import register
 from tests.attention import close
+from tests.integration import dtensors, sequences
 from tests.integration.models import decoder, gradients
 
 
@@ -59,9 +60,7 @@ def tensor_parallel(rank, batches):
     assert inductor_ext.report().sites[0].operands["query"] == "float32[2, 12, 16]"  # one of the two heads
 
 
-def dtensors(rank, batches):
-    from tests.integration import dtensors, sequences
-
+def on_dtensors(rank, batches):
     size = dist.get_world_size()
     mesh = init_device_mesh("cpu", (size,))
     for case in (dtensors.CASES if size == 2 else []) + sequences.CASES[size]:
@@ -69,11 +68,17 @@ def dtensors(rank, batches):
         case(mesh)
 
 
-if __name__ == "__main__":
-    case, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-    gc.set_threshold(50_000)  # as in conftest.py
-    register()
+def run(rank, case, size, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     globals()[case](rank, torch.randn(2, 2, 12, 32, generator=torch.Generator().manual_seed(1)).unbind())
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    import torch._inductor.compile_fx  # noqa: F401  (the ranks are forked, so that they share the imports)
+
+    case, size, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    gc.set_threshold(50_000)  # as in conftest.py
+    register()
+    torch.multiprocessing.start_processes(run, (case, size, folder), nprocs=size, start_method="fork")

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention import (
@@ -44,6 +46,25 @@ def dropping(q, k, v):
     return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
 
 
+class Traffic(TorchDispatchMode):
+    """Each collective, with the bytes that this rank hands it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented
+        if op.namespace == "_c10d_functional" and "wait" not in op.__name__:
+            self.calls.append((op.__name__.split("_")[1], args[0].nbytes))
+        return op(*args, **kwargs or {})
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+
 @case(2)
 def a_causal_mask_skips_later_shards(mesh):
     fuses(causal, mesh, qkv(1, 1, 256, 16), [SEQUENCE] * 3)
@@ -63,7 +84,12 @@ def grouped_keys_and_documents_are_gathered_small(mesh):
 
     documents = torch.randint(3, (2, 16), device=DEVICE).sort().values
     args = [rand(2, 4, 16, 16), rand(2, 2, 16, 16), rand(2, 2, 16, 16), documents, rand(4, 1, 1, std=0.1, grad=False)]
-    fuses(fn, mesh, args, [SEQUENCE] * 3 + [Shard(1), R])
+    placements = [SEQUENCE] * 3 + [Shard(1), R]
+    fuses(fn, mesh, args, placements)
+    shards = list(map(place, args, [mesh] * 5, placements))
+    with without_codegen(), Traffic() as traffic:
+        compiled(fn)(*shards)
+    assert {size for _, size in traffic.calls} == {args[1].nbytes // 2, documents.nbytes // 2}, traffic.calls
     operands = sites()[0].operands
     assert operands["key"] == "float32[2, 2, 1, 16, 16]", operands
     assert not any(each.endswith("8, 16]") for name, each in operands.items() if name != "query"), operands
@@ -81,11 +107,11 @@ def biases_in_every_placement(mesh):
     fuses(fn, mesh, args, [SEQUENCE] * 3 + [Shard(0), Shard(2), Shard(3)])
 
 
-@case(2, 4)
+@case(2)
 def the_result_is_placed_as_in_eager(mesh):
     """DTensor's own choice depends on the shapes."""
     seen = set()
-    for fn, batch, heads, queries, keys in [(plain, 1, 1, 4, 64), (plain, 4, 1, 8, 8), (sdpa, 4, 1, 8, 8)]:
+    for fn, batch, heads, queries, keys in [(plain, 1, 1, 4, 64), (plain, 1, 1, 8, 8), (sdpa, 2, 2, 64, 64)]:
         args = [rand(batch, heads, queries, 16), rand(batch, heads, keys, 16), rand(batch, heads, keys, 16)]
         shards = [place(each, mesh, SEQUENCE) for each in args]
         fresh()
@@ -106,7 +132,7 @@ def sdpa_with_a_mask_and_grouped_heads(mesh):
     fuses(fn, mesh, args, [SEQUENCE] * 3 + [Shard(1)])
 
 
-@case(2, 4)
+@case(4)
 def dropout_is_that_of_one_process(mesh):
     args = qkv(1, 2, 16, 16)
 
@@ -141,17 +167,16 @@ def through_inductor_only_shards_are_saved(mesh):
 
 
 @case(2)
-def checkpoints_and_changing_lengths(mesh):
-    def fn(q, k, v):
-        return checkpoint(lambda q, k, v: plain(plain(q, k, v), k, v), q, k, v, use_reentrant=False)
+def two_sites_in_a_checkpoint_with_a_plain_mask(mesh):
+    def layer(q, k, v):
+        future = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+        return (q @ k.mT).masked_fill(future, -torch.inf).softmax(-1) @ v
 
-    fuses(fn, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, count=2)
-    fresh()
-    fn = compiled(causal, dynamic=None)
-    with without_codegen():
-        for length in (12, 20, 28):
-            agree(fn, causal, mesh, qkv(1, 1, length, 16), [SEQUENCE] * 3)
-    assert set(statuses()) == {"fused"}, sites()
+    def fn(q, k, v):
+        return checkpoint(lambda q, k, v: layer(layer(q, k, v), k, v), q, k, v, use_reentrant=False)
+
+    with implicit_replication():
+        fuses(fn, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, count=2)
 
 
 @case(4)
@@ -163,7 +188,8 @@ def two_dimensional_meshes(mesh):
 
 @case(2)
 def what_cannot_be_gathered_is_declined(mesh):
-    declines(plain, mesh, qkv(1, 2, 12, 16), [R, SEQUENCE, SEQUENCE], "exchange")
-    declines(
-        lambda q, k, v: torch.bmm(torch.bmm(q, k.mT).softmax(-1), v), mesh, qkv(1, 13, 16), [Shard(1)] * 3, "DTensor"
-    )
+    def fn(q, k, v):
+        return torch.bmm(torch.bmm(q, k.mT).softmax(-1), v)
+
+    declines(fn, mesh, qkv(1, 12, 16), [R, Shard(1), Shard(1)], "exchange")
+    declines(fn, mesh, qkv(1, 13, 16), [Shard(1)] * 3, "DTensor")

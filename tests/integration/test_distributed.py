@@ -19,24 +19,15 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "size"), [("ddp", 2), ("fsdp", 2), ("tensor_parallel", 2), ("dtensors", 2), ("dtensors", 4)]
+    ("case", "size"), [("ddp", 2), ("fsdp", 2), ("tensor_parallel", 2), ("on_dtensors", 2), ("on_dtensors", 4)]
 )
 def test_ranks(case, size, tmp_path, device):
     if device == "cuda":
         pytest.skip("the ranks run in Triton's interpreter")
     env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    program = [sys.executable, "-m", "tests.integration.ranks", case]
-    commands = [[*program, str(rank), str(size), str(tmp_path)] for rank in range(size)]
-    logs = [tmp_path / f"rank{rank}.log" for rank in range(size)]
-    ranks = [
-        subprocess.Popen(c, env=env, stdout=log.open("w"), stderr=subprocess.STDOUT) for c, log in zip(commands, logs)
-    ]
-    try:
-        codes = [rank.wait(timeout=400) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert codes == [0] * size, "\n".join(log.read_text()[-3000:] for log in logs)
+    command = [sys.executable, "-m", "tests.integration.ranks", case, str(size), str(tmp_path)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 @pytest.fixture

@@ -49,12 +49,9 @@ class ScoreCalls:
         """Those that gather least come first, and of two factors the second is taken for the keys."""
         sides = [each for each in reversed(call.all_input_nodes) if each not in self.inner]
         cuts = [(each, axis) for each in sides for axis in dtensor.shard_axes(self.env[each])]
+        scores = [self.env[each] for each in self.replaced.intersection(call.all_input_nodes)]
+        rows = {axis for each in scores for axis in dtensor.row_axes(each)}
         # Such a mask would be stored in full, where it can be inlined from its gathered inputs.
-        rows = {
-            axis
-            for each in self.replaced.intersection(call.all_input_nodes)
-            for axis in dtensor.row_axes(self.env[each])
-        }
         if rows and (built := list(filter(self.mover.is_made_by_exchange, sides))):
             yield dict.fromkeys(built, tuple(sorted(rows)))
         if not cuts:

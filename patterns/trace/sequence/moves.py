@@ -17,11 +17,11 @@ from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.recorder import Recorder
 from inductor_ext.patterns.trace.symints import typical
 
-# Calls that cost little and can be made again, on gathered inputs.
+# Calls that cost little and can be made again on gathered inputs, unless they write in place.
 _CHEAP = {
     *("getattr", "getitem", "transpose", "permute", "movedim", "view", "reshape", "flatten", "unflatten", "contiguous"),
     *("unsqueeze", "squeeze", "expand", "repeat", "repeat_interleave", "to", "float", "bool"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert", "logical_and", "logical_or", "logical_not"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "logical_and", "logical_or", "logical_not"),
     *("add", "sub", "mul", "truediv", "neg", "abs", "where", "masked_fill"),
 }
 _MAX_DEPTH = 10
@@ -108,6 +108,7 @@ class Mover:
             inputs = {each: self.gathered(each, axes, depth - 1) for each in source.all_input_nodes}
             again = rehearse(source, inputs)
             if dtensor.placements(again) == wanted and again.dtype == tensor.dtype:
+                self.aten_graph.superseded.add(source)
                 with self.recorder:
                     return invoke(source, inputs)
         return self.moved(tensor, wanted, axes)
@@ -121,7 +122,8 @@ class Mover:
 
     def _can_repeat(self, source: fx.Node) -> bool:
         graph, inputs = self.aten_graph, source.all_input_nodes
-        if call_name(source) not in _CHEAP or any(isinstance(self.env[each], (tuple, list)) for each in inputs):
+        is_item = any(isinstance(self.env[each], (tuple, list)) for each in inputs)
+        if is_item or call_name(source).strip("_") not in _CHEAP:
             return False
         held = [graph.held[each] for each in (source, *inputs) if each in graph.held]
         is_written = any(graph.writes.get(value(each).storage) for each in held)
