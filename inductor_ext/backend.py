@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from inductor_ext.compat import dynamo, inductor
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
+from inductor_ext.diagnosis.local_attention import warn_under_context_parallel
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
@@ -107,6 +108,7 @@ def _compile(
     before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten = graph if fusing else copy.deepcopy(graph)
+    warn_under_context_parallel(graph)
     rewrite = _rewrite(graph, rewritten, settings, patches)
     after = _readable(rewritten, rewrite.specs) if observers else ""
     # Also without a declined site: the matcher does not see into every call.

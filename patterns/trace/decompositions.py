@@ -16,6 +16,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves, tree_map
 
+from inductor_ext.compat import collectives
 from inductor_ext.ir import reference
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.patterns.decline import Decline
@@ -273,10 +274,17 @@ def flex(
         return out, scores.logsumexp(-1) / unit, scores.detach().amax(-1) / unit
 
 
+def _may_be_a_ring(*args: Any, **kwargs: Any) -> None:
+    reason = "under `context_parallel`, the SDPA inside it may be torch's ring attention"
+    raise Decline(reason, advice="call scaled_dot_product_attention")
+
+
 def multi_head_attention(recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
     """Torch's own function, with its calls to dropout and SDPA going to the ones above."""
     original = F.multi_head_attention_forward
     ours: dict[str, Callable[..., Any]] = {"dropout": dropout, "scaled_dot_product_attention": sdpa}
+    if collectives.ring_operators():
+        ours["scaled_dot_product_attention"] = _may_be_a_ring
     scope = {**original.__globals__, **{name: functools.partial(f, recorder) for name, f in ours.items()}}
     # Without gradients, a projection of a transposed input would be recorded as a product per position.
     dense = {id(tensor): tensor.contiguous() for tensor in {id(each): each for each in args[:3]}.values()}

@@ -78,10 +78,15 @@ def test_guard_rejection(example, capsys):
     not importlib.metadata.entry_points(group="torch_dynamo_backends", name="inductor_ext"),
     reason="the ranks find the backend by its entry point, which needs an installed package",
 )
-def test_ddp():
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("ddp.py", ["2 attention sites: 2 fused"]), ("context_parallel.py", ["1 fused", "one process's: True"])],
+    ids=["ddp", "context_parallel"],
+)
+def test_under_torchrun(name, lines):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = python(*launch, EXAMPLES / "ddp.py", env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    done = python(*launch, EXAMPLES / name, env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("2 attention sites: 2 fused") == 2
+    assert all(done.stdout.count(line) == 2 for line in lines), done.stdout
