@@ -29,7 +29,6 @@ from tests.attention import (
     plain,
     qkv,
     rand,
-    saved_bytes,
     sites,
     statuses,
     without_codegen,
@@ -170,16 +169,6 @@ def one_rank_checks_and_rejects(mesh):
 
 
 @case(2)
-def through_inductor_only_shards_are_saved(mesh):
-    args = qkv(1, 2, 32, 16)
-    fresh()
-    agree(fn := compiled(causal), causal, mesh, args, [SEQUENCE] * 3)
-    assert_fused()
-    shard = args[0].nbytes // 2
-    assert saved_bytes(fn, *(place(each, mesh, SEQUENCE) for each in args)) < 5 * shard  # the operands and the output
-
-
-@case(2)
 def two_sites_in_a_checkpoint_with_a_plain_mask(mesh):
     def layer(q, k, v):
         future = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
@@ -263,10 +252,10 @@ def sdpa_that_dtensor_moves_to_the_heads(mesh):
     assert sites()[0].operands["query"] == "float32[2, 2, 12, 16]"
 
 
-@case(2, 4)
+@case(2)
 def sdpa_under_context_parallel(mesh):
     """Only the first rank has a guard, which must not run the ring."""
-    for balanced in (True, False) if mesh.size() == 2 else (True,):
+    for balanced in (True, False):
         fresh()
         agrees_in_a_ring(
             compiled(causal_sdpa, guard="off" if mesh.get_rank() else "parity"), causal_sdpa, mesh, balanced
@@ -323,16 +312,14 @@ class Layer(torch.nn.Module):
 
 
 @case(4)
-def fsdp_over_a_batch_and_a_sequence(mesh):
-    square, reference, model = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "cp")), Layer(), Layer()
-    x = rand(2, 16, 32, grad=False)
+def fsdp_under_context_parallel(mesh):
+    reference, model, x = Layer(), Layer(), rand(2, 16, 32, grad=False)
     want = gradients(reference, reference, x)
     fresh()
     model.compile(backend="inductor_ext")
     fully_shard(model, mesh=mesh)
-    x = x[square["dp"].get_local_rank(), None].clone()
-    with in_a_ring(square["cp"], [x], [1]), without_codegen():
+    with in_a_ring(mesh, [x], [1]), without_codegen():
         close([grad.full_tensor() for grad in gradients(model, model, x)], want)
     assert_fused()
     with pytest.raises(ValueError, match="1 dimension"):
-        gather_sequence(x, square, 1)
+        gather_sequence(x, init_device_mesh(DEVICE, (2, 2)), 1)

@@ -12,7 +12,21 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.attention import assert_agrees, assert_fused, biased, compiled, evaluate, plain, qkv, rand, statuses
+from inductor_ext.compat import collectives
+from inductor_ext.distributed import gather_sequence
+from inductor_ext.ir.dropout import keep_mask, seed_from_row
+from tests.attention import (
+    assert_agrees,
+    assert_fused,
+    biased,
+    compiled,
+    evaluate,
+    plain,
+    qkv,
+    rand,
+    saved_bytes,
+    statuses,
+)
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,3 +95,35 @@ def test_inductors_own_rewrite_is_kept_off_declined_dtensors(second_of_two_ranks
     got = compiled(over_queries)(*(DTensor.from_local(shard, second_of_two_ranks, [Shard(0)]) for shard in shards))
     assert statuses() == ["declined"]
     torch.testing.assert_close(got.to_local(), over_queries(*shards))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("balanced", [True, False])
+def test_how_context_parallel_shows_itself_and_orders_its_shards(balanced, second_of_two_ranks, device, monkeypatch):
+    from torch.distributed.tensor.experimental import _attention, context_parallel
+
+    monkeypatch.setattr(_attention._cp_options, "enable_load_balance", balanced)
+    positions = torch.arange(8, device=device)
+    with context_parallel(second_of_two_ranks, buffers=[positions], buffer_seq_dims=[0]):
+        assert torch.ops.aten._scaled_dot_product_flash_attention.default in collectives.ring_operators()
+        assert collectives.ring_is_balanced() == balanced
+        assert positions.tolist() == ([2, 3, 4, 5] if balanced else [4, 5, 6, 7])
+    assert not collectives.ring_operators()
+
+
+@pytest.mark.core
+def test_the_backward_gathers_again(second_of_two_ranks):
+    def fn(q, k, v):
+        return plain(q, gather_sequence(k, second_of_two_ranks, 2), gather_sequence(v, second_of_two_ranks, 2))
+
+    shards = qkv(1, 1, 16, 16)
+    assert saved_bytes(compiled(fn, guard="off"), *shards) < 5 * shards[0].nbytes  # the operands and the output
+    assert statuses() == ["fused"]
+
+
+def test_a_seed_for_later_rows_continues_the_mask():
+    rows, columns, head = torch.arange(8)[:, None], torch.arange(64), torch.tensor(3)
+    for seed in torch.randint(2**62, (20, 1)):
+        for first in (0, 5, 2**20):
+            later = keep_mask(seed_from_row(seed, first), 0.5, head, rows, columns)
+            assert torch.equal(later, keep_mask(seed, 0.5, head, rows + first, columns))
