@@ -113,12 +113,16 @@ def test_how_context_parallel_shows_itself_and_orders_its_shards(balanced, secon
 
 @pytest.mark.core
 def test_the_backward_gathers_again(second_of_two_ranks):
-    def fn(q, k, v):
+    from torch.distributed.tensor import DTensor, Shard
+
+    def by_hand(q, k, v):
         return plain(q, gather_sequence(k, second_of_two_ranks, 2), gather_sequence(v, second_of_two_ranks, 2))
 
     shards = qkv(1, 1, 16, 16)
-    assert saved_bytes(compiled(fn, guard="off"), *shards) < 5 * shards[0].nbytes  # the operands and the output
-    assert statuses() == ["fused"]
+    whole = [DTensor.from_local(shard, second_of_two_ranks, [Shard(2)]) for shard in shards]
+    for fn, args in [(by_hand, shards), (plain, whole)]:
+        assert saved_bytes(compiled(fn, guard="off"), *args) < 5 * shards[0].nbytes  # the operands and the output
+    assert statuses() == ["fused"] * 2
 
 
 def test_a_seed_for_later_rows_continues_the_mask():
