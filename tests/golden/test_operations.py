@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import triton
 
 from tests.public.helpers import python
 
@@ -10,11 +11,14 @@ expecttest = pytest.importorskip("expecttest")
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_operations():
     done = python("-m", "tests.golden.operations")
     assert done.returncode == 0, done.stderr[-3000:]
     operations, cache_keys = json.loads(done.stdout)
     assert len(set(cache_keys)) == len(cache_keys)
+    if not triton.__version__.startswith("3.6."):
+        return  # it has compiled every backend's kernels, to other operations
     expecttest.assert_expected_inline(
         operations,
         """\

@@ -50,8 +50,8 @@ print(inductor_ext.report().to_json())
 """
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_a_saved_function_trains_in_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True)
     args = arguments(12)
     torch.save((args, evaluate(masked, args)), tmp_path / "tensors.pt")
 

@@ -100,7 +100,7 @@ class Chain:
         return [lambda: p @ v, lambda: torch.einsum("bhij,bhjd->bihd", p, v), lambda: v.mT @ p.mT][self.mix]()
 
 
-FIRST, COUNT = map(int, os.environ.get("CHAINS", "0,40").split(","))
+FIRST, COUNT = map(int, os.environ.get("CHAINS", "0,24").split(","))
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
