@@ -18,8 +18,8 @@ from inductor_ext.diagnosis.local_attention import warn_under_context_parallel
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
-from inductor_ext.integration.aot_compile import saveable
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
+from inductor_ext.integration.export.aot_compile import saveable
 from inductor_ext.integration.export.program import ExportRewrite, fuse_program
 from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
 from inductor_ext.integration.partition import with_faithful_backward

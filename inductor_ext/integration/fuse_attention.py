@@ -1,12 +1,9 @@
-"""Finds the sites of a Dynamo graph, gives each a record, and puts the fused operators in."""
+"""Finds the sites of a Dynamo graph, gives each a record, and decides which are fused."""
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +12,7 @@ from torch import fx
 from inductor_ext import lowerings
 from inductor_ext.compat import inductor
 from inductor_ext.flags import Settings
-from inductor_ext.integration import ops
+from inductor_ext.integration import calls
 from inductor_ext.ir import serialize
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.binding import Binding
@@ -23,9 +20,8 @@ from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.dropout import seed_from_row
 from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
-from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, mutated_inputs, overlooked
+from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, overlooked
 from inductor_ext.patterns.decline import Edge, failure
-from inductor_ext.patterns.rewrite.seeds import draw_seed
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.provenance import (
@@ -102,7 +98,7 @@ class Rewrite:
                 if self.fuse:
                     with replacer.edit():
                         matched = [finding.matched for finding in group if finding.matched]
-                        _replace(matched, specs, gradients, replacer, self._call_site)
+                        calls.put_in(matched, specs, gradients, replacer, self._call_site)
                 self.sites += sites
                 self.specs += [*specs, *filter(None, gradients)]
             except Exception as error:
@@ -134,7 +130,7 @@ class Rewrite:
         return why_no_library(finding.kind, attention, binding, device, self.settings, is_term, is_captured)
 
     def _call_site(self, spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
-        return _call_site(spec, matched, replacer)
+        return calls.call_site(spec, matched, replacer)
 
     def _record(self, spec: SiteSpec, source: str) -> Site:
         """`source` has the whole path, which the spec leaves out."""
@@ -223,31 +219,6 @@ def _one_for_each_softmax(group: list[MatchResult]) -> list[MatchResult]:
     return group[:1] if is_family else group
 
 
-def _replace(
-    sites: list[MatchedSite],
-    specs: list[SiteSpec],
-    gradients: list[SiteSpec | None],
-    replacer: Replacer,
-    call_site: Callable[..., list[fx.Node]],
-) -> None:
-    """Puts in the operators of a group. The outputs of sites with one result are added up."""
-    totals: dict[fx.Node, fx.Node] = {}
-    for matched, spec, gradient in sorted(zip(sites, specs, gradients, strict=True), key=lambda each: each[0].before):
-        if matched.probe is not None:
-            replacer.results[matched.probe.sums] = _call_for_sums(spec, gradient, matched, replacer)
-            continue
-        output, *statistics = call_site(spec, matched, replacer)
-        if statistics:
-            replacer.give_statistics(matched, *statistics)
-        earlier = totals.get(matched.result)
-        totals[matched.result] = output if earlier is None else replacer.call(operator.add, earlier, output)
-    if specs[0].binding.fp32_output:
-        result, dtype = sites[0].result, specs[0].attention.value.dtype
-        totals[result] = replacer.call(torch.ops.aten._to_copy.default, totals[result], dtype=dtype)
-    replacer.results |= totals
-    replacer.replace(sites)
-
-
 def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     """The term with a float32 output. Terms of a sum may cancel, so they are added before they are rounded.
 
@@ -257,45 +228,6 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
     if not attention.needs_grad:
         attention = replace(attention, value=replace(attention.value, needs_grad=True))
     return attention, replace(term.binding, fp32_output=True)
-
-
-def site_arguments(
-    matched: MatchedSite, replacer: Replacer, has_backward: bool = True
-) -> tuple[Any, Any, fx.Node | None]:
-    """The op's tensors, sizes and seed."""
-    tensors, sizes = replacer.arguments(matched)
-    for number, contents in (mutated_inputs(replacer.aten_graph, matched) if has_backward else {}).items():
-        copy = partial(replacer.call, ops.snapshot, tensors[number])
-        tensors[number] = replacer.once((contents, replacer.context, "snapshot"), copy)
-    draw = partial(draw_seed, matched, tensors, replacer)
-    return tensors, sizes, None if matched.dropout is None else replacer.once((matched.dropout, "seed"), draw)
-
-
-def _block_mask(spec: SiteSpec, matched: MatchedSite, tensors: Any, sizes: Any, replacer: Replacer) -> fx.Node | None:
-    if spec.on_library or (mask := lowerings.mask_of(spec.attention)) is None:
-        return None
-    binding, device = matched.binding, value(matched.result).device
-    uses = [binding.aux[slot] for slot in mask.slots]
-    read = [tensors[use.input] for use in uses]
-    shape = (binding.batch, binding.queries, binding.keys, binding.params, *(use.view for use in uses), *sizes)
-    return replacer.once((mask, shape, *read), lambda: replacer.call(ops.block_mask, spec.json, read, sizes, device))
-
-
-def _call_for_sums(spec: SiteSpec, gradient: SiteSpec | None, matched: MatchedSite, replacer: Replacer) -> fx.Node:
-    tensors, sizes, seed = site_arguments(matched.gradient or matched, replacer, has_backward=gradient is not None)
-    blocks = [each and _block_mask(each, matched, tensors, sizes, replacer) for each in (spec, gradient)]
-    return replacer.call(
-        ops.weight_sums, spec.json, tensors, sizes, seed, blocks[0], gradient and gradient.json, blocks[1]
-    )
-
-
-def _call_site(spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
-    tensors, sizes, seed = site_arguments(matched, replacer)
-    blocks = _block_mask(spec, matched, tensors, sizes, replacer)
-    if caches := [tensors[write.input] for write in spec.reference.writes]:
-        return [replacer.call(ops.decode_step, spec.json, spec.without_caches(tensors), caches, sizes, seed, blocks)]
-    results = replacer.call(ops.attention, spec.json, tensors, sizes, seed, blocks)
-    return [replacer.call(operator.getitem, results, number) for number in range(spec.num_outputs)]
 
 
 def _formulas(matched: MatchedSite) -> dict[str, str]:

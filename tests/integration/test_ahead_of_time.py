@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_ext
-from inductor_ext.integration import aot_compile
+from inductor_ext.integration.export import aot_compile
 from tests.attention import DEVICE, assert_agrees, assert_fused, evaluate, qkv, rand, sites
 from tests.public.helpers import python
 

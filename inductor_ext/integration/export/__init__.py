@@ -1,1 +1,1 @@
-"""Exported programs: `fuse`, the operator that it puts in them, and AOTInductor's packages."""
+"""What is compiled ahead of time: exported programs, AOTInductor's packages, and the functions of `aot_compile`."""

@@ -10,10 +10,11 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
+from inductor_ext.integration.calls import site_arguments
 from inductor_ext.integration.export import graphs
 from inductor_ext.integration.export.operators import exported_attention
 from inductor_ext.integration.export.running import local_spec
-from inductor_ext.integration.fuse_attention import Rewrite, site_arguments
+from inductor_ext.integration.fuse_attention import Rewrite
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.ir.stored import StoredSite
