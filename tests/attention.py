@@ -55,10 +55,12 @@ def grid(queries, keys=None):
 
 
 def cases(*functions, **lambdas):
-    """Runs a test on each function as `fn`. A lambda's keyword is its id."""
+    """Runs a test on each function as `fn`. A lambda's keyword is its id. Only the first three are quick."""
     ids = [*(fn.__name__ for fn in functions), *lambdas]
     assert "<lambda>" not in ids, "pass a lambda by keyword, which names it"
-    return pytest.mark.parametrize("fn", [*functions, *lambdas.values()], ids=ids)
+    every = [*functions, *lambdas.values()]
+    later = [pytest.param(fn, marks=pytest.mark.slow) for fn in every[3:]]
+    return pytest.mark.parametrize("fn", [*every[:3], *later], ids=ids)
 
 
 @contextlib.contextmanager

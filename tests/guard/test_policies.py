@@ -113,6 +113,7 @@ def test_a_small_sample_finds_the_hard_rows(monkeypatch):
     assert 150 in rows[2 * 4 + 1] and any(77 in rows.get(4 + head, ()) for head in range(4))
 
 
+@pytest.mark.slow
 def test_a_rejected_site_keeps_its_dropout():
     def fn(q, k, v):
         return F.dropout(torch.einsum("bihd,bjd->bihj", q, k).softmax(-1), 0.25) @ v[:, None]

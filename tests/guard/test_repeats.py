@@ -43,6 +43,7 @@ def packed(x, keep):
     return (q @ k.mT / 4).masked_fill(~keep[3:], -math.inf).softmax(-1) @ v
 
 
+@pytest.mark.slow
 def test_views_and_a_block_mask_follow_new_tensors(ways):
     run = compiled(packed)
     for _ in range(4):

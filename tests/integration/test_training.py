@@ -59,6 +59,7 @@ def test_dropout_follows_the_seed_and_is_fresh_each_call():
     assert_fused()
 
 
+@pytest.mark.slow
 def test_gradient_accumulation_with_layers_compiled_apart(quick):
     model, reference, batches = decoder(3, DEVICE), decoder(3, DEVICE), [rand(2, 12, 32) for _ in range(3)]
     for block in model:

@@ -100,6 +100,7 @@ ATOMS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(ATOMS, st.integers(1, 300), st.sampled_from([op.and_, op.or_])), min_size=1, max_size=3))
 def test_maps_are_exact_and_their_lists_agree(terms):

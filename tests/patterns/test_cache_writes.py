@@ -71,6 +71,7 @@ def test_new_rows_are_written_and_checked(write, attend, count):
     assert mods_of(sites()[0]) == WRITTEN and {"new_key", "new_value"} <= sites()[0].worst.keys()
 
 
+@pytest.mark.slow
 def test_a_step_is_one_call_and_copies_no_cache():
     step = decoder()
     got, (code,) = run_and_get_code(run, compiled(step))

@@ -24,11 +24,8 @@ def run(name, train, wrap=lambda fn: fn, wide=False):
         return [result for args in calls for result in evaluate(fn, args, wide)]
 
 
-@pytest.mark.parametrize(
-    "train",
-    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.core)],
-    ids=["infer", "train"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("train", [False, pytest.param(True, marks=pytest.mark.core)], ids=["infer", "train"])
 @pytest.mark.parametrize("name", CASES)
 def test_trap(name, train, monkeypatch):
     # Stock flex has no backward on the CPU, and says so before any backend is asked.
