@@ -17,6 +17,8 @@ from inductor_ext.patterns.trace.provenance import PRODUCTS, call_name
 
 def _gathers(tensors: list[fx.Node]) -> dict[str, tuple[int, int]]:
     """For each group over which these were gathered since their projections: this rank, and the group's size."""
+    if not tensors[0].graph.find_nodes(op="call_function", target=collectives.all_gather):
+        return {}  # or the search could follow the residual stream through all earlier layers
     found, queue = {}, list(tensors)
     for node in queue:
         if node.target is collectives.all_gather:
