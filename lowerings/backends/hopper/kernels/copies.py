@@ -42,7 +42,7 @@ def coordinates(tensor_map: tma.tensor_descriptor, b: gl.tuple, inner: gl.tuple,
     outer = ()
     for dim in gl.static_range(len(b) if axes is None else len(axes)):
         outer += (gl.minimum(b[dim if axes is None else axes[dim]], tensor_map.shape[dim] - 1),)
-    return outer + inner
+    return outer + [gl.to_tensor(position) for position in inner]  # Triton 3.9 cannot return a constant in a tuple
 
 
 @gluon.jit
