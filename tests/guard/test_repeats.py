@@ -54,6 +54,7 @@ def test_views_and_a_block_mask_follow_new_tensors(ways):
     assert ways == ["reused"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(HEADS, 1, 1), (4, 1, 1, LENGTH), (HEADS, LENGTH, LENGTH)], ids=["by head", "by key", "by pair"]
 )

@@ -44,6 +44,7 @@ class Layer(torch.nn.Module):
         return x + plain(x * self.gain, x, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
 def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     layers, counts = [compiled(Layer(), check_every=3) for _ in range(4)], []

@@ -106,6 +106,7 @@ EQUAL_BY_A_GUARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("name", EQUAL_BY_A_GUARD)
 def test_lengths_that_only_a_guard_makes_equal(name):

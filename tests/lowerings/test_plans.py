@@ -101,6 +101,7 @@ def test_every_backends_choices_are_launched_for_timing(launches, monkeypatch):
     assert timed == {lowering.kernel: ["attention_backward_dq", "attention_backward_dkdv"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "padding_dropout", "learned_bias", "sinks"])
 def test_a_plan_that_serves_another_length_launches_what_a_new_one_would(launches, name):
     def launched(compiled, call, tensors):

@@ -10,6 +10,7 @@ from tests.lowerings.variants import VARIANTS
 MASKED = ["causal", "offset_window", "left_padding", "documents", "flex_blocks", "top_k", "scaled_after_the_mask"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_float32(device, name):
     check(VARIANTS[name](Site.random(device, batch=(2, 2), queries=20, keys=140, kv_batch=(2, 1))))

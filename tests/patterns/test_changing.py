@@ -117,6 +117,7 @@ def compare_after_a_refill(attend, shape, dtype, view=lambda buffer: buffer):
     return saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFILLED)
 def test_a_buffer_that_is_refilled_before_the_backward(quick, name):
     *case, size = REFILLED[name]

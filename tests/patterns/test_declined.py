@@ -221,6 +221,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_declined(name):
     fn, reason = CASES[name]

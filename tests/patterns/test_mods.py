@@ -146,6 +146,7 @@ def gated_arguments(length=40, dtype=BF16, grad=True):
     return *wide, rand(32, dtype=dtype, mean=1, std=0.3, grad=grad), *angles(length, 32, dtype)
 
 
+@pytest.mark.slow
 @cases(causal_by_hand, causal_sdpa, causal_flex)
 def test_a_normed_and_gated_layer(fn):
     arguments = gated_arguments(grad=fn is not causal_flex or DEVICE == "cuda")
@@ -238,6 +239,7 @@ def test_a_page_that_does_not_exist_is_an_error(queries):
         step(queries, 5)
 
 
+@pytest.mark.slow
 @cases(
     filled=lambda i, j, at: j <= at,
     drafted=lambda i, j, at: ~(j - i > at),

@@ -207,6 +207,7 @@ def test_a_lookup_for_each_pair_is_made_once_if_a_batch_shares_it(batch, read):
     assert read in check(fn, *qkv(batch, H, T, D, grad=False), rand(7, H, grad=False), offsets).operands.values()
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_overwritten_later_is_read_as_it_was():
     def fn(q, k, v, keep):
         keep = keep.clone()

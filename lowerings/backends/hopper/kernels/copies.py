@@ -39,10 +39,12 @@ class AuxTiles(NamedTuple):
 @gluon.jit
 def coordinates(tensor_map: tma.tensor_descriptor, b: gl.tuple, inner: gl.tuple, axes: gl.constexpr = None) -> gl.tuple:
     """Of a block, if the first dimensions go by these batch axes or by all. One of size 1 is shared."""
-    outer = ()
+    found = ()
     for dim in gl.static_range(len(b) if axes is None else len(axes)):
-        outer += (gl.minimum(b[dim if axes is None else axes[dim]], tensor_map.shape[dim] - 1),)
-    return outer + [gl.to_tensor(position) for position in inner]  # Triton 3.9 cannot return a constant in a tuple
+        found += (gl.minimum(b[dim if axes is None else axes[dim]], tensor_map.shape[dim] - 1),)
+    for dim in gl.static_range(len(inner)):
+        found += (gl.to_tensor(inner[dim]),)  # Triton 3.9 cannot return a constant in a tuple
+    return found
 
 
 @gluon.jit
