@@ -19,6 +19,7 @@ from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
 from inductor_ext.integration.block_stock_fusion import without_stock_fusion
+from inductor_ext.integration.cuda_graphs import guarding_replays
 from inductor_ext.integration.export.aot_compile import saveable
 from inductor_ext.integration.export.program import ExportRewrite, fuse_program
 from inductor_ext.integration.fuse_attention import Rewrite, with_cacheable_calls
@@ -132,6 +133,8 @@ def _compile(
         raise
     publish()
     _announce(rewrite)
+    if fusing and rewrite.specs and rewrite.cuda_graphs and inductor.setting("triton.cudagraph_trees", patches):
+        compiled = guarding_replays(compiled, rewrite.specs)
     compiled = layers.counting_layers(compiled, rewrite.sites) if rewrite.layer and rewrite.sites else compiled
     return saveable(compiled, has_sites=bool(rewrite.specs))
 

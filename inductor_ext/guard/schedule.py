@@ -21,7 +21,12 @@ class _Backoff:
     def __init__(self) -> None:
         self.failures = self.wait = 0
 
+    @property
+    def is_over(self) -> bool:
+        return self.wait <= 0
+
     def allows(self) -> bool:
+        """Counts a call."""
         self.wait -= 1
         return self.wait < 0
 
@@ -47,7 +52,7 @@ class Schedule:
         self._checked_forwards: set[Hashable] = set()  # choices
         self._checked_backwards: set[Hashable] = set()
         self._checked_pass: int | None = None
-        self._runs_outside_backward = False
+        self._runs_outside_backward = self._backward_is_put_off = False
         self._forward_tries, self._backward_tries = _Backoff(), _Backoff()
 
     @property
@@ -77,9 +82,25 @@ class Schedule:
         self._calls += 1
         if self._in_first_step:
             self._count_layer()
-        if self._calls - self._round_start >= self._interval * self._layers:
+        if self._calls >= self._next_round:
             self._pending_forwards, self._round_start = self._layers, self._calls
         return True
+
+    @property
+    def _next_round(self) -> int:
+        return self._round_start + self._interval * self._layers
+
+    def count_replay(self) -> None:
+        self._calls += 1
+        self._forward_tries.allows()
+        self._backward_tries.allows()
+
+    def wants_next_call(self) -> bool:
+        """Whether it or its backward has a check. A backward may never come, so it is asked for only once."""
+        if self._backward_is_put_off and self._backward_tries.is_over:
+            self._backward_is_put_off = False
+            return True
+        return (self._pending_forwards > 0 or self._calls + 1 >= self._next_round) and self._forward_tries.is_over
 
     def _count_layer(self) -> None:
         """The first step is over when a layer comes back in a new call of the outermost module."""
@@ -116,6 +137,7 @@ class Schedule:
 
     def backward_checked(self, choice: Hashable, conclusive: bool) -> None:
         self._backward_tries.record(conclusive)
+        self._backward_is_put_off = not conclusive
         if self._runs_outside_backward:  # otherwise more layers' forwards follow in this pass
             self._in_first_step = False
         if conclusive:

@@ -32,10 +32,15 @@ class Reading:
         return self.as_logit(float(self.value))
 
 
-def start_reading(row_max: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
-    """The largest finite element, and the event after which the host has it."""
-    value = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax().to("cpu", non_blocking=not wait)
-    return value, torch.cuda.current_stream(row_max.device).record_event() if row_max.is_cuda else None
+def peak_of(row_max: Tensor, out: Tensor | None = None) -> Tensor:
+    """The largest finite element."""
+    return torch.amax(row_max.nan_to_num(-math.inf, -math.inf, -math.inf), (), out=out)
+
+
+def start_reading(peak: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
+    """A copy on the host, and the event after which it is there."""
+    value = peak.to("cpu", non_blocking=not wait, copy=True)
+    return value, torch.cuda.current_stream(peak.device).record_event() if peak.is_cuda else None
 
 
 class Watch:

@@ -15,9 +15,11 @@ from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.guard.watch import Reading, Watch, start_reading
+from inductor_ext.guard.watch import Reading, Watch, peak_of, start_reading
+from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.runtime import bad_batch, unfused
+from inductor_ext.runtime.capture import Capture
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
 from inductor_ext.runtime.log import SiteLog
 
@@ -42,6 +44,24 @@ class Checker:
         """For each forward call. Brings a check forward if the logits have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
             self._watch.pending = self._read(launcher, used, tensors, wait=False)
+        self._take_reading()
+
+    def watch_in_graph(self, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
+        """While a forward is captured. That adds two launches to each replay, which is too much for a decode step."""
+        row_max = _row_max(used, tensors)
+        if not self._guarded or row_max is None or not row_max.numel():
+            return
+        if self.spec.attention.needs_grad or row_max.shape[-1] > FEW_QUERIES:
+            peak_of(row_max, out=capture.peak)
+            capture.is_watched = True
+            capture.uses_library |= used.lowering.uses_library
+
+    def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
+        if self._watch.is_due():
+            self._watch.pending = self._reading(launcher, capture.peak, capture.uses_library, wait=False)
+        self._take_reading()
+
+    def _take_reading(self) -> None:
         if (reading := self._watch.take()) is not None:
             self.log.saw_logit(reading)
             if self._watch.alarms(reading.logit) and self.spec.settings.check_every:
@@ -51,10 +71,12 @@ class Checker:
         with without_dispatch_modes():
             if (row_max := _row_max(used, tensors)) is None or not row_max.numel():
                 return None
-            value, arrived = start_reading(row_max, wait)
-        is_ours = not used.lowering.uses_library
-        as_logit = launcher.kernels.analysis.logit_of if is_ours else float
-        return Reading(self.schedule.step, self.schedule.layer, value, as_logit, is_ours, arrived)
+            return self._reading(launcher, peak_of(row_max), used.lowering.uses_library, wait)
+
+    def _reading(self, launcher: Launcher, peak: Tensor, by_library: bool, wait: bool) -> Reading:
+        value, arrived = start_reading(peak, wait)
+        as_logit = float if by_library else launcher.kernels.analysis.logit_of
+        return Reading(self.schedule.step, self.schedule.layer, value, as_logit, not by_library, arrived)
 
     def forward(
         self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
 from inductor_ext.flags import Settings
@@ -15,9 +16,10 @@ from inductor_ext.records import Check, Logit, Note, NoteKind, Site
 
 _HISTORY = 512
 
-_CUDA_GRAPH = Note(
-    "Captured in a CUDA graph: calls before the capture are checked, replays are not.", NoteKind.CUDA_GRAPH
+_USERS_GRAPH = Note(
+    "Captured in a CUDA graph of your own: calls outside the graph are checked, replays are not.", NoteKind.CUDA_GRAPH
 )
+_LEFT_GRAPH = Note("Its compiled graph runs without CUDA graphs, which cannot hold the fallback.", NoteKind.CUDA_GRAPH)
 _NO_GRADIENT = Note(
     "The latest check of gradients was put off: the incoming gradient was zero or not finite.", NoteKind.NO_GRADIENT
 )
@@ -58,9 +60,20 @@ class SiteLog:
         others = [note for note in self.record.notes if note.kind is not NoteKind.BAD_BATCH]
         self.record.notes = [*others, Note(text, NoteKind.BAD_BATCH)]
 
-    def captured(self, kernel: str) -> None:
+    def captured(self, kernel: str, by_user: bool) -> None:
         self.record.kernel = kernel
-        self._note(_CUDA_GRAPH)
+        if by_user:
+            self._note(_USERS_GRAPH)
+
+    def left_cuda_graph(self) -> None:
+        self._note(_LEFT_GRAPH)
+
+    def failed_in_users_graph(self, reason: str) -> NoReturn:
+        """Whatever `on_reject` says, since the fallback cannot take effect there."""
+        raise FusionRejectedError(
+            f"inductor_ext gave up the kernel at {self.record.source}: {reason}. A CUDA graph that you captured "
+            "still holds that kernel. Run the step once, and capture it again."
+        )
 
     def checked(self, verdict: Verdict) -> None:
         self._add_checks(verdict.checks)

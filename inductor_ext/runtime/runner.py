@@ -18,6 +18,7 @@ from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.records import Site
 from inductor_ext.runtime import unfused
+from inductor_ext.runtime.capture import Capture
 from inductor_ext.runtime.checker import Checker
 from inductor_ext.runtime.fallback import Tier, fallback_order, next_tier
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
@@ -39,13 +40,16 @@ class SiteRunner:
         self._on_cuda = spec.origin.device.startswith("cuda")
         # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
         self._ran_eager = False
+        self.capture: Capture | None = None  # set by the graph that is running, if Inductor makes its CUDA graphs
+        self.forwards = 0  # that have run in Python
         self.reset()
 
     def reset(self) -> None:
         """Back to the state before the first call."""
         self.log = SiteLog(copy.deepcopy(self._blank), self.spec.settings)
         self._checker = Checker(self.spec, self.log, self._classify)
-        self.schedule, self._cuts = self._checker.schedule, True
+        self.schedule, self._cuts, self._ran_in_blocks = self._checker.schedule, True, False
+        self._tier_in_users_graph: Tier | None = None
         self._failure: Verdict | None = None  # on the tier before this one
         self._saved_by_failed_tier = False  # whether a backward that is still to come may get such tensors
         self._enter(fallback_order(self.spec)[0])
@@ -93,6 +97,7 @@ class SiteRunner:
         self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None
     ) -> list[Tensor]:
         self.log.called()
+        self.forwards += 1
         if not self._started:
             self._start()
         if self._saved_by_failed_tier and backward_pass() == -1:
@@ -100,7 +105,7 @@ class SiteRunner:
         arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
         results = self._first_accepted(self._try_forward, arguments, self.schedule.count_call(), capturing)
         if capturing:
-            self._log_capture()
+            self._captured()
         return self._eager_forward(arguments) if results is None else results
 
     def backward(
@@ -115,16 +120,38 @@ class SiteRunner:
         if not self._started:
             self._start()
         arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
-        if capturing:
-            self._log_capture()
         if self.spec.binding.fp32_output:
             grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
         results = self._first_accepted(self._try_backward, arguments, saved, grads, capturing)
-        return unfused.backward(self.spec, arguments, grads, self._may_cut()) if results is None else results
+        if capturing:
+            self._captured()
+        return self._eager_backward(arguments, grads) if results is None else results
 
-    def _log_capture(self) -> None:
+    def _captured(self) -> None:
+        if (capture := self.capture) is None:
+            self._tier_in_users_graph = self._tier
+        else:
+            capture.tier = self._tier
+            capture.has_forward |= backward_pass() == -1
         if (launcher := self._launcher) is not None:
-            self.log.captured(launcher.kernel)
+            self.log.captured(launcher.kernel, by_user=capture is None)
+
+    def must_run(self) -> bool:
+        """Whether no replay can stand in for the next call: a check is due, or it would run the wrong code."""
+        assert self.capture is not None
+        is_fused = self._launcher is not None
+        if self.capture.tier not in (None, self._tier) or (self._ran_in_blocks and not is_fused):
+            self.log.left_cuda_graph()
+            return True
+        return is_fused and self.capture.has_forward and self.schedule.wants_next_call()
+
+    def replayed(self) -> None:
+        """For a call of the compiled graph in which this site's forward did not run."""
+        if (capture := self.capture) is not None and capture.has_forward:
+            self.log.called()
+            self.schedule.count_replay()
+            if self._launcher is not None and capture.is_watched:
+                self._checker.watch_replay(self._launcher, capture)
 
     def _first_accepted(self, attempt: Callable[..., Attempt], *arguments: object) -> list[Tensor] | None:
         """The results of the first tier whose kernels build and do not fail a check. None if that leaves `EAGER`."""
@@ -143,19 +170,26 @@ class SiteRunner:
             self._fall_back(launcher, verdict)
         return None
 
-    def _may_cut(self) -> bool:
-        """Whether the original operations may run in blocks, which waits for the device and may change last bits."""
-        return self._cuts and not self._is_capturing()
+    def _block_size(self, arguments: Arguments) -> int | None:
+        """For the original operations, if they run in blocks. That waits for the device and may change last bits."""
+        size = unfused.block_size(self.spec, arguments) if self._cuts and not self._is_capturing() else None
+        self._ran_in_blocks |= size is not None
+        return size
 
     def _eager_forward(self, arguments: Arguments) -> list[Tensor]:
         self._ran_eager = True
         results = allocate(forward_layouts(self.spec, arguments.sizes), arguments.inputs[0].device)
-        unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._may_cut())
+        unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._block_size(arguments))
         return results
+
+    def _eager_backward(self, arguments: Arguments, grads: Sequence[Tensor]) -> list[Tensor]:
+        return unfused.backward(self.spec, arguments, grads, self._block_size(arguments))
 
     def _try_forward(self, launcher: Launcher, arguments: Arguments, counted: bool, capturing: bool) -> Attempt:
         results, used, tensors = launcher.forward(arguments)
         if capturing:
+            if self.capture is not None:
+                self._checker.watch_in_graph(self.capture, used, tensors)
             return results, None
         if counted:
             self._checker.watch(launcher, used, tensors)
@@ -164,7 +198,7 @@ class SiteRunner:
         with self._lock:
             verdict = self._checker.forward(launcher, arguments, results, used, tensors)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
-            unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._may_cut())
+            unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._block_size(arguments))
         if not verdict.failed:
             self.schedule.forward_checked(counted, used.choice, verdict.conclusive)
         return results, verdict
@@ -190,7 +224,7 @@ class SiteRunner:
         with self._lock:
             verdict = self._checker.backward(launcher, arguments, results, saved, grads)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
-            results = unfused.backward(self.spec, arguments, grads, self._may_cut())
+            results = self._eager_backward(arguments, grads)
         if not verdict.failed:
             self.schedule.backward_checked(used.choice, verdict.conclusive)
         return results, verdict
@@ -200,13 +234,16 @@ class SiteRunner:
             if launcher is not self._launcher:  # another thread has given it up already
                 return
             tier = next_tier(self.spec, self._tier, any(each.uses_library for each in list(launcher.latest.values())))
+            is_in_users_graph = self._tier_in_users_graph is self._tier
             if tier is Tier.EAGER or verdict.outcome is Outcome.ERROR:
                 self._reject(verdict)
-                return
-            self.log.fell_back(launcher.kernel, verdict.reason)
-            self._failure, self._saved_by_failed_tier = verdict, True
-            self.schedule.recheck()
-            self._enter(tier)
+            else:
+                self.log.fell_back(launcher.kernel, verdict.reason)
+                self._failure, self._saved_by_failed_tier = verdict, True
+                self.schedule.recheck()
+                self._enter(tier)
+            if is_in_users_graph:
+                self.log.failed_in_users_graph(verdict.reason)
 
     def _leave_library(self, launcher: Launcher, error: RuntimeError) -> bool:
         """Goes to the next tier if a library may have raised the error. It was chosen on other sizes and strides."""

@@ -23,8 +23,9 @@ def original_of(spec: SiteSpec, arguments: Arguments) -> eager.Original:
     )
 
 
-def _block_size(spec: SiteSpec, original: eager.Original) -> int | None:
+def block_size(spec: SiteSpec, arguments: Arguments) -> int | None:
     """In scores, or None if the whole is no larger. A block takes about as much memory as the kernels' own results."""
+    original = original_of(spec, arguments)
     geometry = original.geometry
     room = max(SMALL, 2 * math.prod(geometry.out_shape))
     scores = math.prod(geometry.batch) * geometry.queries * geometry.keys
@@ -33,20 +34,20 @@ def _block_size(spec: SiteSpec, original: eager.Original) -> int | None:
     return room if scores > room and (as_math or eager.largest_result(original) > 2 * room) else None
 
 
-def forward(spec: SiteSpec, arguments: Arguments, outputs: Sequence[Tensor], may_cut: bool) -> None:
-    """Writes the outputs."""
+def forward(spec: SiteSpec, arguments: Arguments, outputs: Sequence[Tensor], scores: int | None) -> None:
+    """Writes the outputs. `scores` is the block size."""
     original, fp32_output = original_of(spec, arguments), spec.binding.fp32_output
     eager.write_caches(original)
-    if may_cut and (scores := _block_size(spec, original)):
+    if scores:
         blockwise.forward(original, outputs, scores, fp32_output)
     else:
         for output, found in zip(outputs, eager.forward(original, fp32_output), strict=True):
             output.copy_(found)
 
 
-def backward(spec: SiteSpec, arguments: Arguments, grads: Sequence[Tensor], may_cut: bool) -> list[Tensor]:
+def backward(spec: SiteSpec, arguments: Arguments, grads: Sequence[Tensor], scores: int | None) -> list[Tensor]:
     original = original_of(spec, arguments)
-    if may_cut and (scores := _block_size(spec, original)):
+    if scores:
         found = blockwise.backward(original, spec.grad_inputs, grads, scores)
     else:
         found = eager.backward(original, spec.grad_inputs, grads)

@@ -1,6 +1,7 @@
 """What `compat/` and `integration/` take for granted about the private parts of Dynamo and Inductor."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +57,18 @@ def test_cuda_graphs_can_be_reset():
     import torch._inductor.cudagraph_trees  # noqa: F401
 
     dynamo.reset_cuda_graphs()
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_function_that_is_warm_can_be_made_to_warm_up_again(forced):
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    manager = mock.MagicMock(in_recording=True, in_warmup=False, warmed_up_functions={0}, current_node=None)
+    manager.skip_cudagraph = manager.non_cudagraph_managed_mutation_hint = {manager._get_node_id(): {0: False}}
+    manager.exceed_rerecord_limit.return_value = False
+    with torch._inductor.config.patch({"triton.force_cudagraphs_warmup": forced}):
+        CUDAGraphTreeManager._run(manager, [], 0)
+    assert (manager.run_eager.called, manager.record_function.called) == (forced, not forced)
 
 
 def test_dynamo_traces_again_after_a_restart():

@@ -47,7 +47,7 @@ def rejected(fn, monkeypatch):
 
 
 def in_small_blocks(fn, monkeypatch, scores=7 * T):
-    monkeypatch.setattr(unfused, "_block_size", lambda spec, original: scores)
+    monkeypatch.setattr(unfused, "block_size", lambda spec, arguments: scores)
     return rejected(fn, monkeypatch)
 
 

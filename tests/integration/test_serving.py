@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import inductor_ext
+from inductor_ext.runtime import registry
 from tests.attention import DEVICE, assert_fused, biased, close, compiled, qkv, rand, sites, without_codegen
 from tests.integration.models import decoder
 
@@ -114,7 +115,7 @@ def test_reduce_overhead():
         return out
 
     assert_replays_are_fresh(run, q, k, mask)
-    assert sites()[0].calls == 2 and any("CUDA graph" in note for note in sites()[0].notes)
+    assert registry.fused(sites()[0].id).forwards == 2 < sites()[0].calls
     assert sites()[0].latest["grad_query"].passed
 
 

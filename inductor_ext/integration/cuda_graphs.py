@@ -1,0 +1,41 @@
+"""Guards the replays of `mode="reduce-overhead"`, by running a step without its CUDA graph when a check is due.
+
+Such a step goes the way of a graph's first one, in Inductor's memory pool, and takes its backward with it.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor import config
+
+from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.runtime.capture import Capture
+from inductor_ext.runtime.registry import runner_for
+
+
+def guarding_replays(compiled: Callable[..., Any], specs: Sequence[SiteSpec]) -> Callable[..., Any]:
+    keys = [sys.intern(spec.json) for spec in specs]
+    captures: list[Capture] = []
+
+    @functools.wraps(compiled)
+    def guarded(*args: Any) -> Any:
+        if not captures:
+            captures.extend(Capture(spec.origin.device) for spec in specs)
+        runners = [runner_for(key) for key in keys]
+        for runner, capture in zip(runners, captures, strict=True):
+            runner.capture = capture
+        if any(runner.must_run() for runner in runners):
+            with config.patch({"triton.force_cudagraphs_warmup": True}):
+                return compiled(*args)
+        forwards = [runner.forwards for runner in runners]
+        results = compiled(*args)
+        for runner, before in zip(runners, forwards, strict=True):
+            if runner.forwards == before:
+                runner.replayed()
+        return results
+
+    return guarded

@@ -1,0 +1,20 @@
+"""What the CUDA graphs of one compiled graph hold of a site. No Python runs in a replay, so that never changes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from inductor_ext.runtime.fallback import Tier
+
+
+class Capture:
+    """It must be made outside Inductor's memory pool, and live as long as the graphs, which write to it."""
+
+    def __init__(self, device: str) -> None:
+        self.tier: Tier | None = None  # once it is captured
+        self.has_forward = False  # a site that differentiates another runs only in the backward
+        with torch.inference_mode(False):  # each replay leaves here the largest of its rows' maxima
+            self.peak = torch.full((), -math.inf, dtype=torch.float32, device=device)
+        self.is_watched = self.uses_library = False

@@ -1,0 +1,105 @@
+"""The guard under CUDA graphs: real ones on a card, and simulated ones elsewhere."""
+
+import pytest
+import torch
+
+import inductor_ext
+from inductor_ext import FusionRejectedError
+from inductor_ext.records import NoteKind
+from inductor_ext.runtime import registry, unfused
+from tests.attention import DEVICE, assert_fused, plain, qkv, scores, sites, statuses
+from tests.guard.simulated_graphs import SimulatedGraphs
+
+BF16 = torch.bfloat16
+PARITY = {"guard": "parity", "atol": 2e-2, "rtol": 2e-2, "on_reject": "ignore"}
+
+
+@pytest.fixture(autouse=True)
+def always_quick():
+    """Real graphs need Inductor."""
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    return None if DEVICE == "cuda" else SimulatedGraphs(monkeypatch)
+
+
+def replayed(**flags):
+    options = {"triton.cudagraphs": True, **{f"inductor_ext.{name}": value for name, value in flags.items()}}
+    return torch.compile(plain, backend="inductor_ext", options=options)
+
+
+def steps_with(tensor):
+    return sorted({check.step for check in sites()[0].history if check.tensor == tensor})
+
+
+def calls_in_python():
+    return registry.fused(sites()[0].id).forwards
+
+
+def test_replays_are_counted_and_checked_on_schedule_and_on_request():
+    function, args = replayed(check_every=4), qkv(1, 1, 16, 16)
+    for step in range(1, 13):
+        if step == 11:
+            inductor_ext.recheck()
+        torch.autograd.grad(function(*args).sum(), args)
+    assert_fused()
+    assert steps_with("output") == steps_with("grad_key") == [1, 5, 9, 11]
+    assert (sites()[0].calls, calls_in_python(), sites()[0].notes) == (12, 5, [])
+
+
+def test_growing_logits_reject_a_site_and_later_calls_get_eagers_results():
+    function, (q, k, v) = replayed(kernel="template", **PARITY), qkv(1, 1, 48, 16, dtype=BF16, grad=False)
+    for _ in range(12):
+        function(q * 1, k, v).sum().item()
+    assert statuses() == ["fused"] and calls_in_python() == 2
+    assert sites()[0].logits[-1].step > 2
+    assert sites()[0].logits[-1].value == pytest.approx(float(scores(q.float(), k.float()).max()), rel=1e-4)
+    for _ in range(10):
+        function(q * 64, k, v).sum().item()
+    assert statuses() == ["rejected"]
+    for _ in range(3):
+        assert torch.equal(function(q * 64, k, v), plain(q * 64, k, v))
+    assert [note.kind for note in sites()[0].notes] == [NoteKind.CUDA_GRAPH]
+
+
+def test_gradients_that_could_not_be_checked_are_checked_later_and_no_backward_is_waited_for():
+    function, args = replayed(), qkv(1, 1, 16, 16)
+    for scale in (0, 0, 0, 0, 1, 1, 1):
+        torch.autograd.grad(function(*args).sum() * scale, args)
+    assert steps_with("grad_key") == [5]
+    inductor_ext.recheck()
+    before = calls_in_python()
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        function(*args)
+    assert calls_in_python() == before + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "in_python"), [(None, 2), (256, 4)])
+def test_a_site_that_is_rejected_at_once_is_captured_unless_it_runs_in_blocks(monkeypatch, block, in_python):
+    monkeypatch.setattr(unfused, "block_size", lambda spec, arguments: block)
+    function, args = replayed(**PARITY), qkv(1, 1, 48, 16, dtype=BF16, std=8, grad=False)
+    for _ in range(4):
+        torch.testing.assert_close(function(*args), plain(*args))
+    assert statuses() == ["rejected"] and calls_in_python() == in_python
+
+
+def test_a_rejection_raises_if_a_users_graph_holds_the_kernel(graphs):
+    options = {f"inductor_ext.{name}": value for name, value in PARITY.items()}
+    function = torch.compile(plain, backend="inductor_ext", options=options)
+    q, k, v = qkv(1, 1, 48, 16, dtype=BF16, grad=False)
+    function(q, k, v)
+    if graphs is None:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            function(q, k, v)
+    else:
+        graphs.mode = "capture"
+        function(q, k, v)
+        graphs.mode = "run"
+    assert "replays are not" in sites()[0].notes[0]
+    inductor_ext.recheck()
+    with pytest.raises(FusionRejectedError, match="capture it again"):
+        function(q * 64, k, v)
+    assert torch.equal(function(q * 64, k, v), plain(q * 64, k, v))
