@@ -24,7 +24,7 @@ def test_operations():
         """\
 portable attention_unread_keys: 3 tt.load, 2 tt.store; 91c84fb0800eace6
 portable attention_forward: 4 tt.dot, 14 tt.load, 5 tt.store; c65c6af1344b215a
-portable attention_bias_scan: 1 tt.load, 1 tt.store; a76d63ebbcd2dfaa
+portable attention_bias_scan: 2 tt.load, 1 tt.store; 2cf48c40b390be82
 portable attention_forward_fixup: 2 tt.dot, 12 tt.load, 4 tt.store; e51693b40c236730
 portable attention_backward_dq: 9 tt.dot, 26 tt.load, 9 tt.store; 1d705bef97ad1333
 portable attention_backward_dkdv: 12 tt.dot, 28 tt.load, 2 tt.store; 8b3769329d6e38be

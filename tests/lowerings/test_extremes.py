@@ -136,6 +136,14 @@ def test_a_bias_under_an_added_mask_spoils_its_row_as_in_eager(device, only, joi
     assert check(site, only=only)["out"].isnan().any(-1).nonzero().tolist() == [[0, 5]] * spoils
 
 
+def test_the_last_elements_of_a_bias_are_searched(device):
+    site = Site.random(device, batch=(1,), queries=33, keys=257, dtype=BF16).frozen()
+    bias = torch.randn(33, 257, device=device, dtype=BF16)
+    bias[-1, -1] = math.nan
+    site.score = op.add(op.add(site.score, site.read(bias, ROW, COL)), op.where(op.ge(ROW, COL), 0.0, -math.inf))
+    assert check(site)["out"].isnan().any(-1).nonzero().tolist() == [[0, 32]]
+
+
 @pytest.mark.parametrize(("name", "count"), [("bias_under_padding", 1), ("top_k", 0), ("alibi", 0), ("padding", 0)])
 def test_only_a_bias_that_a_mask_is_added_to_is_searched(name, count):
     assert len(analyse(VARIANTS[name](Site.random("cpu")).describe()).masked_biases) == count

@@ -47,7 +47,7 @@ def _plan_one(problem: Problem, number: int, slot: int, sign: int) -> LaunchPlan
     stored = (Dim(size, stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
     dims = merged(sorted(stored, key=lambda dim: -hint(dim.source)))
     count = product(dim.size for dim in dims)
-    integers = {"COUNT": Integer(count, aligns=True), "FIRST_FLAG": Integer(number * grid)}
+    integers = {"COUNT": Integer(count), "FIRST_FLAG": Integer(number * grid)}
     for n, dim in enumerate(dims):
         integers |= {f"SIZE{n}": Integer(dim.size), f"STRIDE{n}": Integer(dim.source, unit=True)}
     body = _body(slot, sign, -overwhelming(problem.attention) / 2, len(dims), problem.int64_index or count >= 2**30)

@@ -96,15 +96,23 @@ def unread_keys(
 
 
 @triton.jit
+def _flagged(config: tl.constexpr, values: tl.tensor) -> tl.tensor:
+    return tl.where(widen(values) * config.sign < config.limit, 0.0, float("nan"))
+
+
+@triton.jit
 def bias_scan(
     config: tl.constexpr, bias: tl.tensor, count: tl.tensor, sizes: tl.tuple, strides: tl.tuple, flags: tl.tensor
 ) -> None:
     """Leaves NaN in its flag if its part of a bias holds a NaN, or a number that could outweigh the mask."""
-    found = tl.zeros([config.chunk], tl.float32)
-    for number in range(tl.program_id(0), tl.cdiv(count, config.chunk), tl.num_programs(0)):
-        elements = tl.cast(number, config.index_type) * config.chunk + tl.arange(0, config.chunk)
-        values = tl.load(bias + strided_offset(elements, sizes, strides), mask=elements < count, other=0.0)
-        found += tl.where(widen(values) * config.sign < config.limit, 0.0, float("nan"))
+    # Whole chunks have no mask, and so get vector loads whatever the count.
+    whole, offsets = count // config.chunk, tl.arange(0, config.chunk)
+    rest = tl.cast(whole, config.index_type) * config.chunk + offsets
+    is_own = (rest < count) & (tl.program_id(0) == tl.num_programs(0) - 1)
+    found = _flagged(config, tl.load(bias + strided_offset(rest, sizes, strides), mask=is_own, other=0.0))
+    for number in range(tl.program_id(0), whole, tl.num_programs(0)):
+        elements = tl.cast(number, config.index_type) * config.chunk + offsets
+        found += _flagged(config, tl.load(bias + strided_offset(elements, sizes, strides)))
     tl.store(flags + tl.program_id(0), tl.sum(found))
 
 
