@@ -105,16 +105,24 @@ class CompiledPlan:
             self.binaries.append(built)
 
     @cached_property
-    def _holds(self) -> Callable[[Mapping[str, int]], bool]:
+    def _preconditions(self) -> Callable[[Mapping[str, int]], bool]:
         return evaluator(" and ".join(self.plan.preconditions) or "True")
+
+    @cached_property
+    def _preferences(self) -> Callable[[Mapping[str, int]], bool]:
+        return evaluator(" and ".join(self.plan.preferences) or "True")
 
     @cached_property
     def sizes(self) -> Callable[[Mapping[str, int]], Any]:
         """From a call's values: each buffer's shape, and each node's sizes."""
         return evaluator(repr(([each.shape for each in self.plan.buffers], [*map(_sizes_of, self.plan.nodes)])))
 
+    def can_run(self, call: Call) -> bool:
+        return self._preconditions(call.values)
+
     def serves(self, call: Call) -> bool:
-        return self._holds(call.values)
+        """Whether it is the call's own plan."""
+        return self.can_run(call) and self._preferences(call.values)
 
 
 class BoundPlan:

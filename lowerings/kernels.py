@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from inductor_ext import progress
 from inductor_ext.ir import Attention
+from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.analysis.support import past_limit
@@ -25,10 +28,16 @@ from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.pipeline import Lowering, lower
 from inductor_ext.lowerings.problem import Direction, Options, Problem
+from inductor_ext.lowerings.shapes import bucket
 
 MAX_PLANS = 128  # for one pass and signature, since a call may try each
+# A new plan may hold up a step for seconds. Where calls can borrow one, a pass gets at most one in this many.
+SECONDS_BETWEEN_PLANS = 300.0
 # What sites are held to where they are only matched, and there is no card.
 ASSUMED_CARD, ASSUMED_SHARED_MEMORY = "NVIDIA H100 (sm_90)", 227 * 1024
+
+
+_Planned = tuple[CompiledPlan, Lowering]
 
 
 @dataclass
@@ -37,7 +46,8 @@ class _Shared:
 
     tuner: Tuner = field(default_factory=Tuner)
     # By pass and signature: the latest plans.
-    plans: caches.BoundedCache[list[tuple[CompiledPlan, Lowering]]] = field(default_factory=caches.BoundedCache)
+    plans: caches.BoundedCache[list[_Planned]] = field(default_factory=caches.BoundedCache)
+    planned_at: dict[Direction, float] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -46,14 +56,27 @@ def _shared(analysis: ScoreAnalysis, options: Options) -> _Shared:
     return _Shared()
 
 
+def _borrowed(known: Sequence[_Planned], call: Call, until: float) -> _Planned | None:
+    """The nearest plan that is right for the call. Few queries fill the card only with their own batch's splits."""
+    own = bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
+    near = (each for each in known if call.seqlen_q > FEW_QUERIES or each[1].bucket[0] == own[0])
+    usable = [each for each in near if each[0].can_run(call)]
+    if not usable or time.monotonic() >= until:
+        return None
+    compiled, lowering = min(usable, key=lambda each: math.dist(each[1].bucket, own))
+    return compiled, replace(lowering, bucket=own, borrowed_until=until)
+
+
 class Kernels:
     """`exact` multiplies in float32 and takes no approximate tanh."""
 
     def __init__(self, attention: Attention, options: Options, exact: bool = False) -> None:
         self.analysis, self.options = analyse(attention, exact), options
 
-    def bind(self, direction: Direction, call: Call, tensors: Sequence[Tensor]) -> tuple[BoundPlan, Lowering]:
-        """Plans only if no earlier plan serves the call. Tuning may then write to the call's results."""
+    def bind(
+        self, direction: Direction, call: Call, tensors: Sequence[Tensor], may_borrow: bool = False
+    ) -> tuple[BoundPlan, Lowering]:
+        """Plans only if no earlier plan serves the call, or can be borrowed. Tuning may write to its results."""
         options = (
             replace(self.options, deterministic=True) if torch.are_deterministic_algorithms_enabled() else self.options
         )
@@ -61,6 +84,8 @@ class Kernels:
         with shared.lock:
             known = shared.plans.get(key) or []
             found = next((each for each in known if each[0].serves(call)), None)
+            if found is None and may_borrow and known:
+                found = _borrowed(known, call, shared.planned_at[direction] + SECONDS_BETWEEN_PLANS)
             if found is None:
                 problem = Problem(self.analysis, direction, call, device_of(call.device), options)
                 doing = f"making the {direction} kernels for {call.seqlen_q} x {call.seqlen_k}"
@@ -69,6 +94,7 @@ class Kernels:
                     found = CompiledPlan(lowering.plan, problem.device), lowering
                 if lowering.is_final:
                     shared.plans.add(key, [found, *known][:MAX_PLANS])
+                    shared.planned_at[direction] = time.monotonic()
         compiled, lowering = found
         return BoundPlan(compiled, call, len(tensors)), lowering
 

@@ -46,6 +46,7 @@ class Lowering:
     uses_library: bool = False
     timings: list[Timing] = field(default_factory=list)
     is_final: bool = True  # a guess made while a CUDA graph is captured is not kept for calls that could be timed
+    borrowed_until: float | None = None  # by `time.monotonic`, if the plan was made for other sizes
 
 
 def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
@@ -67,6 +68,13 @@ def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
         passes.add(aux_grads.plan_lines(passes.problem))
     passes.lowering.plan = problem.finish(passes.lowering.plan)
     return passes.lowering
+
+
+def _takes(backend: Backend, problem: Problem) -> bool:
+    """What rules a backend out is no precondition of another's plan."""
+    with problem.conditions.for_speed():
+        is_ruled_out = backend.unsupported(problem)
+    return not (is_ruled_out or backend.unsupported(problem))
 
 
 class _Passes:
@@ -118,8 +126,8 @@ class _Passes:
 
     def _of_backend(self, backend: Backend) -> list[Choice]:
         """A mod inside a kernel spares a pass, but holds up its tensor cores. So both ways are timed."""
-        found = [] if backend.unsupported(self.problem) else self._few(backend.choices(self.problem))
-        if self.problem.attention.mods and not backend.unsupported(rest := self.problem.apart()):
+        found = self._few(backend.choices(self.problem)) if _takes(backend, self.problem) else []
+        if self.problem.attention.mods and _takes(backend, rest := self.problem.apart()):
             found += map(self._between_mods, self._few(backend.choices(rest), 1 if found else QUICK))
         return found
 
@@ -130,7 +138,8 @@ class _Passes:
         libraries = self._offered(Kind.LIBRARY) if options.library and libraries_compete else []
         if options.backend not in (None, PORTABLE.name):
             return [*native, *libraries]
-        is_contested = portable[0].split_kv or problem.work < SMALL_WORK or any(each.contested for each in native)
+        with problem.conditions.for_speed():
+            is_contested = portable[0].split_kv or problem.work < SMALL_WORK or any(each.contested for each in native)
         ours = [*native, *self._few(portable, int(is_contested) if native else QUICK)]
         if portable[0].split_kv:  # the better guess where there are too few queries to fill the card
             ours.sort(key=lambda choice: not choice.split_kv)

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.call import OPERAND_NAMES, Call, source_names
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer
 from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, aux_strides, long_stride, matrix_strides
-from inductor_ext.lowerings.sizes import Int, ceil_div, fixed, hint
+from inductor_ext.lowerings.sizes import Int, allows, ceil_div, fixed, hint, largest
 
 Direction = Literal["forward", "backward"]
 MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV", "Y", "DY")  # `[*batch, length, head size]`, with any strides
@@ -132,7 +132,8 @@ class Problem(Shapes):
 
     @property
     def is_tiny(self) -> bool:
-        return self.work < TINY_WORK and 2 * self.tensors["K"].nbytes < TINY_BYTES
+        size = 2 * self.tensors["K"].nbytes
+        return allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
 
     @property
     def spreads(self) -> bool:
@@ -142,8 +143,8 @@ class Problem(Shapes):
         """
         if self.is_empty or not self.attention.reads_masked or not (self.analysis.band or self.analysis.mask):
             return False
-        has_blocks = self.analysis.band is not None or self.seqlen_q > BLOCK or self.seqlen_k > BLOCK
-        return has_blocks and self.seqlen_q > FEW_QUERIES
+        is_one_block = self.analysis.band is None and allows(largest(*self.lengths), lambda length: length <= BLOCK)
+        return not is_one_block and self.seqlen_q > FEW_QUERIES
 
     @property
     def probes(self) -> int:

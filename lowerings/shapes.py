@@ -14,7 +14,7 @@ from inductor_ext.lowerings.analysis.score import plain_axis
 from inductor_ext.lowerings.call import Call
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, Scalar
-from inductor_ext.lowerings.sizes import Int, Preconditions, Size, hint, product
+from inductor_ext.lowerings.sizes import Conditions, Int, Size, allows, hint, is_multiple, product
 
 
 def contiguous_strides(shape: Sequence[Int]) -> tuple[Int, ...]:
@@ -56,10 +56,11 @@ class Integer:
     unit: bool = False  # 1 is compiled in
 
     def scalar(self, name: str) -> Scalar:
-        if self.unit and self.value == 1:
+        if self.unit and allows(self.value, lambda value: value == 1):
             return Scalar(name, 1, "constexpr")
         is_long = self.long or abs(self.value) >= 2**31
-        return Scalar(name, self.value, "i64" if is_long else "i32", 8 if self.aligns and self.value % 8 == 0 else 1)
+        divisor = 8 if self.aligns and is_multiple(self.value, 8) else 1
+        return Scalar(name, self.value, "i64" if is_long else "i32", divisor)
 
 
 def long_stride(value: Int) -> Integer:
@@ -85,11 +86,11 @@ def bucket(*sizes: int) -> tuple[int, ...]:
 
 
 class Shapes:
-    """`loads` are the expressions that read the aux tensors, by slot. Planning records its `preconditions` here."""
+    """`loads` are the expressions that read the aux tensors, by slot. Planning records its `conditions` here."""
 
     def __init__(self, call: Call, device: Device, loads: Mapping[int, Expr]) -> None:
         self.device, self._call, self._loads = device, call, loads
-        self.preconditions: Preconditions = {}
+        self.conditions = Conditions()
         self.seqlen_q, self.seqlen_k = self.size("NQ"), self.size("NK")
         self.lengths = self.seqlen_q, self.seqlen_k
         self.batch = tuple(self.size(f"B{axis}") for axis in range(len(call.batch)))
@@ -106,13 +107,15 @@ class Shapes:
             self._add_aux(f"T{slot}", load)
 
     def size(self, name: str) -> Size:
-        return Size(name, self._call.values[name], self.preconditions)
+        return Size(name, self._call.values[name], self.conditions)
 
     def _within_bucket(self, *sizes: Int) -> tuple[int, ...]:
-        """Choices that go by hints are good only for sizes near them."""
+        """Choices that go by hints are good only for sizes near them. Far above, they would take too much memory."""
         found = bucket(*map(hint, sizes))
         for size, bits in () if self.is_empty else zip(sizes, found, strict=True):
-            self.preconditions[f"{2**bits // 2} < {size} <= {2**bits}"] = None
+            self.conditions.add(f"{size} <= {2 * 2**bits}")
+            with self.conditions.for_speed():
+                self.conditions.add(f"{2**bits // 2} < {size} <= {2**bits}")
         return found
 
     def _tensor(self, name: str) -> TensorMeta:
@@ -151,4 +154,5 @@ class Shapes:
 
     def finish(self, plan: LaunchPlan) -> LaunchPlan:
         """The plan, with all that planning has relied on."""
-        return replace(plan, preconditions=tuple(self.preconditions))
+        needed, preferred = self.conditions.preconditions, self.conditions.preferences
+        return replace(plan, preconditions=tuple(needed), preferences=tuple(x for x in preferred if x not in needed))

@@ -2,15 +2,17 @@
 
 A `Size` is an integer expression over a call's named values, such as `(NQ + 127) // 128`, beside its value in the call
 that is being planned. Comparing one gives that call's answer, and records it as a precondition of the plan. So a plan
-cannot depend on a fact that it does not state. A choice that only affects speed goes by `hint`, which records nothing.
+cannot depend on a fact that it does not state. A choice that only affects speed goes by `hint`, which records nothing,
+or is recorded as a preference: a call that does not meet it has a better plan, but may borrow this one.
 
 Torch's `SymInt` works alike, but takes milliseconds to record a condition, and a plan has about a hundred.
 """
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 _SUM, _PRODUCT, _ATOM = range(3)  # how tightly a text binds
@@ -32,7 +34,26 @@ _COMPARISONS = {
 }
 _FUNCTIONS: dict[str, Callable[..., int]] = {"abs": abs, "min": min, "max": max}
 
-Preconditions = dict[str, None]  # Python expressions, in the order in which they were met
+
+class Conditions:
+    """What planning has asked of sizes: Python expressions, in the order in which they were met."""
+
+    def __init__(self) -> None:
+        self.preconditions: dict[str, None] = {}
+        self.preferences: dict[str, None] = {}
+        self._current = self.preconditions
+
+    def add(self, condition: str) -> None:
+        self._current[condition] = None
+
+    @contextlib.contextmanager
+    def for_speed(self) -> Iterator[None]:
+        """Comparisons meanwhile are preferences. The plan must be right whichever way they come out."""
+        before, self._current = self._current, self.preferences
+        try:
+            yield
+        finally:
+            self._current = before
 
 
 def _arithmetic(sign: str, reflected: bool = False) -> Callable[[Size, Int], Int]:
@@ -46,7 +67,7 @@ def _arithmetic(sign: str, reflected: bool = False) -> Callable[[Size, Int], Int
                 return 0
         left, right = (other, self) if reflected else (self, other)
         text = f"{_operand(left, level)} {sign} {_operand(right, level + 1)}"
-        return Size(text, function(hint(left), hint(right)), self.preconditions, level)
+        return Size(text, function(hint(left), hint(right)), self.conditions, level)
 
     return method
 
@@ -59,17 +80,17 @@ def _comparison(sign: str) -> Callable[[Size, object], bool]:
             return NotImplemented
         holds = bool(function(self.hint, hint(other)))
         if self.text != repr(other):
-            self.preconditions[f"{self} {sign if holds else opposite} {other}"] = None
+            self.conditions.add(f"{self} {sign if holds else opposite} {other}")
         return holds
 
     return method
 
 
 class Size:
-    __slots__ = ("text", "hint", "preconditions", "level")
+    __slots__ = ("text", "hint", "conditions", "level")
 
-    def __init__(self, text: str, hint: int, preconditions: Preconditions, level: int = _ATOM) -> None:
-        self.text, self.hint, self.preconditions, self.level = text, hint, preconditions, level
+    def __init__(self, text: str, hint: int, conditions: Conditions, level: int = _ATOM) -> None:
+        self.text, self.hint, self.conditions, self.level = text, hint, conditions, level
 
     __add__, __radd__ = _arithmetic("+"), _arithmetic("+", reflected=True)
     __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", reflected=True)
@@ -81,7 +102,7 @@ class Size:
     __gt__, __ge__ = _comparison(">"), _comparison(">=")
 
     def __neg__(self) -> Int:
-        return Size(f"-{_operand(self, _ATOM)}", -self.hint, self.preconditions, _PRODUCT)
+        return Size(f"-{_operand(self, _ATOM)}", -self.hint, self.conditions, _PRODUCT)
 
     def __pow__(self, exponent: int) -> Int:
         return product([self] * exponent)
@@ -110,7 +131,7 @@ def _operand(size: Int, level: int) -> str:
 def _called(name: str, sizes: list[Int]) -> Int:
     value = _FUNCTIONS[name](*map(hint, sizes))
     symbolic = next((size for size in sizes if isinstance(size, Size)), None)
-    return value if symbolic is None else Size(f"{name}({', '.join(map(repr, sizes))})", value, symbolic.preconditions)
+    return value if symbolic is None else Size(f"{name}({', '.join(map(repr, sizes))})", value, symbolic.conditions)
 
 
 def hint(size: Int) -> int:
@@ -121,8 +142,20 @@ def hint(size: Int) -> int:
 def fixed(size: Int) -> int:
     """The same, and the plan is only for calls with that value."""
     if isinstance(size, Size):
-        size.preconditions[f"{size} == {size.hint}"] = None
+        size.conditions.add(f"{size} == {size.hint}")
     return hint(size)
+
+
+def allows(size: Int, test: Callable[[Int], bool]) -> bool:
+    """Whether it allows a shortcut. The longer way is right for any size, so a no is only a preference."""
+    if not isinstance(size, Size) or test(size.hint):
+        return test(size)
+    with size.conditions.for_speed():
+        return test(size)
+
+
+def is_multiple(size: Int, of: int) -> bool:
+    return allows(size, lambda size: size % of == 0)
 
 
 def smallest(first: Int, *others: Int) -> Int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, cont
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
+
+# A site waits for the best kernels at this many sizes. At further ones it makes do with those, for a while.
+PLANNED_SIZES = 2
 
 
 class Arguments(NamedTuple):
@@ -91,6 +95,7 @@ class Launcher:
         # The shapes of the other inputs follow from the site's sizes.
         self._aux_inputs = [*(use.input for use in spec.binding.aux), *spec.binding.inputs_of(*spec.attention.mods)]
         self._passes: BoundedCache[Pass] = BoundedCache()
+        self._first_sizes: set[Hashable] = set()
 
     @property
     def kernel(self) -> str:
@@ -103,7 +108,7 @@ class Launcher:
         aux_shapes = [inputs[number].shape for number in self._aux_inputs]
         key = (direction, device, is_deterministic(), *arguments.sizes, *aux_shapes, *_layout_key(tensors))
         found = self._passes.get(key)
-        if found is None:
+        if found is None or ((until := found.lowering.borrowed_until) is not None and time.monotonic() >= until):
             with _switched_to(device):
                 found = (self._bind_forward if direction == "forward" else self._bind_backward)(arguments, tensors)
             if found.lowering.is_final:
@@ -129,7 +134,10 @@ class Launcher:
         layouts: Sequence[Layout],
         finish: Callable[[list[Tensor]], list[Tensor]] | None,
     ) -> Pass:
-        run, lowering = self.kernels.bind(direction, call, tensors)
+        sizes = call.batch, call.seqlen_q, call.seqlen_k
+        if len(self._first_sizes) < PLANNED_SIZES:
+            self._first_sizes.add(sizes)
+        run, lowering = self.kernels.bind(direction, call, tensors, may_borrow=sizes not in self._first_sizes)
         return Pass(Prepared(run, layouts, call.device), lowering, (lowering.bucket, lowering.kernel), finish)
 
     def _bind_forward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:

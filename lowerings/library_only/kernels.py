@@ -82,7 +82,10 @@ class LibraryKernels:
         score = replace(score, bias=ZERO) if causal else score
         return Recipe(analysis, library, score, causal, dtype, _width(analysis.attention, library))
 
-    def bind(self, direction: Direction, call: Call, tensors: Sequence[Tensor]) -> tuple[BoundPlan, Lowering]:
+    def bind(
+        self, direction: Direction, call: Call, tensors: Sequence[Tensor], may_borrow: bool = False
+    ) -> tuple[BoundPlan, Lowering]:
+        """A plan costs nothing here, so none is borrowed."""
         names: dict[str, str | tuple[str, ...]] = {
             "operands": ("Q", "K", "V"),
             "aux": tuple(f"T{slot}" for slot in range(len(self.analysis.attention.aux))),

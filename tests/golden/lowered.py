@@ -26,7 +26,7 @@ def plan_of(direction, backend, **options):
 
 
 def launches(plan):
-    return str(replace(plan, preconditions=()))
+    return str(replace(plan, preconditions=(), preferences=()))
 
 
 def source(plan, name):

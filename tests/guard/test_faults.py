@@ -186,7 +186,7 @@ def test_one_value_channel_far_above_the_others(guard):
 
 
 def test_a_kernel_that_does_not_build_falls_back(monkeypatch):
-    def broken(self, *args):
+    def broken(self, *args, **options):
         raise inductor_ext.KernelBuildError("out of shared memory")
 
     monkeypatch.setattr(inductor_ext.lowerings.Kernels, "bind", broken)

@@ -179,8 +179,8 @@ def saved_of(outputs):
 class Driver:
     """Runs sites on one backend's kernels, on one library's, or with `only=None` on the tuner's pick."""
 
-    def __init__(self, only="triton", exact=False, **options):
-        self.only, self.exact, self.options = only, exact, options
+    def __init__(self, only="triton", exact=False, may_borrow=False, **options):
+        self.only, self.exact, self.may_borrow, self.options = only, exact, may_borrow, options
         self.latest = {}  # by direction, the lowering
 
     def _kernels(self, direction, attention):
@@ -193,7 +193,8 @@ class Driver:
 
     def run(self, direction, site, named):
         call, tensors = site.call(named)
-        run, self.latest[direction] = self._kernels(direction, site.describe()).bind(direction, call, tensors)
+        kernels = self._kernels(direction, site.describe())
+        run, self.latest[direction] = kernels.bind(direction, call, tensors, self.may_borrow)
         run(tensors)
 
     def chosen(self):

@@ -16,7 +16,7 @@ from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, TensorMap
-from inductor_ext.lowerings.sizes import Size, ceil_div, evaluator, fixed, hint, smallest
+from inductor_ext.lowerings.sizes import Conditions, Size, ceil_div, evaluator, fixed, hint, is_multiple, smallest
 from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, fused, op, saved_of, to_float
 from tests.lowerings.variants import VARIANTS
 
@@ -24,19 +24,21 @@ pytestmark = pytest.mark.core
 
 
 def test_a_size_records_what_is_asked_of_it():
-    asked = {}
+    asked = Conditions()
     length = Size("N", 100, asked)
     tiles = smallest(ceil_div(length, 64) * 3, 132)
-    assert hint(tiles) == 6 and not asked
+    assert hint(tiles) == 6 and not asked.preconditions
     assert length % 64 != 0 and fixed(length // 64) == 1
-    assert list(asked) == ["N % 64 != 0", "N // 64 == 1"]
+    assert is_multiple(length, 4) and not is_multiple(length, 8)
+    assert list(asked.preconditions) == ["N % 64 != 0", "N // 64 == 1", "N % 4 == 0"]
+    assert list(asked.preferences) == ["N % 8 != 0"]
     assert evaluator(repr(tiles))({"N": 129}) == 9
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_sizes_text_means_its_value(seed):
     chance, values = random.Random(seed), {"A": 37, "B": 5}
-    terms = [*(Size(name, value, {}) for name, value in values.items()), 1, 2, 7]
+    terms = [*(Size(name, value, Conditions()) for name, value in values.items()), 1, 2, 7]
     for _ in range(30):
         a, b = chance.choice(terms), chance.choice(terms)
         terms.append(chance.choice([a + b, a - b, a * b, -a, *([a // b, a % b] if hint(b) else [])]))

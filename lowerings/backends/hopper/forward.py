@@ -22,7 +22,7 @@ from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import Integer, aux_strides
-from inductor_ext.lowerings.sizes import ceil_div, hint
+from inductor_ext.lowerings.sizes import ceil_div, hint, is_multiple
 
 SHORT = 1024  # queries
 
@@ -69,7 +69,7 @@ class ForwardKernel(HopperKernel):
         super().__init__(problem, config.warpgroups, config.step_size)
         self.out = output_name(problem.attention)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
-        self.is_uneven = problem.seqlen_k % (BLOCK if mask else self.step_size) != 0
+        self.is_uneven = not is_multiple(problem.seqlen_k, BLOCK if mask else self.step_size)
         self.chunks, value_width = key_chunks(tensors["Q"].shape[-1]), padded_width(tensors["V"].shape[-1])
         width = sum(self.chunks)
         self.is_narrow = max(width, value_width) <= 64

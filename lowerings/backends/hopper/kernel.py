@@ -21,7 +21,7 @@ from inductor_ext.lowerings.codegen.module import Body, Code, Config, KernelCall
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import Integer, aux_strides
-from inductor_ext.lowerings.sizes import Int, ceil_div, smallest
+from inductor_ext.lowerings.sizes import Int, allows, ceil_div, smallest
 
 KERNELS = f"{__package__}.kernels"
 # Shared memory for barriers, the mailbox and the compiler's own scratch.
@@ -103,7 +103,7 @@ class HopperKernel:
 
     def plan_counter(self) -> LaunchPlan:
         """Zeroes COUNTER. It is not read where each CTA has at most one work tile."""
-        is_read = self.is_masked and self.work_tiles > self.problem.device.num_sms
+        is_read = self.is_masked and not allows(self.work_tiles, lambda tiles: tiles <= self.problem.device.num_sms)
         return zeroing(self.problem, [self.problem.workspace["COUNTER"]]) if is_read else LaunchPlan()
 
     def fetched(self, kind: str) -> list[Fetch]:

@@ -15,7 +15,7 @@ from inductor_ext.lowerings.codegen.module import KernelCall, calling, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import contiguous_strides
-from inductor_ext.lowerings.sizes import ceil_div, fixed, hint, product
+from inductor_ext.lowerings.sizes import ceil_div, fixed, hint, is_multiple, product
 
 # Fewer work tiles than this for each SM leave the card unevenly loaded.
 ENOUGH_WAVES = 3
@@ -31,8 +31,8 @@ class OverKeys(HopperKernel):
 
     def map_operands(self, key_width: int, value_width: int, key_columns: int | None = None) -> None:
         problem, tensors = self.problem, self.problem.tensors
-        self.uneven_keys = problem.seqlen_k % self.keys != 0
-        self.uneven_queries = problem.seqlen_q % (BLOCK if self.analysis.mask else self.step_size) != 0
+        self.uneven_keys = not is_multiple(problem.seqlen_k, self.keys)
+        self.uneven_queries = not is_multiple(problem.seqlen_q, BLOCK if self.analysis.mask else self.step_size)
         self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step_size, key_width)
         self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step_size, value_width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.keys, key_width, key_columns)

@@ -15,7 +15,7 @@ from inductor_ext.lowerings.codegen.module import Code
 from inductor_ext.lowerings.plan import TensorMap
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
-from inductor_ext.lowerings.sizes import Int
+from inductor_ext.lowerings.sizes import Int, is_multiple
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Tiles(Block):
 def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
     """Whether TMA takes these strides, with 0 for the dimensions that are shared."""
     size = tensor.dtype.itemsize
-    aligned = all(stride * size % ALIGNMENT == 0 for stride in strides[:-1])
+    aligned = all(is_multiple(stride * size, ALIGNMENT) for stride in strides[:-1])
     return aligned and strides[-1] == 1 and len(strides) <= 5 and tensor.aligned
 
 

@@ -17,7 +17,7 @@ from inductor_ext.lowerings.codegen.launches import kernel_of, launch
 from inductor_ext.lowerings.codegen.module import Body, KernelCall, calling
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
-from inductor_ext.lowerings.sizes import Int, ceil_div, hint
+from inductor_ext.lowerings.sizes import Int, ceil_div, hint, is_multiple
 
 Caller = Callable[[Context], KernelCall]  # one of `calls`
 
@@ -43,7 +43,7 @@ def context_for(problem: Problem, tiling: Tiling, inner_length: Int | None = Non
         tiling,
         interpreted=problem.device.interpreted,
         int64_index=problem.int64_index,
-        uneven=inner_length is not None and inner_length % size != 0,
+        uneven=inner_length is not None and not is_multiple(inner_length, size),
         has_dlse="DLSE" in problem.tensors,
         spreads=problem.direction == "forward" and problem.spreads,
         **fields,

@@ -25,8 +25,10 @@ FEW_SHARERS = 4  # batch positions, below which a bias is not worth holding
 
 
 def _tiling(problem: Problem) -> Tiling:
-    """Its sizes are powers of two, so they hold for the whole shape bucket."""
     queries, keys = min(padded(hint(problem.seqlen_q)), TILE_QUERIES), padded(hint(problem.seqlen_k))
+    problem.conditions.add(f"{problem.seqlen_k} <= {keys}")
+    if queries < TILE_QUERIES:
+        problem.conditions.add(f"{problem.seqlen_q} <= {queries}")
     # A backward holds two tiles of scores, and for each key two rows of gradients.
     held = keys * (2 * queries + sum(padded_widths(problem.attention))) if problem.direction == "backward" else 0
     if held > 2**14 and problem.seqlen_q > TILE_QUERIES:  # two warpgroups share those rows

@@ -1,0 +1,82 @@
+"""Lengths that vary run on the plans of the first ones, and so wait for no build."""
+
+import random
+import time
+
+import pytest
+
+from inductor_ext import lowerings
+from inductor_ext.lowerings import executor, kernels
+from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.runtime import registry
+from tests.attention import assert_agrees, assert_fused, compiled, evaluate, plain, qkv, sites
+from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, saved_of, use_tiles
+from tests.lowerings.variants import VARIANTS
+
+
+@pytest.fixture(autouse=True)
+def no_plans():
+    lowerings.clear_caches()
+
+
+def are_borrowed(lowered):
+    return [each.borrowed_until is not None for each in lowered.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "width"), [("padding_dropout", 72), ("causal", 128), ("bias_under_padding", 256)])
+def test_after_three_lengths_a_hopper_card_builds_nothing(monkeypatch, name, width):
+    built = set()
+
+    def binary_of(launch, device):
+        built.add((launch.kernel, *map(compiler._parameter, launch.arguments)))
+        return compiler.Binary(None)
+
+    monkeypatch.setattr(executor, "binary_of", binary_of)
+    monkeypatch.setattr(kernels, "device_of", lambda device: CARDS[90])
+    monkeypatch.setattr(kernels, "BoundPlan", lambda *arguments: None)
+    monkeypatch.setattr(Site, "cotangents", lambda site: (site.outputs()["OUT"], None))
+    chance = random.Random(0)
+    for step in range(100):
+        length = chance.randint(64, 1024)
+        site = VARIANTS[name](Site.random("meta", batch=(16, 12), queries=length, width=width, dtype=BF16))
+        inputs, outputs = site.inputs(classified=False), site.outputs()
+        for direction, named in (("forward", outputs), ("backward", saved_of(outputs) | site.gradients())):
+            own = lowerings.Kernels(site.describe(), lowerings.Options())
+            own.bind(direction, *site.call(inputs | named), may_borrow=step >= 2)
+        if step == 2:
+            first = set(built)
+    assert built == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["offset_window", "left_padding", "bias_under_padding"])
+def test_a_borrowed_plan_is_right_at_even_and_short_lengths(device, monkeypatch, name):
+    use_tiles(monkeypatch, 128, 64)
+    driver = Driver(may_borrow=True)
+    for step, length in enumerate((131, 256, 40)):
+        check(VARIANTS[name](Site.random(device, batch=(2, 2), queries=length)), driver=driver)
+        assert are_borrowed(driver.latest) == [step > 0] * 2
+
+
+def test_a_tile_of_all_keys_is_not_lent_to_more_keys(device):
+    driver = Driver(only="short", may_borrow=True)
+    for queries, keys, is_borrowed in ((20, 20, False), (24, 40, False), (40, 24, False), (33, 9, True)):
+        check(Site.random(device, batch=(2,), queries=queries, keys=keys, dtype=BF16).frozen(), driver=driver)
+        assert are_borrowed(driver.latest) == [is_borrowed]
+
+
+def test_a_site_borrows_from_its_third_length_on_and_gets_its_own_plan_in_time(quick, monkeypatch):
+    function = compiled(plain, dynamic=True, kernel="template")
+
+    def borrows_at(length):
+        args = qkv(1, 2, length, 16, grad=False)
+        assert_agrees(evaluate(function, args), evaluate(plain, args), evaluate(plain, args, wide=True))
+        return are_borrowed(registry.fused(sites()[0].id)._launcher.latest) == [True]
+
+    assert [borrows_at(length) for length in (70, 140, 40, 40)] == [False, False, True, True]
+    assert sorted(check.step for check in sites()[0].history) == [1, 2, 3]  # each shape bucket is still checked
+    later = time.monotonic() + kernels.SECONDS_BETWEEN_PLANS
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert not borrows_at(40)
+    assert_fused()
