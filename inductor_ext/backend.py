@@ -12,6 +12,7 @@ from typing import Any, Literal
 from torch import fx
 from torch.export import ExportedProgram
 
+from inductor_ext import jagged
 from inductor_ext.compat import dynamo, inductor
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
 from inductor_ext.diagnosis.local_attention import warn_under_context_parallel
@@ -45,6 +46,7 @@ Mode = Literal["fuse", "match", "stock"]
 log = logging.getLogger(__name__)
 observers: list[Callable[[CompiledGraph], None]] = []
 _mode: Mode = "fuse"
+jagged.trace_on_trust(lambda: _mode != "stock")
 
 
 def _state() -> Hashable:
@@ -110,6 +112,8 @@ def _compile(
     rewritten = graph if fusing else copy.deepcopy(graph)
     warn_under_context_parallel(graph)
     rewrite = _rewrite(graph, rewritten, settings, patches)
+    if fusing:
+        jagged.retrace_if_declined(graph, rewrite.sites)
     after = _readable(rewritten, rewrite.specs) if observers else ""
     # Also without a declined site: the matcher does not see into every call.
     patches = without_stock_fusion(patches, rewrite.excluded)

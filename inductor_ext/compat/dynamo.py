@@ -57,8 +57,14 @@ def options_of(wrapper: Any) -> tuple[Settings, dict[str, Any]]:
         return resolve(getattr(wrapper, "ours", None))[0], wrapper.config
     given = getattr(wrapper, "kwargs", {})
     settings, rest = resolve(given.get("options"))
-    is_ours = getattr(getattr(wrapper, "compiler_fn", None), "__module__", "").startswith("inductor_ext.")
-    return settings, inductor_patches(given.get("mode"), rest) if is_ours else {}
+    return settings, inductor_patches(given.get("mode"), rest) if is_ours(wrapper) else {}
+
+
+def is_ours(wrapper: Any) -> bool:
+    """Whether a backend, or torch.compile's object for one, hands its graphs to this package."""
+    if isinstance(wrapper, _Stock):
+        return is_enabled()
+    return str(getattr(getattr(wrapper, "compiler_fn", wrapper), "__module__", "")).startswith("inductor_ext.")
 
 
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

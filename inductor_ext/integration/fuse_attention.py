@@ -24,6 +24,7 @@ from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, f
 from inductor_ext.patterns.decline import Edge, failure
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
+from inductor_ext.patterns.trace.library import jagged
 from inductor_ext.patterns.trace.provenance import (
     bodies,
     call_kind,
@@ -207,7 +208,7 @@ def why_no_library(
 
 def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:
     """Inductor's config patches, which tell AOTAutograd's cache of the plain functions that we put in a graph."""
-    functions = (dtensor.to_local, dtensor.from_local, dtensor.redistributed, seed_from_row)
+    functions = (dtensor.to_local, dtensor.from_local, dtensor.redistributed, seed_from_row, *jagged.TARGETS)
     ours = {f"{each.__module__}.{each.__name__}": package_digest() for each in functions}
     name = "unsafe_marked_cacheable_functions"
     return {**patches, name: {**inductor.setting(name, patches), **ours}}

@@ -30,6 +30,7 @@ from inductor_ext.patterns.trace.graph import (
     site_result,
     value,
 )
+from inductor_ext.patterns.trace.library import jagged
 from inductor_ext.patterns.trace.private import set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
@@ -315,4 +316,6 @@ class Replacer:
                 dim := _dimension(dtensor.local(example), symbol)
             ) is not None:
                 return self.call(aten.sym_size.int, self.call(dtensor.to_local, node, sharding.name), dim)
+            if jagged.is_jagged(example) and (dim := _dimension(jagged.packed(example), symbol)) is not None:
+                return self.call(aten.sym_size.int, self.call(jagged.rows_of, node), dim)
         raise Decline(f"the dynamic size {symbol} is not available in this graph", advice="compile with dynamic=False")

@@ -51,7 +51,7 @@ def _aten_dropout(recorder: Recorder, input: Tensor, p: float, train: bool, inpl
 
 
 @contextlib.contextmanager
-def _autocast_once(*tensors: Tensor | None) -> Iterator[list[Any]]:
+def autocast_once(*tensors: Tensor | None) -> Iterator[list[Any]]:
     """Cast the arguments as autocast does for a library call, and keep it off the operations inside."""
     device = next(t for t in tensors if t is not None).device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
@@ -151,7 +151,7 @@ def sdpa(
     if not isinstance(example, Tensor):
         with recorder.paused():
             example = aten.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, scale=scale, **options)
-    with _autocast_once(query, key, value, attn_mask) as (query, key, value, attn_mask):
+    with autocast_once(query, key, value, attn_mask) as (query, key, value, attn_mask):
         given = [t if t is None else recorder.operand(t) for t in (query, key, value, attn_mask)]
         rows, columns = positions or (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
         hidden = columns > rows[:, None] if is_causal else None
@@ -245,7 +245,7 @@ def flex(
     mask_captures: Any = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     example = recorder.origin.meta["example_value"][0]
-    with _autocast_once(query, key, value) as (query, key, value):
+    with autocast_once(query, key, value) as (query, key, value):
         # Without a `BlockMask`, flex passes one block of 2**30 rows and columns.
         states = None if surely(block_mask[-2] >= 2**30) else _block_states(recorder, block_mask, key.shape[2])
         # The backward has no fix-up for a tile that reaches into a block that is left out.

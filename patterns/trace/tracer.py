@@ -18,7 +18,7 @@ from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor, views
 from inductor_ext.patterns.trace.decompositions import DECOMPOSITIONS, on_shards, sdpa
 from inductor_ext.patterns.trace.graph import AtenGraph, info, is_tensor, opaque, origin, value
-from inductor_ext.patterns.trace.library import sdpa_backends
+from inductor_ext.patterns.trace.library import jagged, sdpa_backends
 from inductor_ext.patterns.trace.library.operators import OPERATORS
 from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, is_library_call, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
@@ -98,6 +98,7 @@ class Tracer:
         self.env: dict[fx.Node, Any] = {}
         self.mover = Mover(self.recorder, self.env)
         self.score_calls = ScoreCalls(self.graph.graph, self.mover)
+        self.jagged_calls = jagged.JaggedCalls(self.recorder)
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
         self.transforms = 0
 
@@ -166,6 +167,9 @@ class Tracer:
         writes = _may_write(node)
         if self.transforms:
             self._give_up(node, "it runs under a torch.func transform", "call it outside vmap, grad or jvp")
+        elif jagged.operands(node):
+            with self._or_giving_up(node):
+                return self._call_on_jagged(node)
         elif foreign is not None:
             reason = f"its tensors are of a kind that is not supported: {foreign.kind}"
             self._give_up(node, reason, "pass plain tensors")
@@ -179,13 +183,9 @@ class Tracer:
         ):
             if is_data_dependent(results) and not is_data_dependent(_tensors(inputs)):
                 return self._stand_in(node, example, inputs, writes=False)
-            try:
+            with self._or_giving_up(node):
                 call = self._call_on_shards if any(map(dtensor.is_dtensor, inputs)) else self._call
                 return call(node, args, kwargs)
-            except Decline as problem:
-                self._give_up(node, problem.reason, problem.advice)
-            except Exception as error:  # the call stays in the graph, where Inductor deals with it
-                self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
         elif name != "flex_attention":
             for body in inputs:
                 if isinstance(body, fx.GraphModule):
@@ -200,6 +200,17 @@ class Tracer:
             if (decomposition := _decomposition(node)) is not None:
                 return decomposition(self.recorder, *args, **kwargs)
             return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _call_on_jagged(self, node: fx.Node) -> _Foreign:
+        def argument(source: fx.Node) -> Any:
+            return source if isinstance(self.env[source], _Foreign) else self.env[source]
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+        with self.recorder:
+            result = self.jagged_calls.sdpa(*args, **kwargs)
+        held = self.aten_graph.held[node] = self.recorder.read(result)
+        self._use([held])
+        return _Foreign(node.meta["example_value"])
 
     def _call_on_shards(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         decomposition, inputs = _decomposition(node), self.score_calls.inputs(node)
@@ -236,6 +247,15 @@ class Tracer:
         if not (args and is_plain(args[0]) and dtensor.is_dtensor(example) and _is_readable(example)):
             return False
         return not example.requires_grad and example.device_mesh.get_coordinate() is not None
+
+    @contextlib.contextmanager
+    def _or_giving_up(self, node: fx.Node) -> Iterator[None]:
+        try:
+            yield
+        except Decline as problem:
+            self._give_up(node, problem.reason, problem.advice)
+        except Exception as error:  # the call stays in the graph, where Inductor deals with it
+            self._give_up(node, f"it could not be analysed ({type(error).__name__}: {error})", "")
 
     def _give_up(self, node: fx.Node, reason: str, advice: str) -> None:
         if names_attention(node):

@@ -1,0 +1,54 @@
+"""Takes part in Dynamo's trace of a frame, before any backend has seen its graph."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import fx
+from torch._dynamo import eval_frame, exc, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import CompileContext, active_fake_mode
+
+from inductor_ext.compat import dynamo
+
+_run_node = utils.run_node
+_kept: weakref.WeakKeyDictionary[CompileContext, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def intercept_example_values(find: Callable[[fx.Node, Callable[[], Any]], Any]) -> None:
+    """Has Dynamo ask `find` for each node's fake result. Its second argument gives the usual one."""
+
+    def run_node(tracer: Any, node: fx.Node, *rest: Any) -> Any:
+        usual = functools.partial(_run_node, tracer, node, *rest)
+        # Dynamo also runs nodes on real tensors, for their values.
+        return find(node, usual) if active_fake_mode() else usual()
+
+    utils.run_node = run_node  # type: ignore[assignment]
+
+
+def _backend() -> Any:
+    return eval_frame.innermost_backend(InstructionTranslator.current_tx().output.compiler_fn)  # type: ignore[arg-type]
+
+
+def is_split_by_ddp() -> bool:
+    """Whether DDP will cut up the graph that is being traced. It runs the parts on fake tensors, as they were."""
+    return hasattr(getattr(_backend(), "__self__", None), "backend_compile_fn")
+
+
+def is_for_us() -> bool:
+    """Whether the graph that is being traced will go to this package."""
+    backend = _backend().__self__.backend_compile_fn if is_split_by_ddp() else _backend()
+    return dynamo.is_ours(eval_frame.innermost_backend(backend))
+
+
+def across_attempts() -> dict[Any, Any]:
+    """What is put here lasts for as long as Dynamo works on this frame."""
+    return _kept.setdefault(CompileContext.get(), {})
+
+
+def start_again(reason: str) -> NoReturn:
+    """Has Dynamo drop the graph and trace its frame anew. It lets only this kind of restart out of a backend."""
+    raise exc.TensorifyScalarRestartAnalysis(restart_reason=reason)
