@@ -205,7 +205,8 @@ class Tracer:
         def argument(source: fx.Node) -> Any:
             return source if isinstance(self.env[source], _Foreign) else self.env[source]
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+        args: Any = fx.node.map_arg(node.args, argument)
+        kwargs: Any = fx.node.map_arg(node.kwargs, argument)
         with self.recorder:
             result = self.jagged_calls.sdpa(*args, **kwargs)
         held = self.aten_graph.held[node] = self.recorder.read(result)

@@ -105,7 +105,8 @@ def _sequences(tensor: Any) -> object:
     return expression_of(_shape(tensor)[tensor._ragged_idx]), tensor.lengths() is None or id(tensor.offsets())
 
 
-def _require_sequences(query: Any, key: Any, value: Any, is_causal: bool) -> None:
+def _require_sequences(examples: list[Any], is_causal: bool) -> None:
+    query, key, value = examples
     if not has_ragged_rows(query, key, value):
         reason = "its jagged tensors are not `[batch, heads, ragged, width]`"
         raise Decline(reason, advice="give them a dimension for the heads, before the ragged one")
@@ -145,6 +146,9 @@ class JaggedCalls:
         rows = packed(example)
         return self._call(target, args, rows.shape, rows.stride(), dtype=rows.dtype, device=rows.device)
 
+    def _rows(self, source: fx.Node) -> Tensor:
+        return self._like(source.meta["example_value"], rows_of, self._nested(source))
+
     def _hidden(self, query: fx.Node, key: fx.Node, is_causal: bool) -> Tensor:
         examples = [each.meta["example_value"] for each in (query, key)]
         queries, keys = (packed(each).shape[1] for each in examples)
@@ -172,19 +176,18 @@ class JaggedCalls:
         enable_gqa: bool = False,
     ) -> Tensor:
         """Takes the Dynamo nodes of the jagged tensors, and gives what stands for the jagged result."""
-        recorder, sources = self.recorder, (query, key, value)
-        examples, result = operands(recorder.origin), recorder.origin.meta["example_value"]
+        recorder, examples = self.recorder, operands(self.recorder.origin)
+        result = recorder.origin.meta["example_value"]
         if attn_mask is not None:
             raise Decline("it has a mask beside jagged tensors, which torch does not allow")
-        tensors = [self._like(each.meta["example_value"], rows_of, self._nested(each)) for each in sources]
-        with autocast_once(*tensors) as tensors:
-            if len({(each.dtype, each.device) for each in tensors}) > 1:
+        with autocast_once(*map(self._rows, (query, key, value))) as (q, k, v):
+            if len({(each.dtype, each.device) for each in (q, k, v)}) > 1:
                 raise Decline("its jagged tensors differ in type or device, which torch does not allow")
             if all(len(_shape(each)) > 3 and each._ragged_idx == 1 for each in examples):  # only the batch is ragged
-                out = sdpa(recorder, *tensors, None, dropout_p, is_causal, scale=scale, example=packed(result))
+                out = sdpa(recorder, q, k, v, None, dropout_p, is_causal, scale=scale, example=packed(result))
             else:
-                _require_sequences(*examples, is_causal)
+                _require_sequences(examples, is_causal)
                 hidden = self._hidden(query, key, bool(is_causal))
-                out = attend(recorder, *tensors, None, hidden, dropout_p, scale, is_grouped=False)[0].transpose(0, 1)
+                out = attend(recorder, q, k, v, None, hidden, dropout_p, scale, is_grouped=False)[0].transpose(0, 1)
                 out = with_strides(recorder, out, (out.shape[1] * out.shape[2], out.shape[2], 1))
         return self._like(result, result_of, recorder.read(out), self._nested(query))
