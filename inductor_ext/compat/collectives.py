@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,27 +16,48 @@ _library = torch.library.Library("inductor_ext", "FRAGMENT")
 _c10d = torch.ops._c10d_functional
 
 
-class _AllGather(torch.autograd.Function):
-    """The dimension becomes the outermost in memory, so the shards arrive in place."""
+def wait(arriving: Tensor) -> Tensor:
+    arrived: Tensor = _c10d.wait_tensor(arriving)
+    return arrived
 
+
+def gather(shard: Tensor, dim: int, size: int, group: str) -> Tensor:
+    """The dimension becomes the outermost in memory, so the shards arrive in place."""
+    return wait(_c10d.all_gather_into_tensor(shard.movedim(dim, 0).contiguous(), size, group)).movedim(0, dim)
+
+
+def reduce_scatter(whole: Tensor, dim: int, size: int, group: str) -> Tensor:
+    return wait(_c10d.reduce_scatter_tensor(whole.movedim(dim, 0).contiguous(), "sum", size, group)).movedim(0, dim)
+
+
+def all_gather_numbers(own: Sequence[int], device: torch.device, size: int, group: str) -> list[list[int]]:
+    """Those of each rank. Waits for the device."""
+    return gather(torch.tensor([own], dtype=torch.int64, device=device), 0, size, group).tolist()
+
+
+def start_sending(tensor: Tensor, target: int | None, source: int | None, size: int, group: str) -> Tensor:
+    """Sends it to `target`, if any. Returns a tensor to `wait` for: one like it from `source`, or an empty one."""
+    sent, received = ([len(tensor) * (rank == peer) for rank in range(size)] for peer in (target, source))
+    arriving: Tensor = _c10d.all_to_all_single(tensor[: sum(sent)], received, sent, group)
+    return arriving
+
+
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, dim: int, size: int, group: str) -> Any:
         ctx.arguments = dim, size, group
         # What needs no gradient is saved whole: it may be a buffer that is refilled before the backward.
         with fx.traceback.annotate({GATHERS_AGAIN: True}) if shard.requires_grad else contextlib.nullcontext():
-            whole = _c10d.all_gather_into_tensor(shard.movedim(dim, 0).contiguous(), size, group)
-            return _c10d.wait_tensor(whole).movedim(0, dim)
+            return gather(shard, dim, size, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dim, size, group = ctx.arguments
-        summed = _c10d.reduce_scatter_tensor(grad.movedim(dim, 0).contiguous(), "sum", size, group)
-        return _c10d.wait_tensor(summed).movedim(0, dim), None, None, None
+        return reduce_scatter(grad, *ctx.arguments), None, None, None
 
 
 def _swap(shard: Tensor, joined: int, cut: int, size: int, group: str) -> Tensor:
     parts = shard.unflatten(cut, (size, -1)).movedim(cut, 0).contiguous()
-    received: Tensor = _c10d.wait_tensor(_c10d.all_to_all_single(parts, [1] * size, [1] * size, group))
+    received = wait(_c10d.all_to_all_single(parts, [1] * size, [1] * size, group))
     return received.movedim(0, joined).flatten(joined, joined + 1).contiguous()
 
 

@@ -56,7 +56,7 @@ def site_arguments(
 
 
 def _block_mask(spec: SiteSpec, matched: MatchedSite, tensors: Any, sizes: Any, replacer: Replacer) -> fx.Node | None:
-    if spec.on_library or (mask := lowerings.mask_of(spec.attention)) is None:
+    if spec.on_library or spec.ring or (mask := lowerings.mask_of(spec.attention)) is None:
         return None
     binding, device = matched.binding, value(matched.result).device
     uses = [binding.aux[slot] for slot in mask.slots]

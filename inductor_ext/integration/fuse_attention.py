@@ -22,6 +22,7 @@ from inductor_ext.ir.expr.pretty import formulas, type_name
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, overlooked
 from inductor_ext.patterns.decline import Edge, failure
+from inductor_ext.patterns.rewrite import shards
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin, value
 from inductor_ext.patterns.trace.library import jagged
@@ -35,6 +36,7 @@ from inductor_ext.patterns.trace.provenance import (
 )
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
+from inductor_ext.runtime.ring.part import part_of
 
 _LEFT_OUT = 'is left out by kernel="template"'
 
@@ -73,10 +75,28 @@ class Rewrite:
     def _find_sites(self, graph: fx.GraphModule) -> list[tuple[AtenGraph, list[list[MatchResult]]]]:
         """Only our own kernels take mods. They skip eager's roundings, which parity would count against them."""
         has_kernels = self.any_device or not all(map(lowerings.without_kernels, devices(graph)))
-        found = find_sites(graph, takes_mods=has_kernels and self.settings.guard != "parity")
+        takes_mods = has_kernels and self.settings.guard != "parity" and not shards.has_gathers(graph)
+        found = find_sites(graph, takes_mods)
         if any(self._is_kept_off_library_by_mods(each) for _, groups in found for group in groups for each in group):
-            return find_sites(graph, takes_mods=False)
+            found = find_sites(graph, takes_mods=False)
+        for group in (group for _, groups in found for group in groups):
+            if (matched := group[0].matched) is not None and shards.gathers_keys(matched):
+                group[0].matched = self._in_ring(matched, group)
         return found
+
+    def _in_ring(self, site: MatchedSite, group: list[MatchResult]) -> MatchedSite:
+        """The first of a group that gathers its keys: on its rank's shard, or with the reason why not."""
+        try:
+            if len(group) > 1 or site.probe is not None:
+                raise Decline("it has several softmaxes or values, or its weights have other uses")
+            if self.cuda_graphs:
+                raise Decline("ranks tell each other which shards they need, which a CUDA graph does not allow")
+            part = part_of(site.attention, site.binding)
+            if (limit := lowerings.unsupported(part, None if self.any_device else group[0].device)) is not None:
+                raise Decline(limit)
+            return shards.in_ring(site)
+        except Decline as problem:
+            return replace(site, why_gathered=problem.reason)
 
     def _is_kept_off_library_by_mods(self, finding: MatchResult) -> bool:
         if finding.matched is None or not finding.matched.attention.mods or self._past_kernels(finding) is None:
@@ -160,7 +180,7 @@ class Rewrite:
         if is_term and attention.value.dtype != torch.float32:
             attention, binding = _unrounded(matched)
         values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
-        return SiteSpec(self._origin(finding), *values, on_library=self._past_kernels(finding) is not None)
+        return SiteSpec(self._origin(finding), *values, self._past_kernels(finding) is not None, matched.ring)
 
     def _gradient_spec(self, finding: MatchResult) -> SiteSpec | None:
         """That of the site which differentiates this one's sums. It is reported once it has run."""
@@ -232,7 +252,12 @@ def _unrounded(term: MatchedSite) -> tuple[Attention, Binding]:
 
 
 def _formulas(matched: MatchedSite) -> dict[str, str]:
-    return formulas(matched.attention) | ({"gives": matched.purpose} if matched.purpose else {})
+    found = formulas(matched.attention) | ({"gives": matched.purpose} if matched.purpose else {})
+    if matched.ring is not None:
+        found["keys"] = f"merged from the shards of {matched.ring.size} ranks"
+    elif matched.why_gathered:
+        found["keys"] = f"gathered whole, since {matched.why_gathered}"
+    return found
 
 
 def _operands(matched: MatchedSite) -> dict[str, str]:

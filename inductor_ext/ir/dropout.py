@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 WORD = 2**32 - 1
+BITS = 2**31 - 1  # of a product that count
 # Odd multipliers below 2^31, so that they are int32 literals and products fit int64.
 MIXERS = (0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D)
 STRIDES = {"i": 0x61C88647, "j": 0x3C6EF373, "bi": 0x297A2D39}
@@ -43,15 +44,23 @@ def seed_from_row(seed: Tensor, first: int) -> Tensor:
     return (high - (high >> 31 << 32)) * (WORD + 1) + _unmixed(moved)
 
 
+def _word(position: Tensor, axis: str, seed: Tensor) -> Tensor:
+    seed = seed.reshape(())
+    key = _mixed(seed & WORD)
+    key = key if axis == "i" else _mixed((seed >> 32 & WORD) ^ key)
+    x = ((position & WORD) * STRIDES[axis] + key) & WORD
+    return (_mixed(x) if axis == "bi" else x ^ (x * x >> 32 & WORD)) | 1
+
+
+def row_words(seed: Tensor, batch_index: Tensor, rows: Tensor) -> Tensor:
+    """The product of the two words that do not depend on the key."""
+    return _times(_word(rows, "i", seed), _word(batch_index, "bi", seed)) & BITS
+
+
+def key_words(seed: Tensor, cols: Tensor) -> Tensor:
+    return _word(cols, "j", seed) & BITS
+
+
 def keep_mask(seed: Tensor, p: float, batch_index: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
     """The kernels' mask at the given int64 positions. It does not depend on the lengths."""
-    seed = seed.reshape(())
-    row_key = _mixed(seed & WORD)
-    col_key = _mixed((seed >> 32 & WORD) ^ row_key)
-
-    def word(position: Tensor, axis: str, key: Tensor) -> Tensor:
-        x = ((position & WORD) * STRIDES[axis] + key) & WORD
-        return (_mixed(x) if axis == "bi" else x ^ (x * x >> 32 & WORD)) | 1
-
-    product = _times(_times(word(rows, "i", row_key), word(batch_index, "bi", col_key)), word(cols, "j", col_key))
-    return product & (WORD >> 1) >= threshold(p)
+    return row_words(seed, batch_index, rows) * key_words(seed, cols) & BITS >= threshold(p)

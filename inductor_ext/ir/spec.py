@@ -63,6 +63,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Ring:
+    """The ranks between which a site's keys and values are sharded. The binding has the length of all their shards."""
+
+    inputs: tuple[tuple[int, int], ...]  # those that are this rank's shard, each with the dimension that is cut
+    rank: int
+    size: int
+    group: str
+
+
+@dataclass(frozen=True)
 class SiteSpec:
     """One fused site. It has no state, and means the same in every process."""
 
@@ -74,6 +84,7 @@ class SiteSpec:
     tuning: Tuning
     package: str  # a hash of our sources: Inductor's caches see an operator's arguments, not its implementation
     on_library: bool = False  # we have no kernel for it, and it runs on PyTorch's own
+    ring: Ring | None = None
 
     @functools.cached_property
     def json(self) -> str:
@@ -144,6 +155,7 @@ CLASSES = (
     Origin,
     Settings,
     Tuning,
+    Ring,
     Attention,
     Operand,
     AuxTensor,

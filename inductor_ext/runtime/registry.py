@@ -62,9 +62,11 @@ def discard_unused(site_id: str) -> None:
 def _new_runner(spec: str) -> SiteRunner:
     # Imported here, since a report must not import torch.
     from inductor_ext.ir.spec import parse_spec
+    from inductor_ext.runtime.ring.runner import RingRunner
     from inductor_ext.runtime.runner import SiteRunner
 
-    return SiteRunner(parse_spec(spec), add)
+    site = parse_spec(spec)
+    return (RingRunner if site.ring else SiteRunner)(site, add)
 
 
 def runner_for(spec: str) -> SiteRunner:

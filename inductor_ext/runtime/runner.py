@@ -59,7 +59,10 @@ class SiteRunner:
         self._blank.source = self.log.record.source = source
 
     def _enter(self, tier: Tier) -> None:
-        self._tier, self._launcher = tier, None if tier is Tier.EAGER else Launcher(self.spec, self._kernels_of(tier))
+        self._tier, self._launcher = tier, None if tier is Tier.EAGER else self._launcher_of(tier)
+
+    def _launcher_of(self, tier: Tier) -> Launcher:
+        return Launcher(self.spec, self._kernels_of(tier))
 
     def _kernels_of(self, tier: Tier) -> lowerings.Kernels | lowerings.LibraryKernels:
         if self.spec.on_library:
@@ -102,8 +105,11 @@ class SiteRunner:
             self._start()
         if self._saved_by_failed_tier and backward_pass() == -1:
             self._saved_by_failed_tier = False
-        arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
-        results = self._first_accepted(self._try_forward, arguments, self.schedule.count_call(), capturing)
+        return self._forward(Arguments(inputs, sizes, seed, block_mask), self.schedule.count_call())
+
+    def _forward(self, arguments: Arguments, counted: bool) -> list[Tensor]:
+        capturing = self._is_capturing()
+        results = self._first_accepted(self._try_forward, arguments, counted, capturing)
         if capturing:
             self._captured()
         return self._eager_forward(arguments) if results is None else results
@@ -119,7 +125,10 @@ class SiteRunner:
     ) -> list[Tensor]:
         if not self._started:
             self._start()
-        arguments, capturing = Arguments(inputs, sizes, seed, block_mask), self._is_capturing()
+        return self._backward(Arguments(inputs, sizes, seed, block_mask), saved, grads)
+
+    def _backward(self, arguments: Arguments, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+        capturing = self._is_capturing()
         if self.spec.binding.fp32_output:
             grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
         results = self._first_accepted(self._try_backward, arguments, saved, grads, capturing)

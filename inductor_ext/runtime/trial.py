@@ -9,12 +9,17 @@ from functools import lru_cache
 from torch import Tensor
 
 from inductor_ext import lowerings
+from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec, parse_spec
+from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.runner import SiteRunner
 
 
 class TrialRunner(SiteRunner):
-    """It is neither checked nor reported, and leaves the site's own runner as it was."""
+    """It is neither checked nor reported, and leaves the site's own runner as it was.
+
+    A site in a ring only allocates its results, since the other ranks need not be timing it too.
+    """
 
     def __init__(self, spec: SiteSpec) -> None:
         super().__init__(replace(spec, settings=replace(spec.settings, guard="off")), publish=lambda record: None)
@@ -29,6 +34,8 @@ class TrialRunner(SiteRunner):
     def forward(
         self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None
     ) -> list[Tensor]:
+        if self.spec.ring:
+            return allocate(forward_layouts(self.spec, sizes), inputs[0].device)
         return super().forward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask))
 
     def backward(
@@ -40,6 +47,8 @@ class TrialRunner(SiteRunner):
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
     ) -> list[Tensor]:
+        if self.spec.ring:
+            return allocate(self.spec.gradient_layouts(inputs), inputs[0].device)
         return super().backward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask), saved, grads)
 
 

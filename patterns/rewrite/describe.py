@@ -17,6 +17,7 @@ from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import COLUMN, KEY, QUERY, dynamic_size, param
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph, Write
+from inductor_ext.ir.spec import Ring
 from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
@@ -70,6 +71,8 @@ class MatchedSite:
     purpose: str = ""  # of a site that only serves readers, and whose own result is not used
     probe: Probe | None = None  # if set, the op gives its gradient
     gradient: MatchedSite | None = None  # the site that differentiates that gradient
+    ring: Ring | None = None  # if set, some of `inputs` are this rank's shards
+    why_gathered: str = ""  # for sharded keys that it reads whole
 
 
 class _Describer:

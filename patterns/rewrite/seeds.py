@@ -31,7 +31,8 @@ def _gathers(tensors: list[fx.Node]) -> dict[str, tuple[int, int]]:
 def draw_seed(site: MatchedSite, tensors: list[fx.Node], replacer: Replacer) -> fx.Node:
     """Ranks that were seeded alike must not drop the same weights of different heads or queries."""
     seed = replacer.call(torch.randint, 2**62, (1,), device=value(site.result).device)
-    gathers, shard = _gathers([tensors[number] for number in site.binding.inputs_of("key", "value")]), 0
+    gathers, shard = {site.ring.group: (site.ring.rank, site.ring.size)} if site.ring else {}, 0
+    gathers |= _gathers([tensors[number] for number in site.binding.inputs_of("key", "value")])
     if replacer.sharding is not None:
         seed = replacer.call(operator.add, seed, replacer.sharding.position(without=gathers))
     for rank, size in gathers.values():  # the last gather is over the outermost dimension of the mesh

@@ -1,0 +1,78 @@
+"""A lap shows a rank each shard that it wants: first its own, then those of the ranks before it.
+
+A shard is the keys and values of one rank, as tensors whose first dimension is the sequence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inductor_ext.compat import collectives
+from inductor_ext.ir.spec import Ring
+from inductor_ext.runtime.bad_batch import is_finite
+
+# From a shard's owner and its tensors, to a gradient for each of the lap's `with_gradient`.
+Visit = Callable[[int, Sequence[Tensor]], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Lap:
+    ring: Ring
+    wanted: Sequence[bool]  # by owner
+    hides_no_nan: bool = False  # whether all shards are wanted if any is not finite
+    with_gradient: Sequence[int] = ()  # among a shard's tensors
+
+    def in_place(self, wholes: Sequence[Tensor], visit: Visit) -> list[Tensor]:
+        """Over gathered tensors, with no communication. Returns this rank's terms of their gradients."""
+        ring, wants_all = self.ring, self._is_spoilt(wholes)
+        totals = [wholes[number].new_zeros(wholes[number].shape) for number in self.with_gradient]
+        for owner in ((ring.rank - step) % ring.size for step in range(ring.size)):
+            if wants_all or self.wanted[owner]:
+                grads = visit(owner, [each.chunk(ring.size)[owner] for each in wholes])
+                for total, grad in zip(totals, grads, strict=True):
+                    total.chunk(ring.size)[owner].copy_(grad)
+        return totals
+
+    def between_ranks(self, own: Sequence[Tensor], visit: Visit) -> list[Tensor]:
+        """All ranks must call this. Returns the gradients of `own` from all of them, in float32.
+
+        At step `s`, each shard goes from its owner to the rank `s` after it, and its gradient comes back. The next
+        shard and the last gradient travel while a rank works.
+        """
+        rank, size, group = self.ring.rank, self.ring.size, self.ring.group
+        told = collectives.all_gather_numbers([*self.wanted, self._is_spoilt(own)], own[0].device, size, group)
+        wants = [[True] * size] * size if any(row[-1] for row in told) else [row[:-1] for row in told]
+        steps = [step for step in range(1, size) if any(row[reader - step] for reader, row in enumerate(wants))]
+
+        def peers(step: int) -> tuple[int | None, int | None]:
+            """The reader of this rank's shard, and the owner of the one that it reads."""
+            reader, owner = (rank + step) % size, (rank - step) % size
+            return reader if wants[reader][rank] else None, owner if wants[rank][owner] else None
+
+        def fetch(step: int) -> list[Tensor]:
+            return [collectives.start_sending(each, *peers(step), size, group) for each in own]
+
+        arriving = fetch(steps[0]) if steps else []
+        totals = [grad.float() for grad in visit(rank, own)] if wants[rank][rank] else []
+        returning: list[Tensor] = []
+        for step, following in zip(steps, [*steps[1:], None], strict=False):
+            shard, (reader, owner) = list(map(collectives.wait, arriving)), peers(step)
+            arriving = fetch(following) if following else []
+            grads = [own[number] for number in self.with_gradient] if owner is None else visit(owner, shard)
+            _add(totals, returning)
+            returning = [collectives.start_sending(each, owner, reader, size, group) for each in grads]
+            del shard, grads
+        _add(totals, returning)
+        return totals
+
+    def _is_spoilt(self, tensors: Sequence[Tensor]) -> bool:
+        return self.hides_no_nan and not all(map(is_finite, tensors))
+
+
+def _add(totals: Sequence[Tensor], returning: Sequence[Tensor]) -> None:
+    for total, grad in zip(totals, map(collectives.wait, returning), strict=False):
+        if len(grad):
+            total.add_(grad)
