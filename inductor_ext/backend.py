@@ -12,10 +12,9 @@ from typing import Any, Literal
 from torch import fx
 from torch.export import ExportedProgram
 
-from inductor_ext import jagged
+from inductor_ext import context_parallel, jagged
 from inductor_ext.compat import dynamo, inductor
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
-from inductor_ext.diagnosis.local_attention import warn_under_context_parallel
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
 from inductor_ext.integration import lowering  # noqa: F401  (registers the lowerings)
@@ -111,7 +110,7 @@ def _compile(
     before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten = graph if fusing else copy.deepcopy(graph)
-    warn_under_context_parallel(graph)
+    context_parallel.span_sequence(rewritten, settings, layers.compiling_layer())
     rewrite = _rewrite(graph, rewritten, settings, patches)
     if fusing:
         jagged.retrace_if_declined(graph, rewrite.sites)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import inspect
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -99,3 +102,32 @@ def ring_is_balanced() -> bool:
     from torch.distributed.tensor.experimental._attention import _cp_options
 
     return bool(_cp_options.enable_load_balance)
+
+
+def context_mesh() -> Any:
+    """That of the `context_parallel` which is open, if any. Its replacement for SDPA holds it."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    cells = dict(zip(sdpa.__code__.co_freevars, sdpa.__closure__ or ())) if inspect.isfunction(sdpa) else {}
+    return cells["device_mesh"].cell_contents if "device_mesh" in cells else None
+
+
+@dataclass(frozen=True)
+class Context:
+    """How `context_parallel` has sharded its buffers."""
+
+    length: int  # of the whole sequence
+    is_balanced: bool
+    rank: int
+    size: int
+    group: str
+
+
+def context() -> Context | None:
+    """The one that is open. Torch keeps the length only in its suspended generator, which takes a while to find."""
+    if (mesh := context_mesh()) is None:
+        return None
+    for holder in filter(inspect.isgenerator, gc.get_referrers(mesh)):
+        if holder.__name__ == "context_parallel" and holder.gi_frame is not None:
+            length = holder.gi_frame.f_locals["seq_length"]
+            return Context(length, ring_is_balanced(), mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
+    return None

@@ -95,6 +95,13 @@ def reuse_only_if(condition: object, attribute: str) -> None:
     install_guard(AttrSource(GlobalSource(name), attribute).make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
+def reuse_only_with_same_sdpa() -> None:
+    """Likewise, only while `F.scaled_dot_product_attention` is torch's own, or only while it is not."""
+    if (tracer := getattr(tls, "current_tx", None)) is not None:
+        sdpa = AttrSource(tracer.import_source("torch.nn.functional"), "scaled_dot_product_attention")
+        install_guard(sdpa.make_guard(GuardBuilder.TYPE_MATCH))
+
+
 def num_compiled() -> int:
     """A number that grows whenever Dynamo compiles a graph."""
     return int(utils.counters["stats"]["unique_graphs"])

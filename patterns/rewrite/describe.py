@@ -26,6 +26,7 @@ from inductor_ext.patterns.match.score import RowStatistics
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.readers.derive import Probe
 from inductor_ext.patterns.rewrite.rows import numbering, row_order
+from inductor_ext.patterns.trace.axes import IterationSpace
 from inductor_ext.patterns.trace.graph import (
     in_order,
     info,
@@ -58,6 +59,7 @@ class MatchedSite:
     statistics: RowStatistics | None
     row_order: tuple[int, ...]  # of the batch axes and the query, as the rows of the statistics have them
     queries: sympy.Expr  # their number, in torch's symbols
+    space: IterationSpace
     before: fx.Node  # the Dynamo node in front of which the op goes
     dropout: fx.Node | None
     numbering: Hashable  # of its rows, on which dropout's mask depends; None if it is not known
@@ -382,6 +384,7 @@ class _Describer:
             statistics=chain.statistics,
             row_order=row_order(self.builder) if chain.statistics else (),
             queries=self.builder.space.sizes[QUERY],
+            space=self.builder.space,
             before=origin(result.node),
             dropout=self.builder.dropout,
             numbering=numbering(self.builder) if self.builder.dropout else None,

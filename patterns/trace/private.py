@@ -7,12 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
-__all__ = ["PatternMatcherPass", "register_pattern", "saved_sdpa_masks", "set_grad_enabled"]
+__all__ = ["PatternMatcherPass", "add_example_values", "register_pattern", "saved_sdpa_masks"]
+__all__ += ["SWITCHES", "enter_autocast", "exit_autocast", "set_grad_enabled"]
 
 # As a node's target, it switches the gradient mode, as in the graphs that Dynamo makes.
 set_grad_enabled = torch._C._set_grad_enabled
+enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+SWITCHES = (set_grad_enabled, enter_autocast, exit_autocast)
+
+
+def add_example_values(graph: fx.Graph, grad_enabled: dict[fx.Node, bool]) -> None:
+    """Runs the nodes that were added to a Dynamo graph. `grad_enabled` has the mode as each of the others begins."""
+    examples = tree_leaves([node.meta.get("example_value") for node in graph.nodes])
+    mode = next(each.fake_mode for each in examples if isinstance(each, FakeTensor))
+    added: list[fx.Node] = []
+    for node in graph.nodes:
+        if node not in grad_enabled:
+            added.append(node)
+            continue
+        with mode, enable_python_dispatcher(), torch.set_grad_enabled(grad_enabled[node]):
+            for each in added:
+                args, kwargs = fx.node.map_arg((each.args, each.kwargs), lambda arg: arg.meta["example_value"])
+                each.meta["example_value"] = each.target(*args, **kwargs)  # type: ignore[operator]
+        added.clear()
 
 
 def register_pattern(patterns: PatternMatcherPass, targets: Iterable[Any], handler: Callable[[fx.Node], None]) -> None:

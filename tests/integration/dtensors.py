@@ -52,10 +52,11 @@ def agree(compiled_fn, fn, mesh, args, placements):
     return grads
 
 
-def fuses(fn, mesh, args, placements, count=1):
+def fuses(fn, mesh, args, placements, count=1, calls=1):
     fresh()
     with without_codegen():
-        grads = agree(compiled(fn), fn, mesh, args, placements)
+        for ours in [compiled(fn)] * calls:
+            grads = agree(ours, fn, mesh, args, placements)
     assert_fused(count)
     return grads
 

@@ -7,18 +7,21 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import context_parallel, implicit_replication
 from torch.distributed.tensor.experimental._context_parallel import _attention as cp
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
+from inductor_ext.compat import collectives
 from inductor_ext.distributed import gather_sequence
 from inductor_ext.patterns.trace.dtensor import local
+from inductor_ext.runtime.ring.merge import Merged
 from tests.attention import (
     DEVICE,
     assert_fused,
@@ -58,35 +61,178 @@ def dropping(q, k, v):
     return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
 
 
-class Traffic(TorchDispatchMode):
-    """Each collective, with the bytes that this rank hands it."""
+def keys_of_sites():
+    return [site.formula.get("keys", "") for site in sites()]
 
-    def __init__(self):
-        super().__init__()
-        self.calls = []
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented
-        if op.namespace == "_c10d_functional" and "wait" not in op.__name__:
-            self.calls.append((op.__name__.split("_")[1], args[0].nbytes))
-        return op(*args, **kwargs or {})
+def assert_merged(count=1):
+    assert_fused(count)
+    assert all(each.startswith("merged from the shards") for each in keys_of_sites()), keys_of_sites()
 
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
+
+def merges(fn, mesh, args, placements, count=1):
+    """The first call is checked, and so gathers. The second passes shards between the ranks."""
+    with Traffic() as traffic:
+        fuses(fn, mesh, args, placements, count, calls=2)
+    assert_merged(count)
+    assert traffic.shards or mesh.get_rank() == 0
+    return traffic
+
+
+class Traffic(contextlib.ExitStack):
+    """The bytes of what this rank has gathered and received, and the most of the latter that it held at once."""
+
+    def __enter__(self):
+        self.gathered, self.shards, self.held, self.most_held = [], [], {}, 0
+        gather, start_sending = collectives.gather, collectives.start_sending
+
+        def gathering(shard, *args, **kwargs):
+            if type(shard) is torch.Tensor and shard.is_floating_point():
+                self.gathered.append(shard.nbytes)
+            return gather(shard, *args, **kwargs)
+
+        def sending(tensor, target, source, *args):
+            arriving = start_sending(tensor, target, source, *args)
+            if source is not None:
+                self.shards.append((source, arriving.nbytes))
+                self.held[StorageWeakRef(arriving.untyped_storage())] = arriving.nbytes
+                self.most_held = max(self.most_held, sum(n for each, n in self.held.items() if not each.expired()))
+            return arriving
+
+        self.enter_context(mock.patch.multiple(collectives, gather=gathering, start_sending=sending))
+        return self
 
 
 @case(2)
 def a_causal_mask_skips_later_shards(mesh):
-    fuses(causal, mesh, qkv(1, 1, 256, 16), [SEQUENCE] * 3)
+    traffic = merges(causal, mesh, qkv(1, 1, 256, 16), [SEQUENCE] * 3)
     (site,) = sites()
     assert site.operands == {"query": "float32[128, 16]", "key": "float32[256, 16]", "value": "float32[256, 16]"}
     assert site.tiles["empty"] == 1 - mesh.get_rank()
+    assert len(traffic.shards) == (4 if mesh.get_rank() else 2)  # keys and values twice, or their gradients once
+
+
+@case(4)
+def only_the_shards_in_a_window_travel(mesh):
+    def fn(q, k, v, window):
+        i, j = (replicated(each, q) for each in grid(16))
+        return (q @ k.mT).masked_fill((j > i) | (i - j > window), -torch.inf).softmax(-1) @ v
+
+    fresh()
+    ours, args, rank = compiled(fn, guard="off"), qkv(1, 1, 16, 16), mesh.get_rank()
+    size = args[1].nbytes // 4
+    for window, reach in [(2, 1), (15, 3)]:
+        with without_codegen(), Traffic() as traffic:
+            agree(ours, fn, mesh, [*args, torch.tensor(window)], [SEQUENCE] * 3 + [R])
+        earlier, later = range(max(0, rank - reach), rank), range(rank + 1, min(4, rank + reach + 1))
+        assert sorted(traffic.shards) == [(each, size) for each in sorted([*earlier] * 4 + [*later] * 2)]
+        assert not traffic.gathered and traffic.most_held <= 3 * 2 * size, traffic.most_held
+    assert_merged()
+
+
+def agrees_by_hand(ours, fn, mesh, args):
+    """For `by_hand`. NaNs count too, and the arguments after the values are the same on all ranks."""
+
+    def run(fn, args, part):
+        args = [each.detach().requires_grad_(each.requires_grad) for each in args]
+        out = fn(*args)
+        return [out, *torch.autograd.grad(out, [each for each in args if each.requires_grad], part(grad))]
+
+    def own(tensor):
+        return tensor.chunk(mesh.size(), 2)[mesh.get_rank()]
+
+    grad = rand(*args[0].shape, grad=False)
+    want = run(by_hand(fn), args, lambda grad: grad)
+    with without_codegen():
+        got = run(ours, [*map(own, args[:3]), *args[3:]], own)
+    for shared in got[4:]:
+        dist.all_reduce(shared)
+    want[:4] = map(own, want[:4])
+    torch.testing.assert_close(got[0], want[0], atol=1e-5, rtol=1e-4, equal_nan=True)
+    if all(each.isfinite().all() for each in want[1:]):
+        close(got[1:], want[1:])
+    else:
+        assert not all(each.isfinite().all() for each in got[1:])
+
+
+def by_hand(fn, mesh=None):
+    """`fn` also takes the positions of the queries and of the keys, after the values."""
+
+    def gathering(q, k, v, *others):
+        k, v = gather_sequence(k, mesh, 2), gather_sequence(v, mesh, -2)
+        first = 0 if mesh is None else mesh.get_local_rank() * q.shape[2]
+        return fn(q, k, v, torch.arange(first, first + q.shape[2])[:, None], torch.arange(k.shape[2]), *others)
+
+    return gathering
 
 
 @case(2)
-def grouped_keys_and_documents_are_gathered_small(mesh):
+def hard_rows_merge_as_in_eager(mesh):
+    def padded(q, k, v, i, j, padding, fill):
+        return torch.where((j > i) | (j < padding), fill, q @ k.mT / 4).softmax(-1) @ v
+
+    def finite(q, k, v, i, j, padding):
+        return padded(q, k, v, i, j, padding, torch.finfo(torch.float32).min)
+
+    def zeroing(q, k, v, i, j, padding):
+        return sdpa(q, k, v, (j <= i) & (j >= padding))
+
+    def infinite(q, k, v, i, j, padding):
+        return padded(q, k, v, i, j, padding, -torch.inf)
+
+    usual, spoilt = qkv(1, 2, 66, 16), qkv(1, 2, 66, 16)  # kernels may leave masked NaNs unread for 32 queries
+    spoilt[2].data[0, 1, -1, 3] = torch.nan
+    huge = qkv(1, 2, 66, 16, std=3000.0)
+    for fn, batches in [
+        (finite, [(usual, 3), (spoilt, 0), (huge, 0)]),
+        (zeroing, [(usual, 3)]),
+        (infinite, [(usual, 3)]),
+    ]:
+        fresh()
+        ours = compiled(by_hand(fn, mesh), guard="off")
+        for operands, padding in batches:
+            agrees_by_hand(ours, fn, mesh, [*operands, torch.tensor(padding)])
+        assert_merged()
+
+
+@case(2)
+def the_guard_checks_the_merged_result(mesh):
+    def fn(q, k, v, i, j, sinks, table):
+        scores = q @ k.mT / 4 + table[(i - j).abs().clamp(max=7)]
+        return torch.cat([scores, sinks.expand(1, 2, q.shape[2], 1)], -1).softmax(-1)[..., :-1] @ v
+
+    args = [*qkv(1, 2, 12, 16), rand(2, 1, 1), rand(8)]
+    fresh()
+    ours = compiled(by_hand(fn, mesh), on_reject="ignore")
+    for _ in range(2):
+        agrees_by_hand(ours, fn, mesh, args)
+    assert_merged()
+    inductor_ext.recheck()
+    with mock.patch.object(Merged, "add"):
+        agrees_by_hand(ours, fn, mesh, args)
+    assert statuses() == ["rejected"]
+
+
+@case(2)
+def what_cannot_be_merged_is_gathered(mesh):
+    def filled(q, k, v, i, j):
+        return (q @ k.mT).masked_fill(j > i, -1e9).softmax(-1).masked_fill(j > i, 0) @ v
+
+    def rotated(q, k, v, i, j):
+        return plain(q, k * (j[:, None] / 8).cos(), v)
+
+    for fn, reason in [(filled, "its weights are filled"), (rotated, "the keys are not read straight")]:
+        fresh()
+        agrees_by_hand(compiled(by_hand(fn, mesh), guard="off"), fn, mesh, qkv(1, 2, 12, 16))
+        assert_fused()
+        assert keys_of_sites()[0].startswith(f"gathered whole, since {reason}"), keys_of_sites()
+    uneven = qkv(1, 1, 4 + mesh.get_rank(), 16, grad=False)
+    with without_codegen(), pytest.raises(inductor_ext.InductorExtError, match="shards of 64 to 80 elements"):
+        compiled(by_hand(lambda q, k, v, i, j: plain(q, k, v), mesh))(*uneven)
+
+
+@case(2)
+def grouped_keys_and_documents_travel_small(mesh):
     def fn(q, k, v, documents, slopes):
         k, v = (each[:, :, None].expand(2, 2, 2, 16, 16).reshape(2, 4, 16, 16) for each in (k, v))
         i, j = grid(16)
@@ -97,11 +243,8 @@ def grouped_keys_and_documents_are_gathered_small(mesh):
     documents = torch.randint(3, (2, 16), device=DEVICE).sort().values
     args = [rand(2, 4, 16, 16), rand(2, 2, 16, 16), rand(2, 2, 16, 16), documents, rand(4, 1, 1, std=0.1, grad=False)]
     placements = [SEQUENCE] * 3 + [Shard(1), R]
-    fuses(fn, mesh, args, placements)
-    shards = list(map(place, args, [mesh] * 5, placements))
-    with without_codegen(), Traffic() as traffic:
-        compiled(fn)(*shards)
-    assert {size for _, size in traffic.calls} == {args[1].nbytes // 2, documents.nbytes // 2}, traffic.calls
+    traffic = merges(fn, mesh, args, placements)
+    assert {*traffic.gathered, *(size for _, size in traffic.shards)} == {args[1].nbytes // 2}
     operands = sites()[0].operands
     assert operands["key"] == "float32[2, 2, 1, 16, 16]", operands
     assert not any(each.endswith("8, 16]") for name, each in operands.items() if name != "query"), operands
@@ -116,7 +259,7 @@ def biases_in_every_placement(mesh):
 
     padding = torch.arange(12, device=DEVICE) >= torch.tensor([0, 5], device=DEVICE).view(2, 1, 1, 1)
     args = [*qkv(2, 2, 12, 16), rand(12, 12), rand(2, 1, 12), padding]
-    fuses(fn, mesh, args, [SEQUENCE] * 3 + [Shard(0), Shard(2), Shard(3)])
+    merges(fn, mesh, args, [SEQUENCE] * 3 + [Shard(0), Shard(2), Shard(3)])
 
 
 @case(2)
@@ -141,7 +284,7 @@ def sdpa_with_a_mask_and_grouped_heads(mesh):
         return sdpa(q, k, v, bias, enable_gqa=True)
 
     args = [rand(1, 3, 12, 16), rand(1, 1, 12, 16), rand(1, 1, 12, 16), rand(12, 12)]
-    fuses(fn, mesh, args, [SEQUENCE] * 3 + [Shard(1)])
+    merges(fn, mesh, args, [SEQUENCE] * 3 + [Shard(1)])
 
 
 @case(4)
@@ -153,8 +296,10 @@ def dropout_is_that_of_one_process(mesh):
 
     fresh()
     with without_codegen():
-        agree(seeded(compiled(dropping)), seeded(compiled(dropping)), mesh, args, [SEQUENCE] * 3)
+        for ours in [seeded(compiled(dropping))] * 2:
+            agree(ours, ours, mesh, args, [SEQUENCE] * 3)
     assert_fused(2)
+    assert keys_of_sites() == ["merged from the shards of 4 ranks", ""]
 
 
 @case(2)
@@ -178,14 +323,14 @@ def two_sites_in_a_checkpoint_with_a_plain_mask(mesh):
         return checkpoint(lambda q, k, v: layer(layer(q, k, v), k, v), q, k, v, use_reentrant=False)
 
     with implicit_replication():
-        fuses(fn, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, count=2)
+        merges(fn, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, count=2)
 
 
 @case(4)
 def two_dimensional_meshes(mesh):
     square = init_device_mesh(DEVICE, (2, 2))
     for placed in [(HEADS, SEQUENCE), (SEQUENCE, SEQUENCE)]:
-        fuses(biased, square, [*qkv(1, 2, 16, 16), rand(16, 16)], [placed] * 3 + [(R, R)])
+        merges(biased, square, [*qkv(1, 2, 16, 16), rand(16, 16)], [placed] * 3 + [(R, R)])
 
 
 @case(2)
@@ -260,24 +405,81 @@ def sdpa_under_context_parallel(mesh):
         agrees_in_a_ring(
             compiled(causal_sdpa, guard="off" if mesh.get_rank() else "parity"), causal_sdpa, mesh, balanced
         )
-        assert_fused()
+        assert_merged()
+
+
+TRIANGLE = torch.ones(1, 1, 20, 20).tril()
+
+
+def with_a_stored_triangle(q, k, v, positions):
+    length = q.shape[2]
+    return (q @ k.mT / 4).masked_fill(TRIANGLE[:, :, :length, :length] == 0, -torch.inf).softmax(-1) @ v
+
+
+def with_grouped_keys_padding_and_a_sink(q, k, v, positions):
+    k, v = (each[:, :1].repeat_interleave(2, 1) for each in (k, v))
+    future = torch.full((q.shape[2], k.shape[2]), -1e9).triu(1).masked_fill(positions % 5 == 1, -1e9)
+    scores = torch.cat([torch.einsum("bhid,bhjd->bhij", q, k) + future, q[..., :1].detach()], -1)
+    return (scores - scores.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ v
+
+
+def with_distances_and_statistics(q, k, v, positions):
+    back = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+    scores = (q @ k.mT / 4 - back * 0.3).masked_fill((back < 0) | (back > 9), -torch.inf)
+    return scores.softmax(-1) @ v * scores.logsumexp(-1, keepdim=True)
 
 
 @case(2)
-def local_attention_under_context_parallel_stays_as_in_eager(mesh):
-    """Its SDPA is the one that was imported before the context began."""
+def unedited_attention_spans_the_sequence(mesh):
+    for fn, balanced, dynamic in [
+        (with_a_stored_triangle, False, True),
+        (with_grouped_keys_padding_and_a_sink, True, False),
+        (with_distances_and_statistics, True, False),
+    ]:
+        fresh()
+        agrees_in_a_ring(compiled(fn, dynamic=dynamic, guard="off"), fn, mesh, balanced)
+        assert_merged()
+        assert sites()[0].code.count("softmax") == 1
 
-    def fn(q, k, v):
-        return plain(q, k, v) + torch._C._nn.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    args, layer = list(qkv(1, 2, 16, 16, grad=False)), torch.nn.MultiheadAttention(16, 2)
+@case(2)
+def a_graph_serves_only_inside_or_outside_the_context(mesh):
     fresh()
-    with in_a_ring(mesh, args, [2] * 3), without_codegen():
-        with pytest.warns(inductor_ext.InductorExtWarning, match="attention.py.* only this rank's keys"):
-            close(compiled(fn, guard="off" if mesh.get_rank() else "parity")(*args), fn(*args))
-        assert_fused(2)
+    ours, shard = compiled(plain, guard="off"), qkv(1, 1, 8, 16, grad=False)
+    for _ in range(2):
+        with without_codegen():
+            close(ours(*shard), plain(*shard))
+            whole = [*qkv(1, 1, 16, 16, grad=False)]
+            with in_a_ring(mesh, [*whole, want := plain(*whole)], [2] * 4):
+                close(ours(*whole), want)
+    assert keys_of_sites() == ["", "merged from the shards of 2 ranks"]
+
+
+@case(2)
+def attention_with_no_clear_meaning_stays_local_and_warns(mesh):
+    def fn(q, k, v, stored):
+        i, j = grid(q.shape[2])
+        return [
+            biased(q, k, v, stored),
+            biased(q, k, v, (i - j) / q.shape[2]),
+            biased(q, k, v, k[:, :, None, :, 0].cumsum(-1)),
+            plain(*(each.unflatten(2, (-1, 4)) for each in (q, k, v))),
+            torch._C._nn.scaled_dot_product_attention(q, k, v),  # as if it were imported before the context began
+        ]
+
+    args, layer = [*qkv(1, 1, 16, 16, grad=False), rand(8, 8, grad=False)], torch.nn.MultiheadAttention(16, 2)
     fresh()
-    with in_a_ring(mesh, args, [2] * 3, balanced=False), torch.no_grad(), without_codegen():
+    with in_a_ring(mesh, args[:3], [2] * 3), without_codegen():
+        with pytest.warns(inductor_ext.InductorExtWarning, match="sees only this rank's keys") as caught:
+            close(compiled(fn, guard="off")(*args), fn(*args))
+        assert_fused(5)
+        causes = ["this rank's pairs", "the number 8", "`cumsum`", "a shard has 8 tokens", "call it as `F.scaled_dot"]
+        said = [str(each.message) for each in caught if "context_parallel" in str(each.message)]
+        assert len(said) == 5 and all(any(cause in each for each in said) for cause in causes), said
+        fresh()
+        close(compiled(plain, exclude="attention.py")(*args[:3]), plain(*args[:3]))
+    fresh()
+    with in_a_ring(mesh, args[:3], [2] * 3, balanced=False), torch.no_grad(), without_codegen():
         x = args[0][0].transpose(0, 1)
         close(compiled(layer)(x, x, x, need_weights=False)[0], layer(x, x, x, need_weights=False)[0])
     assert [(site.status, "ring" in site.reason) for site in sites()] == [("declined", True)]
@@ -285,7 +487,7 @@ def local_attention_under_context_parallel_stays_as_in_eager(mesh):
 
 @case(2)
 def gathered_by_hand_with_statistics(mesh):
-    def by_hand(q, k, v, positions, mesh=None):
+    def fn(q, k, v, positions, mesh=None):
         k, v = gather_sequence(k, mesh, -2), gather_sequence(v, mesh, 2)
         back = positions[:, None] - gather_sequence(positions, mesh, 0)
         scores = (q @ k.mT / 4 - back / 8).masked_fill((back < 0) | (back > 9), -torch.inf)
@@ -294,9 +496,9 @@ def gathered_by_hand_with_statistics(mesh):
     fresh()
     with warnings.catch_warnings():
         warnings.simplefilter("error", inductor_ext.InductorExtWarning)
-        agrees_in_a_ring(partial(compiled(by_hand), mesh=mesh), by_hand, mesh)
-    assert_fused()
-    agrees_in_a_ring(partial(by_hand, mesh=mesh), by_hand, mesh)
+        agrees_in_a_ring(partial(compiled(fn), mesh=mesh), fn, mesh)
+    assert_merged()
+    agrees_in_a_ring(partial(fn, mesh=mesh), fn, mesh)
     with pytest.raises(TypeError, match="plain tensors"):
         gather_sequence(place(rand(4, 4), mesh, BATCH), mesh, 0)
 
@@ -308,18 +510,21 @@ class Layer(torch.nn.Module):
         self.qkv = torch.nn.Linear(32, 96)
 
     def forward(self, x):
-        return causal_sdpa(*self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4), None)
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return (causal_sdpa(q, k, v, None) @ k.mT).masked_fill(future, -torch.inf).softmax(-1) @ v
 
 
 @case(4)
 def fsdp_under_context_parallel(mesh):
-    reference, model, x = Layer(), Layer(), rand(2, 16, 32, grad=False)
+    reference, model, x = Layer(), Layer(), rand(1, 16, 32, grad=False)
     want = gradients(reference, reference, x)
     fresh()
     model.compile(backend="inductor_ext")
     fully_shard(model, mesh=mesh)
     with in_a_ring(mesh, [x], [1]), without_codegen():
-        close([grad.full_tensor() for grad in gradients(model, model, x)], want)
-    assert_fused()
+        for _ in range(2):
+            close([grad.full_tensor() for grad in gradients(model, model, x)], want)
+    assert_merged(2)
     with pytest.raises(ValueError, match="1 dimension"):
         gather_sequence(x, init_device_mesh(DEVICE, (2, 2)), 1)

@@ -25,6 +25,7 @@ from tests.attention import (
     qkv,
     rand,
     saved_bytes,
+    sites,
     statuses,
 )
 
@@ -107,22 +108,25 @@ def test_how_context_parallel_shows_itself_and_orders_its_shards(balanced, secon
     with context_parallel(second_of_two_ranks, buffers=[positions], buffer_seq_dims=[0]):
         assert torch.ops.aten._scaled_dot_product_flash_attention.default in collectives.ring_operators()
         assert collectives.ring_is_balanced() == balanced
+        group = second_of_two_ranks.get_group().group_name
+        assert collectives.context() == collectives.Context(8, balanced, rank=1, size=2, group=group)
         assert positions.tolist() == ([2, 3, 4, 5] if balanced else [4, 5, 6, 7])
-    assert not collectives.ring_operators()
+    assert not collectives.ring_operators() and collectives.context() is None
 
 
 @pytest.mark.core
-def test_the_backward_gathers_again(second_of_two_ranks):
+def test_only_shards_are_saved_whether_a_site_merges_or_gathers(second_of_two_ranks):
     from torch.distributed.tensor import DTensor, Shard
 
     def by_hand(q, k, v):
-        return plain(q, gather_sequence(k, second_of_two_ranks, 2), gather_sequence(v, second_of_two_ranks, 2))
+        k, v = gather_sequence(k, second_of_two_ranks, 2), gather_sequence(v, second_of_two_ranks, 2)
+        return (q @ k.mT).softmax(-1).tril() @ v
 
     shards = qkv(1, 1, 16, 16)
     whole = [DTensor.from_local(shard, second_of_two_ranks, [Shard(2)]) for shard in shards]
     for fn, args in [(by_hand, shards), (plain, whole)]:
         assert saved_bytes(compiled(fn, guard="off"), *args) < 5 * shards[0].nbytes  # the operands and the output
-    assert statuses() == ["fused"] * 2
+    assert [(site.status, site.formula["keys"][:6]) for site in sites()] == [("fused", "gather"), ("fused", "merged")]
 
 
 def test_a_seed_for_later_rows_continues_the_mask():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -79,9 +80,11 @@ def _positions(query: Tensor, key: Tensor, result: Any, axes: list[int], is_ring
     columns = torch.arange(key.shape[-2], device=query.device)
     if not (is_ring and collectives.ring_is_balanced()):
         return rows, columns
+    ranks = math.prod(map(mesh.size, axes))
+    return balanced_positions(rows, length, ranks), balanced_positions(columns, length, ranks)
 
-    def in_sequence(place: Tensor) -> Tensor:
-        half, owner, offset = length // 2, place // length, place % length
-        return offset + torch.where(offset < half, owner * half, key.shape[-2] - length - owner * half)
 
-    return in_sequence(rows), in_sequence(columns)
+def balanced_positions(places: Any, length: Any, ranks: int) -> Any:
+    """From places among the joined shards of this length, to positions in the sequence. Takes tensors or proxies."""
+    half, owner, offset = length // 2, places // length, places % length
+    return offset + torch.where(offset < half, owner * half, (ranks - 1) * length - owner * half)

@@ -1,0 +1,267 @@
+"""Writes a site on one rank's shard again, as that rank's rows of the same attention over the whole sequence.
+
+The model's own operations are repeated with more keys. What holds a value for each key is gathered, and what counts
+along the queries or the keys counts through the whole sequence. The result is an ordinary Dynamo graph, to be matched.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from inductor_ext.compat import collectives
+from inductor_ext.ir import reference
+from inductor_ext.ir.index import KEY, QUERY
+from inductor_ext.patterns import pointwise
+from inductor_ext.patterns.decline import Decline
+from inductor_ext.patterns.match.matmuls import describe_call, factors
+from inductor_ext.patterns.match.score import as_operand
+from inductor_ext.patterns.rewrite.describe import MatchedSite
+from inductor_ext.patterns.rewrite.replace import Replacer
+from inductor_ext.patterns.trace import private, views
+from inductor_ext.patterns.trace.axes import ZERO, Index, Indexer, broadcast, symbols
+from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, origin, packet, rank, shape, value
+from inductor_ext.patterns.trace.sequence.sdpa import balanced_positions
+from inductor_ext.patterns.trace.symints import size_of, typical_size
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_ALONG_KEYS = (aten.sum, aten.amax, aten.max, aten.logsumexp)
+_KEEPING_PLACES = (aten._softmax, aten._safe_softmax, aten._log_softmax, aten.detach, operator.getitem)
+
+
+def _unclear(node: fx.Node, what: str) -> Decline:
+    return Decline(f"its masks or biases {what}", node)
+
+
+class Lengthener(Replacer):
+    """An index says only where the query and the key lie in a tensor: all other axes are at 0."""
+
+    def __init__(self, aten_graph: AtenGraph, context: collectives.Context) -> None:
+        super().__init__(aten_graph)
+        self.ranks = context
+
+    def lengthen(self, site: MatchedSite) -> None:
+        """Raises a `Decline` if the site has no one meaning over the whole sequence, and then changes nothing."""
+        self.site, self._before, self.length = site, site.before, site.space.keys
+        self._indexer = Indexer(((QUERY, self.length), (KEY, self.length)), frozenset(), site.space.zeros)
+        self._longer: dict[Any, fx.Node] = {}
+        with self.edit():
+            # Autocast has had its say in the operations, and may have been set otherwise for each.
+            entered = self.call(private.enter_autocast, value(site.result).device.type, None, False, None)
+            self.results[site.result] = self._result(site.result)
+            if (statistics := site.statistics) is not None:
+                scores = self.call(aten._to_copy.default, self._longer[statistics.scores], dtype=torch.float32)
+                self.results[statistics.lse] = self.call(aten.logsumexp.default, scores, [statistics.dim], True)
+                self.results[statistics.top] = self.call(aten.amax.default, scores, [statistics.dim], True)
+            self.call(private.exit_autocast, entered)
+            self.replace([site])
+
+    def finish(self) -> None:
+        older = self.aten_graph.grad_enabled
+        if added := [node for node in self.graph.nodes if node not in older]:
+            self._needless.update(node for node in added if node.target not in private.SWITCHES)
+            super().finish()
+            private.add_example_values(self.graph, older)
+
+    def _result(self, node: fx.Node) -> fx.Node:
+        if node is not self.site.chain[-1]:
+            return self._repeat(node, self._result)
+        left, right = factors(node)
+        is_plain = left in self.site.chain
+        weights, values = (left, right) if is_plain else (right, left)
+        row = self.site.space.position[1].xreplace(dict.fromkeys(self.site.space.outer, ZERO))
+        found = {
+            weights: self._at(weights, as_operand(weights, ZERO, row, KEY, is_plain)),
+            values: self._operand(values, as_operand(values, ZERO, KEY, ZERO, is_plain)),
+        }
+        return self._repeat(node, found.__getitem__)
+
+    def _at(self, node: fx.Node, index: Index) -> fx.Node:
+        """The longer form of scores, weights, a mask or a bias."""
+        is_on_path = node in self.site.chain
+        if not (is_on_path or {QUERY, KEY} & symbols(index)):
+            return self._tensor(node)
+        if (key := node if is_on_path else (node, index)) not in self._longer:
+            made = self._longer[key] = self._on_path(node, index) if is_on_path else self._beside(node, index)
+            if is_on_path:  # reports name the user's line
+                made.meta.update({name: each for name, each in origin(node).meta.items() if "stack" in name})
+        return self._longer[key]
+
+    def _on_path(self, node: fx.Node, index: Index) -> fx.Node:
+        kind = packet(node)
+        if kind in _PRODUCTS:
+            (left, right), (batch, row, column) = factors(node), (ZERO, *index)[-3:]
+            places = {left: as_operand(left, batch, row, ZERO), right: as_operand(right, batch, ZERO, column)}
+            found = {each: self._operand(each, at) for each, at in places.items()}
+            return self._repeat(node, lambda each: found.get(each) or self._at(each, broadcast(index, shape(each))))
+        if kind is reference.dropout:
+            return self.call(torch.dropout, self._at(first(node), index), arg(node, 1), True)
+        if kind in _KEEPING_PLACES:
+            return self._repeat(node, lambda each: self._at(each, index))
+        if kind in _ALONG_KEYS and not pointwise.is_pointwise(node):
+            dims = arg(node, 1, "dim")
+            dim = (dims if isinstance(dims, int) else dims[0]) % rank(first(node))
+            after = index[dim + 1 :] if arg(node, 2, "keepdim", False) else index[dim:]
+            return self._repeat(node, lambda each: self._at(each, (*index[:dim], KEY, *after)))
+        if kind is aten.cat and index[dim := arg(node, 1, "dim", 0) % rank(node)].has(KEY):  # with a sink's column
+            places = {x: (*index[:dim], ZERO if shape(x)[dim] == 1 else KEY, *index[dim + 1 :]) for x in arg(node, 0)}
+            return self._repeat(node, lambda each: self._at(each, places[each]))
+        if kind is aten.slice and index[dim := arg(node, 1, "dim", 0) % rank(node)].has(KEY):  # and without it
+            source = self._pulled(node, index)
+            start, end = source[dim] - index[dim], source[dim] - index[dim] + self._sizes(node, index)[dim]
+            return self.call(aten.slice.Tensor, self._at(first(node), source), dim, self.size(start), self.size(end))
+        return self._elementwise(node, index, self._at)
+
+    def _operand(self, node: fx.Node, index: Index) -> fx.Node:
+        """The queries as they are, or all keys or values. Grouped ones are gathered before they are repeated."""
+        if KEY not in symbols(index):
+            return self._tensor(node)
+        if node in self.site.bypassed and views.keeps_all(node) and not info(node).must_materialize:
+            return self._elementwise(node, index, self._operand)
+        return self._gathered(node, index)
+
+    def _gathered(self, node: fx.Node, index: Index) -> fx.Node:
+        if KEY not in index or shape(node)[index.index(KEY)] != self.length:
+            raise Decline("its keys do not lie along one dimension of their tensor", node)
+        ranks = self.ranks
+        arguments = self._tensor(node), index.index(KEY), ranks.rank, ranks.size, ranks.group
+        # Each site has its own, since it can merge shards only if nothing else reads their gather.
+        return self.once((*arguments, self.site.result), lambda: self.call(collectives.all_gather, *arguments))
+
+    def _beside(self, node: fx.Node, index: Index) -> fx.Node:
+        kind, roles = packet(node), {QUERY, KEY} & symbols(index)
+        # A hook must see the gradient of its tensor.
+        if node.target is opaque or kind in _PRODUCTS or (info(node).must_materialize and value(node).requires_grad):
+            if len(roles) == 2:
+                raise _unclear(node, "read a tensor that has entries only for this rank's pairs of queries and keys")
+            return self._gathered(node, index) if KEY in roles else self._tensor(node)
+        if kind is aten.full:
+            return self.call(torch.full, self._shape(node, index), self._number(arg(node, 1)), **node.kwargs)
+        if kind is aten.arange:
+            return self._counted(node, index[0])
+        if kind is aten.eye:
+            return self.call(
+                aten._to_copy.default, self.call(torch.eq, *self._grid(node, index)), dtype=value(node).dtype
+            )
+        if kind is aten.slice and index[dim := arg(node, 1, "dim", 0) % rank(node)] != ZERO:
+            return self._sliced(node, index, dim)
+        if kind is aten.embedding:
+            found = self._at(arg(node, 1), index[:-1])
+            return self._repeat(node, lambda each: found if each is arg(node, 1) else self._tensor(each))
+        if kind is aten.index and len(given := [each for each in arg(node, 1) if each is not None]) == 1:
+            start, (indices,) = list(arg(node, 1)).index(given[0]), given
+            if value(indices).dtype != torch.bool and roles <= symbols(own := index[start : start + rank(indices)]):
+                return self._repeat(node, lambda each: self._at(each, own) if each is indices else self._tensor(each))
+        self._require_no_length(node)
+        return self._elementwise(node, index, self._at)
+
+    def _elementwise(self, node: fx.Node, index: Index, longer: Callable[[fx.Node, Index], fx.Node]) -> fx.Node:
+        """Views, pointwise operations and triangles. `longer` gives their operands."""
+        kind = packet(node)
+        if views.is_layout(node):
+            source = longer(first(node), self._pulled(node, index))
+            if kind in views.RESHAPES or kind is aten.expand:
+                return self.call(kind if kind is aten.expand else torch.reshape, source, self._shape(node, index))
+            return self._repeat(node, lambda _: source)
+        if kind in (aten.tril, aten.triu):
+            source, (rows, columns) = longer(first(node), index), self._grid(node, index)
+            edge = self.call(torch.add, rows, self._number(arg(node, 1, "diagonal", 0)))
+            is_kept = self.call(torch.le if kind is aten.tril else torch.ge, columns, edge)
+            if value(node).dtype == torch.bool:
+                return self.call(torch.logical_and, is_kept, source)
+            return self.call(torch.where, is_kept, source, 0)
+        if pointwise.is_pointwise(node) or kind in (aten.detach, aten._to_copy) or torch.Tag.pointwise in _tags(node):
+            return self._repeat(node, lambda each: longer(each, broadcast(index, shape(each))))
+        raise _unclear(node, f"use `{describe_call(node)}`, which may act along this rank's part of the sequence")
+
+    def _pulled(self, node: fx.Node, index: Index) -> Index:
+        found = views.pull(node, index, self._indexer)
+        places = [] if found is None else [self._indexer.terms(at) for at in found]
+        parts = [(part, step) for terms in places for part, step in terms.items() if part != 1]
+        if found is None or any(part not in (QUERY, KEY) or not step.is_positive for part, step in parts):
+            raise _unclear(node, f"use `{describe_call(node)}`, which rearranges this rank's part of the sequence")
+        return found if node in self.site.chain else tuple(at - at.xreplace({QUERY: 0, KEY: 0}) for at in found)
+
+    def _sizes(self, node: fx.Node, index: Index) -> list[sympy.Expr]:
+        """A sink's column stays one, and a dimension that holds more than the keys grows as they do."""
+        more = self.length * (self.ranks.size - 1)
+        return [
+            size if not at.has(KEY) else size + more if size == self.length + 1 else size * self.ranks.size
+            for at, size in zip(index, shape(node), strict=True)
+        ]
+
+    def _shape(self, node: fx.Node, index: Index) -> list[Any]:
+        return list(map(self.size, self._sizes(node, index)))
+
+    def _number(self, number: Any) -> Any:
+        return self.size(size_of(number)) if isinstance(number, torch.SymInt) else number
+
+    def _require_no_length(self, node: fx.Node) -> None:
+        """Dynamo has put in the shard's length wherever the model read it, and it cannot be told from a window's."""
+        if views.is_layout(node):
+            return
+        length = typical_size(self.length)
+        for number in (*node.args, *node.kwargs.values()):
+            if isinstance(number, torch.SymInt | torch.SymFloat):
+                is_length = bool(number.node.expr.free_symbols & self.length.free_symbols)
+            else:
+                near = (each**power for each in (length - 1, length) for power in (1, -1) if each > 1)
+                is_number = isinstance(number, int | float) and self.length.is_Integer
+                is_length = is_number and any(math.isclose(abs(number), each) for each in near)
+            if is_length:
+                raise _unclear(node, f"use the number {number}, which may stand for the length of the sequence")
+
+    def _positions(self, node: fx.Node, axis: sympy.Expr) -> fx.Node:
+        """In the whole sequence: those of this rank's queries, or of the gathered keys."""
+        if axis not in (QUERY, KEY):
+            raise _unclear(node, "count along a dimension that holds more than the queries or the keys")
+        ranks, device = self.ranks, value(node).device
+
+        def make() -> fx.Node:
+            length, tracer = self.size(self.length), fx.proxy.GraphAppendingTracer(self.graph)
+            ends = (ranks.rank, ranks.rank + 1) if axis == QUERY else (0, ranks.size)
+            places = self.call(torch.arange, *(self.size(end * self.length) for end in ends), device=device)
+            if not ranks.is_balanced:
+                return places
+            proxies = fx.node.map_arg((places, length), lambda each: fx.Proxy(each, tracer))
+            with self.graph.inserting_before(self._before):
+                found: fx.Node = balanced_positions(*proxies, ranks.size).node
+            self._added += [each for each in self.graph.nodes if places < each <= found]
+            return found
+
+        return self.once((axis, self.length, device), make)
+
+    def _grid(self, node: fx.Node, index: Index) -> tuple[fx.Node, fx.Node]:
+        if shape(node)[-2:] != (self.length, self.length):
+            raise _unclear(node, "take a triangle of a matrix that is not the queries by the keys")
+        return self.call(torch.unsqueeze, self._positions(node, index[-2]), 1), self._positions(node, index[-1])
+
+    def _counted(self, node: fx.Node, axis: sympy.Expr) -> fx.Node:
+        start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
+        if not (isinstance(start, int | float) and start >= 0 and step == 1 and shape(node) == (self.length,)):
+            raise _unclear(node, "use an `arange` whose start or step may depend on the length of the sequence")
+        counted = self.call(torch.add, self._positions(node, axis), start)
+        return self.call(aten._to_copy.default, counted, dtype=value(node).dtype)
+
+    def _sliced(self, node: fx.Node, index: Index, dim: int) -> fx.Node:
+        """The first entries of a table are those of the positions."""
+        size, whole = shape(first(node))[dim], self.length * self.ranks.size
+        if size == shape(node)[dim]:
+            return self._at(first(node), index)
+        is_prefix = size_of(arg(node, 2, "start") or 0) == 0 and arg(node, 4, "step", 1) == 1
+        if not is_prefix or typical_size(size) < typical_size(whole):
+            raise _unclear(node, "read a slice that is not the start of a table for the whole sequence")
+        table = self._at(first(node), (*index[:dim], ZERO, *index[dim + 1 :]))
+        return self.call(torch.index_select, table, dim, self._positions(node, index[dim]))
+
+
+def _tags(node: fx.Node) -> Any:
+    return getattr(node.target, "tags", ())
