@@ -1,6 +1,6 @@
 """Fused, checked attention for torch.compile: `torch.compile(model, backend="inductor_ext")`.
 
-Importing this package imports no torch. All that it changes is that torch can load and package fused programs.
+Importing this package imports no torch, and changes nothing that torch does. It only lets fused programs load.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ __all__ = [
     "reset",
 ]
 
-hooks.install()
+hooks.define_operators_on_demand()
 
 
 def enable() -> None:

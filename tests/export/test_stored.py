@@ -67,7 +67,12 @@ import inductor_ext, sys
 assert "torch" not in sys.modules
 sys.modules["triton"] = None
 import torch
+from torch._inductor import compile_fx
+stock = compile_fx.compile_fx_aot
+assert not hasattr(stock, "__wrapped__") and "<inductor_ext." not in repr(sys.meta_path)
+assert not [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("inductor_ext")]
 module = torch.export.load(sys.argv[1]).module()
+assert compile_fx.compile_fx_aot.__wrapped__ is stock
 args, want = torch.load(sys.argv[2], map_location="cpu")
 torch.testing.assert_close(module(*args), want)
 print(inductor_ext.report().to_json())
@@ -75,7 +80,7 @@ print(inductor_ext.report().to_json())
 
 
 @pytest.mark.slow
-def test_a_process_without_kernels_runs_it_after_a_plain_import(tmp_path):
+def test_a_plain_import_changes_nothing_until_a_program_loads_and_runs_without_kernels(tmp_path):
     args = arguments(4, 9)
     torch.save((args, Calls(*FUNCTIONS)(*args)), tmp_path / "tensors.pt")
     done = python("-c", ELSEWHERE, SAVED / "version1.pt2", tmp_path / "tensors.pt")

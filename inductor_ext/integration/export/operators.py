@@ -4,7 +4,7 @@ Saved programs hold the name and the schema of `exported_attention`, so neither 
 since the choice of kernels belongs to the process that runs it. So it saves only its inputs, and the backward runs the
 forward again.
 
-This module runs in the middle of torch's own imports. So it imports the rest of the package at the first call.
+This module runs while torch loads a program, which needs nothing else. The first call imports the rest of the package.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from inductor_ext.integration.export import hooks
 
 _ARGUMENTS = "str site, Tensor[] tensors, SymInt[] sizes, Tensor? seed"
 
@@ -56,3 +58,4 @@ def _gradients(ctx: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+hooks.reach_aot_inductor()
