@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -46,6 +47,11 @@ class Script:
                 raise InductorExtError(f"no module named '{name}'")
         elif os.path.isfile(name):
             sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+        elif not os.path.exists(name) and shutil.which(name):
+            raise InductorExtError(
+                f"'{name}' is a program, and only `run` takes one. Name the script alone, or put the command inside "
+                "the launcher, as in: torchrun --nproc-per-node 2 -m inductor_ext dump train.py"
+            )
         elif not os.path.isfile(os.path.join(name, "__main__.py")):
             raise InductorExtError(f"'{name}' is not a script" if os.path.exists(name) else f"no such file: '{name}'")
         return cls(name, words[1:], is_module)

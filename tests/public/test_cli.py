@@ -166,6 +166,7 @@ def test_steps_stops_a_long_run(script, capfd, setup, each_step, printed):
     "args, message",
     [
         (["missing.py"], "no such file: 'missing.py'"),
+        (["sh", "job.py"], "'sh' is a program, and only `run` takes one"),
         (["."], "'.' is not a script"),
         (["-m", "missing.module"], "no module named 'missing.module'"),
         ([], "name a script"),
