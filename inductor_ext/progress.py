@@ -23,6 +23,7 @@ LOG_EVERY = 10.0
 log = logging.getLogger(__name__)
 _terminal = threading.Lock()  # it has room for one bar
 _running = threading.local()
+_num_started = 0
 
 
 def _has_terminal() -> bool:
@@ -97,9 +98,16 @@ class Task:
                 shown.update(line, description=f"inductor_ext: {self}", total=counted.total, completed=counted.done)
 
 
+def num_started() -> int:
+    """A number that grows with each task, and so whenever a kernel is built or tuned."""
+    return _num_started
+
+
 @contextlib.contextmanager
 def task(doing: str, total: int | None = None, patience: float | None = None) -> Iterator[Task]:
     """One inside another is shown as a part of it."""
+    global _num_started
+    _num_started += 1
     made, outer = Task(doing, total), getattr(_running, "task", None)
     with contextlib.ExitStack() as undo:
         _running.task = made

@@ -28,6 +28,7 @@ class Script:
     name: str
     args: Sequence[str]
     is_module: bool
+    error: str = ""  # that of its traceback, if it ended with one
     _was_stopped: bool = False  # from outside, so that its threads are not waited for
 
     @staticmethod
@@ -89,9 +90,13 @@ class Script:
             if self.is_module and isinstance(error, ImportError) and trace is None:
                 raise InductorExtError(f"no module named '{self.name}' can be run") from None
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-            self._was_stopped = isinstance(error, KeyboardInterrupt)
+            self.error, self._was_stopped = one_line(error), isinstance(error, KeyboardInterrupt)
             return 128 + signal.SIGINT if self._was_stopped else 1
         return 0
+
+
+def one_line(error: BaseException) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
 
 def _after_dashes(words: Sequence[str]) -> Sequence[str]:

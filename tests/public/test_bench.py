@@ -8,7 +8,10 @@ import sys
 import pytest
 import torch
 
+from inductor_ext import progress
 from inductor_ext.cli.bench import meters
+from inductor_ext.cli.bench.recording import Recorder
+from inductor_ext.cli.bench.sides import Contest
 from inductor_ext.cli.main import main
 from inductor_ext.records import Check, Site
 from inductor_ext.reporting import Report, text
@@ -60,11 +63,11 @@ def bench(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(meters, "ROUNDS", 1)
 
-    def run(source, *options):
+    def run(source, *options, status=0):
         (tmp_path / "job.py").write_text(source)
         stdout = os.dup(1)
         try:
-            assert main(["bench", "--json", *options, "job.py"]) == 0
+            assert main(["bench", "--json", *options, "job.py"]) == status
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)
@@ -93,7 +96,7 @@ def test_a_training_script_beside_stock_inductor(bench, monkeypatch, tmp_path):
     assert [(each["id"], each["status"], each["calls"]) for each in report["sites"]] == [
         (name, "fused", 4) for name in site["ids"]
     ]
-    assert (len(found["our_steps_ms"]), len(found["stock_steps_ms"]), found["notes"]) == (2, 3, [])
+    assert (len(found["our_steps_ms"]), len(found["stock_steps_ms"]), found["notes"]) == (2, 2, [])
     assert 0.1 < site["share"] == found["attention_share"] < 1
     scores = 2 * 512 * 512 * 4
     assert site["ours"]["peak_bytes"] < scores
@@ -114,6 +117,31 @@ def test_each_kind_of_site_in_a_script_of_one_call(bench, quick):
         assert site["ours"]["backward_ms"] is None and "another dropout mask" in site["notes"][0]
     assert flex["ours"]["output_error"] < 1e-5 and flex["stock"] is None
     assert found["attention_share"] is None and "ended after 0 whole steps" in found["notes"][-1]
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_under_stock_inductor_is_named(bench, quick, monkeypatch):
+    def out_of_memory(contest):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(Contest, "_stock", out_of_memory)
+    failing = TRAINS + "    if step == 3: raise torch.OutOfMemoryError('full')"
+    found = bench(failing, "--steps", "1", status=1)[0]["bench"]
+    assert found["notes"] == ["The script failed in step 5, under stock Inductor: OutOfMemoryError: full"]
+    assert (len(found["our_steps_ms"]), found["stock_steps_ms"]) == (1, [])
+    (site,) = found["sites"]
+    assert site["ours"]["forward_ms"] > 0 and site["notes"] == ["stock's side failed: OutOfMemoryError: no room"]
+
+
+def test_steps_that_build_a_kernel_or_warm_up_are_not_timed():
+    recorder = Recorder(steps_per_side=9)
+    for number in range(1, 7):
+        if number in (2, 5):
+            with progress.task("building"):
+                pass
+        recorder.after_step(number)
+    assert len(recorder.steps_ms["ours"]) == 2  # the fourth and the sixth
 
 
 def measured(module="h.0"):

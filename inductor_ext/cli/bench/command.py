@@ -16,7 +16,7 @@ from inductor_ext.reporting import Report, text
 if TYPE_CHECKING:
     from inductor_ext.cli.bench.recording import Recorder
 
-# On each side, before the steps that are timed: one that compiles, and one in which our sites are clocked.
+# On each side, before the steps that are timed: one that compiles, and one that warms up and clocks our sites.
 EXTRA_STEPS = 2
 
 
@@ -49,6 +49,6 @@ def bench(args: Namespace) -> int:
     if report.sites and run.status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         from inductor_ext.cli.bench.measure import measure
 
-        report = Report(report.sites, measure(report, recorders[0], steps.done, steps.limit))
+        report = Report(report.sites, measure(report, recorders[0], steps, script.error))
     output.show(report, report if report.bench is None else text.comparison(report.bench))
     return run.status or int(not report.sites)

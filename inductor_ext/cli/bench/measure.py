@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 
 import torch
 
 from inductor_ext import backend, progress
 from inductor_ext.cli.bench.recording import RecordedCall, Recorder, likeness
 from inductor_ext.cli.bench.sides import Contest
+from inductor_ext.cli.script import one_line
+from inductor_ext.cli.steps import Steps
 from inductor_ext.lowerings.device import interpreting
 from inductor_ext.reporting import Report
 from inductor_ext.reporting.bench import Bench, Side, SiteBench
@@ -38,10 +40,13 @@ def _sides(call: RecordedCall) -> Sides:
             f"it gives {gives}, which stock has anyway" if gives else "stock's side cannot be run apart from the model"
         )
         return *contest.run(with_stock=False), [why]
-    with suppress(torch.OutOfMemoryError):
+    try:
         drops = ["stock's errors are those of eager, since stock draws another dropout mask"]
         return *contest.run(with_stock=True), drops if call.spec.attention.dropout else []
-    return *contest.run(with_stock=False), ["stock Inductor ran out of memory"]
+    except Exception as error:  # most often for want of memory. If the fault is on our side, it comes again.
+        why = f"stock's side failed: {one_line(error)}"
+    gc.collect()
+    return *contest.run(with_stock=False), [why]
 
 
 def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> SiteBench:
@@ -61,26 +66,31 @@ def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> Sit
         found.ours, found.stock, notes = known[key] = known.get(key) or _sides(call)
     except Exception as error:  # the other sites still get their figures
         log.debug("measuring failed", exc_info=True)
-        notes = [f"not measured: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"]
+        notes = [f"not measured: {one_line(error)}"]
     found.notes += notes
     return found
 
 
-def _notes(recorder: Recorder, steps_done: int, steps_needed: int) -> Iterator[str]:
+def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
     if interpreting():
         yield "Our kernels ran in Triton's interpreter, so their times and memory mean nothing. Unset TRITON_INTERPRET."
-    if recorder.steps_ms["stock"] and recorder.clocked_step_ms is not None:
+    if error:
+        side = "stock Inductor" if recorder.side == "stock" else "inductor_ext"
+        yield f"The script failed in step {steps.done + 1}, under {side}: {error}"
+    elif all(recorder.steps_ms.values()):
         return
-    if steps_done < steps_needed:
-        yield (
-            f"The script ended after {steps_done} whole step{'s' * (steps_done != 1)}, and comparing steps takes "
-            f"{steps_needed}, the second half under stock Inductor. Let it run longer, or lower --steps."
-        )
+    elif steps.reached:
+        yield "Too many steps compiled a graph or built a kernel for the step to be compared. Raise --steps."
     else:
-        yield "Too many steps compiled something for the step to be compared. Raise --steps."
+        yield (
+            f"The script ended after {steps.done} whole step{'s' * (steps.done != 1)}, and comparing steps takes "
+            f"{steps.limit}, the second half under stock Inductor. Let it run longer, or lower --steps."
+        )
 
 
-def measure(report: Report, recorder: Recorder, steps_done: int, steps_needed: int) -> Bench:
+def measure(report: Report, recorder: Recorder, steps: Steps, error: str) -> Bench:
+    """`error` is that with which the script ended, if any."""
+    gc.collect()  # the script's model may fill its card
     backend.disable()  # the script may have made us the default
     groups, sites = fold(report.sites), []
     known: dict[Hashable, Sides] = {}
@@ -89,12 +99,11 @@ def measure(report: Report, recorder: Recorder, steps_done: int, steps_needed: i
             with progress.task(group.source):
                 sites.append(_site(group, recorder, known))
             task.advance()
-    clocked = [] if recorder.clocked_step_ms is None else [recorder.clocked_step_ms]
     return Bench(
         device=_device(report),
         stock_steps_ms=recorder.steps_ms["stock"],
-        our_steps_ms=recorder.steps_ms["ours"] or clocked,
+        our_steps_ms=recorder.steps_ms["ours"],
         attention_share=sum(recorder.shares.values()) if recorder.shares else None,
         sites=sites,
-        notes=list(_notes(recorder, steps_done, steps_needed)),
+        notes=list(_notes(recorder, steps, error)),
     )

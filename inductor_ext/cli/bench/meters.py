@@ -7,7 +7,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch.autograd import DeviceType, profiler
@@ -18,24 +18,29 @@ ROUNDS = 7
 BLOCK_MS = 20.0  # calls are timed in blocks of about this long, over which a card's queue stays full
 
 
-def now_ms() -> float:
-    """The time at which all work so far is done."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def cards_in_use() -> list[torch.device]:
+    """A model may span several, none of which need be the current one."""
+    return [torch.device("cuda", card) for card in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(card)]
+
+
+def now_ms(devices: Iterable[torch.device]) -> float:
+    """The time at which their work so far is done."""
+    for device in devices:
+        torch.get_device_module(device).synchronize(device)
     return time.perf_counter() * 1e3
 
 
-def _each_ms(work: Work, calls: int) -> float:
-    start = now_ms()
-    for _ in range(calls):
-        work()
-    return (now_ms() - start) / calls
-
-
-def median_ms(works: Sequence[Work]) -> list[float]:
+def median_ms(works: Sequence[Work], device: torch.device) -> list[float]:
     """They take turns, so that they share any drift of the machine."""
-    calls = [math.ceil(BLOCK_MS / _each_ms(work, 2)) for work in works]
-    rounds = [list(map(_each_ms, works, calls)) for _ in range(ROUNDS)]
+
+    def each_ms(work: Work, calls: int) -> float:
+        start = now_ms([device])
+        for _ in range(calls):
+            work()
+        return (now_ms([device]) - start) / calls
+
+    calls = [math.ceil(BLOCK_MS / each_ms(work, 2)) for work in works]
+    rounds = [list(map(each_ms, works, calls)) for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds)]
 
 

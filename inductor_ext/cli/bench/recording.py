@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from inductor_ext import backend
-from inductor_ext.cli.bench.meters import now_ms
+from inductor_ext import backend, progress
+from inductor_ext.cli.bench.meters import cards_in_use, now_ms
 from inductor_ext.cli.output import say
 from inductor_ext.compat import frames
 from inductor_ext.compat.torch import without_dispatch_modes
@@ -48,34 +48,53 @@ def likeness(runner: SiteRunner) -> Hashable:
     return spec.origin.source, spec.attention, spec.binding, tuple(runner.log.record.tile_picture)
 
 
+def _is_capturing() -> bool:
+    """While a CUDA graph is being recorded, waiting for the card is an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _preparations() -> tuple[int, int]:
+    """It changes in a step that compiles a graph or builds a kernel."""
+    return frames.num_compiled(), progress.num_started()
+
+
 class Recorder:
-    """Until a step compiles nothing, calls are kept and clocked. Later steps are left undisturbed, and timed."""
+    """Only steps that prepare nothing count, and a side's first such step is not timed: it may record CUDA graphs.
+
+    Until that step has ended on our side, calls are kept and clocked. Later steps are left undisturbed.
+    """
 
     def __init__(self, steps_per_side: int) -> None:
         self.calls: dict[Hashable, RecordedCall] = {}
         self.shares: dict[str, float] | None = None  # of a step, by the site's id
         self.steps_ms: dict[str, list[float]] = {"ours": [], "stock": []}
-        self.clocked_step_ms: float | None = None
-        self._steps_per_side, self._side = steps_per_side, "ours"
+        self.side = "ours"
+        self._steps_per_side, self._is_warm = steps_per_side, False
         self._site_ms: Counter[str] = Counter()
         self._start: float | None = None
-        self._compiled = 0
+        self._prepared = _preparations()
+        self._cards: list[torch.device] = []
         self._undo = ExitStack()
 
+    def _count(self, step_ms: float) -> None:
+        if self._is_warm:
+            self.steps_ms[self.side].append(step_ms)
+        elif self.side == "ours":
+            self.shares = {site: ms / step_ms for site, ms in self._site_ms.items()}
+        self._is_warm = True
+
     def after_step(self, number: int) -> None:
-        if self._start is not None and frames.num_compiled() == self._compiled:
-            took = now_ms() - self._start
-            if self._side == "ours" and self.shares is None:
-                self.shares, self.clocked_step_ms = {site: ms / took for site, ms in self._site_ms.items()}, took
-            else:
-                self.steps_ms[self._side].append(took)
+        if _preparations() != self._prepared:
+            self._prepared, self._cards = _preparations(), cards_in_use()
+        elif self._start is not None and not _is_capturing():
+            self._count(now_ms(self._cards) - self._start)
         if number == self._steps_per_side:
             say(f"compiling again with stock Inductor, for {number} more steps")
-            self._side = "stock"
+            self.side, self._is_warm = "stock", False
             self._undo.enter_context(backend.running("stock"))
             frames.forget_compiled_code()
         self._site_ms.clear()
-        self._compiled, self._start = frames.num_compiled(), now_ms()
+        self._start = None if _is_capturing() else now_ms(self._cards)
 
     def _keep(self, runner: SiteRunner, arguments: Sequence[Any]) -> None:
         inputs, sizes, seed, _, *of_backward = arguments
@@ -90,15 +109,18 @@ class Recorder:
     def _clocked(self, method: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
         @functools.wraps(method)
         def clocked(runner: SiteRunner, *arguments: Any) -> Any:
-            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            if self.shares is not None or is_capturing or type(runner) is not SiteRunner:
+            if self.shares is not None or _is_capturing() or type(runner) is not SiteRunner:
                 return method(runner, *arguments)
-            start = now_ms()
+            devices = [torch.device(runner.spec.origin.device)]
+            start = now_ms(devices)
             results = method(runner, *arguments)
-            self._site_ms[runner.log.record.id] += now_ms() - start  # type: ignore[assignment]
+            end = now_ms(devices)
+            self._site_ms[runner.log.record.id] += end - start  # type: ignore[assignment]
             if keeps:
                 with without_dispatch_modes():
                     self._keep(runner, arguments)
+            if self._start is not None:  # this work on the host is not the step's, and may take longer than a card's
+                self._start += now_ms(()) - end
             return results
 
         return clocked

@@ -118,7 +118,7 @@ class Contest:
             for whole in wholes:
                 whole()
         with progress.task("measuring"):
-            times = meters.median_ms([*forwards, *wholes] if self.grads else forwards)
+            times = meters.median_ms([*forwards, *wholes] if self.grads else forwards, self.device)
             peaks = [meters.peak_bytes(whole, self.device) for whole in wholes]
             errors = [self._errors(functions[0], of_eager=False)]
             if with_stock:
