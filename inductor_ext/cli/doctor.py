@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import platform
 import traceback
 import warnings
@@ -24,13 +25,28 @@ def _version(package: str) -> str:
 def _card() -> list[tuple[str, str]]:
     import torch
 
+    if not torch.backends.cuda.is_built():
+        return [("card", "none: this build of torch has no CUDA")]
     if not torch.cuda.is_available():
-        return [("card", "none")]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [("card", "none" if visible is None else f"none, with CUDA_VISIBLE_DEVICES={visible!r}")]
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    memory = f"{card.total_memory / 2**30:.0f} GiB"
+    if torch.version.hip:
+        return [("card", f"{card.name}, {memory}"), ("ROCm", torch.version.hip)]
     return [
-        ("card", f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"),
-        ("CUDA", f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"),
+        ("card", f"{card.name}, sm_{card.major}{card.minor}, {memory}"),
+        ("CUDA", f"{torch.version.cuda}, {_cudnn()}"),
     ]
+
+
+def _cudnn() -> str:
+    import torch
+
+    try:
+        return f"cuDNN {torch.backends.cudnn.version()}"
+    except RuntimeError as error:  # it does not suit this torch or this card
+        return str(error)
 
 
 def _kernels() -> str:
@@ -71,12 +87,14 @@ def _run_sites() -> None:
         return torch.nn.functional.scaled_dot_product_attention(by_hand, key, value, is_causal=True)
 
     device = _device()
-    dtype, length = (torch.bfloat16, 256) if device == "cuda" else (torch.float32, 32)
+    # Not bfloat16, for which Inductor compiles nothing before sm_80.
+    dtype, length = (torch.float16, 256) if device == "cuda" else (torch.float32, 32)
     operands = [torch.randn(1, 2, length, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
     future = torch.ones(length, length, device=device, dtype=torch.bool).triu(1)
     compiled: Callable[..., Tensor] = torch.compile(attention, backend=compile_graph)
     out = compiled(*operands, future)
     out.backward(torch.randn_like(out))
+    torch.get_device_module(device).synchronize()  # with the guard off, a card's fault would go unseen
 
 
 def _outcome(site: Site) -> str:
