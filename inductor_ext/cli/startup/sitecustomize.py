@@ -30,7 +30,7 @@ def _remove_marker() -> bool:
 def _tell_if_nothing_compiled() -> None:
     # After a traceback, the script's author has another matter to see to.
     if str(os.getpid()) == _FIRST_PROCESS and _remove_marker() and not hasattr(sys, "last_value"):
-        message = "the script compiled nothing, so nothing was fused: no process ran code under torch.compile"
+        message = "the script compiled nothing, so nothing was fused: torch.compile made no graph in any process"
         print(f"inductor-ext: {message}", file=sys.__stderr__)
 
 
@@ -49,8 +49,8 @@ class _AfterTorch:
     def find_spec(self, name: str, *where: object) -> ModuleSpec | None:
         if name != "torch":
             return None
-        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module
 
