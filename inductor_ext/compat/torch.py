@@ -44,6 +44,9 @@ is_batching: Callable[[], bool] = partial(
 allows_saved_tensors_hooks: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = torch._softmax_backward_data
 
+# The attributes in which compile, checkpointing and FSDP keep the module that they wrap. Its name leaves them out.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

@@ -17,14 +17,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from inductor_ext.compat import frames
-from inductor_ext.compat.torch import calling_modules
+from inductor_ext.compat.torch import WRAPPED, calling_modules
 from inductor_ext.flags import Settings
 from inductor_ext.guard.schedule import MAX_FIRST_STEP_CALLS
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 
-# Where compile, checkpointing and FSDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _CALLS_FORWARD = ("_call_impl", "inner")
 _PIECES = ("torch.fx.graph_module", "torch._dynamo.backends")
 
@@ -50,7 +48,7 @@ def _name_modules(module: nn.Module, path: str, found: dict[nn.Module, str]) -> 
         found[module] = path
         is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
         for name, child in module.named_children():
-            _name_modules(child, path if is_parallel or name in _WRAPPED else module_path(path, name), found)
+            _name_modules(child, path if is_parallel or name in WRAPPED else module_path(path, name), found)
 
 
 def _learn_names() -> None:

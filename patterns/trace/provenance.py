@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from inductor_ext.compat.torch import WRAPPED
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
@@ -71,7 +73,7 @@ def _module_path(source: str) -> str:
     """`L['self']._modules['h'][0].attn` as `h.0.attn`."""
     source = re.sub(r"\._modules\b|\.__closure__\[\d+\]\.cell_contents", "", source)
     parts = re.findall(r"\w+", re.sub(r"\bgetattr\(", "", source))[1:]
-    return ".".join(part for part in parts[1:] if part != "_orig_mod") or "".join(p for p in parts[:1] if p != "self")
+    return ".".join(part for part in parts[1:] if part not in WRAPPED) or "".join(p for p in parts[:1] if p != "self")
 
 
 def call_name(node: fx.Node) -> str:

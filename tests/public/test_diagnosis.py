@@ -7,6 +7,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
@@ -101,6 +102,13 @@ def test_a_layer_keeps_its_name_when_a_checkpoint_runs_it_again(reentrant):
         ("layers.0.attn", "fused"),
         ("layers.1.attn", "declined"),
     }
+
+
+@pytest.mark.slow
+def test_a_wrapper_inside_a_compiled_layer_is_no_part_of_its_name():
+    model = nn.Sequential(*(compiled(checkpoint_wrapper(Block()), exclude="1.attn") for _ in range(2)))
+    model(tokens())
+    assert outcomes(sites()) == {"0.attn": "fused", "1.attn": "declined"}
 
 
 def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
