@@ -6,6 +6,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import fx
 from inductor_ext import backend
 from inductor_ext.compat import dynamo, frames
 from inductor_ext.diagnosis import breaks, layers
-from inductor_ext.diagnosis.rollback import rolled_back
+from inductor_ext.diagnosis.rollback import reached_by, rolled_back
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.records import Site
 
@@ -40,25 +41,42 @@ class _Matcher:
         return run
 
 
-def _trial(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> frames.Scratch:
+def _trial(fn: Callable[..., Any], run: Callable[[], object], arguments: object) -> frames.Scratch:
     _found.clear()
     scratch = frames.Scratch(lambda each: isinstance(each, _Matcher))
-    compiled = fn if dynamo.has_compiled_parts(fn) else torch.compile(fn, backend="eager")
-    with rolled_back(fn, args, kwargs), scratch.active():
+    with rolled_back(fn, arguments), scratch.active():
         with frames.redirected(lambda wrapper: _Matcher(*dynamo.options_of(wrapper))):
-            compiled(*args, **kwargs)
+            run()
     return scratch
 
 
-def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
+def _sites(fn: Callable[..., Any], run: Callable[[], object], arguments: object) -> list[Site]:
     settings = resolve(None)[0]
     with _lock:
-        if (scratch := _trial(fn, args, kwargs)).was_crowded:
-            scratch = _trial(fn, args, kwargs)
+        if (scratch := _trial(fn, run, arguments)).was_crowded:
+            scratch = _trial(fn, run, arguments)
         sites = [
             replace(layers.in_layer(site, layer), id=f"{site.id}@{layer}") if layer else site
             for (_, layer), found in _found.items()
             for site in found
         ]
         _found.clear()
-    return copy.deepcopy(sites) + [breaks.uncompiled(hit, settings) for hit in dict.fromkeys(scratch.hits)]
+    unseen = filter(None, (breaks.uncompiled(each, settings) for each in scratch.skipped))
+    return [*copy.deepcopy(sites), *{site.id: site for site in unseen}.values()]
+
+
+def _is_compiled_model(item: object) -> bool:
+    """A compiled `flex_attention` is a part of one, and no model itself."""
+    is_own_function = isinstance(item, FunctionType) and not str(item.__module__).startswith("torch.")
+    return (is_own_function or isinstance(item, torch.nn.Module)) and dynamo.has_compiled_parts(item)
+
+
+def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
+    def sites_of(callee: Callable[..., Any]) -> list[Site]:
+        return _sites(fn, lambda: callee(*args, **kwargs), (args, kwargs))
+
+    if dynamo.has_compiled_parts(fn):
+        return sites_of(fn)
+    # A step that calls a compiled model runs as it is: compiled whole, it would lose the model's options.
+    calls_model = any(map(_is_compiled_model, (*reached_by(fn), *args, *kwargs.values())))
+    return (sites_of(fn) if calls_model else []) or sites_of(torch.compile(fn, backend="eager"))

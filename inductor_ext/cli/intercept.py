@@ -21,7 +21,7 @@ from inductor_ext.runtime import registry
 
 if TYPE_CHECKING:
     from inductor_ext.backend import CompiledGraph
-    from inductor_ext.compat.frames import LimitHit
+    from inductor_ext.compat.frames import Skipped
 
 # "auto" fuses where our own kernels run, and else only matches.
 Mode = Literal["auto", "fuse", "match"]
@@ -51,7 +51,7 @@ class Interceptor:
         backend.observers.append(self.graphs.append)
         self._undo.callback(backend.observers.remove, self.graphs.append)
         self._undo.callback(notices.at_end)
-        self._undo.enter_context(frames.watching_limits(self._hit_limit))
+        self._undo.enter_context(frames.watching_skips(self._note_skip))
         if self.mode == "auto":
             self.mode = "fuse" if torch.cuda.is_available() or interpreting() else "match"
         if self.mode == "match":
@@ -60,10 +60,11 @@ class Interceptor:
             self._undo.enter_context(self.steps.counting_optimizer_steps())
         self._undo.enter_context(self._meanwhile())
 
-    def _hit_limit(self, hit: LimitHit) -> None:
+    def _note_skip(self, skipped: Skipped) -> None:
         from inductor_ext.diagnosis import breaks
 
-        self._uncompiled.append(breaks.uncompiled(hit, resolve(None)[0]))
+        if site := breaks.uncompiled(skipped, resolve(None)[0]):
+            self._uncompiled.append(site)
 
     def _watch(self, compiled: Any) -> Any:
         return self.steps.watch(compiled) if self.steps else compiled

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
+from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import AttrSource, GlobalSource
@@ -39,8 +39,12 @@ class Break:
         return [line for _, line in self.stack] == [_NO_LINE]
 
 
+def _places(stack: Any) -> tuple[tuple[str, int], ...]:
+    return tuple((frame.filename, frame.lineno) for frame in stack)
+
+
 def _break(found: Any) -> Break:
-    return Break(found.reason, tuple((frame.filename, frame.lineno) for frame in found.user_stack))
+    return Break(found.reason, _places(found.user_stack))
 
 
 def ending(graph: fx.GraphModule) -> Break | None:
@@ -113,12 +117,17 @@ def forget_compiled_code() -> None:
 
 
 @dataclass(frozen=True)
-class LimitHit:
-    """A function that torch has stopped compiling."""
+class Limit:
+    setting: str  # "recompile_limit" or "accumulated_recompile_limit"
+    value: int
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A function that torch runs as it is: past a limit, or for a break inside a loop, a `try` or a `with`."""
 
     code: CodeType
-    setting: str  # "recompile_limit" or "accumulated_recompile_limit"
-    limit: int
+    cause: Limit | Break
 
     @property
     def function(self) -> str:
@@ -127,17 +136,25 @@ class LimitHit:
 
 
 @contextlib.contextmanager
-def watching_limits(on_hit: Callable[[LimitHit], None]) -> Iterator[None]:
-    exceeds = convert_frame.exceeds_recompile_limit
+def watching_skips(on_skip: Callable[[Skipped], None]) -> Iterator[None]:
+    exceeds, compile_frame = convert_frame.exceeds_recompile_limit, convert_frame._compile
 
-    def watched(*arguments: Any) -> tuple[bool, str]:
+    def watched_limit(*arguments: Any) -> tuple[bool, str]:
         exceeded, setting = exceeds(*arguments)
         if exceeded:
             frame: Any = next(each for each, _ in traceback.walk_stack(sys._getframe()) if "code" in each.f_locals)
-            on_hit(LimitHit(frame.f_locals["code"], setting, getattr(config, setting)))
+            on_skip(Skipped(frame.f_locals["code"], Limit(setting, getattr(config, setting))))
         return exceeded, setting
 
-    with mock.patch.object(convert_frame, "exceeds_recompile_limit", watched):
+    def watched_frame(code: CodeType, *arguments: Any, **named: Any) -> Any:
+        try:
+            return compile_frame(code, *arguments, **named)
+        except exc.Unsupported as error:
+            if error.skip_frame and (stack := getattr(error, "real_stack", None)):
+                on_skip(Skipped(code, Break(error.msg, _places(stack))))
+            raise
+
+    with mock.patch.multiple(convert_frame, exceeds_recompile_limit=watched_limit, _compile=watched_frame):
         yield
 
 
@@ -165,7 +182,7 @@ class Scratch:
 
     def __init__(self, is_ours: Callable[[Any], bool]) -> None:
         self._is_ours = is_ours  # whether a backend is that of the trial
-        self.hits: list[LimitHit] = []
+        self.skipped: list[Skipped] = []
         self.was_crowded = False  # whether earlier compiles counted towards a limit that it hit
 
     @contextlib.contextmanager
@@ -176,7 +193,7 @@ class Scratch:
                 if not 0 < len(self._others(code)) < config.recompile_limit:
                     eval_frame.reset_code(code)
         try:
-            with watching_limits(self.hits.append), mock.patch.object(pgo, "_CODE_STATE", None):
+            with watching_skips(self.skipped.append), mock.patch.object(pgo, "_CODE_STATE", None):
                 yield
         finally:
             with convert_frame.compile_lock:
@@ -186,7 +203,7 @@ class Scratch:
         return [each for each in eval_frame._debug_get_cache_entry_list(code) if not self._is_ours(each.backend)]
 
     def _clean_up(self) -> None:
-        stopped = [hit.code for hit in self.hits]
+        stopped = [each.code for each in self.skipped if isinstance(each.cause, Limit)]
         self.was_crowded = any(map(self._others, stopped))
         for code in _seen_codes():
             if code in stopped or not self._others(code):

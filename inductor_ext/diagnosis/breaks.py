@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 from collections.abc import Sequence
+from types import CodeType
 
 import torch
 from torch import fx
@@ -17,6 +19,8 @@ from inductor_ext.records import Site
 from inductor_ext.reporting.groups import short_path
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_PRODUCT = re.compile(r"\S *@|\b(?:matmul|mm|bmm|baddbmm|einsum)\(")
+_LIBRARY_CALL = re.compile(r"\b(?:scaled_dot_product_attention|flex_attention)\(")
 # Torch's names for breaks that come without a message.
 _TERSE = {
     "generic_jump": "a branch on a tensor's value",
@@ -66,25 +70,43 @@ def name_the_break(site: Site, graph: fx.GraphModule, edge: Edge) -> None:
         site.reason += ", which DistributedDataParallel has cut between its buckets"
         site.advice = "set torch._dynamo.config.optimize_ddp = False, or raise DDP's bucket_cap_mb"
         return
+    _blame(site, cause, "splits the attention")
+
+
+def _blame(site: Site, cause: frames.Break, effect: str) -> None:
     file, line = ([place for place in cause.stack if not place[0].startswith(_TORCH)] or cause.stack)[-1]
     site.stopped_at, site.stopped_code = f"{file}:{line}", linecache.getline(file, line).strip()
     what = _TERSE.get(cause.reason.partition(" ")[0], cause.reason.strip().partition("\n")[0])
-    site.reason = f"a graph break at {short_path(site.stopped_at)} splits the attention ({what})"
+    site.reason = f"a graph break at {short_path(site.stopped_at)} {effect} ({what})"
     site.advice = "remove the graph break; fullgraph=True makes torch explain it in full"
 
 
-def uncompiled(hit: frames.LimitHit, settings: Settings) -> Site:
-    """Stands for whatever attention the function runs from now on, which no backend gets to see."""
-    file, line = hit.code.co_filename, hit.code.co_firstlineno
-    source = f"{file}:{line}"
-    return Site(
-        "declined",
-        f"torch stopped compiling `{hit.function}` at its {hit.setting} of {hit.limit}, "
-        "so any attention in further variants of it runs unfused",
-        source,
-        id=f"{hit.setting}:{source}",
-        code=linecache.getline(file, line).strip(),
-        kind="uncompiled",
-        advice=f"raise torch._dynamo.config.{hit.setting}; TORCH_LOGS=recompiles shows what differs between the calls",
-        excluded=settings.excludes(source, "") is not None,
-    )
+def _line_of_attention(code: CodeType) -> int | None:
+    """By its text, since no graph is made of it. A resumed function still holds the lines that ran before."""
+    numbers = sorted({number for *_, number in code.co_lines() if number and number >= code.co_firstlineno})
+    lines = {number: linecache.getline(code.co_filename, number).partition("#")[0] for number in numbers}
+    has_products = len(_PRODUCT.findall("".join(lines.values()))) >= 2
+    found = (n for n, line in lines.items() if _LIBRARY_CALL.search(line) or (has_products and "softmax(" in line))
+    return next(found, None)
+
+
+def uncompiled(skipped: frames.Skipped, settings: Settings) -> Site | None:
+    """Stands for attention that no backend gets to see. After a break, torch still compiles the callees."""
+    file, cause = skipped.code.co_filename, skipped.cause
+    line = skipped.code.co_firstlineno if isinstance(cause, frames.Limit) else _line_of_attention(skipped.code)
+    if line is None:
+        return None
+    source, code = f"{file}:{line}", linecache.getline(file, line).strip()
+    site = Site("declined", "", source, id=f"uncompiled:{source}", code=code, kind="uncompiled")
+    site.excluded = settings.excludes(source, "") is not None
+    if isinstance(cause, frames.Break):
+        _blame(site, cause, f"makes torch run all of `{skipped.function}` uncompiled")
+    else:
+        site.reason = (
+            f"torch stopped compiling `{skipped.function}` at its {cause.setting} of {cause.value}, "
+            "so any attention in further variants of it runs unfused"
+        )
+        site.advice = (
+            f"raise torch._dynamo.config.{cause.setting}; TORCH_LOGS=recompiles shows what differs between the calls"
+        )
+    return site

@@ -7,8 +7,9 @@ import functools
 import inspect
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -51,9 +52,10 @@ def _restore_dict(items: dict[Any, Any], saved: dict[Any, Any]) -> None:
             items[key] = value
 
 
-def _restore_list(items: list[Any], saved: list[Any]) -> None:
+def _restore_items(items: Any, saved: list[Any]) -> None:
     if not _same(items, saved):
-        items[:] = saved
+        items.clear()
+        (items.update if isinstance(items, set) else items.extend)(saved)
 
 
 def _named_by(function: Any) -> list[object]:
@@ -65,25 +67,26 @@ def _named_by(function: Any) -> list[object]:
     return [*cells, *(function.__globals__[name] for name in names if name in function.__globals__)]
 
 
+def reached_by(fn: Any) -> list[object]:
+    """What a callable has at hand, apart from its arguments."""
+    if isinstance(fn, functools.partial):
+        return [*reached_by(fn.func), *fn.args, *fn.keywords.values()]
+    if isinstance(fn, MethodType):
+        return [fn.__self__]
+    if isinstance(fn, FunctionType):
+        return _named_by(fn) if (wrapped := inspect.unwrap(fn)) is fn else reached_by(wrapped)
+    return [fn]
+
+
 class _Snapshot:
     def __init__(self) -> None:
         self.undo = contextlib.ExitStack()
         self._seen: dict[int, object] = {}
 
-    def add_callable(self, fn: Any) -> None:
-        fn = inspect.unwrap(fn) if isinstance(fn, FunctionType) else fn
-        if isinstance(fn, functools.partial):
-            self.add_callable(fn.func)
-            self.add([fn.args, fn.keywords])
-        elif isinstance(fn, MethodType):
-            self.add(fn.__self__)
-        else:
-            self.add(_named_by(fn) if isinstance(fn, FunctionType) else fn)
-
     def add(self, item: Any, objects: int = 0) -> None:
         if id(item) not in self._seen and not isinstance(item, (type, ModuleType, str, int, float)):
             self._seen[id(item)] = item
-            is_plain = not isinstance(item, (Tensor, nn.Module, dict, list, tuple))
+            is_plain = not isinstance(item, (Tensor, nn.Module, dict, list, deque, tuple))
             if not is_plain or objects < _MAX_OBJECTS:
                 for part in self._save(item):
                     self.add(part, 0 if isinstance(item, nn.Module) else objects + is_plain)
@@ -95,16 +98,16 @@ class _Snapshot:
         if isinstance(item, dict):
             self.undo.callback(_restore_dict, item, dict(item))
             return list(item.values())
-        if isinstance(item, list):
-            self.undo.callback(_restore_list, item, list(item))
-        if isinstance(item, (list, tuple)):
+        if isinstance(item, (list, deque, set)):
+            self.undo.callback(_restore_items, item, list(item))
+        if isinstance(item, (list, deque, tuple)):
             return list(item)
         if isinstance(item, torch.Generator):
             self.undo.callback(item.set_state, item.get_state())
         if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good
             return item.children()
         is_machinery = type(item).__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
-        is_state = isinstance(item, (nn.Module, torch.optim.Optimizer)) or not is_machinery
+        is_state = isinstance(item, (nn.Module, torch.optim.Optimizer, SimpleNamespace)) or not is_machinery
         return [vars(item)] if is_state and hasattr(item, "__dict__") else []
 
     def _save_tensor(self, tensor: Tensor) -> list[Tensor | None]:
@@ -124,8 +127,7 @@ class _Snapshot:
 @contextlib.contextmanager
 def rolled_back(fn: Callable[..., Any], *arguments: object) -> Iterator[None]:
     snapshot = _Snapshot()
-    snapshot.add_callable(fn)
-    snapshot.add(arguments)
+    snapshot.add((reached_by(fn), arguments))
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with snapshot.undo as undo, torch.random.fork_rng(cards, device_type="cuda"):
         undo.callback(random.setstate, random.getstate())

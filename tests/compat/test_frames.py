@@ -69,8 +69,8 @@ def test_a_redirected_trial_takes_nothing_from_the_recompile_limit():
             fn(X, "a")
     assert [type(each) for each in wrappers] == [torch._TorchCompileWrapper]
     hits = []
-    with frames.watching_limits(hits.append):
+    with frames.watching_skips(hits.append):
         for name in "abc":
             fn(X, name)
     assert (len(real), len(tried)) == (2, 1)
-    assert [(hit.function, hit.setting, hit.limit) for hit in hits] == [("scaled", "recompile_limit", 2)]
+    assert [(hit.function, hit.cause) for hit in hits] == [("scaled", frames.Limit("recompile_limit", 2))]

@@ -2,7 +2,8 @@
 
 import random
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_a_wrapper_inside_a_compiled_layer_is_no_part_of_its_name():
 def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     class Cache:
         def __init__(self):
-            self.keys = []
+            self.keys, self.recent, self.used, self.meter = [], deque([0]), {0}, SimpleNamespace(calls=0)
 
     class Restless(nn.Module):
         def __init__(self):
@@ -126,7 +127,8 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
         def forward(self, x, cache):
             self.steps += 1
             self.last = x.add_(random.uniform(1, 2))
-            cache.keys.append(x)
+            cache.keys.append(x), cache.recent.append(1), cache.used.add(1)
+            cache.meter.calls += 1
             return plain(x, x, self.norm(x) + torch.rand_like(x))
 
     model, x, cache = Restless().to(DEVICE), tokens() + 5, Cache()
@@ -139,6 +141,7 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     assert [site.status for site in report.sites] == ["matched"]
     torch.testing.assert_close(state(), before, atol=0, rtol=0, equal_nan=True)
     assert (model.steps, hasattr(model, "last"), cache.keys, random.getstate()) == (0, False, [], python_state)
+    assert vars(cache) == vars(Cache())
     assert ("Assumes an NVIDIA H100" in str(report)) == (DEVICE == "cpu")
 
 
@@ -147,6 +150,8 @@ def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
     model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
     model(x)
     assert outcomes(inductor_ext.explain(model, x).sites) == {"a.attn": "matched", "b.attn": "declined"}
+    for step in (lambda _: model(x).sum(), lambda given: given(x).sum()):
+        assert outcomes(inductor_ext.explain(step, model).sites) == {"a.attn": "matched", "b.attn": "declined"}
     with torch.compiler.set_stance("fail_on_recompile"):
         model(x)
     assert [(site.status, site.calls) for site in sites()] == [("fused", 2), ("declined", 0)]
@@ -226,6 +231,28 @@ def test_a_graph_break_that_splits_an_attention_is_named(fn):
     assert f"a graph break at tests/public/test_diagnosis.py:{log.__code__.co_firstlineno + 2} splits" in site.reason
     compiled(fn, fullgraph=False)(tokens(), False)
     assert statuses() == ["fused"]
+
+
+def test_attention_in_a_function_that_torch_gives_up_is_reported():
+    def chunked(x):
+        for _ in range(2):
+            weights = (x @ x.mT).softmax(-1)
+            print(end="")
+            x = weights @ x
+        return x
+
+    def sampled(x):
+        x = (x @ x.mT).softmax(-1) @ x
+        print(end="")
+        for _ in range(2):
+            print(end="")
+            x = x.softmax(-1)
+        return x
+
+    (site,) = inductor_ext.explain(chunked, tokens()).sites
+    assert (site.status, site.stopped_code) == ("declined", 'print(end="")') and "softmax" in site.code
+    assert "makes torch run all of `chunked` uncompiled" in site.reason
+    assert [site.status for site in inductor_ext.explain(sampled, tokens()).sites] == ["matched"]
 
 
 @pytest.mark.slow
