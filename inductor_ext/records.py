@@ -72,7 +72,7 @@ class Site:
     id: str = ""
     code: str = ""  # the text of the source line
     module: str = ""  # path of the enclosing module, such as "transformer.h.0.attn"
-    kind: str = "softmax"  # "softmax", "sdpa", "flex", or "uncompiled" for a function that torch gave up
+    kind: str = "softmax"  # "softmax", "sdpa", "flex", or "uncompiled" for code that torch runs as it is
     device: str = ""
     # For a declined site: file:line and text of the operation that stopped the match, and what to change.
     stopped_at: str = ""
