@@ -71,7 +71,7 @@ def _caller() -> tuple[str, str]:
 
 def _module_path(source: str) -> str:
     """`L['self']._modules['h'][0].attn` as `h.0.attn`."""
-    source = re.sub(r"\._modules\b|\.__closure__\[\d+\]\.cell_contents", "", source)
+    source = re.sub(r"\b(_modules|__dict__)\b|\.__closure__\[\d+\]\.cell_contents", "", source)
     parts = re.findall(r"\w+", re.sub(r"\bgetattr\(", "", source))[1:]
     return ".".join(part for part in parts[1:] if part not in WRAPPED) or "".join(p for p in parts[:1] if p != "self")
 
