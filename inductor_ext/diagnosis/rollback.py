@@ -102,6 +102,8 @@ class _Snapshot:
             self.undo.callback(_restore_items, item, list(item))
         if isinstance(item, (list, deque, tuple)):
             return list(item)
+        if type(item) is numpy.ndarray and item.flags.writeable:  # not a memmap, which may be a whole data set
+            self.undo.callback(numpy.copyto, item, item.copy())
         if isinstance(item, torch.Generator):
             self.undo.callback(item.set_state, item.get_state())
         if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good

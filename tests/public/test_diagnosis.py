@@ -5,6 +5,7 @@ import warnings
 from collections import OrderedDict, deque
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -116,6 +117,7 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     class Cache:
         def __init__(self):
             self.keys, self.recent, self.used, self.meter = [], deque([0]), {0}, SimpleNamespace(calls=0)
+            self.total = numpy.zeros(1)
 
     class Restless(nn.Module):
         def __init__(self):
@@ -129,6 +131,7 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
             self.last = x.add_(random.uniform(1, 2))
             cache.keys.append(x), cache.recent.append(1), cache.used.add(1)
             cache.meter.calls += 1
+            cache.total += 1
             return plain(x, x, self.norm(x) + torch.rand_like(x))
 
     model, x, cache = Restless().to(DEVICE), tokens() + 5, Cache()
