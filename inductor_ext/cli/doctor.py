@@ -124,5 +124,6 @@ def doctor() -> int:
     if "rejected" in statuses or "fused" not in statuses:
         print(f"\nA run on this machine would {'have sites rejected' if 'fused' in statuses else 'get nothing'}.")
         return 1
-    print(f"\nA run on this machine gets fused attention{'' if statuses == {'fused'} else ' in part'}.")
+    where = "GPU" if _device() == "cuda" else "CPU"
+    print(f"\nA run on this machine gets fused attention{'' if statuses == {'fused'} else ' in part'}, on the {where}.")
     return 0
