@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from tests.attention import DEVICE, check, compiled, plain, qkv, rand, scores, sites, statuses
@@ -65,6 +66,15 @@ def with_largest_score(prepare):
     def fn(q, k, v):
         s = scores(q, k)
         return s.softmax(-1) @ v + prepare(s.amax(-1, keepdim=True))
+
+    return fn
+
+
+def filled_through(alias):
+    def fn(q, k, v):
+        s = scores(q, k)
+        alias(s).masked_fill_(q[..., :T] > 0, -1e4)
+        return s.softmax(-1) @ v
 
     return fn
 
@@ -145,6 +155,18 @@ CASES = {
     ),
     "largest_score": ("detach it", with_largest_score(lambda x: x), with_largest_score(torch.detach)),
     "changed_weights": ("out of place", with_changed_weights(torch.Tensor.mul_), with_changed_weights(torch.mul)),
+    "returned": ("do not return", lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s), plain),
+    "data": ("write to the tensor itself", filled_through(lambda s: s.data), filled_through(lambda s: s)),
+    "distances": (
+        "plus biases",
+        lambda q, k, v: (-torch.cdist(q, k).square()).softmax(-1) @ v,
+        lambda q, k, v: (2 * q @ k.mT - k.square().sum(-1).unsqueeze(-2)).softmax(-1) @ v,
+    ),
+    "checkpoint": (
+        "together",
+        lambda q, k, v: checkpoint(lambda s: s.softmax(-1) @ v, scores(q, k), use_reentrant=False),
+        lambda q, k, v: checkpoint(plain, q, k, v, use_reentrant=False),
+    ),
     "exp2": ("use softmax", lambda q, k, v: (e := scores(q, k).exp2()) / e.sum(-1, keepdim=True) @ v, plain),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
