@@ -56,7 +56,10 @@ def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> Sit
         found.notes.append(f"{first.status}: {first.reason}")
         return found
     if recorder.shares:
-        found.share = sum(recorder.shares.get(shared, 0.0) for shared in {x.partition("@")[0] for x in found.ids})
+        shared = {each.partition("@")[0] for each in found.ids} & recorder.shares.keys()
+        found.share = sum(recorder.shares[each] for each in shared) if shared else None
+        if not shared:
+            found.notes.append("it ran in other steps than the one whose shares are shown, as before a recompile")
     if first.status == "rejected":
         found.notes.append(f"rejected, so our side is its fallback: {first.reason}")
     if (call := recorder.calls.get(key := likeness(registry.fused(first.id)))) is None:
