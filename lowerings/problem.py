@@ -143,7 +143,9 @@ class Problem(Shapes):
         """
         if self.is_empty or not self.attention.reads_masked or not (self.analysis.band or self.analysis.mask):
             return False
-        is_one_block = self.analysis.band is None and allows(largest(*self.lengths), lambda length: length <= BLOCK)
+        # A single block is read even if it is empty, since its rows are then hard. A sink keeps them easy.
+        reads_empty = self.analysis.band is None and self.attention.sink is None
+        is_one_block = reads_empty and allows(largest(*self.lengths), lambda length: length <= BLOCK)
         return not is_one_block and self.seqlen_q > FEW_QUERIES
 
     @property
