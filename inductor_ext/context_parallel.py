@@ -74,7 +74,7 @@ def span_sequence(graph: fx.GraphModule, settings: Settings, layer: str) -> None
     except Exception:  # the sites are declined with this error in a moment
         found = []
     for aten_graph, groups in found:
-        lengthener = context and Lengthener(aten_graph, context)
+        lengthener = Lengthener(aten_graph, context) if context else None
         for group in (each for each in groups if is_meant(each[0].call)):
             try:
                 _span(group, lengthener)

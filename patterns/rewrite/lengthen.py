@@ -28,7 +28,7 @@ from inductor_ext.patterns.trace import private, views
 from inductor_ext.patterns.trace.axes import ZERO, Index, Indexer, broadcast, symbols
 from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, origin, packet, rank, shape, value
 from inductor_ext.patterns.trace.sequence.sdpa import balanced_positions
-from inductor_ext.patterns.trace.symints import size_of, typical_size
+from inductor_ext.patterns.trace.symints import expression_of, size_of, typical_size
 
 aten = torch.ops.aten
 
@@ -208,14 +208,13 @@ class Lengthener(Replacer):
         """Dynamo has put in the shard's length wherever the model read it, and it cannot be told from a window's."""
         if views.is_layout(node):
             return
-        length = typical_size(self.length)
+        lengths = (int(self.length) - 1, int(self.length)) if self.length.is_Integer else ()
+        suspects = [each**power for each in lengths if each > 1 for power in (1, -1)]
         for number in (*node.args, *node.kwargs.values()):
             if isinstance(number, torch.SymInt | torch.SymFloat):
-                is_length = bool(number.node.expr.free_symbols & self.length.free_symbols)
+                is_length = bool(expression_of(number).free_symbols & self.length.free_symbols)
             else:
-                near = (each**power for each in (length - 1, length) for power in (1, -1) if each > 1)
-                is_number = isinstance(number, int | float) and self.length.is_Integer
-                is_length = is_number and any(math.isclose(abs(number), each) for each in near)
+                is_length = isinstance(number, int | float) and any(math.isclose(abs(number), x) for x in suspects)
             if is_length:
                 raise _unclear(node, f"use the number {number}, which may stand for the length of the sequence")
 
@@ -231,9 +230,9 @@ class Lengthener(Replacer):
             places = self.call(torch.arange, *(self.size(end * self.length) for end in ends), device=device)
             if not ranks.is_balanced:
                 return places
-            proxies = fx.node.map_arg((places, length), lambda each: fx.Proxy(each, tracer))
+            length = fx.Proxy(length, tracer) if isinstance(length, fx.Node) else length
             with self.graph.inserting_before(self._before):
-                found: fx.Node = balanced_positions(*proxies, ranks.size).node
+                found: fx.Node = balanced_positions(fx.Proxy(places, tracer), length, ranks.size).node
             self._added += [each for each in self.graph.nodes if places < each <= found]
             return found
 

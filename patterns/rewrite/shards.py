@@ -67,11 +67,11 @@ def in_ring(site: MatchedSite) -> MatchedSite:
         node, dtype = site.inputs[use.input]
         if (gather := _gather(node)) is None:
             raise Decline(f"the {role}s are not read straight from their gather")
-        shard, dim, *ring = gather
+        shard, dim, *ranks = gather
         if not _goes_by_key(use, dim % rank(node)):
             raise Decline(f"the {role}s are not gathered along the sequence alone")
         inputs[use.input], dims[use.input] = (shard, dtype), dim % rank(node)
-        rings.add(tuple(ring))
+        rings.add(tuple(ranks))
     gathered = [site.inputs[number][0] for number in dims]
     others = {*site.binding.inputs_of("query"), *(use.input for use in site.binding.aux)}
     if others & dims.keys() or any(node.target is opaque and _has_other_uses(node, site) for node in gathered):

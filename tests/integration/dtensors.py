@@ -52,11 +52,10 @@ def agree(compiled_fn, fn, mesh, args, placements):
     return grads
 
 
-def fuses(fn, mesh, args, placements, count=1, calls=1):
+def fuses(fn, mesh, args, placements, count=1, **flags):
     fresh()
     with without_codegen():
-        for ours in [compiled(fn)] * calls:
-            grads = agree(ours, fn, mesh, args, placements)
+        grads = agree(compiled(fn, **flags), fn, mesh, args, placements)
     assert_fused(count)
     return grads
 

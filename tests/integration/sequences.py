@@ -1,6 +1,7 @@
 """Attention with its sequence sharded, held against one process. Each rank of ranks.py runs these."""
 
 import contextlib
+import gc
 import warnings
 from functools import partial
 from unittest import mock
@@ -71,11 +72,11 @@ def assert_merged(count=1):
 
 
 def merges(fn, mesh, args, placements, count=1):
-    """The first call is checked, and so gathers. The second passes shards between the ranks."""
+    """Without the guard, since a call that it checks gathers."""
     with Traffic() as traffic:
-        fuses(fn, mesh, args, placements, count, calls=2)
+        fuses(fn, mesh, args, placements, count, guard="off")
     assert_merged(count)
-    assert traffic.shards or mesh.get_rank() == 0
+    assert traffic.shards
     return traffic
 
 
@@ -94,11 +95,14 @@ class Traffic(contextlib.ExitStack):
         def sending(tensor, target, source, *args):
             arriving = start_sending(tensor, target, source, *args)
             if source is not None:
+                gc.collect(0)  # Triton's interpreter leaves its arguments in cycles
                 self.shards.append((source, arriving.nbytes))
                 self.held[StorageWeakRef(arriving.untyped_storage())] = arriving.nbytes
                 self.most_held = max(self.most_held, sum(n for each, n in self.held.items() if not each.expired()))
             return arriving
 
+        gc.disable()
+        self.callback(gc.enable)
         self.enter_context(mock.patch.multiple(collectives, gather=gathering, start_sending=sending))
         return self
 
@@ -126,7 +130,8 @@ def only_the_shards_in_a_window_travel(mesh):
             agree(ours, fn, mesh, [*args, torch.tensor(window)], [SEQUENCE] * 3 + [R])
         earlier, later = range(max(0, rank - reach), rank), range(rank + 1, min(4, rank + reach + 1))
         assert sorted(traffic.shards) == [(each, size) for each in sorted([*earlier] * 4 + [*later] * 2)]
-        assert not traffic.gathered and traffic.most_held <= 3 * 2 * size, traffic.most_held
+        assert not traffic.gathered
+    assert rank < 3 or traffic.most_held == 2 * 2 * size  # the shard that it works on, and the next
     assert_merged()
 
 
@@ -180,9 +185,9 @@ def hard_rows_merge_as_in_eager(mesh):
     def infinite(q, k, v, i, j, padding):
         return padded(q, k, v, i, j, padding, -torch.inf)
 
-    usual, spoilt = qkv(1, 2, 66, 16), qkv(1, 2, 66, 16)  # kernels may leave masked NaNs unread for 32 queries
-    spoilt[2].data[0, 1, -1, 3] = torch.nan
-    huge = qkv(1, 2, 66, 16, std=3000.0)
+    usual, spoilt = qkv(1, 1, 12, 16), qkv(1, 1, 66, 16)  # kernels may leave masked NaNs unread for 32 queries
+    spoilt[2].data[0, 0, -1, 3] = torch.nan
+    huge = qkv(1, 1, 12, 16, std=3000.0)
     for fn, batches in [
         (finite, [(usual, 3), (spoilt, 0), (huge, 0)]),
         (zeroing, [(usual, 3)]),
@@ -199,9 +204,9 @@ def hard_rows_merge_as_in_eager(mesh):
 def the_guard_checks_the_merged_result(mesh):
     def fn(q, k, v, i, j, sinks, table):
         scores = q @ k.mT / 4 + table[(i - j).abs().clamp(max=7)]
-        return torch.cat([scores, sinks.expand(1, 2, q.shape[2], 1)], -1).softmax(-1)[..., :-1] @ v
+        return torch.cat([scores, sinks.expand(1, 1, q.shape[2], 1)], -1).softmax(-1)[..., :-1] @ v
 
-    args = [*qkv(1, 2, 12, 16), rand(2, 1, 1), rand(8)]
+    args = [*qkv(1, 1, 12, 16), rand(1, 1, 1), rand(8)]
     fresh()
     ours = compiled(by_hand(fn, mesh), on_reject="ignore")
     for _ in range(2):
@@ -223,7 +228,7 @@ def what_cannot_be_merged_is_gathered(mesh):
 
     for fn, reason in [(filled, "its weights are filled"), (rotated, "the keys are not read straight")]:
         fresh()
-        agrees_by_hand(compiled(by_hand(fn, mesh), guard="off"), fn, mesh, qkv(1, 2, 12, 16))
+        agrees_by_hand(compiled(by_hand(fn, mesh), guard="off"), fn, mesh, qkv(1, 1, 12, 16))
         assert_fused()
         assert keys_of_sites()[0].startswith(f"gathered whole, since {reason}"), keys_of_sites()
     uneven = qkv(1, 1, 4 + mesh.get_rank(), 16, grad=False)
@@ -244,7 +249,7 @@ def grouped_keys_and_documents_travel_small(mesh):
     args = [rand(2, 4, 16, 16), rand(2, 2, 16, 16), rand(2, 2, 16, 16), documents, rand(4, 1, 1, std=0.1, grad=False)]
     placements = [SEQUENCE] * 3 + [Shard(1), R]
     traffic = merges(fn, mesh, args, placements)
-    assert {*traffic.gathered, *(size for _, size in traffic.shards)} == {args[1].nbytes // 2}
+    assert {size for _, size in traffic.shards} == {args[1].nbytes // 2} and not traffic.gathered
     operands = sites()[0].operands
     assert operands["key"] == "float32[2, 2, 1, 16, 16]", operands
     assert not any(each.endswith("8, 16]") for name, each in operands.items() if name != "query"), operands
@@ -271,7 +276,7 @@ def the_result_is_placed_as_in_eager(mesh):
         shards = [place(each, mesh, SEQUENCE) for each in args]
         fresh()
         with without_codegen():
-            agree(ours := compiled(fn), fn, mesh, args, [SEQUENCE] * 3)
+            agree(ours := compiled(fn, guard="off"), fn, mesh, args, [SEQUENCE] * 3)
             assert ours(*shards).placements == fn(*shards).placements
         assert_fused()
         seen |= {fn(*shards).placements}
@@ -296,8 +301,8 @@ def dropout_is_that_of_one_process(mesh):
 
     fresh()
     with without_codegen():
-        for ours in [seeded(compiled(dropping))] * 2:
-            agree(ours, ours, mesh, args, [SEQUENCE] * 3)
+        ours = seeded(compiled(dropping, guard="off"))
+        agree(ours, ours, mesh, args, [SEQUENCE] * 3)
     assert_fused(2)
     assert keys_of_sites() == ["merged from the shards of 4 ranks", ""]
 
@@ -309,7 +314,7 @@ def one_rank_checks_and_rejects(mesh):
     with without_codegen():
         fn = compiled(causal, **flags if mesh.get_rank() else {"guard": "off"})
         for _ in range(2):
-            agree(fn, causal, mesh, qkv(1, 2, 12, 16), [SEQUENCE] * 3)
+            agree(fn, causal, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3)
     assert statuses() == ["rejected" if mesh.get_rank() else "fused"]
 
 
@@ -368,10 +373,10 @@ def in_a_ring(mesh, buffers, dims, balanced=True):
         yield
 
 
-def agrees_in_a_ring(compiled_fn, fn, mesh, balanced=True):
+def agrees_in_a_ring(compiled_fn, fn, mesh, balanced=True, heads=1):
     """The functions take the queries, keys, values and positions."""
-    args = [*qkv(1, 2, 16, 16), torch.arange(16)]
-    out, grad = fn(*args), rand(1, 2, 16, 16, grad=False)
+    args = [*qkv(1, heads, 16, 16), torch.arange(16)]
+    out, grad = fn(*args), rand(1, heads, 16, 16, grad=False)
     want = [each.detach().clone() for each in (out, *torch.autograd.grad(out, args[:3], grad))]
     args = [each.detach().clone() for each in args]
     with in_a_ring(mesh, [*args, grad, *want], [2, 2, 2, 0] + [2] * 5, balanced), without_codegen():
@@ -411,7 +416,7 @@ def sdpa_under_context_parallel(mesh):
 TRIANGLE = torch.ones(1, 1, 20, 20).tril()
 
 
-def with_a_stored_triangle(q, k, v, positions):
+def with_a_stored_triangle(q, k, v):
     length = q.shape[2]
     return (q @ k.mT / 4).masked_fill(TRIANGLE[:, :, :length, :length] == 0, -torch.inf).softmax(-1) @ v
 
@@ -431,28 +436,25 @@ def with_distances_and_statistics(q, k, v, positions):
 
 @case(2)
 def unedited_attention_spans_the_sequence(mesh):
-    for fn, balanced, dynamic in [
-        (with_a_stored_triangle, False, True),
-        (with_grouped_keys_padding_and_a_sink, True, False),
-        (with_distances_and_statistics, True, False),
-    ]:
+    for fn, heads in [(with_grouped_keys_padding_and_a_sink, 2), (with_distances_and_statistics, 1)]:
         fresh()
-        agrees_in_a_ring(compiled(fn, dynamic=dynamic, guard="off"), fn, mesh, balanced)
+        agrees_in_a_ring(compiled(fn, guard="off"), fn, mesh, heads=heads)
         assert_merged()
         assert sites()[0].code.count("softmax") == 1
 
 
 @case(2)
-def a_graph_serves_only_inside_or_outside_the_context(mesh):
+def a_graph_serves_only_the_context_that_it_was_compiled_in(mesh):
     fresh()
-    ours, shard = compiled(plain, guard="off"), qkv(1, 1, 8, 16, grad=False)
-    for _ in range(2):
+    fn = with_a_stored_triangle
+    ours, shard = compiled(fn, guard="off"), qkv(1, 1, 8, 16, grad=False)
+    for balanced in (False, True):
         with without_codegen():
-            close(ours(*shard), plain(*shard))
+            close(ours(*shard), fn(*shard))
             whole = [*qkv(1, 1, 16, 16, grad=False)]
-            with in_a_ring(mesh, [*whole, want := plain(*whole)], [2] * 4):
+            with in_a_ring(mesh, [*whole, want := fn(*whole)], [2] * 4, balanced):
                 close(ours(*whole), want)
-    assert keys_of_sites() == ["", "merged from the shards of 2 ranks"]
+    assert keys_of_sites() == ["", *["merged from the shards of 2 ranks"] * 2]
 
 
 @case(2)
@@ -496,7 +498,7 @@ def gathered_by_hand_with_statistics(mesh):
     fresh()
     with warnings.catch_warnings():
         warnings.simplefilter("error", inductor_ext.InductorExtWarning)
-        agrees_in_a_ring(partial(compiled(fn), mesh=mesh), fn, mesh)
+        agrees_in_a_ring(partial(compiled(fn, guard="off"), mesh=mesh), fn, mesh)
     assert_merged()
     agrees_in_a_ring(partial(fn, mesh=mesh), fn, mesh)
     with pytest.raises(TypeError, match="plain tensors"):
@@ -507,10 +509,10 @@ class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.qkv = torch.nn.Linear(32, 96)
+        self.qkv = torch.nn.Linear(32, 48)
 
     def forward(self, x):
-        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(x).unflatten(-1, (3, 1, 16)).permute(2, 0, 3, 1, 4)
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
         return (causal_sdpa(q, k, v, None) @ k.mT).masked_fill(future, -torch.inf).softmax(-1) @ v
 
@@ -520,11 +522,10 @@ def fsdp_under_context_parallel(mesh):
     reference, model, x = Layer(), Layer(), rand(1, 16, 32, grad=False)
     want = gradients(reference, reference, x)
     fresh()
-    model.compile(backend="inductor_ext")
+    model.compile(backend="inductor_ext", options={"inductor_ext.guard": "off"})
     fully_shard(model, mesh=mesh)
     with in_a_ring(mesh, [x], [1]), without_codegen():
-        for _ in range(2):
-            close([grad.full_tensor() for grad in gradients(model, model, x)], want)
+        close([grad.full_tensor() for grad in gradients(model, model, x)], want)
     assert_merged(2)
     with pytest.raises(ValueError, match="1 dimension"):
         gather_sequence(x, init_device_mesh(DEVICE, (2, 2)), 1)

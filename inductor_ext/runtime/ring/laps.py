@@ -44,7 +44,8 @@ class Lap:
         """
         rank, size, group = self.ring.rank, self.ring.size, self.ring.group
         told = collectives.all_gather_numbers([*self.wanted, self._is_spoilt(own)], own[0].device, size, group)
-        wants = [[True] * size] * size if any(row[-1] for row in told) else [row[:-1] for row in told]
+        is_spoilt = any(row[-1] for row in told)
+        wants = [[bool(each or is_spoilt) for each in row[:-1]] for row in told]  # by reader, then by owner
         steps = [step for step in range(1, size) if any(row[reader - step] for reader, row in enumerate(wants))]
 
         def peers(step: int) -> tuple[int | None, int | None]:
