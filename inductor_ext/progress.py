@@ -43,13 +43,16 @@ def _bar() -> Progress:
     """It goes away when it is done, and leaves the program's own output alone."""
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
     return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        # A long text wraps, and leaves the bar its room.
+        progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=1)),
         progress.BarColumn(20),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         console=Console(file=sys.stderr),
+        expand=True,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,

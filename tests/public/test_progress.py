@@ -27,7 +27,7 @@ def screen(monkeypatch):
     shown = Screen()
     monkeypatch.setattr(progress.log, "handlers", [logging.StreamHandler(shown)])
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "80")
     return shown
 
 
@@ -46,7 +46,7 @@ def test_a_slow_build_says_what_it_is_doing(screen, monkeypatch):
 def test_a_terminal_gets_a_bar(screen, monkeypatch):
     screen.is_terminal = True
     monkeypatch.setattr(sys, "stderr", screen)
-    with progress.task("tuning [h.0]", patience=0), progress.task("building", 4) as inner:
+    with progress.task("tuning [h.0]", patience=0), progress.task("building " + 9 * "many ", 4) as inner:
         inner.advance()
         screen.wait_for("25%")
-    assert "tuning [h.0]: building (1/4)" in screen.getvalue()
+    assert all(part in screen.getvalue() for part in ("tuning [h.0]: building", "(1/4)", "0:00:0"))
