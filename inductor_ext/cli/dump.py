@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inductor_ext.cli.output import Output, say, writing
+from inductor_ext.cli.output import Output, is_first_rank, say, writing
 from inductor_ext.cli.script import Script
 from inductor_ext.compat.versions import require_torch
 from inductor_ext.reporting import Report, text
@@ -60,7 +60,7 @@ def dump(args: Namespace) -> int:
 
     run = Interceptor(args.mode, Steps(args.steps) if args.steps else None)
     report = run.run(script)
-    if output.is_first_rank:
+    if is_first_rank():
         output.show(report, report if args.command == "check" else text.details(fold(report.sites), _launches))
         for remark in run.remarks(report):
             say(remark)

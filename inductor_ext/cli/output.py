@@ -15,6 +15,10 @@ from inductor_ext.errors import InductorExtError
 from inductor_ext.reporting import Report, text
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def say(message: str) -> None:
     print(f"inductor-ext: {message}", file=sys.__stderr__, flush=True)
 
@@ -32,7 +36,6 @@ class Output:
 
     def __init__(self, script: Script, as_json: bool, html: Path | None) -> None:
         self._script, self._as_json, self._html = script, as_json, html
-        self.is_first_rank = os.environ.get("RANK", "0") == "0"
         if html:
             if html.suffix.lower() == ".py" or html.resolve() == Path(script.name).resolve():
                 raise InductorExtError(f"--html takes the name of the page to write, and '{html.name}' is a script")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from inductor_ext.cli.output import Output, say
+from inductor_ext.cli.output import Output, is_first_rank, say
 from inductor_ext.cli.script import Script
 from inductor_ext.compat.versions import require_torch
 from inductor_ext.reporting import Report, text
@@ -42,7 +42,7 @@ def bench(args: Namespace) -> int:
 
     run = Interceptor("fuse", steps, recording)
     report = run.run(script)
-    if not output.is_first_rank:
+    if not is_first_rank():
         return run.status
     for remark in run.remarks(report):
         say(remark)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from inductor_ext import backend, progress
 from inductor_ext.cli.bench.meters import cards_in_use, now_ms
-from inductor_ext.cli.output import say
+from inductor_ext.cli.output import is_first_rank, say
 from inductor_ext.compat import frames
 from inductor_ext.compat.torch import without_dispatch_modes
 from inductor_ext.ir.spec import SiteSpec
@@ -76,6 +76,10 @@ class Recorder:
         self._cards: list[torch.device] = []
         self._undo = ExitStack()
 
+    def _announce(self, compiler: str) -> None:
+        if is_first_rank():
+            say(f"compiling with {compiler}, for {self._steps_per_side} steps")
+
     def _count(self, step_ms: float) -> None:
         if self._is_warm:
             self.steps_ms[self.side].append(step_ms)
@@ -89,7 +93,7 @@ class Recorder:
         elif self._start is not None and not _is_capturing():
             self._count(now_ms(self._cards) - self._start)
         if number == self._steps_per_side:
-            say(f"compiling again with stock Inductor, for {number} more steps")
+            self._announce("stock Inductor")
             self.side, self._is_warm = "stock", False
             self._undo.enter_context(backend.running("stock"))
             frames.forget_compiled_code()
@@ -127,7 +131,7 @@ class Recorder:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        say(f"running {self._steps_per_side} steps with inductor_ext")
+        self._announce("inductor_ext")
         with self._undo:
             for name in ("forward", "backward", "block_mask"):
                 clocked = self._clocked(getattr(SiteRunner, name), keeps=name != "block_mask")
