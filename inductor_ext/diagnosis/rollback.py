@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn.modules.lazy import LazyModuleMixin
 
 # Plain objects in a row: a cache and its layers. Further ones are not the model's state, but its trainer's.
 _MAX_OBJECTS = 2
+# The objects of torch and of Python that hold a user's state.
+_STATEFUL = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, SimpleNamespace)
 
 
 def _same(first: Iterable[object], second: Iterable[object]) -> bool:
@@ -109,7 +111,7 @@ class _Snapshot:
         if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good
             return item.children()
         is_machinery = type(item).__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
-        is_state = isinstance(item, (nn.Module, torch.optim.Optimizer, SimpleNamespace)) or not is_machinery
+        is_state = isinstance(item, _STATEFUL) or not is_machinery
         return [vars(item)] if is_state and hasattr(item, "__dict__") else []
 
     def _save_tensor(self, tensor: Tensor) -> list[Tensor | None]:

@@ -149,6 +149,21 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
 
 
 @pytest.mark.slow
+def test_explain_undoes_a_whole_training_step():
+    x = nn.Parameter(tokens())
+    optimizer, before = torch.optim.SGD([x], 0.5, momentum=0.9), x.detach().clone()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    def step():
+        plain(x, x, x).sum().backward()
+        optimizer.step(), scheduler.step()
+
+    assert [site.status for site in inductor_ext.explain(step).sites] == ["matched"]
+    assert torch.equal(x, before) and x.grad is None and not optimizer.state
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 0.5)
+
+
+@pytest.mark.slow
 def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
     model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
     model(x)
