@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from inductor_ext import jagged
-from inductor_ext.compat import dynamo, inductor
+from inductor_ext.compat import dynamo, inductor, tracing
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
 from inductor_ext.diagnosis.local_attention import warn_under_context_parallel
 from inductor_ext.flags import Settings, resolve
@@ -30,6 +30,7 @@ from inductor_ext.patterns import MatchResult
 from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.records import Site
 from inductor_ext.runtime import registry
+from inductor_ext.runtime.subclasses import with_plain_inputs
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ log = logging.getLogger(__name__)
 observers: list[Callable[[CompiledGraph], None]] = []
 _mode: Mode = "fuse"
 jagged.trace_on_trust(lambda: _mode != "stock")
+tracing.fold_queries(lambda: _mode != "stock")
 
 
 def _state() -> Hashable:
@@ -140,6 +142,7 @@ def _compile(
     if fusing and rewrite.specs and rewrite.cuda_graphs and inductor.setting("triton.cudagraph_trees", patches):
         compiled = guarding_replays(compiled, rewrite.specs)
     compiled = layers.counting_layers(compiled, rewrite.sites) if rewrite.layer and rewrite.sites else compiled
+    compiled = with_plain_inputs(compiled, inputs) if rewrite.specs else compiled
     return saveable(compiled, has_sites=bool(rewrite.specs))
 
 

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import fx
 from torch._dynamo import eval_frame, exc, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._guards import CompileContext, active_fake_mode
 
 from inductor_ext.compat import dynamo
 
-_run_node = utils.run_node
+_run_node, _call_function = utils.run_node, InstructionTranslatorBase.call_function
+# Each asks what this build of torch has, or what Dynamo guards a tensor on.
+_QUERIES = (
+    torch._C._functorch.is_functorch_wrapped_tensor,
+    torch._C._functorch.is_gradtrackingtensor,
+    torch.backends.cuda.is_built,
+    torch.backends.cudnn.is_available,
+    torch.backends.mkl.is_available,
+    torch.backends.mps.is_built,
+    inspect.unwrap(torch.backends.mps.is_available),
+    torch.mps.is_available,
+)
 _kept: weakref.WeakKeyDictionary[CompileContext, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -27,6 +41,25 @@ def intercept_example_values(find: Callable[[fx.Node, Callable[[], Any]], Any]) 
         return find(node, usual) if active_fake_mode() else usual()
 
     utils.run_node = run_node  # type: ignore[assignment]
+
+
+def fold_queries(is_active: Callable[[], bool]) -> None:
+    """Has Dynamo take the answers to `_QUERIES` as constants, in graphs for this package while `is_active`.
+
+    Layers ask them to choose a kernel, and Dynamo breaks the graph there. A layer that is then compiled alone must
+    compute the scores and weights that it returns, though its caller drops them.
+    """
+
+    def call_function(self: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        target: Any = getattr(fn, "value", None)
+        is_query = any(target is each for each in _QUERIES) and not kwargs
+        if is_query and all(isinstance(each, TensorVariable) for each in args) and is_active() and is_for_us():
+            examples = (each.as_proxy().node.meta["example_value"] for each in args)
+            self.push(ConstantVariable.create(target(*examples)))
+        else:
+            _call_function(self, fn, args, kwargs)
+
+    InstructionTranslatorBase.call_function = call_function  # type: ignore[method-assign]
 
 
 def _backend() -> Any:

@@ -183,3 +183,19 @@ def test_flags_reach_a_plain_compile(monkeypatch):
         inductor_ext.disable()
     assert_fused(2)
     assert [{each.policy for each in site.history} for site in sites()] == [{"parity"}, set()]
+
+
+@pytest.mark.slow
+def test_a_bias_of_a_tensor_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    step, args = compiled(biased), (*qkv(B, H, T, D), rand(T, T))
+
+    def tagged(q, k, v, bias):
+        out = step(q, k, v, bias.as_subclass(Tagged))
+        assert type(out) is Tagged
+        return out.as_subclass(torch.Tensor)
+
+    close(evaluate(tagged, args), evaluate(biased, args))
+    assert_fused()
