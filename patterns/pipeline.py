@@ -13,6 +13,7 @@ from inductor_ext.patterns.normalize.assignments import spell_out_assignments
 from inductor_ext.patterns.normalize.complex import spell_out_complex_products
 from inductor_ext.patterns.normalize.dead_rows import join_safe_softmaxes
 from inductor_ext.patterns.normalize.division import divide_before_products
+from inductor_ext.patterns.normalize.log_sums import join_log_sums
 from inductor_ext.patterns.normalize.repeats import merge_repeated_exponentials
 from inductor_ext.patterns.rewrite.mutation import smaller_forms, stop_at_smaller_forms
 from inductor_ext.patterns.rewrite.sites import SiteGroup, describe_sites
@@ -58,6 +59,7 @@ def run_passes(aten_graph: AtenGraph, takes_mods: bool) -> list[SiteGroup]:
     """Normalises one traced graph, matches its softmaxes, and describes the site around each."""
     spell_out_assignments(aten_graph)
     join_safe_softmaxes(aten_graph)
+    join_log_sums(aten_graph)
     merge_repeated_exponentials(aten_graph)
     divide_before_products(aten_graph)
     spell_out_complex_products(aten_graph)

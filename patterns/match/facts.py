@@ -6,9 +6,10 @@ import math
 
 from torch import fx
 
-from inductor_ext.ir.expr import FLOAT, PROB, Expr
+from inductor_ext.ir.expr import FLOAT, PROB, Expr, const
 from inductor_ext.ir.expr.constants import constant_value
 from inductor_ext.ir.index import KEY, QUERY
+from inductor_ext.patterns.arithmetic import call, where
 from inductor_ext.patterns.decline import Decline
 
 
@@ -114,10 +115,21 @@ def _is_probability(expr: Expr) -> bool:
     return expr == PROB
 
 
+def _tests_for_number(test: Expr, weight: Expr) -> bool:
+    """Whether it is `weight == weight`, `~weight.isnan()` or `weight.isfinite()`."""
+    if test.op == "and":
+        return test.args[1] == call("ne", call("abs", weight), const(math.inf)) and _tests_for_number(
+            test.args[0], weight
+        )
+    return test in (call("eq", weight, weight), call("not", call("ne", weight, weight)))
+
+
 def without_infinite_weights(prob_mod: Expr) -> Expr:
-    """Without what `nan_to_num` does about infinities: a probability is never one."""
+    """Without what `nan_to_num` and `isfinite` do about infinities: a probability is never one."""
 
     def finite(node: Expr) -> Expr:
+        if node.op == "where" and _is_probability(weight := node.args[1]) and _tests_for_number(node.args[0], weight):
+            return where(call("ne", weight, weight), node.args[2], weight)
         if node.op != "where" or node.args[0].op != "eq":
             return node
         tested, bound = node.args[0].args

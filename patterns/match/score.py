@@ -79,7 +79,7 @@ def no_rule(node: fx.Node, is_before: bool) -> Decline:
     """The decline for an operation between the two matmuls that no rule covers."""
     what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
     if node.target is opaque and len(node.all_input_nodes) > 1:
-        reason = f"{what} writes through `.data`, a transpose or a slice with steps, or under `no_grad`"
+        reason = f"{what} writes through `.data` or a slice with steps, or under `no_grad`"
         return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
     advice = "only pointwise operations and reshapes can stand between the two products"
     return Decline(f"{what} has no rule", node, advice)
@@ -274,7 +274,7 @@ class ScoreBuilder:
         if (start := views.from_start(0 if given is None else given, shape(node)[dim])) is None:
             return None
         at, old = sympy.expand(position[dim] - sympy.Max(start, 0)), self._at(whole, position)
-        if shape(part)[dim] == 0:
+        if shape(part)[dim] == 0 or (at.is_Integer and (at < 0 or (at - shape(part)[dim]).is_nonnegative)):
             return old
         # What is found for the new contents holds only inside the slice. One of length 1 pins its axis.
         outside = self._known, self._pinned, self._is_assigning

@@ -1,4 +1,4 @@
-"""Rewrites an assignment to a slice of the scores, as in `s[..., 1:, 1:] += bias`, as a new tensor.
+"""Rewrites an assignment to a part of the scores, as in `s[..., 1:, 1:] += bias`, as a new tensor.
 
 The trace only knows that such a tensor was written to. Only the ATen graph changes.
 """
@@ -6,6 +6,9 @@ The trace only knows that such a tensor was written to. Only the ATen graph chan
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +26,8 @@ from inductor_ext.patterns.trace.graph import (
     opaque,
     origin,
     packet,
+    rank,
+    shape,
     time,
     value,
 )
@@ -30,72 +35,162 @@ from inductor_ext.patterns.trace.provenance import call_name
 
 aten = torch.ops.aten
 
-_REACH = 32
+# Each write, with the views that lead from the whole tensor to the part that it went to.
+Writes = list[tuple[fx.Node, list[fx.Node]]]
 
 
-def _follows_product(node: fx.Node) -> bool:
-    queue = [node]
-    for each in queue:
-        if packet(each) in (aten.bmm, aten.baddbmm, aten.mm) and call_name(origin(each)) != "linear":
-            return True
-        goes_on = packet(each) in (aten.slice_scatter, aten._softmax, aten.tril) or packet(each) in pointwise.RULES
-        if (goes_on or views.is_layout(each)) and len(queue) < _REACH:
-            queue += [source for source in each.all_input_nodes if source not in queue]
-    return False
+def _copy(extension: Extension, node: fx.Node) -> Tensor:
+    known = value(node)
+    return extension.tensor(arg(node, 1)).to(known.device, known.dtype).expand(known.shape)
 
 
-def _cuts(whole: fx.Node, writes: list[fx.Node]) -> list[fx.Node] | None:
-    """The slices from a tensor to the one part that all the writes went to, if they reached it by slices alone."""
-    node = writes[-1]
-    for write in reversed(writes):
-        is_known = is_tensor(write) and (packet(write) in (aten.copy, aten.fill) or pointwise.is_pointwise(write))
-        if node is not write or not (is_known and info(write).in_place):
-            return None
-        node = first(write)
-    cuts: list[fx.Node] = []
-    while node is not whole:
-        if packet(node) not in (aten.slice, aten.select, aten.alias) or arg(node, 4, "step", 1) != 1:
-            return None
-        cuts.insert(0, node)
+def _select_scatter(extension: Extension, node: fx.Node) -> Tensor:
+    return _with_entry(extension.tensor(first(node)), extension.tensor(arg(node, 1)), arg(node, 2), arg(node, 3))
+
+
+def _index_put(extension: Extension, node: fx.Node) -> Tensor:
+    """One number at some indices, as a mask over the dimensions that they are for."""
+    whole, indices = extension.tensor(first(node)), [each and extension.tensor(each) for each in arg(node, 1)]
+    sizes = [size if dim < len(indices) and indices[dim] is not None else 1 for dim, size in enumerate(whole.shape)]
+    mask = aten.index_put(whole.new_zeros(sizes, dtype=torch.bool), indices, whole.new_ones((), dtype=torch.bool))
+    return whole.masked_fill(mask, extension.tensor(arg(node, 2)))
+
+
+# How the operators that put new contents into their first operand are written in those that have rules.
+_SPELLINGS: dict[Any, Callable[[Extension, fx.Node], Tensor]] = {
+    aten.copy: _copy,
+    aten.fill: _copy,
+    aten.select_scatter: _select_scatter,
+    aten.index_put: _index_put,
+}
+
+
+def _has_spelling(node: fx.Node) -> bool:
+    if packet(node) is not aten.index_put:
+        return packet(node) in _SPELLINGS
+    filling, accumulates = arg(node, 2), arg(node, 3, "accumulate", False)
+    by_position = all(each is None or value(each).dtype in (torch.int32, torch.int64) for each in arg(node, 1))
+    # A learned number gets a gradient for each index, also for one that is repeated.
+    return by_position and not (accumulates or rank(filling) or value(filling).requires_grad)
+
+
+def _is_reread(node: fx.Node) -> bool:
+    """Whether it is its first input, after the others were written into the same storage."""
+    is_later = node.target is opaque and len(node.all_input_nodes) > 1 and not info(node).in_place
+    return is_later and is_tensor(node) and is_tensor(first(node))
+
+
+def _after_products(aten_graph: AtenGraph) -> list[fx.Node]:
+    """What may be scores or weights, in order."""
+    found: dict[fx.Node, None] = {}
+    for node in aten_graph.module.graph.nodes:
+        kind, sources = packet(node), []
+        if kind in (aten.bmm, aten.baddbmm, aten.mm) and call_name(origin(node)) != "linear":
+            found[node] = None
+        elif kind in (aten.slice_scatter, aten._softmax, aten.tril) or kind in pointwise.RULES:
+            sources = node.all_input_nodes
+        elif kind in _SPELLINGS or views.is_layout(node) or _is_reread(node):
+            sources = [first(node)]
+        if any(each in found for each in sources):
+            found[node] = None
+    return list(found)
+
+
+def _is_known_write(node: fx.Node) -> bool:
+    return is_tensor(node) and info(node).in_place and (_has_spelling(node) or pointwise.is_pointwise(node))
+
+
+def _before_writes(node: fx.Node) -> fx.Node:
+    while _is_reread(node) or _is_known_write(node):
         node = first(node)
-    return cuts
+    return node
 
 
-def _assigned(extension: Extension, cuts: list[fx.Node], write: fx.Node) -> Tensor:
-    if packet(write) in (aten.copy, aten.fill):
-        known = value(write)
-        part = extension.tensor(arg(write, 1)).to(known.device, known.dtype).expand(known.shape)
-    else:
-        part = extension.tensor(write)
-    for cut in reversed(cuts):
-        whole, dim, start = extension.tensor(first(cut)), arg(cut, 1, "dim", 0), arg(cut, 2, "start")
-        if packet(cut) is aten.select:
-            start = start + whole.shape[dim] if start < 0 else start
-            part = aten.slice_scatter(whole, part.unsqueeze(dim), dim, start, start + 1)
-        elif not views.keeps_all(cut):
-            part = aten.slice_scatter(whole, part, dim, start, arg(cut, 3, "end"))
-    return part
+def _can_be_undone(view: fx.Node) -> bool:
+    if packet(view) is aten.diagonal:
+        dims = {arg(view, 2, "dim1", 0) % rank(first(view)), arg(view, 3, "dim2", 1) % rank(first(view))}
+        is_main = arg(view, 1, "offset", 0) == 0 and len(set(shape(first(view))[-2:])) == 1
+        return is_main and dims == {rank(view) - 1, rank(view)}
+    if packet(view) in (aten.slice, aten.select):
+        return bool(arg(view, 4, "step", 1) == 1)
+    is_known = packet(view) in views.RESHAPES | views.PERMUTES and not info(view).in_place
+    return is_known and value(view).dtype == value(first(view)).dtype
 
 
-def _spell_out(aten_graph: AtenGraph, node: fx.Node, cuts: list[fx.Node], write: fx.Node) -> None:
+def _writes(reread: fx.Node) -> Writes | None:
+    """None unless each went through views of this very tensor."""
+    whole, *writes = reread.all_input_nodes
+    found: Writes = []
+    for write in writes:
+        if not _is_known_write(write):
+            return None
+        node, steps = _before_writes(write), list[fx.Node]()
+        while node is not _before_writes(whole):
+            if not _can_be_undone(node):
+                return None
+            steps.insert(0, node)
+            node = _before_writes(first(node))
+        if found and first(write) is found[-1][0]:
+            found.pop()  # it is written over in full
+        found.append((write, steps))
+    return found
+
+
+def _with_entry(whole: Tensor, entry: Tensor, dim: int, at: Any) -> Tensor:
+    at = at + whole.shape[dim] if at < 0 else at
+    return torch.slice_scatter(whole, entry.unsqueeze(dim), dim, at, at + 1)
+
+
+def _with_part(whole: Tensor, steps: list[fx.Node], part: Tensor) -> Tensor:
+    """`whole`, with `part` where the views lead."""
+    if not steps:
+        return part
+    view, *rest = steps
+    if packet(view) in views.RESHAPES:
+        return _with_part(whole.reshape(value(view).shape), rest, part).reshape(whole.shape)
+    part = _with_part(view.target(whole, *view.args[1:], **view.kwargs), rest, part)  # type: ignore[operator]
+    if packet(view) in views.PERMUTES:
+        return part.permute([views.permutation(view).index(dim) for dim in range(part.dim())])
+    if packet(view) is aten.diagonal:
+        positions = torch.arange(whole.shape[-1], device=whole.device)
+        return torch.where(positions[:, None] == positions, part.unsqueeze(-1), whole)
+    if packet(view) is aten.select:
+        return _with_entry(whole, part, arg(view, 1), arg(view, 2))
+    dim, start, end = arg(view, 1, "dim", 0), arg(view, 2, "start"), arg(view, 3, "end")
+    return part if views.keeps_all(view) else torch.slice_scatter(whole, part, dim, start, end)
+
+
+def _after(writes: Writes, extension: Extension, reread: fx.Node) -> Tensor:
+    whole = extension.tensor(first(reread))
+    for write, steps in writes:
+        part = _SPELLINGS[packet(write)](extension, write) if _has_spelling(write) else extension.tensor(write)
+        whole = _with_part(whole, steps, part)
+    return whole
+
+
+def _respell(
+    aten_graph: AtenGraph, node: fx.Node, call: fx.Node, spell: Callable[[Extension, fx.Node], Tensor]
+) -> None:
     before = node.prev
-    with aten_graph.module.graph.inserting_before(node), extending(aten_graph, origin(write)) as extension:
-        # The view stands for the user's write even if that covers the whole tensor.
-        result = extension.read(aten.alias(_assigned(extension, cuts, write)))
-    while (before := before.next) is not node:
-        info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
-    node.target, node.args = aten.alias.default, (result,)
-    info(node).must_materialize = True  # as an operand or a bias, it is there to be read
+    # With sizes that cannot be read, or that the data decides, the write stays as it is.
+    with contextlib.suppress(Decline, RuntimeError):
+        with aten_graph.module.graph.inserting_before(node), extending(aten_graph, call) as extension:
+            # The view stands for the user's write even if that covers the whole tensor.
+            result = extension.read(aten.alias(spell(extension, node)))
+        while (before := before.next) is not node:
+            info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
+        node.target, node.args, node.kwargs = aten.alias.default, (result,), {}
+        info(node).must_materialize = True  # as an operand or a bias, it is there to be read
 
 
 def spell_out_assignments(aten_graph: AtenGraph) -> None:
     """The pass."""
-    for node in aten_graph.module.graph.find_nodes(op="call_function", target=opaque):
-        if not (is_tensor(node) and len(node.all_input_nodes) > 1 and is_tensor(first(node))) or info(node).in_place:
-            continue
-        whole, *writes = node.all_input_nodes
-        if (cuts := _cuts(whole, writes)) and _follows_product(whole):
-            # With sizes that cannot be read, or that the data decides, the write stays as it is.
-            with contextlib.suppress(Decline, RuntimeError):
-                _spell_out(aten_graph, node, cuts, writes[-1])
+    nodes = _after_products(aten_graph)
+    rereads = {node: writes for node in filter(_is_reread, nodes) if (writes := _writes(node))}
+    for node, writes in rereads.items():
+        _respell(aten_graph, node, origin(writes[-1][0]), partial(_after, writes))
+    aten_graph.drop_unused()
+    for node in nodes:
+        if node.users and _has_spelling(node):
+            _respell(aten_graph, node, origin(node), _SPELLINGS[packet(node)])
     aten_graph.drop_unused()

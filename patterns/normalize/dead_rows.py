@@ -15,7 +15,7 @@ from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, is_te
 aten = torch.ops.aten
 
 
-def _is_zero(fill: object) -> bool:
+def is_zero(fill: object) -> bool:
     if not isinstance(fill, fx.Node):
         return fill == 0
     return arg(fill, 1) == 0 if packet(fill) is aten.full else is_tensor(fill) and value(fill).constant == 0
@@ -41,11 +41,11 @@ def _marks_dead_rows(condition: fx.Node, holds: bool, softmax: fx.Node) -> bool:
 
 def _fills_dead_rows(node: fx.Node, softmax: fx.Node) -> bool:
     if packet(node) is aten.masked_fill:
-        return first(node) is softmax and _is_zero(arg(node, 2)) and _marks_dead_rows(arg(node, 1), True, softmax)
+        return first(node) is softmax and is_zero(arg(node, 2)) and _marks_dead_rows(arg(node, 1), True, softmax)
     if packet(node) is not aten.where:
         return False
     holds = arg(node, 2) is softmax
-    return _is_zero(arg(node, 1 if holds else 2)) and _marks_dead_rows(first(node), holds, softmax)
+    return is_zero(arg(node, 1 if holds else 2)) and _marks_dead_rows(first(node), holds, softmax)
 
 
 def join_safe_softmaxes(aten_graph: AtenGraph) -> None:

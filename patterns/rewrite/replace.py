@@ -211,7 +211,9 @@ class Replacer:
         # Dead code that draws random numbers would be kept, and with it the scores.
         dropout = origin(site.dropout) if site.dropout else None
         if dropout is not None and "dropout" in call_name(dropout):
-            dropout.replace_all_uses_with(dropout.all_input_nodes[0])
+            for holder in [dropout] if dropout in self.aten_graph.held else list(dropout.users):
+                holder.replace_all_uses_with(dropout.all_input_nodes[0])
+                self._needless.add(holder)
 
     def finish(self) -> None:
         """Removes what the replaced sites have left unused."""

@@ -50,6 +50,13 @@ def _aten_dropout(recorder: Recorder, input: Tensor, p: float, train: bool, inpl
     return dropout(recorder, input, p, train, inplace)
 
 
+def _native_dropout(recorder: Recorder, input: Tensor, p: float, train: bool | None) -> Any:
+    """As exported graphs call it. It stays as it is if they read its mask."""
+    if train is False or float(p) == 0 or any(user.users and user.args[1:] != (0,) for user in recorder.origin.users):
+        return aten.native_dropout(input, p, train)
+    return dropout(recorder, input, p), None
+
+
 @contextlib.contextmanager
 def autocast_once(*tensors: Tensor | None) -> Iterator[list[Any]]:
     """Cast the arguments as autocast does for a library call, and keep it off the operations inside."""
@@ -343,6 +350,7 @@ def on_shards(function: Callable[..., Any], recorder: Recorder, *args: Any, **kw
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     F.dropout: dropout,
     **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _aten_dropout),
+    **dict.fromkeys((torch.native_dropout, aten.native_dropout, aten.native_dropout.default), _native_dropout),
     torch.dropout_: functools.partial(_aten_dropout, inplace=True),
     torch._C._nn.scaled_dot_product_attention: sdpa,  # not by its name in `F`, which libraries wrap
     aten.scaled_dot_product_attention: sdpa,

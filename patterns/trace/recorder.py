@@ -139,6 +139,17 @@ class Recorder(TorchDispatchMode):
                 value(node).constant = data.item()
         return node
 
+    def _lift(self, literal: Tensor) -> Tensor:
+        constant, result = value(self.read(literal)).constant, aten.lift_fresh.default(literal)
+        if constant is None and type(literal) is Tensor and literal.dtype == torch.int64:
+            # Indices that are given as a list are in no Dynamo node, so a site that needs them makes them again.
+            with torch.utils._python_dispatch._disable_current_modes():
+                numbers = literal.tolist()
+            self.bind(result, torch.tensor, (numbers,), {"dtype": result.dtype, "device": result.device})
+        else:
+            value(self.bind(result, opaque, ())).constant = constant
+        return result  # type: ignore[no-any-return]
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(map(dtensor.is_dtensor_type, types)):
@@ -146,10 +157,7 @@ class Recorder(TorchDispatchMode):
         if self._paused or op.namespace == "prim":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
-            constant = value(self.read(args[0])).constant
-            result = op(*args)
-            value(self.bind(result, opaque, ())).constant = constant
-            return result
+            return self._lift(args[0])
         if op in _RESPELLED:
             with self:
                 if (respelled := _RESPELLED[op](*args, **kwargs)) is not None:
@@ -243,6 +251,13 @@ def _as_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumula
     return aten.masked_fill_.Tensor(target, aten.view.default(mask, [*mask.shape, *[1] * trailing]), values)
 
 
+def _as_assignment(target: Tensor, value: Any = 0) -> Any:
+    """Filling a part of a tensor with a number, in the way of `part[...] = value`, which shows where the part lies."""
+    if not target._is_view() or _fills_storage(target) or not isinstance(value, (int, float)):
+        return None
+    return aten.fill_.Tensor(target, aten.full.default([], value, dtype=target.dtype, device=target.device))
+
+
 def _as_join(source: Tensor, pad: list[Any], value: Any = 0) -> Any:
     """Padding by one column, as for a sink, as a `cat`."""
     if not all(isinstance(each, int) for each in pad) or list(pad) not in ([0, 1], [1, 0]):
@@ -254,6 +269,7 @@ def _as_join(source: Tensor, pad: list[Any], value: Any = 0) -> Any:
 # Special cases that are recorded as operators with rules. None leaves the call as it is.
 _RESPELLED: dict[Any, Callable[..., Any]] = {
     aten.index_put_.default: _as_masked_fill,
+    **dict.fromkeys((aten.fill_.Scalar, aten.zero_.default), _as_assignment),
     aten.constant_pad_nd.default: _as_join,
     aten.log_sigmoid_forward.default: lambda x: (aten.neg(aten.softplus(aten.neg(x))), aten.new_empty(x, [0])),
 }

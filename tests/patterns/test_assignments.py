@@ -40,13 +40,25 @@ def through_a_view(s, bias):
     s[..., -4:].masked_fill_(bias[:, :4] > 0, -INF).add_(bias[0, :4])
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        rows_replaced,
-        *(pytest.param(fn, marks=pytest.mark.slow) for fn in (added_in_place, one_column_hidden, through_a_view)),
-    ],
-)
+def by_block_and_by_head(s, bias):
+    s[..., -T:, -T:] += bias
+    s[:, :, 1:, 1:] += bias[1:, 1:]
+    s[:, :, 0] -= bias[0]
+    s[:, 0, :, 5:] = -INF
+    s[:, 1, :, 8:] = -INF
+
+
+def rearranged_and_indexed(s, bias):
+    s.view(H, T, T).mT[:, 2:, :3].add_(bias[2:, :3])
+    s.diagonal(dim1=-2, dim2=-1).fill_(-INF)
+    s[:, :, [0, -1, 0], [2, 1, 2]] = 3.0
+    s[..., 4].zero_()
+
+
+SLOW = added_in_place, one_column_hidden, through_a_view, by_block_and_by_head, rearranged_and_indexed
+
+
+@pytest.mark.parametrize("fn", [rows_replaced, *(pytest.param(fn, marks=pytest.mark.slow) for fn in SLOW)])
 def test_assignments(fn):
     def attend(q, k, v, bias):
         fn(s := scores(q, k), bias)

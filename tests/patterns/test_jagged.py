@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nested import nested_tensor_from_jagged
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from inductor_ext import backend
@@ -128,6 +129,22 @@ def test_a_ragged_batch_of_dense_attention():
         return F.scaled_dot_product_attention(*[nested_tensor_from_jagged(x, offsets)] * 3).values()
 
     check(fn, rand(3, H, 12, D))
+
+
+@pytest.mark.slow
+def test_flex_on_the_packed_rows(monkeypatch):
+    # Stock flex has no backward on the CPU, and says so before any backend is asked.
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+    offsets = offsets_of(5, 0, 9, 6)
+    ids, spans = torch.repeat_interleave(offsets.diff()), spans_of(offsets)
+    blocks = flex.create_block_mask(lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i), None, None, 20, 20, DEVICE)
+
+    def fn(x):
+        rows = (2 * nested_tensor_from_jagged(x, offsets)).values().transpose(0, 1)[None]
+        out = flex.flex_attention(rows, rows, rows, block_mask=blocks)
+        return nested_tensor_from_jagged(out[0].transpose(0, 1), offsets).values()
+
+    check(fn, rand(20, H, D, std=0.5), reference=lambda x: one_by_one(*[2 * x] * 3, spans, spans, is_causal=True))
 
 
 @pytest.mark.slow

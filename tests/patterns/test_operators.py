@@ -94,6 +94,25 @@ def test_a_graph_that_export_decomposed():
     assert_fused(2)
 
 
+@pytest.mark.slow
+@pytest.mark.core
+def test_dropout_an_assignment_and_a_logsumexp_that_export_decomposed():
+    class Block(torch.nn.Module):
+        def forward(self, q, k, v):
+            s = scores(q, k)
+            s[..., 1:, 1:] += 1
+            return F.dropout(s.softmax(-1), 0.4) @ v, s.logsumexp(-1)
+
+    # These values show the weights.
+    args = *qkv(1, H, T, D, grad=False)[:2], torch.eye(T, device=DEVICE).expand(1, H, T, T)
+    with without_codegen():
+        dropped, lse = compiled(torch.export.export(Block(), args).run_decompositions().module())(*args)
+    assert_fused()
+    s = scores(*args[:2]) + F.pad(torch.ones(T - 1, T - 1, device=DEVICE), (1, 0, 1, 0))
+    close((dropped, lse), (s.softmax(-1) * (dropped != 0) / 0.6, s.logsumexp(-1)))
+    assert 0.25 < (dropped == 0).float().mean() < 0.55
+
+
 @torch.library.custom_op("other_library::flash_attn_forward", mutates_args=())
 def other_kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(q, k, v).contiguous()

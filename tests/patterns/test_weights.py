@@ -71,8 +71,12 @@ def test_division_after_the_product_under_autocast():
 
 @pytest.mark.parametrize(
     "fn",
-    [torch.nan_to_num, pytest.param(lambda p: p.masked_fill(p.isnan(), 0), marks=pytest.mark.slow)],
-    ids=["nan_to_num", "filled"],
+    [
+        torch.nan_to_num,
+        pytest.param(lambda p: p.masked_fill(p.isnan(), 0), marks=pytest.mark.slow),
+        pytest.param(lambda p: p.where(p.isfinite(), 0), marks=pytest.mark.slow),
+    ],
+    ids=["nan_to_num", "filled", "finite"],
 )
 def test_nans_in_the_weights_become_zeros(fn):
     def attend(q, k, v, bias):
