@@ -44,6 +44,22 @@ def _describe(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]} ({places})"
 
 
+def _exported(function, build):
+    """Runs what `build` makes of the graph that torch.export decomposes the function into, for each shape."""
+    built = {}
+
+    class Module(torch.nn.Module):
+        def forward(self, tensors):
+            return function(**tensors)
+
+    def run(**tensors):
+        if (key := tuple(each.shape for each in tensors.values())) not in built:
+            built[key] = build(torch.export.export(Module(), (tensors,)).run_decompositions().module())
+        return built[key](tensors)
+
+    return run
+
+
 class _Run:
     def __init__(self, seed, options, progress):
         self.options, self.progress = options, progress
@@ -54,8 +70,9 @@ class _Run:
         self.choices, self.functions = Choices(site.flags), site.load()
         flags = {"inductor_ext.guard": "accuracy" if "default_guard" in site.flags else "off"}
         flags["max_autotune"] = "max_autotune" in site.flags
+        build = partial(torch.compile, backend="inductor_ext", dynamic=False, fullgraph=True, options=flags)
         attend = self.functions["attend"]
-        self.compiled = torch.compile(attend, backend="inductor_ext", dynamic=False, fullgraph=True, options=flags)
+        self.compiled = _exported(attend, build) if "exported" in site.parts else build(attend)
         self.broken = set()  # the shapes and choices that have raised
 
     def fail(self, problem):

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.nn.attention import flex_attention as flex
+from torch.nn.attention.varlen import varlen_attn
 
-from tests.fuzz import mods, readers, tables
+from tests.fuzz import calls, mods, readers, tables
 from tests.fuzz.shapes import LAYOUTS, draw_shapes, pick
 from tests.fuzz.terms import Terms
 
@@ -23,6 +24,13 @@ DEFINITIONS = {
     "n": "n = q.shape[2]",
     "m": "m = k.shape[2]",
 }
+ASSIGNMENTS = (
+    "s[:, :, -1] *= 0.5",
+    "s[-1, :, :, 2:] = -3.0",
+    "s.mT[..., 1:, :-1].sub_(1.5)",
+    "s[..., [0, -1]] = -2.0",
+    "s[..., : min(n, m), : min(n, m)].diagonal(0, -2, -1).fill_(-4.0)",
+)
 
 
 @dataclass
@@ -49,7 +57,8 @@ class Site:
         """The functions by name. Each load has code objects of its own."""
         text, path = f"{self.source}\n\n{self.formula}", f"<site {self.seed}>"
         linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-        scope = {"__name__": __name__, "math": math, "torch": torch, "F": torch.nn.functional, "flex": flex, **names}
+        scope = {"__name__": __name__, "math": math, "torch": torch, "F": torch.nn.functional, "flex": flex}
+        scope |= {"varlen_attn": varlen_attn, **names}
         exec(compile(text, path, "exec"), scope)
         return scope
 
@@ -176,10 +185,17 @@ class _Writer:
         self.formula.append("s = s.clone()")
         part = f"s[..., {rows}, {keys}]"
         self.both(rng.choice([f"{part} += added", f"{part} = {part} + added"]))
+        if dice := self.part("second_assignment", 0.6):
+            self.both(dice.choice(ASSIGNMENTS))
 
     def sdpa(self):
         site, options = self.site, [f"scale={self.scale!r}", *["enable_gqa=True"] * (self.group > 1)]
         self.start_formula()
+        if (dice := self.part("other_call", 0.45)) and (call := calls.draw(dice, site, self.terms, self.scale)):
+            site.is_causal = True  # none of them need read the keys that it hides
+            self.user += call[0]
+            self.formula.append(f"out = ref.mix(ref.softmax(s + torch.where({call[1]}, 0.0, -math.inf), safe=True), v)")
+            return
         if self.rng.random() < 0.3 or self.is_plain:
             if self.part("causal", 0.7):
                 site.is_causal = True
@@ -233,6 +249,9 @@ class _Writer:
             results = "out, aux"
             options.append("return_aux=flex.AuxRequest(lse=True)")
         self.user.append(f"{results} = flex.flex_attention(q, k, v, {', '.join(options)})")
+        if "lse" in site.parts and site.learned != ["v"] and self.part("lse_alone", 0.3):
+            spread = "[..., None].expand(out.shape).to(v.dtype)"
+            self.both(f"out = aux.lse.sigmoid(){spread}", f"out = ref.lse.sigmoid(){spread}")
 
     def write(self):
         site = self.site
@@ -256,6 +275,9 @@ class _Writer:
             self.both("return out, aux.lse", "return out, ref.lse")
         else:
             self.both("return out, read" if site.reader_axes else "return (out,)")
+        # Torch cannot export these or differentiate what it makes of them, and it has no graph for flex.
+        if site.kind != "flex" and not {"other_call", "cache_write", "assignment"} & set(site.parts):
+            self.part("exported", 0.06)
         text = "\n".join(self.formula)
         site.extras = {name: extra for name, extra in self.terms.extras.items() if _uses(name, text)}
         site.learned += [name for name, extra in site.extras.items() if extra.learned]

@@ -31,10 +31,12 @@ SLICE = {
     40: "x5 infinite_value minus_infinite_key huge_values",  # float32, with sinks and an assignment to a slice
     56: "left_out_nan low_logits",
     64: "plain",  # dropout, with gradients
-    68: "tiny_values masked_nan_value",  # SDPA with one query
+    68: "tiny_values masked_nan_value",  # `varlen_attn` with one query
     80: "low_logits masked_nan_key",  # returned weights
+    111: "plain",  # the operator behind `causal_lower_right`
+    118: "masked_nan_key",  # jagged tensors, with gradients
     129: "x5",  # entropy, with gradients
-    193: "masked_nan_value",  # `nan_to_num`
+    193: "masked_nan_value",  # `nan_to_num`, in an exported graph
 }
 
 
