@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from benchmarks.forms.bench import FormBench
+from benchmarks.forms.cases import FORMS
 from benchmarks.harness.bench import Bench, Job
 from benchmarks.harness.card import Card
 from benchmarks.harness.decoder_bench import DECODERS, DecoderBench
@@ -31,6 +33,7 @@ SUITES = {
     "workloads": Suite(WorkloadBench, list(WORKLOADS), (*_OURS, *_PEERS, *_STOCK, "flex_tuned")),
     "layers": Suite(LayerBench, list(LAYERS), ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned"), ["template"]),
     "sweep": Suite(WorkloadBench, list(SWEEP), (*_OURS, *_PEERS, "flex_tuned"), _STOCK),
+    "forms": Suite(FormBench, list(FORMS), ("inductor_ext", "bare", "inductor"), ("template", "eager")),
     "models": Suite(ModelBench, list(MODELS), ("inductor_ext", "sdpa", "inductor"), ("template", "sdpa_ext", "eager")),
     "decoders": Suite(DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager")),
 }

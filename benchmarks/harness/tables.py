@@ -29,6 +29,7 @@ TITLES = {
     "inductor_ext": "Ours",
     "template": "Ours, template",
     "sdpa_ext": "SDPA, ours",
+    "bare": "Ours, output alone",
 }
 
 
@@ -164,6 +165,22 @@ def _decoders(cases: dict[str, Case]) -> str:
     return _table("Step in ms, and speed relative to SDPA under stock Inductor", header, rows)
 
 
+def _forms(cases: dict[str, Case], name: str) -> str:
+    key, sides, rows = f"{name}_ms", _sides(cases), []
+    for title, case in cases.items():
+        if not _has_pass(case, name):
+            continue
+        stock, ours, bare = (case.get(side, {}) for side in ("inductor", "inductor_ext", "bare"))
+        speed = stock[key] / ours[key] if key in stock and key in ours else None
+        cost = f"{ours[key] / bare[key] - 1:+.1%}" if key in bare and key in ours else "–"
+        memory = " / ".join(_cell(row, f"{name}_mib", ".0f") for row in (stock, ours))
+        times = (_time(case.get(side, {}), key) for side in sides)
+        rows.append([title, *times, _ratio(speed), cost, memory, _errors(stock), _errors(ours)])
+    header = ["Form", *(TITLES[side] for side in sides), "Speed against stock", "Cost over the output alone"]
+    header += ["MiB: stock / ours", "Error: stock", "Error: ours"]
+    return _table(f"{PASSES[name]}, in ms, and error against float64 (worst output / gradient)", header, rows)
+
+
 def _machine(results: dict[str, Any]) -> str:
     merged = f" Merged from {results['runs']} runs." if results.get("runs", 1) > 1 else ""
     return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.{merged}\n"
@@ -200,6 +217,8 @@ def render(results: dict[str, Any]) -> str:
     cases, machine = results["rows"], _machine(results)
     if results["suite"] == "decoders":
         return "\n".join([machine, _decoders(cases)])
+    if results["suite"] == "forms":
+        return "\n".join([machine, *(_forms(cases, name) for name in PASSES)])
     if results["suite"] != "models":
         heading = "Layer" if results["suite"] == "layers" else "Workload"
         return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])

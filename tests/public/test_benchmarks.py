@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import publish, warm_start
+from benchmarks.forms.bench import FormBench
 from benchmarks.harness import pool, tables, timing
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
@@ -15,6 +16,7 @@ from benchmarks.harness.decoder_bench import DecoderBench
 from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.models import ModelBench
 from benchmarks.workloads import WORKLOADS
+from tests.attention import without_codegen
 from tests.public.helpers import ROOT, python
 
 
@@ -85,6 +87,18 @@ def test_sides_outlive_a_dead_worker_and_a_full_wave(monkeypatch):
     assert rows["inductor"] == {"error": "the worker died in prepare"}
     assert rows["flash"]["fwd_ms"] > 0 and rows["eager"]["fwd_ms"] > 0
     assert len(workers) == 3
+
+
+@pytest.mark.slow
+def test_a_form_beside_its_bare_site(tmp_path):
+    bench = FormBench(Job("forms", "z_loss", (), True, 1), Card(tmp_path))
+    with without_codegen():
+        case = {side: bench.prepare(side) for side in ("inductor_ext", "bare")}
+    assert all([site["status"] for site in row["sites"]] == ["fused"] * 2 for row in case.values())
+    errors = bench._errors("inductor_ext")
+    assert len(errors) == 4 and all(0 < error < 0.02 for error in errors.values()), errors
+    case["inductor_ext"]["fwd_ms"], case["bare"]["fwd_ms"], case["inductor"] = 2.1, 2, {"fwd_ms": 6.3}
+    assert "| z_loss | 6.3 | 2.1 | 2 | 3.00× | +5.0% |" in tables.render({"suite": "forms", "rows": {"z_loss": case}})
 
 
 def test_a_model_step(tmp_path):
