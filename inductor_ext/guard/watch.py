@@ -1,4 +1,4 @@
-"""Watches a site's largest logit between checks. Rounding errors grow with it, so a check holds only near its own."""
+"""Watches a site's largest logit and output between checks. A check holds only for calls that are near its own."""
 
 from __future__ import annotations
 
@@ -12,41 +12,53 @@ from torch import Tensor
 
 # Calls from one reading to the next. They vary, so that each of the layers that share a site has its turn.
 _GAPS = range(5, 9)
-_GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of its largest logit, or of this one
+_GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of each of its peaks, or of this one
+_ROW_STEP = 7  # between the output's rows that are read; odd, so that they lie at every place in a tile
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One call's largest logit, on its way to the host."""
+    """One call's peaks, on their way to the host, where they must have arrived before they are asked for."""
 
     step: int
     layer: int
-    value: Tensor
+    peaks: Tensor
     as_logit: Callable[[float], float]
     is_exact: bool  # a library gives only the log-sum-exp, which is a little larger
     arrived: torch.cuda.Event | None
 
     @property
     def logit(self) -> float:
-        """Only once it has arrived."""
-        return self.as_logit(float(self.value))
+        return self.as_logit(float(self.peaks[0]))
+
+    @property
+    def output(self) -> float:
+        return float(self.peaks[1])
 
 
-def peak_of(row_max: Tensor, out: Tensor | None = None) -> Tensor:
-    """The largest finite element."""
-    return torch.amax(row_max.nan_to_num(-math.inf, -math.inf, -math.inf), (), out=out)
+def new_peaks(device: torch.device | str) -> Tensor:
+    return torch.empty(2, dtype=torch.float32, device=device)
 
 
-def start_reading(peak: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
+def find_peaks(row_max: Tensor, output: Tensor, peaks: Tensor) -> Tensor:
+    """Fills `peaks` with the largest finite logit and the size of the largest output, which a NaN outranks."""
+    torch.amax(row_max.nan_to_num(-math.inf, -math.inf, -math.inf), (), out=peaks[0])
+    torch.linalg.vector_norm(output[..., ::_ROW_STEP, :], math.inf, dtype=peaks.dtype, out=peaks[1])
+    return peaks
+
+
+def start_reading(peaks: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
     """A copy on the host, and the event after which it is there."""
-    value = peak.to("cpu", non_blocking=not wait, copy=True)
-    return value, torch.cuda.current_stream(peak.device).record_event() if peak.is_cuda else None
+    copy = peaks.to("cpu", non_blocking=not wait, copy=True)
+    return copy, torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
 
 
 class Watch:
     def __init__(self) -> None:
         self.pending: Reading | None = None
-        self._rng, self._wait, self._covered = random.Random(0), _GAPS[0], _HARMLESS
+        self._rng, self._wait = random.Random(0), _GAPS[0]
+        self._covered_logit = self._covered_output = _HARMLESS
+        self._non_finite_readings = 0
 
     def is_due(self) -> bool:
         """Counts a call."""
@@ -64,13 +76,20 @@ class Watch:
         self.pending = None
         return reading
 
-    def cover(self, logit: float) -> None:
-        """Says that a call with this largest logit is checked."""
-        self._covered = max(self._covered, logit)
+    def cover(self, reading: Reading) -> None:
+        """Says that a call with these peaks is checked."""
+        self._covered_logit = max(self._covered_logit, reading.logit)
+        if math.isfinite(reading.output):
+            self._covered_output = max(self._covered_output, reading.output)
 
-    def alarms(self, logit: float) -> bool:
-        """Whether a check is due. Each alarm at least doubles the level of the next, so there are few in a run."""
-        if logit <= _GROWTH * self._covered:
-            return False
-        self.cover(logit)
-        return True
+    def alarms(self, reading: Reading) -> bool:
+        """Whether a check is due. Each alarm at least doubles what the next of its kind takes, so a run has few."""
+        if math.isfinite(reading.output):
+            is_due = reading.output > _GROWTH * self._covered_output
+        else:
+            self._non_finite_readings += 1
+            is_due = self._non_finite_readings.bit_count() == 1
+        if is_due or reading.logit > _GROWTH * self._covered_logit:
+            self.cover(reading)
+            return True
+        return False

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
+from inductor_ext.guard.watch import new_peaks
 from inductor_ext.runtime.fallback import Tier
 
 
@@ -15,6 +14,6 @@ class Capture:
     def __init__(self, device: str) -> None:
         self.tier: Tier | None = None  # once it is captured
         self.has_forward = False  # a site that differentiates another runs only in the backward
-        with torch.inference_mode(False):  # each replay leaves here the largest of its rows' maxima
-            self.peak = torch.full((), -math.inf, dtype=torch.float32, device=device)
+        with torch.inference_mode(False):
+            self.peaks = new_peaks(device)  # of the latest replay, if it is watched
         self.is_watched = self.uses_library = False

@@ -15,9 +15,10 @@ from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.guard.watch import Reading, Watch, peak_of, start_reading
+from inductor_ext.guard.watch import Reading, Watch, find_peaks, new_peaks, start_reading
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.lowerings import output_name
 from inductor_ext.runtime import bad_batch, unfused
 from inductor_ext.runtime.capture import Capture
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
@@ -41,42 +42,47 @@ class Checker:
         self._watch, self._rng = Watch(), random.Random(0)
 
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
-        """For each forward call. Brings a check forward if the logits have grown, and does not wait for the device."""
+        """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
             self._watch.pending = self._read(launcher, used, tensors, wait=False)
         self._take_reading()
 
     def watch_in_graph(self, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
-        """While a forward is captured. That adds two launches to each replay, which is too much for a decode step."""
-        row_max = _row_max(used, tensors)
-        if not self._guarded or row_max is None or not row_max.numel():
+        """While a forward is captured. That adds three launches to each replay, which is too much for a decode step."""
+        if not self._guarded or (watched := self._watched(used, tensors)) is None:
             return
-        if self.spec.attention.needs_grad or row_max.shape[-1] > FEW_QUERIES:
-            peak_of(row_max, out=capture.peak)
+        if self.spec.attention.needs_grad or watched[0].shape[-1] > FEW_QUERIES:
+            find_peaks(*watched, capture.peaks)
             capture.is_watched = True
             capture.uses_library |= used.lowering.uses_library
 
     def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
         if self._watch.is_due():
-            self._watch.pending = self._reading(launcher, capture.peak, capture.uses_library, wait=False)
+            self._watch.pending = self._reading(launcher, capture.peaks, capture.uses_library, wait=False)
         self._take_reading()
 
     def _take_reading(self) -> None:
         if (reading := self._watch.take()) is not None:
             self.log.saw_logit(reading)
-            if self._watch.alarms(reading.logit) and self.spec.settings.check_every:
+            if self._watch.alarms(reading) and self.spec.settings.check_every:
                 self.schedule.recheck()
+
+    def _watched(self, used: Pass, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+        """The rows' maxima and the output, unless the call has none."""
+        row_max, output = _row_max(used, tensors), used.run.views[output_name(self.spec.attention)].of(tensors)
+        return None if row_max is None or not output.numel() else (row_max, output)
 
     def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
         with without_dispatch_modes():
-            if (row_max := _row_max(used, tensors)) is None or not row_max.numel():
+            if (watched := self._watched(used, tensors)) is None:
                 return None
-            return self._reading(launcher, peak_of(row_max), used.lowering.uses_library, wait)
+            peaks = find_peaks(*watched, new_peaks(watched[0].device))
+            return self._reading(launcher, peaks, used.lowering.uses_library, wait)
 
-    def _reading(self, launcher: Launcher, peak: Tensor, by_library: bool, wait: bool) -> Reading:
-        value, arrived = start_reading(peak, wait)
+    def _reading(self, launcher: Launcher, peaks: Tensor, by_library: bool, wait: bool) -> Reading:
+        peaks, arrived = start_reading(peaks, wait)
         as_logit = float if by_library else launcher.kernels.analysis.logit_of
-        return Reading(self.schedule.step, self.schedule.layer, value, as_logit, not by_library, arrived)
+        return Reading(self.schedule.step, self.schedule.layer, peaks, as_logit, not by_library, arrived)
 
     def forward(
         self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]
@@ -91,7 +97,7 @@ class Checker:
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
             if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors, wait=True)):
                 self.log.saw_logit(reading)
-                self._watch.cover(reading.logit)
+                self._watch.cover(reading)
         return verdict
 
     def backward(

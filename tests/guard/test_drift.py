@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from inductor_ext.guard.watch import Reading, Watch
 from inductor_ext.records import NoteKind
 from tests.attention import assert_fused, close, compiled, evaluate, plain, qkv, scores, sites, statuses
 from tests.faults import WRONG_SCALE
@@ -38,6 +39,22 @@ def test_logits_that_rise_and_fall_are_checked_once_for_each_level(check_every, 
             function(q * factor, k, v).sum().item()
     assert_fused()
     assert len(checked_steps()) == checks
+
+
+@pytest.mark.parametrize("factor", ["64.0", "float('nan')"])
+def test_outputs_that_grow_or_stop_being_finite_bring_a_check_forward(plant, factor):
+    function, args = compiled(plain, kernel="template", on_reject="ignore"), qkv(1, 1, 8, 16, grad=False)
+    function(*args)
+    plant(r"scaled\(acc, scale ", f"scaled(acc, {factor} * scale ")
+    for _ in range(10):
+        function(*args).sum().item()
+    assert statuses() == ["rejected"]
+
+
+def test_nans_that_keep_coming_set_off_ever_fewer_checks():
+    watch, peaks = Watch(), torch.tensor([1.0, math.nan])
+    alarms = [watch.alarms(Reading(step, 0, peaks, float, True, None)) for step in range(1000)]
+    assert alarms[0] and sum(alarms) == 10
 
 
 def test_the_largest_logit_of_each_layer_is_reported():
