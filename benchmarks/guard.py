@@ -1,6 +1,6 @@
-"""The guard's figures: its cost, a training run under it, and errors on inputs that are hard in bfloat16.
+"""The guard's figures: its cost, training and generation under it, and errors on inputs that are hard in bfloat16.
 
-python -m benchmarks.guard [--tiny] [cost] [training] [errors]
+python -m benchmarks.guard [--tiny] [cost] [bfloat16] [float16] [generation] [errors]
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -30,12 +31,10 @@ def _gpt(tiny: bool, **config: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").to(DEVICE).train()
 
 
-def _loss(model: Callable[..., Any], ids: torch.Tensor) -> torch.Tensor:
-    with torch.autocast(DEVICE, torch.bfloat16):
+def _loss(model: Callable[..., Any], ids: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    with torch.autocast(DEVICE, dtype):
         logits = model(input_ids=ids[:, :-1]).logits
-    loss = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
-    loss.backward()
-    return loss.detach()
+    return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
 
 
 def cost(tiny: bool) -> Figures:
@@ -53,7 +52,7 @@ def cost(tiny: bool) -> Figures:
         for _ in range(steps):
             if checked:
                 inductor_ext.recheck()
-            _loss(fn, ids)
+            _loss(fn, ids).backward()
             model.zero_grad()
         finish()
         return (time.perf_counter() - start) * 1e3 / steps
@@ -63,22 +62,46 @@ def cost(tiny: bool) -> Figures:
     return {"step_ms": plain, "checked_step_ms": checked, "check_every": every, "share": (checked / plain - 1) / every}
 
 
-def training(tiny: bool) -> Figures:
+def training(dtype: torch.dtype, tiny: bool) -> Figures:
     """A byte-level GPT on the text of Python's language reference, beside eager from the same start and batches."""
     text = torch.tensor(list("\n".join(topics.values()).encode()), device=DEVICE)
-    steps, batch, length = (3, 2, 17) if tiny else (300, 16, 257)
+    steps, batch, length = (3, 2, 17) if tiny else (2000, 16, 257)
     starts = torch.randint(len(text) - length, (steps, batch, 1), generator=torch.Generator().manual_seed(0))
     fused = _gpt(tiny, vocab_size=256, n_embd=256, n_head=4, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
     eager, figures = copy.deepcopy(fused), {}
     checked = torch.compile(fused, backend="inductor_ext", options={"inductor_ext.check_every": 20})
     for name, model, fn in (("fused", fused, checked), ("eager", eager, eager)):
         optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-4), []
+        scaler = torch.amp.GradScaler(DEVICE, growth_interval=100, enabled=dtype is torch.float16)
         for start in starts.to(DEVICE):
-            losses.append(_loss(fn, text[start + torch.arange(length, device=DEVICE)]))
+            loss = _loss(fn, text[start + torch.arange(length, device=DEVICE)], dtype)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
-        figures[f"{name}_loss"] = [round(part.mean().item(), 4) for part in torch.stack(losses).split(50)]
+            losses.append(loss.detach())
+        figures[f"{name}_loss"] = [round(part.mean().item(), 4) for part in torch.stack(losses).split(250)]
+    return figures
+
+
+def generation(tiny: bool) -> Figures:
+    """Greedy text from two pretrained models in bfloat16, with a check at every fourth token."""
+    import transformers
+
+    figures = {}
+    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")[: 1 if tiny else 2]:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation="eager", dtype=torch.bfloat16
+        )
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        options = {"inductor_ext.check_every": 4}
+        model.to(DEVICE).forward = torch.compile(model.forward, backend="inductor_ext", options=options)
+        prompt = tokenizer(" ".join(topics["assert"].split()[:40]), return_tensors="pt").to(DEVICE)
+        count = 2 if tiny else 64
+        ids = model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+        figures[name] = tokenizer.decode(ids[0, -count:])
     return figures
 
 
@@ -111,7 +134,13 @@ def errors(tiny: bool) -> Figures:
     return figures
 
 
-PARTS = {"cost": cost, "training": training, "errors": errors}
+PARTS: dict[str, Callable[[bool], Figures]] = {
+    "cost": cost,
+    "bfloat16": partial(training, torch.bfloat16),
+    "float16": partial(training, torch.float16),
+    "generation": generation,
+    "errors": errors,
+}
 
 
 def main() -> None:

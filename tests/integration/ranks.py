@@ -41,6 +41,9 @@ def ddp(rank, batches):
     )
     expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
     assert len(graphs) == 2
+    inductor_ext.recheck()  # only rank 0 has anything left to check
+    expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
+    assert rank or inductor_ext.report().sites[0].latest["output"].step == 3
 
 
 def fsdp(rank, batches):
