@@ -23,6 +23,7 @@ LOG_EVERY = 10.0
 log = logging.getLogger(__name__)
 _terminal = threading.Lock()  # it has room for one bar
 _running = threading.local()
+_num_started = 0
 
 
 def _has_terminal() -> bool:
@@ -42,13 +43,16 @@ def _bar() -> Progress:
     """It goes away when it is done, and leaves the program's own output alone."""
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
     return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        # A long text wraps, and leaves the bar its room.
+        progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=1)),
         progress.BarColumn(20),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         console=Console(file=sys.stderr),
+        expand=True,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
@@ -97,9 +101,16 @@ class Task:
                 shown.update(line, description=f"inductor_ext: {self}", total=counted.total, completed=counted.done)
 
 
+def num_started() -> int:
+    """A number that grows with each task, and so whenever a kernel is built or tuned."""
+    return _num_started
+
+
 @contextlib.contextmanager
 def task(doing: str, total: int | None = None, patience: float | None = None) -> Iterator[Task]:
     """One inside another is shown as a part of it."""
+    global _num_started
+    _num_started += 1
     made, outer = Task(doing, total), getattr(_running, "task", None)
     with contextlib.ExitStack() as undo:
         _running.task = made

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -27,6 +28,7 @@ class Script:
     name: str
     args: Sequence[str]
     is_module: bool
+    error: str = ""  # that of its traceback, if it ended with one
     _was_stopped: bool = False  # from outside, so that its threads are not waited for
 
     @staticmethod
@@ -46,6 +48,11 @@ class Script:
                 raise InductorExtError(f"no module named '{name}'")
         elif os.path.isfile(name):
             sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+        elif not os.path.exists(name) and shutil.which(name):
+            raise InductorExtError(
+                f"'{name}' is a program, and only `run` takes one. Name the script alone, or put the command inside "
+                "the launcher, as in: torchrun --nproc-per-node 2 -m inductor_ext dump train.py"
+            )
         elif not os.path.isfile(os.path.join(name, "__main__.py")):
             raise InductorExtError(f"'{name}' is not a script" if os.path.exists(name) else f"no such file: '{name}'")
         return cls(name, words[1:], is_module)
@@ -83,9 +90,13 @@ class Script:
             if self.is_module and isinstance(error, ImportError) and trace is None:
                 raise InductorExtError(f"no module named '{self.name}' can be run") from None
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-            self._was_stopped = isinstance(error, KeyboardInterrupt)
+            self.error, self._was_stopped = one_line(error), isinstance(error, KeyboardInterrupt)
             return 128 + signal.SIGINT if self._was_stopped else 1
         return 0
+
+
+def one_line(error: BaseException) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
 
 def _after_dashes(words: Sequence[str]) -> Sequence[str]:

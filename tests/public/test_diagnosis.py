@@ -2,11 +2,14 @@
 
 import random
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
@@ -103,10 +106,18 @@ def test_a_layer_keeps_its_name_when_a_checkpoint_runs_it_again(reentrant):
     }
 
 
+@pytest.mark.slow
+def test_a_wrapper_inside_a_compiled_layer_is_no_part_of_its_name():
+    model = nn.Sequential(*(compiled(checkpoint_wrapper(Block()), exclude="1.attn") for _ in range(2)))
+    model(tokens())
+    assert outcomes(sites()) == {"0.attn": "fused", "1.attn": "declined"}
+
+
 def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     class Cache:
         def __init__(self):
-            self.keys = []
+            self.keys, self.recent, self.used, self.meter = [], deque([0]), {0}, SimpleNamespace(calls=0)
+            self.total = numpy.zeros(1)
 
     class Restless(nn.Module):
         def __init__(self):
@@ -118,7 +129,9 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
         def forward(self, x, cache):
             self.steps += 1
             self.last = x.add_(random.uniform(1, 2))
-            cache.keys.append(x)
+            cache.keys.append(x), cache.recent.append(1), cache.used.add(1)
+            cache.meter.calls += 1
+            cache.total += 1
             return plain(x, x, self.norm(x) + torch.rand_like(x))
 
     model, x, cache = Restless().to(DEVICE), tokens() + 5, Cache()
@@ -131,7 +144,23 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     assert [site.status for site in report.sites] == ["matched"]
     torch.testing.assert_close(state(), before, atol=0, rtol=0, equal_nan=True)
     assert (model.steps, hasattr(model, "last"), cache.keys, random.getstate()) == (0, False, [], python_state)
+    assert vars(cache) == vars(Cache())
     assert ("Assumes an NVIDIA H100" in str(report)) == (DEVICE == "cpu")
+
+
+@pytest.mark.slow
+def test_explain_undoes_a_whole_training_step():
+    x = nn.Parameter(tokens())
+    optimizer, before = torch.optim.SGD([x], 0.5, momentum=0.9), x.detach().clone()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    def step():
+        plain(x, x, x).sum().backward()
+        optimizer.step(), scheduler.step()
+
+    assert [site.status for site in inductor_ext.explain(step).sites] == ["matched"]
+    assert torch.equal(x, before) and x.grad is None and not optimizer.state
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 0.5)
 
 
 @pytest.mark.slow
@@ -139,6 +168,8 @@ def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
     model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
     model(x)
     assert outcomes(inductor_ext.explain(model, x).sites) == {"a.attn": "matched", "b.attn": "declined"}
+    for step in (lambda _: model(x).sum(), lambda given: given(x).sum()):
+        assert outcomes(inductor_ext.explain(step, model).sites) == {"a.attn": "matched", "b.attn": "declined"}
     with torch.compiler.set_stance("fail_on_recompile"):
         model(x)
     assert [(site.status, site.calls) for site in sites()] == [("fused", 2), ("declined", 0)]
@@ -218,6 +249,28 @@ def test_a_graph_break_that_splits_an_attention_is_named(fn):
     assert f"a graph break at tests/public/test_diagnosis.py:{log.__code__.co_firstlineno + 2} splits" in site.reason
     compiled(fn, fullgraph=False)(tokens(), False)
     assert statuses() == ["fused"]
+
+
+def test_attention_in_a_function_that_torch_gives_up_is_reported():
+    def chunked(x):
+        for _ in range(2):
+            weights = (x @ x.mT).softmax(-1)
+            print(end="")
+            x = weights @ x
+        return x
+
+    def sampled(x):
+        x = (x @ x.mT).softmax(-1) @ x
+        print(end="")
+        for _ in range(2):
+            print(end="")
+            x = x.softmax(-1)
+        return x
+
+    (site,) = inductor_ext.explain(chunked, tokens()).sites
+    assert (site.status, site.stopped_code) == ("declined", 'print(end="")') and "softmax" in site.code
+    assert "makes torch run all of `chunked` uncompiled" in site.reason
+    assert [site.status for site in inductor_ext.explain(sampled, tokens()).sites] == ["matched"]
 
 
 @pytest.mark.slow

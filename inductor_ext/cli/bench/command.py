@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from inductor_ext.cli.output import Output, say
+from inductor_ext.cli.output import Output, is_first_rank, say
 from inductor_ext.cli.script import Script
 from inductor_ext.compat.versions import require_torch
 from inductor_ext.reporting import Report, text
@@ -16,7 +16,7 @@ from inductor_ext.reporting import Report, text
 if TYPE_CHECKING:
     from inductor_ext.cli.bench.recording import Recorder
 
-# On each side, before the steps that are timed: one that compiles, and one in which our sites are clocked.
+# On each side, before the steps that are timed: one that compiles, and one that warms up and clocks our sites.
 EXTRA_STEPS = 2
 
 
@@ -42,13 +42,13 @@ def bench(args: Namespace) -> int:
 
     run = Interceptor("fuse", steps, recording)
     report = run.run(script)
-    if not output.is_first_rank:
+    if not is_first_rank():
         return run.status
     for remark in run.remarks(report):
         say(remark)
     if report.sites and run.status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         from inductor_ext.cli.bench.measure import measure
 
-        report = Report(report.sites, measure(report, recorders[0], steps.done, steps.limit))
+        report = Report(report.sites, measure(report, recorders[0], steps, script.error))
     output.show(report, report if report.bench is None else text.comparison(report.bench))
     return run.status or int(not report.sites)
