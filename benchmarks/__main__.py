@@ -87,8 +87,7 @@ def main() -> int:
     results.data["tiny"] = args.tiny
     for case in cases:
         results.data["rows"].setdefault(case, {}).update({side: {} for side in sides})
-    # Each side of a model has its own weights, and its first step is timed in a process of its own.
-    groups = [(side,) for side in sides] if args.suite in ("models", "decoders") else [tuple(sides)]
+    groups = [(side,) for side in sides] if suite.apart else [tuple(sides)]
     jobs = [Job(args.suite, case, group, args.tiny, args.window) for group in groups for case in cases]
     pool.run(jobs, args.jobs, args.wave, args.timeout, results.record)
     print(f"\n{tables.render(results.data)}\nResults are in {results.path}")

@@ -9,7 +9,6 @@ import argparse
 import copy
 import json
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
@@ -40,25 +39,22 @@ def _loss(model: Callable[..., Any], ids: torch.Tensor, dtype: torch.dtype = tor
 def cost(tiny: bool) -> Figures:
     """A step of GPT-2 (4 layers, 16 x 1024 tokens) with and without checks, by the host's clock."""
     import inductor_ext
-    from benchmarks.harness.timing import finish
+    from benchmarks.harness.timing import wall_ms
 
     model = _gpt(tiny, vocab_size=8192)
     fn, ids = torch.compile(model, backend="inductor_ext"), torch.randint(8192, (2, 17) if tiny else (16, 1025))
     ids = ids.to(DEVICE)
 
-    def step_ms(steps: int, checked: bool) -> float:
-        finish()
-        start = time.perf_counter()
-        for _ in range(steps):
-            if checked:
-                inductor_ext.recheck()
-            _loss(fn, ids).backward()
-            model.zero_grad()
-        finish()
-        return (time.perf_counter() - start) * 1e3 / steps
+    def step() -> None:
+        _loss(fn, ids).backward()
+        model.zero_grad()
 
-    step_ms(2, checked=True)
-    plain, checked, every = step_ms(1 if tiny else 50, False), step_ms(3, True), inductor_ext.config.check_every
+    def checked_step() -> None:
+        inductor_ext.recheck()
+        step()
+
+    wall_ms(checked_step, 2)
+    plain, checked, every = wall_ms(step, 1 if tiny else 50), wall_ms(checked_step, 3), inductor_ext.config.check_every
     return {"step_ms": plain, "checked_step_ms": checked, "check_every": every, "share": (checked / plain - 1) / every}
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from benchmarks.drop_in.bench import DropInBench
+from benchmarks.drop_in.jobs import JOBS
 from benchmarks.harness.bench import Bench, Job
 from benchmarks.harness.card import Card
 from benchmarks.harness.decoder_bench import DECODERS, DecoderBench
@@ -22,6 +24,8 @@ class Suite:
     cases: Sequence[str]
     sides: Sequence[str]  # in the order of compiling: tuned flex is the slowest, so a short wave leaves it for the next
     optional_sides: Sequence[str] = ()  # run only when named
+    apart: bool = False  # each side has weights of its own, and so a process of its own
+    cold: bool = False  # its first step is timed, on empty caches
 
 
 _OURS = ("inductor_ext", "template")
@@ -31,6 +35,16 @@ SUITES = {
     "workloads": Suite(WorkloadBench, list(WORKLOADS), (*_OURS, *_PEERS, *_STOCK, "flex_tuned")),
     "layers": Suite(LayerBench, list(LAYERS), ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned"), ["template"]),
     "sweep": Suite(WorkloadBench, list(SWEEP), (*_OURS, *_PEERS, "flex_tuned"), _STOCK),
-    "models": Suite(ModelBench, list(MODELS), ("inductor_ext", "sdpa", "inductor"), ("template", "sdpa_ext", "eager")),
-    "decoders": Suite(DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager")),
+    "models": Suite(
+        ModelBench,
+        list(MODELS),
+        ("inductor_ext", "sdpa", "inductor"),
+        ("template", "sdpa_ext", "eager"),
+        apart=True,
+        cold=True,
+    ),
+    "decoders": Suite(
+        DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager"), apart=True
+    ),
+    "drop_in": Suite(DropInBench, list(JOBS), ("sdpa_ext", "sdpa"), apart=True, cold=True),
 }

@@ -48,7 +48,9 @@ def _statuses(row: Row) -> str:
 
 
 def brief(row: Row) -> str:
-    figures = [f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms", "decode_ms") if key in row]
+    figures = [
+        f"{key}={row[key]:.3g}" for key in ("first_s", "fwd_ms", "train_ms", "decode_ms", "step_ms") if key in row
+    ]
     return row.get("error") or row.get("skipped") or " ".join([*figures, _statuses(row)]).strip()
 
 
@@ -164,6 +166,18 @@ def _decoders(cases: dict[str, Case]) -> str:
     return _table("Step in ms, and speed relative to SDPA under stock Inductor", header, rows)
 
 
+def _drop_in(cases: dict[str, Case]) -> str:
+    figures = {"step_ms": ".3g", "slowest_ms": ".3g", "first_s": ".0f", "pool_mib": ".0f"}
+    rows = []
+    for title, case in cases.items():
+        stock, ours = case.get("sdpa", {}), case.get("sdpa_ext", {})
+        speed = stock["step_ms"] / ours["step_ms"] if "step_ms" in stock and "step_ms" in ours else None
+        pairs = (f"{_cell(stock, *figure)} / {_cell(ours, *figure)}" for figure in figures.items())
+        rows.append([title, _ratio(speed), *pairs, _statuses(ours) or "–"])
+    header = ["Job", "Speed", "Step, ms", "Slowest step, ms", "Cold start, s", "CUDA graphs' pool, MiB", "Sites"]
+    return _table("Stock Inductor / ours", header, rows)
+
+
 def _machine(results: dict[str, Any]) -> str:
     merged = f" Merged from {results['runs']} runs." if results.get("runs", 1) > 1 else ""
     return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.{merged}\n"
@@ -200,6 +214,8 @@ def render(results: dict[str, Any]) -> str:
     cases, machine = results["rows"], _machine(results)
     if results["suite"] == "decoders":
         return "\n".join([machine, _decoders(cases)])
+    if results["suite"] == "drop_in":
+        return "\n".join([machine, _drop_in(cases)])
     if results["suite"] != "models":
         heading = "Layer" if results["suite"] == "layers" else "Workload"
         return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])

@@ -30,6 +30,16 @@ def host_ms(step: Step, calls: int = 7) -> float:
     return statistics.median(times) * 1e3
 
 
+def wall_ms(step: Step, calls: int = 1) -> float:
+    """Mean time of steps in a row, until the card has finished them."""
+    finish()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    finish()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
 def launched_ms(step: Step, window_ms: float) -> float:
     """Median time of the step as launched from Python, with a cold L2 cache."""
     if not torch.cuda.is_available():
@@ -58,6 +68,12 @@ def peak_mib(step: Step) -> tuple[float, float]:
     before = torch.cuda.memory_allocated()
     step()
     return before / 2**20, torch.cuda.max_memory_allocated() / 2**20
+
+
+def graph_pools_mib() -> float:
+    """The memory that CUDA graphs keep for themselves."""
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_available() else []
+    return float(sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))) / 2**20
 
 
 class Stopwatch:

@@ -67,7 +67,7 @@ def _still_usable(phase: str, row: Row) -> bool:
 
 def serve(pipe: Connection, job: Job, folder: Path) -> None:
     """Answer each (phase, side) with a row, until the pipe closes."""
-    if job.suite == "models":  # a first step counts as cold only on empty caches
+    if SUITES[job.suite].cold:
         cache = tempfile.mkdtemp(dir=folder)
         for name in ("TORCHINDUCTOR", "TRITON", "INDUCTOR_EXT"):
             os.environ[f"{name}_CACHE_DIR"] = f"{cache}/{name.lower()}"

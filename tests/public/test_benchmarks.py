@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import publish, warm_start
+from benchmarks.drop_in.bench import DropInBench
 from benchmarks.harness import pool, tables, timing
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
@@ -102,6 +103,15 @@ def test_a_decoders_steps(tmp_path):
     case = {"sdpa": row, "inductor_ext": row | {"decode_ms": row["decode_ms"] / 2}}
     text = tables.render({"suite": "decoders", "rows": {"qwen3": case}})
     assert f"| qwen3 | decode | {row['decode_ms']:.3g} | {row['decode_ms'] / 2:.3g} | 2.00× |" in text
+
+
+@pytest.mark.slow
+def test_a_drop_in_job(tmp_path, quick):
+    bench = DropInBench(Job("drop_in", "encoder", ("sdpa_ext",), True, 1), Card(tmp_path))
+    row = bench.prepare("sdpa_ext") | bench.measure("sdpa_ext")
+    case = {"sdpa": row | {"step_ms": row["step_ms"] * 2}, "sdpa_ext": row}
+    text = tables.render({"suite": "drop_in", "rows": {"encoder": case}})
+    assert "| encoder | 2.00× |" in text and "| 1 fused |" in text
 
 
 def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, monkeypatch):

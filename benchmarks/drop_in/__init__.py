@@ -1,0 +1,1 @@
+"""Working jobs in which only the backend's name is changed."""
