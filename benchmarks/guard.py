@@ -92,7 +92,7 @@ def generation(tiny: bool) -> Figures:
             name, attn_implementation="eager", dtype=torch.bfloat16
         )
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-        options = {"inductor_ext.check_every": 4}
+        options: Any = {"inductor_ext.check_every": 4}
         model.to(DEVICE).forward = torch.compile(model.forward, backend="inductor_ext", options=options)
         prompt = tokenizer(" ".join(topics["assert"].split()[:40]), return_tensors="pt").to(DEVICE)
         count = 2 if tiny else 64
