@@ -24,6 +24,7 @@ from inductor_ext.patterns.match.matmuls import describe_call, factors
 from inductor_ext.patterns.match.score import as_operand
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.rewrite.replace import Replacer
+from inductor_ext.patterns.rewrite.shards import PRODUCTS
 from inductor_ext.patterns.trace import private, views
 from inductor_ext.patterns.trace.axes import ZERO, Index, Indexer, broadcast, symbols
 from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, origin, packet, rank, shape, value
@@ -32,7 +33,6 @@ from inductor_ext.patterns.trace.symints import expression_of, size_of, typical_
 
 aten = torch.ops.aten
 
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _ALONG_KEYS = (aten.sum, aten.amax, aten.max, aten.logsumexp)
 _KEEPING_PLACES = (aten._softmax, aten._safe_softmax, aten._log_softmax, aten.detach, operator.getitem)
 
@@ -62,6 +62,8 @@ class Lengthener(Replacer):
                 self.results[statistics.lse] = self.call(aten.logsumexp.default, scores, [statistics.dim], True)
                 self.results[statistics.top] = self.call(aten.amax.default, scores, [statistics.dim], True)
             self.call(private.exit_autocast, entered)
+            # Now, so that an operation which does not fit its longer operands undoes the edit.
+            private.add_example_values(self.graph, self.aten_graph.grad_enabled)
             self.replace([site])
 
     def finish(self) -> None:
@@ -97,7 +99,7 @@ class Lengthener(Replacer):
 
     def _on_path(self, node: fx.Node, index: Index) -> fx.Node:
         kind = packet(node)
-        if kind in _PRODUCTS:
+        if kind in PRODUCTS:
             (left, right), (batch, row, column) = factors(node), (ZERO, *index)[-3:]
             places = {left: as_operand(left, batch, row, ZERO), right: as_operand(right, batch, ZERO, column)}
             found = {each: self._operand(each, at) for each, at in places.items()}
@@ -139,7 +141,7 @@ class Lengthener(Replacer):
     def _beside(self, node: fx.Node, index: Index) -> fx.Node:
         kind, roles = packet(node), {QUERY, KEY} & symbols(index)
         # A hook must see the gradient of its tensor.
-        if node.target is opaque or kind in _PRODUCTS or (info(node).must_materialize and value(node).requires_grad):
+        if node.target is opaque or kind in PRODUCTS or (info(node).must_materialize and value(node).requires_grad):
             if len(roles) == 2:
                 raise _unclear(node, "read a tensor that has entries only for this rank's pairs of queries and keys")
             return self._gathered(node, index) if KEY in roles else self._tensor(node)

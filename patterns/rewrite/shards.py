@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from inductor_ext.compat import collectives
@@ -12,12 +13,20 @@ from inductor_ext.ir.binding import InputView
 from inductor_ext.ir.spec import Ring, named_uses
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.rewrite.describe import MatchedSite
-from inductor_ext.patterns.trace.graph import first, info, opaque, origin, rank
-from inductor_ext.patterns.trace.provenance import PRODUCTS, bodies, call_name
+from inductor_ext.patterns.trace.graph import first, info, opaque, origin, packet, rank
+from inductor_ext.patterns.trace.provenance import bodies
+
+aten = torch.ops.aten
+
+PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+
+
+def _has_gathers(graph: fx.Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=collectives.all_gather))
 
 
 def has_gathers(graph: fx.GraphModule) -> bool:
-    return any(body.graph.find_nodes(op="call_function", target=collectives.all_gather) for body in bodies(graph))
+    return any(_has_gathers(body.graph) for body in bodies(graph))
 
 
 def _gather(node: fx.Node) -> tuple[Any, ...] | None:
@@ -30,19 +39,17 @@ def _gather(node: fx.Node) -> tuple[Any, ...] | None:
     return None
 
 
-def _is_behind(node: fx.Node) -> bool:
-    """Whether an operand has been gathered since its projection."""
-    queue = [node]
-    for each in queue:
-        if (gather := _gather(each)) is not None:
-            return bool(gather[3] > 1)
-        if each.target is not opaque and call_name(origin(each)) not in (*PRODUCTS, "linear") or each is node:
-            queue.extend(source for source in each.all_input_nodes if source not in queue)
-    return False
-
-
 def gathers_keys(site: MatchedSite) -> bool:
-    return any(_is_behind(site.inputs[number][0]) for number in site.binding.inputs_of("key", "value"))
+    """Whether its keys or values have been gathered since their projections."""
+    if not (_has_gathers(site.result.graph) or _has_gathers(origin(site.result).graph)):
+        return False  # or the search could follow the residual stream through all earlier layers
+    queue = [site.inputs[number][0] for number in site.binding.inputs_of("key", "value")]
+    for node in queue:
+        if (gather := _gather(node)) is not None:
+            return bool(gather[3] > 1)
+        if node.target is not opaque and packet(node) not in PRODUCTS:
+            queue.extend(each for each in node.all_input_nodes if each not in queue)
+    return False
 
 
 def _goes_by_key(use: InputView, dim: int) -> bool:

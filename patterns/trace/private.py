@@ -22,19 +22,25 @@ SWITCHES = (set_grad_enabled, enter_autocast, exit_autocast)
 
 
 def add_example_values(graph: fx.Graph, grad_enabled: dict[fx.Node, bool]) -> None:
-    """Runs the nodes that were added to a Dynamo graph. `grad_enabled` has the mode as each of the others begins."""
+    """Runs the nodes that were added to a Dynamo graph, without autocast. `grad_enabled` has the older ones' modes."""
     examples = tree_leaves([node.meta.get("example_value") for node in graph.nodes])
     mode = next(each.fake_mode for each in examples if isinstance(each, FakeTensor))
     added: list[fx.Node] = []
     for node in graph.nodes:
         if node not in grad_enabled:
-            added.append(node)
-            continue
-        with mode, enable_python_dispatcher(), torch.set_grad_enabled(grad_enabled[node]):
-            for each in added:
-                args, kwargs = fx.node.map_arg((each.args, each.kwargs), lambda arg: arg.meta["example_value"])
-                each.meta["example_value"] = each.target(*args, **kwargs)  # type: ignore[operator]
-        added.clear()
+            if "example_value" not in node.meta and node.target not in (enter_autocast, exit_autocast):
+                added.append(node)
+        elif added:
+            with (
+                mode,
+                enable_python_dispatcher(),
+                torch._C._DisableAutocast(),
+                torch.set_grad_enabled(grad_enabled[node]),
+            ):
+                for each in added:
+                    args, kwargs = fx.node.map_arg((each.args, each.kwargs), lambda arg: arg.meta["example_value"])
+                    each.meta["example_value"] = each.target(*args, **kwargs)  # type: ignore[operator]
+            added.clear()
 
 
 def register_pattern(patterns: PatternMatcherPass, targets: Iterable[Any], handler: Callable[[fx.Node], None]) -> None:

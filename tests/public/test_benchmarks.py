@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from benchmarks import publish, warm_start
+from benchmarks.drop_in.bench import DropInBench
+from benchmarks.forms.bench import FormBench
 from benchmarks.harness import pool, tables, timing
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
@@ -15,6 +17,7 @@ from benchmarks.harness.decoder_bench import DecoderBench
 from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.models import ModelBench
 from benchmarks.workloads import WORKLOADS
+from tests.attention import without_codegen
 from tests.public.helpers import ROOT, python
 
 
@@ -87,6 +90,18 @@ def test_sides_outlive_a_dead_worker_and_a_full_wave(monkeypatch):
     assert len(workers) == 3
 
 
+@pytest.mark.slow
+def test_a_form_beside_its_bare_site(tmp_path):
+    bench = FormBench(Job("forms", "z_loss", (), True, 1), Card(tmp_path))
+    with without_codegen():
+        case = {side: bench.prepare(side) for side in ("inductor_ext", "bare")}
+    assert all([site["status"] for site in row["sites"]] == ["fused"] * 2 for row in case.values())
+    errors = bench._errors("inductor_ext")
+    assert len(errors) == 4 and all(0 < error < 0.02 for error in errors.values()), errors
+    case["inductor_ext"]["fwd_ms"], case["bare"]["fwd_ms"], case["inductor"] = 2.1, 2, {"fwd_ms": 6.3}
+    assert "| z_loss | 6.3 | 2.1 | 2 | 3.00× | +5.0% |" in tables.render({"suite": "forms", "rows": {"z_loss": case}})
+
+
 def test_a_model_step(tmp_path):
     bench = ModelBench(Job("models", "gpt2", ("eager",), True, 1), Card(tmp_path))
     row = bench.prepare("eager") | bench.measure("eager")
@@ -102,6 +117,15 @@ def test_a_decoders_steps(tmp_path):
     case = {"sdpa": row, "inductor_ext": row | {"decode_ms": row["decode_ms"] / 2}}
     text = tables.render({"suite": "decoders", "rows": {"qwen3": case}})
     assert f"| qwen3 | decode | {row['decode_ms']:.3g} | {row['decode_ms'] / 2:.3g} | 2.00× |" in text
+
+
+@pytest.mark.slow
+def test_a_drop_in_job(tmp_path, quick):
+    bench = DropInBench(Job("drop_in", "encoder", ("sdpa_ext",), True, 1), Card(tmp_path))
+    row = bench.prepare("sdpa_ext") | bench.measure("sdpa_ext")
+    case = {"sdpa": row | {"step_ms": row["step_ms"] * 2}, "sdpa_ext": row}
+    text = tables.render({"suite": "drop_in", "rows": {"encoder": case}})
+    assert "| encoder | 2.00× |" in text and "| 1 fused |" in text
 
 
 def test_a_warm_start_is_each_sides_best_round_and_must_hit_the_cache(tmp_path, monkeypatch):
