@@ -155,13 +155,8 @@ class Lengthener(Replacer):
             )
         if kind is aten.slice and index[dim := arg(node, 1, "dim", 0) % rank(node)] != ZERO:
             return self._sliced(node, index, dim)
-        if kind is aten.embedding:
-            found = self._at(arg(node, 1), index[:-1])
-            return self._repeat(node, lambda each: found if each is arg(node, 1) else self._tensor(each))
-        if kind is aten.index and len(given := [each for each in arg(node, 1) if each is not None]) == 1:
-            start, (indices,) = list(arg(node, 1)).index(given[0]), given
-            if value(indices).dtype != torch.bool and roles <= symbols(own := index[start : start + rank(indices)]):
-                return self._repeat(node, lambda each: self._at(each, own) if each is indices else self._tensor(each))
+        if (lookups := _lookups(node)) is not None:
+            return self._looked_up(node, index, lookups)
         self._require_no_length(node)
         return self._elementwise(node, index, self._at)
 
@@ -252,6 +247,28 @@ class Lengthener(Replacer):
         counted = self.call(torch.add, self._positions(node, axis), start)
         return self.call(aten._to_copy.default, counted, dtype=value(node).dtype)
 
+    def _looked_up(self, node: fx.Node, index: Index, lookups: dict[int, fx.Node]) -> fx.Node:
+        """A table is read at global positions. A shard's values for each token are gathered, and read in place."""
+        source, start, count = first(node), min(lookups), max(map(rank, lookups.values()))
+        places = [*index[:start], *[ZERO] * len(lookups), *index[start + count :]]
+        longer = {}
+        for dim, indices in lookups.items():
+            own, size = broadcast(index[start : start + count], shape(indices)), shape(source)[dim]
+            if not symbols(own) & {QUERY, KEY} or not self._follows_length(size):
+                longer[indices] = self._at(indices, own)
+            elif size == self.length and _is_arange(indices) and sum(at != ZERO for at in own) == 1:
+                places[dim], sizes = sum(own), self._sizes(indices, own)
+                counted = self.call(torch.arange, self.size(sympy.prod(sizes)), device=value(indices).device)
+                longer[indices] = self.call(torch.reshape, counted, list(map(self.size, sizes)))
+            else:
+                raise _unclear(node, f"look entries up in a table of {size}, which may be made for one shard")
+        longer[source] = self._at(source, tuple(places))
+        return self._repeat(node, longer.__getitem__)
+
+    def _follows_length(self, size: sympy.Expr) -> bool:
+        is_usual = size in (self.length, self.length + 1, 2 * self.length - 1)
+        return is_usual or bool(size.free_symbols & self.length.free_symbols)
+
     def _sliced(self, node: fx.Node, index: Index, dim: int) -> fx.Node:
         """The first entries of a table are those of the positions."""
         size, whole = shape(first(node))[dim], self.length * self.ranks.size
@@ -262,6 +279,27 @@ class Lengthener(Replacer):
             raise _unclear(node, "read a slice that is not the start of a table for the whole sequence")
         table = self._at(first(node), (*index[:dim], ZERO, *index[dim + 1 :]))
         return self.call(torch.index_select, table, dim, self._positions(node, index[dim]))
+
+
+def _lookups(node: fx.Node) -> dict[int, fx.Node] | None:
+    """If it reads its first operand by integers along adjacent dimensions: the tensors of those, by dimension."""
+    if packet(node) is aten.embedding:
+        return {0: arg(node, 1)}
+    if packet(node) is aten.index_select:
+        return {arg(node, 1) % rank(node): arg(node, 2)}
+    if packet(node) is not aten.index:
+        return None
+    given = {dim: each for dim, each in enumerate(arg(node, 1)) if each is not None}
+    are_plain = all(value(each).dtype in (torch.int32, torch.int64) for each in given.values())
+    return given if are_plain and len(set(given.values())) == max(given) - min(given) + 1 else None
+
+
+def _is_arange(node: fx.Node) -> bool:
+    """Whether it counts from 0 in ones, in any shape."""
+    keeping = (*views.RESHAPES, aten.slice)
+    while (packet(node) in keeping and views.keeps_all(node)) or (packet(node) is aten.add and arg(node, 1) == 0):
+        node = first(node)
+    return packet(node) is aten.arange and (len(node.args) == 1 or (arg(node, 0), arg(node, 2, "step", 1)) == (0, 1))
 
 
 def _tags(node: fx.Node) -> Any:

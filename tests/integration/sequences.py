@@ -423,7 +423,8 @@ def with_a_stored_triangle(q, k, v):
 
 def with_grouped_keys_padding_and_a_sink(q, k, v, positions):
     k, v = (each[:, :1].repeat_interleave(2, 1) for each in (k, v))
-    future = torch.full((q.shape[2], k.shape[2]), -1e9).triu(1).masked_fill(positions % 5 == 1, -1e9)
+    padding = (positions % 5 == 1)[torch.arange(k.shape[2])[None]]
+    future = torch.full((q.shape[2], k.shape[2]), -1e9).triu(1).masked_fill(padding, -1e9)
     scores = torch.cat([torch.einsum("bhid,bhjd->bhij", q, k) + future, q[..., :1].detach()], -1)
     return (scores - scores.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ v
 
@@ -464,6 +465,7 @@ def attention_with_no_clear_meaning_stays_local_and_warns(mesh):
         return [
             biased(q, k, v, stored),
             biased(q, k, v, (i - j) / q.shape[2]),
+            biased(q, k, v, stored[0][(i - j).abs()]),
             biased(q, k, v, k[:, :, None, :, 0].cumsum(-1)),
             plain(*(each.unflatten(2, (-1, 4)) for each in (q, k, v))),
             torch._C._nn.scaled_dot_product_attention(q, k, v),  # as if it were imported before the context began
@@ -474,10 +476,10 @@ def attention_with_no_clear_meaning_stays_local_and_warns(mesh):
     with in_a_ring(mesh, args[:3], [2] * 3), without_codegen():
         with pytest.warns(inductor_ext.InductorExtWarning, match="sees only this rank's keys") as caught:
             close(compiled(fn, guard="off")(*args), fn(*args))
-        assert_fused(5)
-        causes = ["this rank's pairs", "the number 8", "`cumsum`", "a shard has 8 tokens", "call it as `F.scaled_dot"]
+        assert_fused(6)
+        causes = ["this rank's pairs", "number 8", "table of 8", "`cumsum`", "has 8 tokens", "call it as `F."]
         said = [str(each.message) for each in caught if "context_parallel" in str(each.message)]
-        assert len(said) == 5 and all(any(cause in each for each in said) for cause in causes), said
+        assert len(said) == 6 and all(any(cause in each for each in said) for cause in causes), said
         fresh()
         close(compiled(plain, exclude="attention.py")(*args[:3]), plain(*args[:3]))
     fresh()
