@@ -65,7 +65,7 @@ def _readable(graph: fx.GraphModule, specs: Sequence[SiteSpec]) -> str:
 
 
 def _rewrite(
-    graph: fx.GraphModule, edited: fx.GraphModule | None, settings: Settings, patches: dict[str, Any]
+    graph: fx.GraphModule, edited: fx.GraphModule | None, settings: Settings, patches: dict[str, Any], layer: str
 ) -> Rewrite:
     """Decides on the graph's sites. Their operators go into `edited`, which is the graph itself if it is to run."""
     tuning = Tuning(
@@ -78,7 +78,7 @@ def _rewrite(
         any_device=edited is not graph and assumed_card.needs_one(graph),
         tuning=tuning,
         cuda_graphs=bool(inductor.setting("triton.cudagraphs", patches)),
-        layer=layers.compiling_layer(),
+        layer=layer,
     )
     rewrite.run(graph if edited is None else edited)
     for softmax in breaks.stranded_softmaxes(graph, rewrite.sites):
@@ -94,7 +94,7 @@ def _rewrite(
 
 def match(graph: fx.GraphModule, settings: Settings, patches: dict[str, Any]) -> Rewrite:
     """The decisions of a compile, with nothing changed or reported."""
-    return _rewrite(graph, None, settings, patches)
+    return _rewrite(graph, None, settings, patches, layers.compiling_layer())
 
 
 def _announce(rewrite: Rewrite) -> None:
@@ -111,9 +111,9 @@ def _compile(
         return inductor.compile_graph(graph, inputs, patches, name)
     before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
     # When only matching, a copy is rewritten, so that it can be shown.
-    rewritten = graph if fusing else copy.deepcopy(graph)
-    context_parallel.span_sequence(rewritten, settings, layers.compiling_layer())
-    rewrite = _rewrite(graph, rewritten, settings, patches)
+    rewritten, layer = graph if fusing else copy.deepcopy(graph), layers.compiling_layer()
+    context_parallel.span_sequence(rewritten, settings, layer)
+    rewrite = _rewrite(graph, rewritten, settings, patches, layer)
     if fusing:
         jagged.retrace_if_declined(graph, rewrite.sites)
     after = _readable(rewritten, rewrite.specs) if observers else ""

@@ -145,8 +145,8 @@ def test_an_expanded_mask_is_not_stored_at_full_size(dtype, quick):
 def test_a_library_that_refuses_a_call_gives_way_to_our_kernels(monkeypatch, quick):
     bind, run, refusing = Kernels.bind, launcher.Prepared.__call__, []
 
-    def bind_a_library(kernels, direction, *rest):
-        bound, lowering = bind(kernels, direction, *rest)
+    def bind_a_library(kernels, direction, *rest, **options):
+        bound, lowering = bind(kernels, direction, *rest, **options)
         if direction == "forward" or not kernels.options.library:
             return bound, lowering
         refusing.append(bound)
