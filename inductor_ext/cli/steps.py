@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inductor_ext.cli.script import StopScript
+from inductor_ext.compat.torch import like_compiled
 
 
 class Steps:
@@ -40,10 +41,9 @@ class Steps:
         self._taken[id(optimizer)] += 1
         self._ended(self._taken[id(optimizer)])
 
-    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _counted(self, function: Callable[..., Any]) -> Any:
         calls = 0
 
-        @functools.wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
             if not torch.compiler.is_compiling():
@@ -52,12 +52,15 @@ class Steps:
                 calls += 1
             return function(*args, **kwargs)
 
-        return counted
+        return like_compiled(counted, function)
 
     def watch(self, compiled: Any) -> Any:
-        if not isinstance(compiled, torch.nn.Module):
+        if isinstance(compiled, type):  # torch compiles the calls of its instances
+            compiled.__call__ = self._counted(compiled.__call__)  # type: ignore[method-assign]
+        elif isinstance(compiled, torch.nn.Module):
+            compiled.forward = self._counted(compiled.forward)
+        else:
             return self._counted(compiled)
-        compiled.forward = self._counted(compiled.forward)
         return compiled
 
     @contextmanager

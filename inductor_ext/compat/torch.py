@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, update_wrapper
 from types import FrameType
 from typing import Any
 
@@ -61,6 +61,13 @@ def with_autograd() -> Iterator[None]:
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
         yield
+
+
+def like_compiled(wrapper: Any, compiled: Callable[..., Any]) -> Any:
+    """`functools.wraps` for what torch.compile returns. A second compile must find its way through both."""
+    update_wrapper(wrapper, compiled)
+    wrapper._torchdynamo_wrapper_id = id(wrapper)
+    return wrapper
 
 
 def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:

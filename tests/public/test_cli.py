@@ -163,6 +163,20 @@ def test_steps_stops_a_long_run(script, capfd, setup, each_step, printed):
 
 
 @pytest.mark.parametrize(
+    "setup",
+    [
+        "fast = torch.compile(torch.compile(model.forward))",
+        "fast = torch.compile(Attention)().to(device); assert isinstance(fast, torch.compile(Attention))",
+    ],
+    ids=["compiled_twice", "class"],
+)
+def test_steps_leaves_what_torch_compile_returns_as_usable(script, capfd, setup):
+    name = script(f"{setup}\nfor step in range(9): fast(x), print(step, end=' ')")
+    assert main(["dump", "--match-only", "--steps", "2", name]) == 0
+    assert capfd.readouterr().out.startswith("0 1 matched")
+
+
+@pytest.mark.parametrize(
     "args, message",
     [
         (["missing.py"], "no such file: 'missing.py'"),
