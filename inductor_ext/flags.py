@@ -74,7 +74,7 @@ def _steps(value: object) -> int:
 
 def _globs(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
-        value = re.sub(r"""(?s)^\s*\[(\s*['"].*)]\s*$""", r"\1", value)  # a list, written as in Python
+        value = re.sub(r"""(?s)^\s*[\[(](\s*['"].*|)[])]\s*$""", r"\1", value)  # a list or a tuple, as Python prints it
         value = re.split(r"[,;\t\r\n](?![^{]*})", value)
     items = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(item, (str, os.PathLike)) for item in items):

@@ -40,6 +40,7 @@ def test_other_options_go_on_to_inductor():
         ("check_every", "never", 0),
         ("kernel", "TEMPLATE", "template"),
         ("exclude", "vision.py, h.0,", ("h.0", "vision.py")),
+        *[("exclude", empty, ()) for empty in ("()", "[]")],
     ],
 )
 def test_the_environment_is_read_as_people_type_it(monkeypatch, name, typed, value):
@@ -114,6 +115,7 @@ def test_the_manual_gives_every_flag_with_its_default():
         "a.py; h.[01].attn;h.2,h.3;h.10",
         "a.py\r\nh.[01].attn\th.{2-3, 10}\n",
         """["a.py", 'h.[01].attn', "h.{2,3,10}"]""",
+        "('a.py', 'h.10', 'h.2', 'h.3', 'h.[01].attn')",  # as `doctor` shows it
         '"a.py","h.[01].attn","h.2","h.3","h.10"',
     ],
 )
