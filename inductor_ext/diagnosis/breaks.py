@@ -68,7 +68,7 @@ def name_the_break(site: Site, graph: fx.GraphModule, edge: Edge) -> None:
         return
     if cause.is_ddps:
         site.reason += ", which DistributedDataParallel has cut between its buckets"
-        site.advice = "set torch._dynamo.config.optimize_ddp = False, or raise DDP's bucket_cap_mb"
+        site.advice = "set torch._dynamo.config.optimize_ddp = False"
         return
     _blame(site, cause, "splits the attention")
 

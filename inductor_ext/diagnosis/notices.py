@@ -85,7 +85,7 @@ def after_compile(sites: Sequence[Site], settings: Settings) -> None:
         if all(site.status == "declined" for site in wanted):
             message = (
                 f"inductor_ext has fused no attention so far. The site at {short_path(wanted[0].source)} is declined: "
-                f"{wanted[0].reason}. print(inductor_ext.report()) shows every site, and what to change."
+                f"{wanted[0].reason}. `inductor-ext dump` and inductor_ext.report() show each site and what to change."
             )
             warnings.warn(message, NothingFusedWarning, stacklevel=1)
 

@@ -120,7 +120,7 @@ class Inliner:
     def _load(self, node: fx.Node, position: Index) -> Expr:
         known = value(node)
         if known.dtype not in _TYPES | {torch.float64}:
-            raise Decline(f"a mask or bias is {known.dtype}", node, "cast it to float32")
+            raise Decline(f"a mask or bias is {known.dtype}", node, "cast it to float32 outside the compiled code")
         if origin(node).op == "placeholder" and not known.requires_grad:  # Dynamo guards an input's strides
             steps = zip(position, known.stride, strict=True)
             position = tuple(sympy.S.Zero if size_of(step) == 0 else at for at, step in steps)

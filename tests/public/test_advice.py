@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
@@ -87,6 +89,42 @@ def with_changed_weights(scale):
     return fn
 
 
+def with_sink(shift_first):
+    def fn(q, k, v):
+        s = scores(q, k)
+        largest = F.pad(s, (0, 1)).amax(-1, keepdim=True)
+        joined = F.pad(s - largest, (0, 1)) if shift_first else F.pad(s, (0, 1)) - largest
+        return joined.softmax(-1)[..., :-1] @ v
+
+    return fn
+
+
+def with_logsumexp(of_shifted):
+    def fn(q, k, v):
+        s = scores(q, k)
+        shifted = s - s.amax(-1, keepdim=True).detach()
+        return shifted.softmax(-1) @ v + (shifted if of_shifted else s).logsumexp(-1, keepdim=True)
+
+    return fn
+
+
+def with_log_sum(log):
+    def fn(q, k, v):
+        s = scores(q, k)
+        return s.softmax(-1) @ v + log(s.exp().sum(-1, keepdim=True))
+
+    return fn
+
+
+def masked_exponentials(q, k, v):
+    e = scores(q, k).exp() * (v[..., :T] < 1)
+    return e / e.sum(-1, keepdim=True) @ v
+
+
+def times_values(product):
+    return lambda q, k, v: product(weights(q, k).flatten(0, 1), v.flatten(0, 1))
+
+
 # Words of the advice, the code that gets it, and that code once it is followed.
 CASES = {
     "axis": ("along the axis", lambda q, k, v: scores(q, k).softmax(-2) @ v, plain),
@@ -168,16 +206,106 @@ CASES = {
         lambda q, k, v: checkpoint(plain, q, k, v, use_reentrant=False),
     ),
     "exp2": ("use softmax", lambda q, k, v: (e := scores(q, k).exp2()) / e.sum(-1, keepdim=True) @ v, plain),
+    "baddbmm": (
+        "scale or add after it",
+        times_values(lambda p, v: torch.baddbmm(v, p, v, alpha=2)),
+        times_values(lambda p, v: v + 2 * (p @ v)),
+    ),
+    "one_query": (
+        "expand the query",
+        lambda q, k, v: (scores(q[..., :1, :], k) + v[..., :T]).softmax(-1) @ v,
+        lambda q, k, v: (scores(q[..., :1, :].expand_as(q), k) + v[..., :T]).softmax(-1) @ v,
+    ),
+    "dropped_twice": (
+        "drop the weights once",
+        lambda q, k, v: F.dropout(F.dropout(weights(q, k))) @ v,
+        lambda q, k, v: F.dropout(weights(q, k), 0.75) @ v,
+    ),
+    "sink": ("after they are joined", with_sink(shift_first=True), with_sink(shift_first=False)),
+    "rounded_sums": (
+        "keep it in float32 or a 16-bit type",
+        written_out(total=lambda e: float8(e.sum(-1, keepdim=True))),
+        written_out(total=lambda e: e.sum(-1, keepdim=True).bfloat16().float()),
+    ),
+    "masked_exponentials": (
+        "mask the scores, then use softmax",
+        masked_exponentials,
+        lambda q, k, v: scores(q, k).masked_fill(v[..., :T] >= 1, -torch.inf).softmax(-1) @ v,
+    ),
+    "hidden_softmax": (
+        "checkpoint the whole attention",
+        lambda q, k, v: checkpoint(lambda s: s.softmax(-1), scores(q, k), use_reentrant=False) @ v,
+        lambda q, k, v: checkpoint(plain, q, k, v, use_reentrant=False),
+    ),
+    "shifted_statistic": ("as they were before", with_logsumexp(of_shifted=True), with_logsumexp(of_shifted=False)),
+    "statistic_in_place": ("use a new tensor", with_log_sum(torch.Tensor.log_), with_log_sum(torch.log)),
+    "two_roles": (
+        "split it first",
+        lambda q, k, v: ((p := weights(q, q))[:, 0] - 0.5 * p[:, 1]) @ q[:, 0],
+        lambda q, k, v: (weights(q[:, 0], q[:, 0]) - 0.5 * weights(q[:, 1], q[:, 1])) @ q[:, 0],
+    ),
+    "few_queries": (
+        "only when it is needed",
+        lambda q, k, v: ((p := weights(q[..., :1, :], k)) @ v, p),
+        lambda q, k, v: plain(q[..., :1, :], k, v),
+    ),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
+
+
+def assert_advice(words, fn, *args):
+    found = inductor_ext.explain(fn, *args).sites
+    assert {(site.status, words in site.advice) for site in found} == {("declined", True)}, found
+
+
+def assert_matched(fn, *args):
+    found = inductor_ext.explain(fn, *args).sites
+    assert {site.status for site in found} == {"matched"}, found
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_advice_on_code(name):
     words, declined, followed = CASES[name]
-    (before,), after = (inductor_ext.explain(fn, *qkv(B, H, T, D)).sites for fn in (declined, followed))
-    assert before.status == "declined" and words in before.advice, (before.reason, before.advice)
-    assert {site.status for site in after} == {"matched"}, after[0].reason
+    assert_advice(words, declined, *qkv(B, H, T, D))
+    assert_matched(followed, *qkv(B, H, T, D))
+
+
+def test_advice_on_the_type_of_a_bias():
+    def biased(q, k, v, bias):
+        return (scores(q, k) + bias.float()).softmax(-1) @ v
+
+    bias = rand(T, T, grad=False).to(torch.float8_e5m2)
+    assert_advice("outside the compiled code", biased, *qkv(B, H, T, D), bias)
+    assert_matched(biased, *qkv(B, H, T, D), bias.float())
+
+
+def test_advice_on_a_dynamic_head_size():
+    marked = qkv(B, H, T, D)
+    for each in marked:
+        torch._dynamo.mark_dynamic(each, 3)
+    assert_advice("do not mark it dynamic", plain, *marked)
+    assert_matched(plain, *qkv(B, H, T, D))
+
+
+def test_advice_where_ddp_cuts_the_attention(monkeypatch, request):
+    """Its first bucket holds 1 MiB whatever `bucket_cap_mb` says."""
+
+    class LateValues(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key, self.value = (torch.nn.Linear(2**14, D, device=DEVICE) for _ in range(3))
+
+        def forward(self, x):
+            return weights(self.query(x), self.key(x)) @ self.value(x)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    model, x = DistributedDataParallel(LateValues(), bucket_cap_mb=1000), rand(B, T, 2**14, grad=False)
+    (site,) = inductor_ext.explain(model, x).sites
+    assert site.advice == "set torch._dynamo.config.optimize_ddp = False"
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        assert_matched(model, x)
 
 
 def test_advice_on_a_flag():
