@@ -38,7 +38,7 @@ def _plug_in(side: str, watch: Stopwatch) -> None:
         import inductor_ext
         from inductor_ext.entry import register
         from inductor_ext.integration.fuse_attention import Rewrite
-        from inductor_ext.runtime.checker import Checker
+        from inductor_ext.runtime.guarding.checker import Checker
         from inductor_ext.runtime.runner import SiteRunner
 
         (register if side == "backend" else inductor_ext.enable)()

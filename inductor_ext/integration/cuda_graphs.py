@@ -13,7 +13,7 @@ from typing import Any
 from torch._inductor import config
 
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.runtime.capture import Capture
+from inductor_ext.runtime.guarding.capture import Capture
 from inductor_ext.runtime.registry import runner_for
 
 

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.compat.torch import is_batching, num_dispatch_modes, without_dispatch_modes
 from inductor_ext.integration import cpp_wrapper
-from inductor_ext.integration.batching import one_at_a_time
-from inductor_ext.integration.checkpointing import saved_like_sdpa
+from inductor_ext.integration.machinery.batching import one_at_a_time
+from inductor_ext.integration.machinery.checkpointing import saved_like_sdpa
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import parse_spec
 from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from inductor_ext.compat.collectives import GATHERS_AGAIN
 from inductor_ext.integration import ops
-from inductor_ext.integration.flops import as_compute_intensive
+from inductor_ext.integration.machinery.flops import as_compute_intensive
 from inductor_ext.ir.digest import package_digest
 
 aten = torch.ops.aten

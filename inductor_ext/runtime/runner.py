@@ -18,9 +18,9 @@ from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.records import Site
 from inductor_ext.runtime import unfused
-from inductor_ext.runtime.capture import Capture
-from inductor_ext.runtime.checker import Checker
-from inductor_ext.runtime.fallback import Tier, fallback_order, next_tier
+from inductor_ext.runtime.guarding.capture import Capture
+from inductor_ext.runtime.guarding.checker import Checker
+from inductor_ext.runtime.guarding.fallback import Tier, fallback_order, next_tier
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
 from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.log import SiteLog

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext.guard.check import Outcome, Verdict
 from inductor_ext.guard.reference import sampled
-from inductor_ext.runtime import checker, unfused
+from inductor_ext.runtime import unfused
+from inductor_ext.runtime.guarding import checker
 from tests.attention import (
     DEVICE,
     assert_agrees,

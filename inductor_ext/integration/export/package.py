@@ -31,7 +31,7 @@ from inductor_ext.patterns import MatchResult
 from inductor_ext.patterns.trace.provenance import bodies, call_name, locate
 from inductor_ext.records import Note, Site
 from inductor_ext.runtime import registry
-from inductor_ext.runtime.fallback import Tier, fallback_order
+from inductor_ext.runtime.guarding.fallback import Tier, fallback_order
 from inductor_ext.runtime.log import SiteLog
 
 _NO_KERNELS = "a package holds none of our kernels"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inductor_ext.compat import collectives
 from inductor_ext.ir.spec import Ring
-from inductor_ext.runtime.bad_batch import is_finite
+from inductor_ext.runtime.guarding.bad_batch import is_finite
 
 # From a shard's owner and its tensors, to a gradient for each of the lap's `with_gradient`.
 Visit = Callable[[int, Sequence[Tensor]], list[Tensor]]

@@ -13,7 +13,7 @@ from inductor_ext.compat import collectives
 from inductor_ext.errors import InductorExtError, KernelBuildError
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import Ring
-from inductor_ext.runtime.fallback import Tier
+from inductor_ext.runtime.guarding.fallback import Tier
 from inductor_ext.runtime.launcher import Arguments, Launcher
 from inductor_ext.runtime.ring.launcher import MergingLauncher
 from inductor_ext.runtime.runner import SiteRunner

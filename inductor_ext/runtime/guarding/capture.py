@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from inductor_ext.guard.watch import new_peaks
-from inductor_ext.runtime.fallback import Tier
+from inductor_ext.runtime.guarding.fallback import Tier
 
 
 class Capture:

@@ -19,8 +19,9 @@ from inductor_ext.guard.watch import Reading, Watch, find_peaks, new_peaks, star
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import output_name
-from inductor_ext.runtime import bad_batch, unfused
-from inductor_ext.runtime.capture import Capture
+from inductor_ext.runtime import unfused
+from inductor_ext.runtime.guarding import bad_batch
+from inductor_ext.runtime.guarding.capture import Capture
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
 from inductor_ext.runtime.log import SiteLog
 

@@ -1,0 +1,1 @@
+"""Has the rest of torch treat our operators as it treats its own attention."""

@@ -1,0 +1,1 @@
+"""Puts a site's calls and replays before the guard, and says what runs after a rejection."""
