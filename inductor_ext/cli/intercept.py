@@ -50,7 +50,7 @@ class Interceptor:
         self.started = True
         backend.observers.append(self.graphs.append)
         self._undo.callback(backend.observers.remove, self.graphs.append)
-        self._undo.callback(notices.at_end)
+        self._undo.callback(notices.at_end, self._uncompiled)
         self._undo.enter_context(frames.watching_skips(self._note_skip))
         if self.mode == "auto":
             self.mode = "fuse" if torch.cuda.is_available() or interpreting() else "match"

@@ -91,12 +91,13 @@ def after_compile(sites: Sequence[Site], settings: Settings) -> None:
 
 
 @atexit.register
-def at_end() -> None:
+def at_end(uncompiled: Sequence[Site] = ()) -> None:
+    """`uncompiled` stand for the functions that torch ran as they are, which a pattern may name too."""
     run, sites = _run(registry.resets()), registry.sites()
     if run.has_compiled and not (run.has_sites or sites):  # a fused program brings its own
         message = "inductor_ext fused nothing: no compiled code that ran holds attention."
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
     for pattern in sorted(run.unmatched if run.has_sites else ()):
-        if not any(_matches(pattern, site.source, site.module) for site in sites):
+        if not any(_matches(pattern, site.source, site.module) for site in (*sites, *uncompiled)):
             _warn_of_pattern(pattern, sites)
     _run.cache_clear()

@@ -249,6 +249,18 @@ def test_check_fails_when_torch_stops_compiling(script, capfd):
     assert "torch stopped compiling `layer` at its recompile_limit of 1" in capfd.readouterr().out
 
 
+@pytest.mark.filterwarnings("error::inductor_ext.InductorExtWarning")
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_check_passes_an_uncompiled_function_that_is_excluded(script, monkeypatch):
+    name = script("""
+        torch.compile(model)(x)
+        scale = torch.compile(lambda name, x: x * len(name))
+        scale("a", x), scale("bc", x)
+    """)
+    monkeypatch.setenv("INDUCTOR_EXT_EXCLUDE", "job.py:21")
+    assert main(["check", "--match-only", name]) == 0
+
+
 def test_dump_waits_for_the_scripts_threads_but_not_for_idle_workers(script):
     name = script("""
         import concurrent.futures, threading, time
