@@ -112,7 +112,7 @@ def _compile(
     before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten, layer = graph if fusing else copy.deepcopy(graph), layers.compiling_layer()
-    context_parallel.span_sequence(rewritten, settings, layer)
+    context_parallel.span_sequence(rewritten, inputs, settings, layer)
     rewrite = _rewrite(graph, rewritten, settings, patches, layer)
     if fusing:
         jagged.retrace_if_declined(graph, rewrite.sites)

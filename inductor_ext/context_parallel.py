@@ -6,21 +6,29 @@ process would. Attention for which that is not clear stays as it is, with a warn
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
 from inductor_ext.compat import collectives, frames
-from inductor_ext.errors import InductorExtWarning
+from inductor_ext.errors import InductorExtError, InductorExtWarning
 from inductor_ext.flags import Settings
-from inductor_ext.patterns import Decline, MatchResult, find_sites
+from inductor_ext.patterns import Decline, MatchedSite, MatchResult, find_sites
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.rewrite import shards
 from inductor_ext.patterns.rewrite.lengthen import Lengthener
+from inductor_ext.patterns.rewrite.local_positions import example_shape, local_positions
+from inductor_ext.patterns.rewrite.sites import SiteGroup
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import origin
+from inductor_ext.patterns.trace.graph import AtenGraph, origin
 from inductor_ext.patterns.trace.provenance import (
     bodies,
     call_name,
@@ -30,7 +38,7 @@ from inductor_ext.patterns.trace.provenance import (
     may_hold_attention,
     names_attention,
 )
-from inductor_ext.patterns.trace.symints import typical, typical_size
+from inductor_ext.patterns.trace.symints import equate, typical, typical_size
 from inductor_ext.records import module_path
 from inductor_ext.reporting.groups import short_path
 
@@ -38,6 +46,7 @@ _GATHER = (
     "pass its keys, its values and their positions through inductor_ext.distributed.gather_sequence, and build its "
     "masks from those positions"
 )
+_compiles: Counter[str] = Counter()  # of each graph in this process, so that ranks compare the same one
 
 
 class _SameRanks:
@@ -51,9 +60,9 @@ class _SameRanks:
         return self._then == (collectives.context_mesh(), collectives.ring_is_balanced())
 
 
-def span_sequence(graph: fx.GraphModule, settings: Settings, layer: str) -> None:
+def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, layer: str) -> None:
     """Edits a Dynamo graph before its sites are matched. `layer` is the path of the module whose graph it is."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and may_hold_attention(graph)):
+    if not (torch.distributed.is_available() and may_hold_attention(graph)):
         return
     frames.reuse_only_with_same_sdpa()  # `context_parallel` replaces it
     if not collectives.ring_operators():
@@ -69,34 +78,87 @@ def span_sequence(graph: fx.GraphModule, settings: Settings, layer: str) -> None
         return not (is_excluded or _has_all_keys(call, context))
 
     problems = dict.fromkeys(filter(is_meant, _suspects(graph, context)), Decline("it is not recognised as a whole"))
-    try:
-        found = find_sites(graph, takes_mods=False)
-    except Exception:  # the sites are declined with this error in a moment
-        found = []
+    found = _find_sites(graph)
+    is_needed = any(is_meant(group[0].call) for _, groups in found for group in groups)
+    if context is not None and is_needed and equate(_sizes_like_a_shard(graph, context)):
+        found = _find_sites(graph)
+    older = dict.fromkeys(node for body in bodies(graph) for node in body.graph.nodes)
+    lengths, spanning = set[sympy.Expr](), list[str]()
     for aten_graph, groups in found:
         lengthener = Lengthener(aten_graph, context) if context else None
         for group in (each for each in groups if is_meant(each[0].call)):
+            call = group[0].call
             try:
-                _span(group, lengthener)
-                problems.pop(group[0].call, None)
+                if not shards.gathers_keys(site := _hand_written(group[0])):
+                    lengths |= {site.queries, site.space.keys}
+                    _span(site, group, lengthener)
+                    spanning.append(locate(call).portable_source)
+                problems.pop(call, None)
             except Exception as error:
-                problems[group[0].call] = failure(error)
+                problems[call] = failure(error)
         if lengthener is not None:
             lengthener.finish()
-    for message in dict.fromkeys(_warning(call, problem) for call, problem in problems.items()):
+    messages = [_warning(call, problem) for call, problem in problems.items()]
+    if context is not None:
+        for length in lengths:
+            _reuse_only_with_same_fit(length, context)
+        _require_agreement(list(older), spanning, messages, context)
+        messages += map(_position_warning, local_positions(graph, inputs, older, context) if spanning else ())
+    for message in dict.fromkeys(messages):
         warnings.warn(message, InductorExtWarning, stacklevel=1)
 
 
-def _shape(node: object) -> list[int]:
-    example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    return list(map(typical, example.shape)) if isinstance(example, Tensor) else []
+def _find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[SiteGroup]]]:
+    try:
+        return find_sites(graph, takes_mods=False)
+    except Exception:  # the sites are declined with this error in a moment
+        return []
+
+
+def _sizes_like_a_shard(graph: fx.GraphModule, context: collectives.Context) -> Iterator[int | torch.SymInt]:
+    """Dynamo gives each input's length a symbol of its own."""
+    examples = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    sizes = (size for each in examples if isinstance(each, Tensor) and not each.is_nested for size in each.shape)
+    return (size for size in sizes if typical(size) * context.size == context.length)
+
+
+def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.Context) -> None:
+    """In a later call a site may have other lengths, or the sequence may. It spans only if they are a shard's."""
+    symbols = sorted(length.free_symbols, key=str)
+    if any(symbol.name.startswith("u") for symbol in symbols):
+        return  # the data decides it, so the site is local
+    fits = typical_size(length) * context.size == context.length
+
+    @functools.lru_cache(maxsize=1024)
+    def whole(*sizes: int) -> int:
+        return int(length.subs(dict(zip(symbols, sizes, strict=True)))) * context.size
+
+    what = "whether attention has a shard's length under context_parallel"
+    frames.reuse_only_while(lambda *sizes: (whole(*sizes) == collectives.context_length()) == fits, symbols, what)
+
+
+def _require_agreement(nodes: list[fx.Node], spanning: list[str], why: list[str], context: collectives.Context) -> None:
+    """A rank whose site spans would wait for ever for one whose site does not."""
+    outline = [context.length, *((call_name(node), example_shape(node)) for node in nodes)]
+    name = hashlib.sha256(repr(outline).encode()).hexdigest()
+    _compiles[name] += 1
+    ours = {"rank": context.rank, "spanning": spanning, "why": why}
+    theirs = json.loads(collectives.first_to_say(context.group, f"{name}/{_compiles[name]}", json.dumps(ours)))
+    here, there = Counter(spanning), Counter(theirs["spanning"])
+    if differing := (here - there) + (there - here):
+        causes = " ".join(why + theirs["why"])
+        raise InductorExtError(
+            f"under context_parallel, the attention at {', '.join(differing)} would span the sequence on only one of "
+            f"the ranks {theirs['rank']} and {context.rank}. Give all ranks the same `exclude` flag, and build no mask "
+            f"or bias from the rank's number: `arange` counts through the sequence there. {causes}"
+        )
 
 
 def _suspects(graph: fx.GraphModule, context: collectives.Context | None) -> Iterator[fx.Node]:
     """Also a softmax of a shard by a shard that graph breaks have parted from its products."""
     square = context and [context.length // context.size] * 2
     nodes = (node for body in bodies(graph) for node in body.graph.nodes)
-    return (node for node in nodes if names_attention(node) or (is_softmax(node) and _shape(node)[-2:] == square))
+    return (x for x in nodes if names_attention(x) or (is_softmax(x) and example_shape(x)[-2:] == square))
 
 
 def _has_all_keys(call: fx.Node, context: collectives.Context | None) -> bool:
@@ -104,26 +166,27 @@ def _has_all_keys(call: fx.Node, context: collectives.Context | None) -> bool:
     if call_name(call) == "multi_head_attention_forward":
         return not call.kwargs.get("need_weights", True)  # it then calls SDPA
     if not is_library_call(call):
-        *_, queries, keys = 0, 0, *_shape(call)
+        *_, queries, keys = 0, 0, *example_shape(call)
     elif dtensor.sharding_of(call) is not None:
         return True
     else:
         given = dict(zip(("query", "key"), call.args)) | dict(call.kwargs)
-        queries, keys = ((0, 0, *_shape(given.get(name)))[-2] for name in ("query", "key"))
+        queries, keys = ((0, 0, *example_shape(given.get(name)))[-2] for name in ("query", "key"))
     return keys > queries if context is None else keys in (context.length, context.length + 1)  # with a sink
 
 
-def _span(group: list[MatchResult], lengthener: Lengthener | None) -> None:
-    finding = group[0]
+def _hand_written(finding: MatchResult) -> MatchedSite:
     if finding.kind == "sdpa":
         advice = "call it as `F.scaled_dot_product_attention`, which is the name that context_parallel replaces"
         raise Decline("it is not a call that torch shards", advice=advice)
     if finding.kind == "flex":
         raise Decline("its mods and its block mask count within the shard")
-    if (site := finding.matched) is None:
+    if finding.matched is None:
         raise Decline(str(finding.declined and finding.declined.reason))
-    if shards.gathers_keys(site):
-        return
+    return finding.matched
+
+
+def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) -> None:
     if lengthener is None:
         raise Decline("only `with context_parallel(...)` says how the sequence is sharded")
     if dtensor.sharding_of(origin(site.result)) is not None:
@@ -134,6 +197,8 @@ def _span(group: list[MatchResult], lengthener: Lengthener | None) -> None:
     if lengths != [context.length // context.size] * 2:
         has = "it has {} queries and {} keys".format(*lengths)
         raise Decline(f"{has}, and a shard has {context.length // context.size} tokens")
+    if site.queries != site.space.keys:
+        raise Decline("only one of its two lengths is dynamic", advice="compile with dynamic=False or dynamic=True")
     if len(group) > 1 or site.probe is not None:
         raise Decline("it has several softmaxes or values, or its weights have other uses")
     lengthener.lengthen(site)
@@ -146,4 +211,16 @@ def _warning(call: fx.Node, problem: Decline) -> str:
         f"inductor_ext: under context_parallel, the attention at {short_path(source)} sees only this rank's keys, as "
         f"it does in eager, since {problem.reason}{where}. To span the whole sequence, {problem.advice or _GATHER}. "
         "If it is meant to be so, name it in the `exclude` flag."
+    )
+
+
+def _position_warning(node: fx.Node) -> str:
+    if node.op == "placeholder":
+        what = f"the input `{node.name.removeprefix('l_').strip('_')}` of the compiled code"
+    else:
+        what = f"`{locate(node).code or call_name(node)}` at {short_path(locate(node).source)}"
+    return (
+        f"inductor_ext: under context_parallel, {what} seems to count tokens within this rank's shard. Attention that "
+        "spans the whole sequence depends on it, and will then differ from one process's. Take the positions from a "
+        "tensor that is among the `buffers`."
     )

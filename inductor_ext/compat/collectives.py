@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -123,11 +125,47 @@ class Context:
 
 
 def context() -> Context | None:
-    """The one that is open. Torch keeps the length only in its suspended generator, which takes a while to find."""
+    """The one that is open."""
+    if (mesh := context_mesh()) is None or (length := context_length()) is None:
+        return None
+    return Context(length, ring_is_balanced(), mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
+
+
+# Of the sequence, by the replacement for SDPA that each `context_parallel` makes.
+_lengths: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+
+
+def context_length() -> int | None:
+    """Torch keeps it only in its suspended generator. That takes a while to find, so later contexts note theirs."""
     if (mesh := context_mesh()) is None:
         return None
-    for holder in filter(inspect.isgenerator, gc.get_referrers(mesh)):
-        if holder.__name__ == "context_parallel" and holder.gi_frame is not None:
-            length = holder.gi_frame.f_locals["seq_length"]
-            return Context(length, ring_is_balanced(), mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
-    return None
+    if (sdpa := torch.nn.functional.scaled_dot_product_attention) not in _lengths:
+        _note_later_lengths()
+        # Before Python 3.11 it is the generator's frame that holds the mesh.
+        holders = (each.gi_frame if inspect.isgenerator(each) else each for each in gc.get_referrers(mesh))
+        opened = (each for each in holders if inspect.isframe(each) and each.f_code.co_name == "context_parallel")
+        _lengths[sdpa] = next((each.f_locals.get("seq_length") for each in opened), None)
+    return _lengths[sdpa]
+
+
+@functools.cache
+def _note_later_lengths() -> None:
+    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    enable = _attention._enable_context_parallel_dispatcher_impl
+
+    def enable_and_note(*args: Any, **kwargs: Any) -> None:
+        enable(*args, **kwargs)
+        if context_mesh() is not None and (length := sys._getframe(1).f_locals.get("seq_length")) is not None:
+            _lengths[torch.nn.functional.scaled_dot_product_attention] = length
+
+    _attention._enable_context_parallel_dispatcher_impl = enable_and_note
+
+
+def first_to_say(group: str, subject: str, said: str) -> str:
+    """What the first rank to get here has said of the subject. It waits for none, so ranks need not all call it."""
+    c10d = torch.distributed.distributed_c10d
+    ranks = c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+    if c10d.get_backend(ranks) == "fake":
+        return said
+    return str(c10d._get_process_group_store(ranks).compare_set(f"inductor_ext/{subject}", "", said).decode())

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -19,7 +19,7 @@ from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.source import AttrSource, GlobalSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 
 Backend = Callable[..., Any]
@@ -97,6 +97,17 @@ def reuse_only_if(condition: object, attribute: str) -> None:
     """Has Dynamo reuse the graph that is being compiled only while the attribute is True."""
     name = InstructionTranslator.current_tx().output.install_global_by_id("inductor_ext_condition", condition)
     install_guard(AttrSource(GlobalSource(name), attribute).make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def reuse_only_while(holds: Callable[..., bool], symbols: Sequence[Any], what: str) -> None:
+    """Likewise, only while `holds` is true of the values of some of the graph's symbolic sizes."""
+    sources = InstructionTranslator.current_tx().output.shape_env.var_to_sources
+    code = f"holds({', '.join(sources[symbol][0].name for symbol in symbols)})"
+
+    def size_condition(builder: GuardBuilder, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root([code], [f"{code}  # {what}"], {"holds": holds})
+
+    install_guard(GlobalStateSource().make_guard(size_condition))
 
 
 def reuse_only_with_same_sdpa() -> None:

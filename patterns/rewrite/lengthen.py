@@ -6,7 +6,7 @@ along the queries or the keys counts through the whole sequence. The result is a
 
 from __future__ import annotations
 
-import math
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,21 +24,19 @@ from inductor_ext.patterns.match.matmuls import describe_call, factors
 from inductor_ext.patterns.match.score import as_operand
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.rewrite.replace import Replacer
+from inductor_ext.patterns.rewrite.shard_length import ShardLength, require_shard, unclear
 from inductor_ext.patterns.rewrite.shards import PRODUCTS
 from inductor_ext.patterns.trace import private, views
 from inductor_ext.patterns.trace.axes import ZERO, Index, Indexer, broadcast, symbols
 from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, origin, packet, rank, shape, value
 from inductor_ext.patterns.trace.sequence.sdpa import balanced_positions
-from inductor_ext.patterns.trace.symints import expression_of, size_of, typical_size
+from inductor_ext.patterns.trace.symints import size_of, typical_size
 
 aten = torch.ops.aten
 
 _ALONG_KEYS = (aten.sum, aten.amax, aten.max, aten.logsumexp)
 _KEEPING_PLACES = (aten._softmax, aten._safe_softmax, aten._log_softmax, aten.detach, operator.getitem)
-
-
-def _unclear(node: fx.Node, what: str) -> Decline:
-    return Decline(f"its masks or biases {what}", node)
+_SCANS = (aten.cumsum, aten.cumprod, aten.logcumsumexp)
 
 
 class Lengthener(Replacer):
@@ -52,6 +50,7 @@ class Lengthener(Replacer):
         """Raises a `Decline` if the site has no one meaning over the whole sequence, and then changes nothing."""
         self.site, self._before, self.length = site, site.before, site.space.keys
         self._indexer = Indexer(((QUERY, self.length), (KEY, self.length)), frozenset(), site.space.zeros)
+        self._shard = ShardLength(self.length, site.attention.query.head_dim)
         self._longer: dict[Any, fx.Node] = {}
         with self.edit():
             # Autocast has had its say in the operations, and may have been set otherwise for each.
@@ -90,18 +89,23 @@ class Lengthener(Replacer):
         """The longer form of scores, weights, a mask or a bias."""
         is_on_path = node in self.site.chain
         if not (is_on_path or {QUERY, KEY} & symbols(index)):
-            return self._tensor(node)
+            return self._shared(node)
         if (key := node if is_on_path else (node, index)) not in self._longer:
             made = self._longer[key] = self._on_path(node, index) if is_on_path else self._beside(node, index)
             if is_on_path:  # reports name the user's line
                 made.meta.update({name: each for name, each in origin(node).meta.items() if "stack" in name})
         return self._longer[key]
 
+    def _shared(self, node: fx.Node) -> fx.Node:
+        self._shard.require_same_for_all_shards(node)
+        return self._tensor(node)
+
     def _on_path(self, node: fx.Node, index: Index) -> fx.Node:
         kind = packet(node)
         if kind in PRODUCTS:
             (left, right), (batch, row, column) = factors(node), (ZERO, *index)[-3:]
             places = {left: as_operand(left, batch, row, ZERO), right: as_operand(right, batch, ZERO, column)}
+            self._shard.require_other(node, node.kwargs.values(), may_scale=True)
             found = {each: self._operand(each, at) for each, at in places.items()}
             return self._repeat(node, lambda each: found.get(each) or self._at(each, broadcast(index, shape(each))))
         if kind is reference.dropout:
@@ -120,6 +124,8 @@ class Lengthener(Replacer):
             source = self._pulled(node, index)
             start, end = source[dim] - index[dim], source[dim] - index[dim] + self._sizes(node, index)[dim]
             return self.call(aten.slice.Tensor, self._at(first(node), source), dim, self.size(start), self.size(end))
+        if not views.is_layout(node):
+            self._shard.require_unread(node, may_scale=kind not in (aten.tril, aten.triu))
         return self._elementwise(node, index, self._at)
 
     def _operand(self, node: fx.Node, index: Index) -> fx.Node:
@@ -127,7 +133,8 @@ class Lengthener(Replacer):
         if KEY not in symbols(index):
             return self._tensor(node)
         if node in self.site.bypassed and views.keeps_all(node) and not info(node).must_materialize:
-            return self._elementwise(node, index, self._operand)
+            with contextlib.suppress(Decline):  # as behind a linear layer, whose rows are the batch times the keys
+                return self._elementwise(node, index, self._operand)
         return self._gathered(node, index)
 
     def _gathered(self, node: fx.Node, index: Index) -> fx.Node:
@@ -141,11 +148,13 @@ class Lengthener(Replacer):
     def _beside(self, node: fx.Node, index: Index) -> fx.Node:
         kind, roles = packet(node), {QUERY, KEY} & symbols(index)
         # A hook must see the gradient of its tensor.
-        if node.target is opaque or kind in PRODUCTS or (info(node).must_materialize and value(node).requires_grad):
+        if node.target is opaque or _is_product(node) or (info(node).must_materialize and value(node).requires_grad):
             if len(roles) == 2:
-                raise _unclear(node, "read a tensor that has entries only for this rank's pairs of queries and keys")
+                raise unclear(node, "read a tensor that has entries only for this rank's pairs of queries and keys")
+            require_shard(node, self.aten_graph)
             return self._gathered(node, index) if KEY in roles else self._tensor(node)
         if kind is aten.full:
+            self._shard.require_unread(node)
             return self.call(torch.full, self._shape(node, index), self._number(arg(node, 1)), **node.kwargs)
         if kind is aten.arange:
             return self._counted(node, index[0])
@@ -157,14 +166,24 @@ class Lengthener(Replacer):
             return self._sliced(node, index, dim)
         if (lookups := _lookups(node)) is not None:
             return self._looked_up(node, index, lookups)
-        self._require_no_length(node)
+        if kind in _SCANS and len(roles) == 1 and index[dim := arg(node, 1, "dim") % rank(node)] in roles:
+            whole = self._in_order(node, dim - rank(node))
+            return self.call(torch.index_select, whole, dim, self._positions(node, index[dim]))
+        self._shard.require_unread(node)
         return self._elementwise(node, index, self._at)
 
     def _elementwise(self, node: fx.Node, index: Index, longer: Callable[[fx.Node, Index], fx.Node]) -> fx.Node:
         """Views, pointwise operations and triangles. `longer` gives their operands."""
         kind = packet(node)
         if views.is_layout(node):
-            source = longer(first(node), self._pulled(node, index))
+            source = longer(first(node), pulled := self._pulled(node, index))
+            if kind is aten.repeat:
+                sources = (*[ZERO] * (len(index) - len(pulled)), *pulled)
+                counts = [
+                    size_of(count) * (self.ranks.size if at.has(KEY) and not before.has(KEY) else 1)
+                    for count, at, before in zip(arg(node, 1), index, sources, strict=True)
+                ]
+                return self.call(aten.repeat.default, source, list(map(self.size, counts)))
             if kind in views.RESHAPES or kind is aten.expand:
                 return self.call(kind if kind is aten.expand else torch.reshape, source, self._shape(node, index))
             return self._repeat(node, lambda _: source)
@@ -175,16 +194,16 @@ class Lengthener(Replacer):
             if value(node).dtype == torch.bool:
                 return self.call(torch.logical_and, is_kept, source)
             return self.call(torch.where, is_kept, source, 0)
-        if pointwise.is_pointwise(node) or kind in (aten.detach, aten._to_copy) or torch.Tag.pointwise in _tags(node):
+        if _is_pointwise(node):
             return self._repeat(node, lambda each: longer(each, broadcast(index, shape(each))))
-        raise _unclear(node, f"use `{describe_call(node)}`, which may act along this rank's part of the sequence")
+        raise unclear(node, f"use `{describe_call(node)}`, which may act along this rank's part of the sequence")
 
     def _pulled(self, node: fx.Node, index: Index) -> Index:
         found = views.pull(node, index, self._indexer)
         places = [] if found is None else [self._indexer.terms(at) for at in found]
         parts = [(part, step) for terms in places for part, step in terms.items() if part != 1]
         if found is None or any(part not in (QUERY, KEY) or not step.is_positive for part, step in parts):
-            raise _unclear(node, f"use `{describe_call(node)}`, which rearranges this rank's part of the sequence")
+            raise unclear(node, f"use `{describe_call(node)}`, which rearranges this rank's part of the sequence")
         return found if node in self.site.chain else tuple(at - at.xreplace({QUERY: 0, KEY: 0}) for at in found)
 
     def _sizes(self, node: fx.Node, index: Index) -> list[sympy.Expr]:
@@ -201,24 +220,10 @@ class Lengthener(Replacer):
     def _number(self, number: Any) -> Any:
         return self.size(size_of(number)) if isinstance(number, torch.SymInt) else number
 
-    def _require_no_length(self, node: fx.Node) -> None:
-        """Dynamo has put in the shard's length wherever the model read it, and it cannot be told from a window's."""
-        if views.is_layout(node):
-            return
-        lengths = (int(self.length) - 1, int(self.length)) if self.length.is_Integer else ()
-        suspects = [each**power for each in lengths if each > 1 for power in (1, -1)]
-        for number in (*node.args, *node.kwargs.values()):
-            if isinstance(number, torch.SymInt | torch.SymFloat):
-                is_length = bool(expression_of(number).free_symbols & self.length.free_symbols)
-            else:
-                is_length = isinstance(number, int | float) and any(math.isclose(abs(number), x) for x in suspects)
-            if is_length:
-                raise _unclear(node, f"use the number {number}, which may stand for the length of the sequence")
-
     def _positions(self, node: fx.Node, axis: sympy.Expr) -> fx.Node:
         """In the whole sequence: those of this rank's queries, or of the gathered keys."""
         if axis not in (QUERY, KEY):
-            raise _unclear(node, "count along a dimension that holds more than the queries or the keys")
+            raise unclear(node, "count along a dimension that holds more than the queries or the keys")
         ranks, device = self.ranks, value(node).device
 
         def make() -> fx.Node:
@@ -237,13 +242,14 @@ class Lengthener(Replacer):
 
     def _grid(self, node: fx.Node, index: Index) -> tuple[fx.Node, fx.Node]:
         if shape(node)[-2:] != (self.length, self.length):
-            raise _unclear(node, "take a triangle of a matrix that is not the queries by the keys")
+            raise unclear(node, "take a triangle of a matrix that is not the queries by the keys")
         return self.call(torch.unsqueeze, self._positions(node, index[-2]), 1), self._positions(node, index[-1])
 
     def _counted(self, node: fx.Node, axis: sympy.Expr) -> fx.Node:
         start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
         if not (isinstance(start, int | float) and start >= 0 and step == 1 and shape(node) == (self.length,)):
-            raise _unclear(node, "use an `arange` whose start or step may depend on the length of the sequence")
+            raise unclear(node, "use an `arange` whose start or step may depend on the length of the sequence")
+        self._shard.require_other(node, [start])
         counted = self.call(torch.add, self._positions(node, axis), start)
         return self.call(aten._to_copy.default, counted, dtype=value(node).dtype)
 
@@ -254,20 +260,16 @@ class Lengthener(Replacer):
         longer = {}
         for dim, indices in lookups.items():
             own, size = broadcast(index[start : start + count], shape(indices)), shape(source)[dim]
-            if not symbols(own) & {QUERY, KEY} or not self._follows_length(size):
+            if not symbols(own) & {QUERY, KEY} or not self._shard.decides(size):
                 longer[indices] = self._at(indices, own)
             elif size == self.length and _is_arange(indices) and sum(at != ZERO for at in own) == 1:
                 places[dim], sizes = sum(own), self._sizes(indices, own)
                 counted = self.call(torch.arange, self.size(sympy.prod(sizes)), device=value(indices).device)
                 longer[indices] = self.call(torch.reshape, counted, list(map(self.size, sizes)))
             else:
-                raise _unclear(node, f"look entries up in a table of {size}, which may be made for one shard")
+                raise unclear(node, f"look entries up in a table of {size}, which may be made for one shard")
         longer[source] = self._at(source, tuple(places))
         return self._repeat(node, longer.__getitem__)
-
-    def _follows_length(self, size: sympy.Expr) -> bool:
-        is_usual = size in (self.length, self.length + 1, 2 * self.length - 1)
-        return is_usual or bool(size.free_symbols & self.length.free_symbols)
 
     def _sliced(self, node: fx.Node, index: Index, dim: int) -> fx.Node:
         """The first entries of a table are those of the positions."""
@@ -276,9 +278,67 @@ class Lengthener(Replacer):
             return self._at(first(node), index)
         is_prefix = size_of(arg(node, 2, "start") or 0) == 0 and arg(node, 4, "step", 1) == 1
         if not is_prefix or typical_size(size) < typical_size(whole):
-            raise _unclear(node, "read a slice that is not the start of a table for the whole sequence")
+            raise unclear(node, "read a slice that is not the start of a table for the whole sequence")
         table = self._at(first(node), (*index[:dim], ZERO, *index[dim + 1 :]))
         return self.call(torch.index_select, table, dim, self._positions(node, index[dim]))
+
+    def _in_order(self, node: fx.Node, dim: int) -> fx.Node:
+        """A scan along the tokens, or what leads to one, as one process has it. `dim` counts from the end.
+
+        Neighbours may be compared on the way, as by `diff`, so `dim` may also hold a token more or less, or just one.
+        """
+        if (node, dim) not in self._longer:
+            self._longer[node, dim] = self._ordered(node, dim) if rank(node) >= -dim else self._shared(node)
+        return self._longer[node, dim]
+
+    def _ordered(self, node: fx.Node, dim: int) -> fx.Node:
+        kind, size = packet(node), shape(node)[dim]
+        if kind is aten.slice and _is_along(node, dim) and self._is_long(shape(first(node))[dim]):
+            return self._shifted(node, dim)
+        if not (size == 1 or self._is_long(size)):
+            raise unclear(node, f"scan {size} entries, which are not the tokens of a shard")
+        is_scan = kind in _SCANS and _is_along(node, dim)
+        parts = arg(node, 0) if kind is aten.cat and _is_along(node, dim) else ()
+        is_joined = any(self._is_long(shape(part)[dim]) for part in parts)
+        if is_scan or is_joined or (_is_pointwise(node) and not info(node).must_materialize):
+            if not is_joined:
+                self._shard.require_unread(node)
+            return self._repeat(node, lambda each: self._in_order(each, dim))
+        if size == 1:
+            return self._shared(node)
+        if size != self.length:
+            raise unclear(node, f"scan {size} entries, which are not the tokens of a shard")
+        gathered = self._at(node, tuple(KEY if each == dim else ZERO for each in range(-rank(node), 0)))
+        if not self.ranks.is_balanced:
+            return gathered
+        return self.call(torch.index_select, gathered, dim, self.call(torch.argsort, self._positions(node, KEY)))
+
+    def _is_long(self, size: sympy.Expr) -> bool:
+        return size != 1 and size - self.length in (-1, 0, 1)
+
+    def _shifted(self, node: fx.Node, dim: int) -> fx.Node:
+        """The first token, the last, or all but those."""
+        whole, size, more = shape(first(node))[dim], shape(node)[dim], self.length * (self.ranks.size - 1)
+        start = views.from_start(arg(node, 2, "start") or 0, whole)
+        if arg(node, 4, "step", 1) != 1 or not (self._is_long(size) or (size == 1 and start in (0, whole - 1))):
+            raise unclear(node, "read a slice of this rank's part of the sequence")
+        start, size = (start, size + more) if size != 1 else (ZERO if start == 0 else whole - 1 + more, size)
+        return self.call(torch.narrow, self._in_order(first(node), dim), dim, self.size(start), self.size(size))
+
+
+def _is_along(node: fx.Node, dim: int) -> bool:
+    return bool(arg(node, 1, "dim", 0) % rank(node) == dim % rank(node))
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tagged or pointwise.is_pointwise(node) or packet(node) in (aten.detach, aten._to_copy)
+
+
+def _is_product(node: fx.Node) -> bool:
+    """Also the view that parts the batch from the tokens after a linear layer."""
+    is_its_view = packet(node) in views.RESHAPES and origin(first(node)) is origin(node)
+    return packet(node) in PRODUCTS or (is_its_view and packet(first(node)) in PRODUCTS)
 
 
 def _lookups(node: fx.Node) -> dict[int, fx.Node] | None:
@@ -296,11 +356,7 @@ def _lookups(node: fx.Node) -> dict[int, fx.Node] | None:
 
 def _is_arange(node: fx.Node) -> bool:
     """Whether it counts from 0 in ones, in any shape."""
-    keeping = (*views.RESHAPES, aten.slice)
+    keeping = (*views.RESHAPES, aten.slice, aten.detach, aten._to_copy)
     while (packet(node) in keeping and views.keeps_all(node)) or (packet(node) is aten.add and arg(node, 1) == 0):
         node = first(node)
     return packet(node) is aten.arange and (len(node.args) == 1 or (arg(node, 0), arg(node, 2, "step", 1)) == (0, 1))
-
-
-def _tags(node: fx.Node) -> Any:
-    return getattr(node.target, "tags", ())

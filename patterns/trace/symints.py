@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -97,6 +98,15 @@ def fixed(size: int | torch.SymInt, what: str) -> int:
         for symbol in sorted(symbols, key=str):
             size.node.shape_env.evaluate_expr(symbol)
     return int(size)
+
+
+def equate(sizes: Iterable[int | torch.SymInt]) -> bool:
+    """Makes one symbol of sizes that are equal in this call, with a guard. Returns whether there were several."""
+    symbolic = {expression_of(x): x for x in sizes if isinstance(x, torch.SymInt) and not is_data_dependent(x)}
+    symbols = [size for expr, size in symbolic.items() if expr.is_Symbol]
+    for size in symbols[1:]:
+        torch._check(size == symbols[0])
+    return len(symbols) > 1
 
 
 def _marked_dynamic(shape_env: Any) -> set[sympy.Symbol]:

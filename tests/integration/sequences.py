@@ -197,7 +197,7 @@ def hard_rows_merge_as_in_eager(mesh):
         ours = compiled(by_hand(fn, mesh), guard="off")
         for operands, padding in batches:
             agrees_by_hand(ours, fn, mesh, [*operands, torch.tensor(padding)])
-        assert_merged()
+        assert_merged(len({operands[0].shape for operands, _ in batches}))
 
 
 @case(2)
@@ -444,6 +444,83 @@ def unedited_attention_spans_the_sequence(mesh):
         assert sites()[0].code.count("softmax") == 1
 
 
+class Projections(torch.nn.Module):
+    """A linear layer's rows are the batch times the tokens. Its gates are a forgetting transformer's."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.gate = (torch.nn.Linear(16, width) for width in (16, 16, 16, 1))
+
+    def forward(self, x, positions):
+        decay = self.gate(x).sigmoid().log().cumsum(1)
+        documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+        j = torch.arange(x.shape[1], device=x.device).repeat(x.shape[1], 1)
+        hidden = (j > j.T) | (documents[:, :, None] != documents[:, None])
+        scores = self.q(x) @ self.k(x).mT / 4 + decay - decay.mT
+        return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ self.v(x)
+
+
+def model_agrees(ours, model, mesh, length, balanced=True):
+    x, positions = rand(2, length, 16, grad=False), torch.arange(length) % torch.tensor([[length], [7]])
+    parameters, grad = list(model.parameters()), rand(2, length, 16, grad=False)
+    want = torch.autograd.grad(out := model(x, positions), parameters, grad)
+    out = out.detach().clone()
+    with in_a_ring(mesh, [x, positions, grad, out], [1] * 4, balanced), without_codegen(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "inductor_ext: under context_parallel")
+        got = torch.autograd.grad(result := ours(x, positions), parameters, grad)
+        close(result, out)
+    for each in got:
+        dist.all_reduce(each)
+    close(got, want)
+
+
+@case(2, 4)
+def projections_and_scans_span_the_sequence(mesh):
+    fresh()
+    model_agrees(compiled(model := Projections(), guard="off"), model, mesh, 24, balanced=mesh.size() == 4)
+    assert_merged()
+
+
+@case(2)
+def a_transformers_model_spans_the_sequence_at_any_length(mesh):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 8}
+    llama = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=2, attn_implementation="eager", use_cache=False))
+
+    def fn(x, positions):
+        return llama(inputs_embeds=x, position_ids=positions).last_hidden_state
+
+    fresh()
+    ours = compiled(fn, dynamic=None, guard="off")
+    for length in (24, 20):
+        buffers = [rand(1, length, 16, grad=False), torch.arange(length)[None] % 7]
+        with torch.no_grad(), without_codegen(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "inductor_ext: under context_parallel")
+            with in_a_ring(mesh, [*buffers, want := fn(*buffers)], [1] * 3):
+                for each in buffers:  # each gets a symbol of its own
+                    torch._dynamo.maybe_mark_dynamic(each, 1)
+                close(ours(*buffers), want)
+    assert_merged(2)
+
+
+@case(2)
+def ranks_that_disagree_raise_and_do_not_wait(mesh):
+    def fn(q, k, v, start):
+        return biased(q, k, v, (torch.arange(q.shape[2]) + start) / 3)
+
+    args, rank = qkv(1, 1, 16, 16, grad=False), mesh.get_rank()
+    fresh()
+    with in_a_ring(mesh, list(args), [2] * 3), without_codegen():
+        if rank == 1:
+            with pytest.warns(inductor_ext.InductorExtWarning, match="number 8"):
+                compiled(fn, guard="off")(*args, 8)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(Exception, match="would span the sequence on only one of the ranks 1 and 0.*number 8"):
+                compiled(fn, guard="off")(*args, 0)
+
+
 @case(2)
 def a_graph_serves_only_the_context_that_it_was_compiled_in(mesh):
     fresh()
@@ -466,7 +543,7 @@ def attention_with_no_clear_meaning_stays_local_and_warns(mesh):
             biased(q, k, v, stored),
             biased(q, k, v, (i - j) / q.shape[2]),
             biased(q, k, v, stored[0][(i - j).abs()]),
-            biased(q, k, v, k[:, :, None, :, 0].cumsum(-1)),
+            biased(q, k, v, k[:, :, None, :, 0].flip(-1)),
             plain(*(each.unflatten(2, (-1, 4)) for each in (q, k, v))),
             torch._C._nn.scaled_dot_product_attention(q, k, v),  # as if it were imported before the context began
         ]
@@ -477,7 +554,7 @@ def attention_with_no_clear_meaning_stays_local_and_warns(mesh):
         with pytest.warns(inductor_ext.InductorExtWarning, match="sees only this rank's keys") as caught:
             close(compiled(fn, guard="off")(*args), fn(*args))
         assert_fused(6)
-        causes = ["this rank's pairs", "number 8", "table of 8", "`cumsum`", "has 8 tokens", "call it as `F."]
+        causes = ["this rank's pairs", "number 8", "table of 8", "`flip`", "has 8 tokens", "call it as `F."]
         said = [str(each.message) for each in caught if "context_parallel" in str(each.message)]
         assert len(said) == 6 and all(any(cause in each for each in said) for cause in causes), said
         fresh()

@@ -1,0 +1,90 @@
+"""Finds positions that count within a rank's shard, in the work before attention that spans the whole sequence.
+
+That work sees one shard. Where it numbers the tokens, as for RoPE, all ranks give theirs the same numbers.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from inductor_ext.compat import collectives
+from inductor_ext.patterns.trace.provenance import bodies, call_name
+from inductor_ext.patterns.trace.symints import typical
+
+
+def example_shape(node: object) -> list[int]:
+    """That of a Dynamo node's tensor in the call that is being compiled."""
+    example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return list(map(typical, example.shape)) if isinstance(example, Tensor) else []
+
+
+def local_positions(
+    graph: fx.GraphModule, inputs: Sequence[Any], older: Collection[fx.Node], context: collectives.Context
+) -> Iterator[fx.Node]:
+    """Those among the `older` nodes of a Dynamo graph which lead to a gather that has been added since."""
+    given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    passed = _arguments_of_bodies(graph)
+    nodes = (node for body in bodies(graph) for node in body.graph.nodes)
+    queue = [node for node in nodes if node.target is collectives.all_gather and node not in older]
+    seen = set(queue)
+    for node in queue:
+        if node in older and (_counts(node, context) or _holds_a_count(given.get(node), context)):
+            yield node
+        elif not _reads_no_values(node):
+            sources = [each for each in (*node.all_input_nodes, *passed.get(node, ())) if each not in seen]
+            seen.update(sources)
+            queue += sources
+
+
+def _reads_no_values(node: fx.Node) -> bool:
+    name = call_name(node)
+    return name in ("size", "sym_size") or name.startswith("new_") or name.endswith("_like")
+
+
+def _arguments_of_bodies(graph: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
+    """By placeholder of a checkpointed region or the like. A call passes its body's operands last."""
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for owner in bodies(graph):
+        for attribute in owner.graph.find_nodes(op="get_attr"):
+            body = operator.attrgetter(str(attribute.target))(owner)
+            for call in attribute.users if isinstance(body, fx.GraphModule) else ():
+                operands = call.args[-1] if isinstance(call.args[-1], tuple | list) else call.args
+                for inner, outer in zip(body.graph.find_nodes(op="placeholder")[::-1], operands[::-1], strict=False):
+                    found.setdefault(inner, []).extend([outer] if isinstance(outer, fx.Node) else [])
+    return found
+
+
+def _counts(node: fx.Node, context: collectives.Context) -> bool:
+    """An `arange` or a `cumsum` of a shard's length, or that many entries of a table for the whole sequence."""
+    name, shape, length = call_name(node), example_shape(node), context.length // context.size
+    if name == "arange":
+        # One with a step counts something else, such as RoPE's frequencies.
+        step: Any = [*node.args[2:], node.kwargs.get("step", 1)][0]
+        return shape == [length] and bool(step == 1)
+    if name == "cumsum":
+        dim: Any = [*node.args[1:], node.kwargs.get("dim")][0]
+        return isinstance(dim, int) and bool(shape) and shape[dim] == length
+    if name not in ("getitem", "narrow") or any(example_shape(each) for each in node.all_input_nodes[1:]):
+        return False
+    table = node.all_input_nodes[0]
+    sizes = example_shape(table) if table.op == "placeholder" else []
+    return shape.count(length) > sizes.count(length) and max(sizes, default=0) >= context.length
+
+
+def _holds_a_count(given: object, context: collectives.Context) -> bool:
+    """Whether an input rises evenly from 0 along the shard, on a rank whose positions do not."""
+    length = context.length // context.size
+    if type(given) is not Tensor or given.is_meta or given.dtype == torch.bool or given.is_complex() or length < 3:
+        return False
+    if (context.rank == 0 and not context.is_balanced) or length not in given.shape or not given.numel():
+        return False
+    for dim in (dim for dim, size in enumerate(given.shape) if size == length):
+        row = given.detach()[tuple(slice(None) if each == dim else 0 for each in range(given.dim()))].cpu().double()
+        if row[1] != 0 and torch.allclose(row, torch.arange(length, device="cpu") * row[1], rtol=1e-2, atol=0):
+            return True
+    return False
