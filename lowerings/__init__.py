@@ -8,6 +8,7 @@ from inductor_ext.lowerings.block_mask.builder import bind_block_mask
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
+from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import ASSUMED_CARD, Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
@@ -32,6 +33,7 @@ __all__ = [
     "bind_block_mask",
     "block_mask_size",
     "clear_caches",
+    "device_of",
     "incoming_name",
     "input_names",
     "library_unsupported",

@@ -18,9 +18,10 @@ LSE, TOP, DLSE and the saved tensors are contiguous. The others may have any str
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,20 +96,25 @@ class Call:
     params: tuple[int, ...]
     views: Mapping[str, Placement]
     device: torch.device
+    is_general: bool = False  # its plan is to be right for any sizes, strides and addresses, however slow that makes it
 
     @cached_property
     def values(self) -> dict[str, int]:
         """What a plan's sizes are expressions of. The stride along a dimension of size 1 counts as 0."""
+        return self.named(lambda size, stride: 0 if size == 1 else stride)
+
+    def named(self, counted_stride: Callable[[Any, Any], Any]) -> dict[str, Any]:
+        """The same for a call whose sizes are symbols."""
         values = {"NQ": self.seqlen_q, "NK": self.seqlen_k}
         values.update({f"B{axis}": size for axis, size in enumerate(self.batch)})
-        values.update({f"p{number}": int(value) for number, value in enumerate(self.params)})
+        values.update({f"p{number}": value for number, value in enumerate(self.params)})
         for name, view in self.views.items():
             for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-                values[f"{name}_n{dim}"], values[f"{name}_s{dim}"] = size, 0 if size == 1 else stride
+                values[f"{name}_n{dim}"], values[f"{name}_s{dim}"] = size, counted_stride(size, stride)
         return values
 
     @property
     def signature(self) -> tuple[object, ...]:
         """All that a plan depends on apart from sizes and strides."""
         alignments = ((name, view.aligned) for name, view in self.views.items())
-        return self.device, len(self.batch), len(self.params), *alignments
+        return self.device, self.is_general, len(self.batch), len(self.params), *alignments

@@ -106,7 +106,7 @@ class CompiledPlan:
 
     @cached_property
     def _preconditions(self) -> Callable[[Mapping[str, int]], bool]:
-        return evaluator(" and ".join(self.plan.preconditions) or "True")
+        return evaluator(" and ".join(self.plan.limits + self.plan.preconditions) or "True")
 
     @cached_property
     def _preferences(self) -> Callable[[Mapping[str, int]], bool]:
@@ -131,7 +131,7 @@ class BoundPlan:
     def __init__(self, compiled: CompiledPlan, call: Call, count: int) -> None:
         plan, device = compiled.plan, compiled.device
         shapes, sizes = compiled.sizes(call.values)
-        self.views = dict(call.views)
+        self.compiled, self.views = compiled, dict(call.views)
         # After the operator's tensors come the buffers that may lie in a donor, and then one block for all others.
         self._donated: list[tuple[int, int]] = []
         shared, self._workspace = count + sum(buffer.donor is not None for buffer in plan.buffers), 0

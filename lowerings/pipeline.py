@@ -119,7 +119,7 @@ class _Passes:
     def _offered(self, kind: Kind) -> list[Choice]:
         """The choices of the backends of one kind. Their extra launches never pay on a tiny call."""
         found = []
-        for backend in backends():
+        for backend in () if self.problem.is_general else backends():
             if backend.kind is kind and self.options.backend in (None, backend.name):
                 found += [] if self.options.backend is None and self.problem.is_tiny else self._of_backend(backend)
         return found

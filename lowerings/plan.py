@@ -118,7 +118,8 @@ class LaunchPlan:
     nodes: tuple[Launch | AtenCall, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     preconditions: tuple[str, ...] = ()  # expressions of a call's values; the plan is right for each that meets them
-    preferences: tuple[str, ...] = ()  # and planning again would give no other for a call that meets these too
+    limits: tuple[str, ...] = ()  # past these, a new plan is worth the wait
+    preferences: tuple[str, ...] = ()  # planning again would give no other for a call that meets these too
 
     def __add__(self, other: LaunchPlan) -> LaunchPlan:
         buffers = {buffer.name: buffer for buffer in self.buffers}
@@ -126,8 +127,9 @@ class LaunchPlan:
             if str(buffers.setdefault(buffer.name, buffer)) != str(buffer):
                 raise ValueError(f"two buffers have one name: {buffers[buffer.name]}, and {buffer}")
         preconditions = tuple(dict.fromkeys(self.preconditions + other.preconditions))
+        limits = tuple(dict.fromkeys(self.limits + other.limits))
         preferences = tuple(dict.fromkeys(self.preferences + other.preferences))
-        return LaunchPlan(self.nodes + other.nodes, tuple(buffers.values()), preconditions, preferences)
+        return LaunchPlan(self.nodes + other.nodes, tuple(buffers.values()), preconditions, limits, preferences)
 
     def outline(self) -> list[tuple[str, str]]:
         """Each node's name, and its grid if it has one."""
@@ -137,7 +139,7 @@ class LaunchPlan:
         ]
 
     def __str__(self) -> str:
-        conditions = {"given": self.preconditions, "best if": self.preferences}
+        conditions = {"given": self.limits + self.preconditions, "best if": self.preferences}
         given = [f"{heading}\n{_listed(each)}" for heading, each in conditions.items() if each]
         return "\n".join([*map(str, self.buffers), *map(str, self.nodes), *given])
 

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.call import OPERAND_NAMES, Call, source_names
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer
 from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, aux_strides, long_stride, matrix_strides
-from inductor_ext.lowerings.sizes import Int, allows, ceil_div, fixed, hint, largest
+from inductor_ext.lowerings.sizes import Int, allows, ceil_div, hint, largest
 
 Direction = Literal["forward", "backward"]
 MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV", "Y", "DY")  # `[*batch, length, head size]`, with any strides
@@ -45,8 +45,7 @@ class Problem(Shapes):
         self.analysis, self.attention = analysis, analysis.attention
         self.direction, self.options = direction, options
         if options.deterministic:  # hints decide the order of sums, which must not depend on earlier calls
-            for name in call.values:
-                fixed(self.size(name))
+            self.conditions.limits |= dict.fromkeys(f"{name} == {value}" for name, value in call.values.items())
         self.aux_names = tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
         self.source_names = [name for role in ROLES for name in source_names(self.attention, role)]
         # Whether a pass after the backward reads dQ, so that a kernel may leave it as an `UnscaledSum`.
@@ -131,6 +130,10 @@ class Problem(Shapes):
         return self.batch_heads * self.seqlen_q * self.seqlen_k * self.attention.query.head_dim
 
     @property
+    def has_few_queries(self) -> bool:
+        return self.attention.is_decoding if self.is_general else self.seqlen_q <= FEW_QUERIES
+
+    @property
     def is_tiny(self) -> bool:
         size = 2 * self.tensors["K"].nbytes
         return allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
@@ -146,12 +149,13 @@ class Problem(Shapes):
         # A single block is read even if it is empty, since its rows are then hard. A sink keeps them easy.
         reads_empty = self.analysis.band is None and self.attention.sink is None
         is_one_block = reads_empty and allows(largest(*self.lengths), lambda length: length <= BLOCK)
-        return not is_one_block and self.seqlen_q > FEW_QUERIES
+        return not is_one_block and not self.has_few_queries
 
     @property
     def probes(self) -> int:
         """CTAs for each batch position that search the keys which no tile reads; 0 if there can be none."""
         low, high = self.window
-        if not self.spreads or (self.analysis.mask is None and low <= 0 and self.seqlen_q + high >= self.seqlen_k):
+        is_banded = self.analysis.mask is None and not self.is_general
+        if not self.spreads or (is_banded and low <= 0 and self.seqlen_q + high >= self.seqlen_k):
             return 0
         return min(ceil_div(hint(self.seqlen_k), BLOCK), ceil_div(8 * self.device.num_sms, hint(self.batch_heads)))

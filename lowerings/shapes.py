@@ -58,7 +58,7 @@ class Integer:
     def scalar(self, name: str) -> Scalar:
         if self.unit and allows(self.value, lambda value: value == 1):
             return Scalar(name, 1, "constexpr")
-        is_long = self.long or abs(self.value) >= 2**31
+        is_long = self.long or not allows(abs(self.value), lambda value: value < 2**31)
         divisor = 8 if self.aligns and is_multiple(self.value, 8) else 1
         return Scalar(name, self.value, "i64" if is_long else "i32", divisor)
 
@@ -90,7 +90,7 @@ class Shapes:
 
     def __init__(self, call: Call, device: Device, loads: Mapping[int, Expr]) -> None:
         self.device, self._call, self._loads = device, call, loads
-        self.conditions = Conditions()
+        self.is_general, self.conditions = call.is_general, Conditions(takes_shortcuts=not call.is_general)
         self.seqlen_q, self.seqlen_k = self.size("NQ"), self.size("NK")
         self.lengths = self.seqlen_q, self.seqlen_k
         self.batch = tuple(self.size(f"B{axis}") for axis in range(len(call.batch)))
@@ -113,7 +113,7 @@ class Shapes:
         """Choices that go by hints are good only for sizes near them. Far above, they would take too much memory."""
         found = bucket(*map(hint, sizes))
         for size, bits in () if self.is_empty else zip(sizes, found, strict=True):
-            self.conditions.add(f"{size} <= {2 * 2**bits}")
+            self.conditions.limits[f"{size} <= {2 * 2**bits}"] = None
             with self.conditions.for_speed():
                 self.conditions.add(f"{2**bits // 2} < {size} <= {2**bits}")
         return found
@@ -121,7 +121,7 @@ class Shapes:
     def _tensor(self, name: str) -> TensorMeta:
         view = self._call.views[name]
         shape, strides = (tuple(self.size(f"{name}_{kind}{dim}") for dim in range(len(view.shape))) for kind in "ns")
-        return TensorMeta(view.dtype, shape, strides, view.aligned)
+        return TensorMeta(view.dtype, shape, strides, view.aligned and not self.is_general)
 
     def _add_aux(self, name: str, load: Expr) -> None:
         tensor = self.tensors[name]
@@ -129,9 +129,10 @@ class Shapes:
         for dim, (size, index) in enumerate(zip(tensor.shape, load.args, strict=True)):
             self.integers[f"{name}_n{dim}"] = Integer(size)
             # Kernels check no bounds along a plain position.
-            if (axis := plain_axis(index)) and not self.is_empty and size < self.extents[axis] and size != 1:
-                last = hint(self.extents[axis]) - 1
-                raise IndexError(f"index {last} is out of bounds for dimension {dim} with size {hint(size)}")
+            if (axis := plain_axis(index)) and not self.is_empty:
+                self.conditions.add(f"({size} >= {self.extents[axis]} or {size} == 1)")
+                if (last := hint(self.extents[axis]) - 1) >= hint(size) != 1:
+                    raise IndexError(f"index {last} is out of bounds for dimension {dim} with size {hint(size)}")
 
     def side_integers(self) -> dict[str, Integer]:
         """For a kernel beside the main ones, in which only a tile of pairs is worth a build for its alignment."""
@@ -148,11 +149,12 @@ class Shapes:
     def choose_index_type(self, reaches: Sequence[Int]) -> None:
         """Given a bound on each kind of offset that kernels work out in the index type."""
         positions = (*map(abs, self.params), self.seqlen_q, self.seqlen_k, *self.batch)
-        is_far = any(each >= 2**31 for each in reaches)
+        is_far = self.is_general or any(each >= 2**31 for each in reaches)
         self.int64_index = is_far or any(each >= INT32_POSITIONS - BLOCK for each in positions)
         self.integers.update({f"p{n}": Integer(value, long=self.int64_index) for n, value in enumerate(self.params)})
 
     def finish(self, plan: LaunchPlan) -> LaunchPlan:
         """The plan, with all that planning has relied on."""
-        needed, preferred = self.conditions.preconditions, self.conditions.preferences
-        return replace(plan, preconditions=tuple(needed), preferences=tuple(x for x in preferred if x not in needed))
+        needed, limits, preferred = self.conditions.preconditions, self.conditions.limits, self.conditions.preferences
+        preferences = tuple(each for each in preferred if each not in needed)
+        return replace(plan, preconditions=tuple(needed), limits=tuple(limits), preferences=preferences)

@@ -15,6 +15,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 _SUM, _PRODUCT, _ATOM = range(3)  # how tightly a text binds
 _ARITHMETIC = {
     "+": (operator.add, _SUM),
@@ -38,8 +40,10 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {"abs": abs, "min": min, "max": max}
 class Conditions:
     """What planning has asked of sizes: Python expressions, in the order in which they were met."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_shortcuts: bool = True) -> None:
+        self.takes_shortcuts = takes_shortcuts
         self.preconditions: dict[str, None] = {}
+        self.limits: dict[str, None] = {}
         self.preferences: dict[str, None] = {}
         self._current = self.preconditions
 
@@ -110,6 +114,10 @@ class Size:
     def __abs__(self) -> Int:
         return _called("abs", [self])
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Int, ...], kwargs: Any = None) -> Int:
+        return {torch.sym_max: largest, torch.sym_min: smallest}[function](*args)
+
     def __bool__(self) -> bool:
         return self != 0
 
@@ -148,6 +156,8 @@ def fixed(size: Int) -> int:
 
 def allows(size: Int, test: Callable[[Int], bool]) -> bool:
     """Whether it allows a shortcut. The longer way is right for any size, so a no is only a preference."""
+    if isinstance(size, Size) and not size.conditions.takes_shortcuts:
+        return False
     if not isinstance(size, Size) or test(size.hint):
         return test(size)
     with size.conditions.for_speed():

@@ -8,10 +8,12 @@ from __future__ import annotations
 import base64
 import copy
 import inspect
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -121,6 +123,45 @@ def encode_descriptor(encoding: Any, address: int, shape: Sequence[int], strides
     descriptor = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
     unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer Tritons have a third parameter
     return list(make_tensordesc_arg(descriptor, encoding, *unused))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What `cuTensorMapEncodeTiled` takes for a descriptor, apart from its address and sizes."""
+
+    element: int  # a `CUtensorMapDataType`
+    swizzle: int  # a `CUtensorMapSwizzle`
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Image:
+    """A compiled kernel, as a launcher other than Triton's needs it."""
+
+    name: str
+    cubin: bytes
+    threads: int
+    shared_memory: int
+    parameters: tuple[int, ...]  # the bytes of each, with the pointers to scratch memory that Triton adds at the end
+    encodings: tuple[Encoding, ...]
+
+
+def image_of(compiled: Any) -> Image:
+    """Raises if a plain `cuLaunchKernel` would not do."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    facts = compiled.metadata
+    needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    if facts.num_ctas != 1 or any(getattr(facts, name) for name in needs):
+        raise ValueError(f"{facts.name} needs scratch memory or a special launch")
+    declared = compiled.asm["ptx"].partition(f".entry {facts.name}(")[2].partition(")")[0]
+    types = re.findall(r"\.param .*?\.[bsuf](\d+) .*?(?:\[(\d+)\])?,?$", declared, re.MULTILINE)
+    parameters = tuple(int(bits) // 8 * int(count or 1) for bits, count in types)
+    encodings = tuple(
+        Encoding(TMA_DTYPE_DEVICE_TO_HOST[each["elem_type"]], each["swizzle"], tuple(each["block_size"]))
+        for each in descriptor_encodings(compiled)
+    )
+    return Image(facts.name, compiled.asm["cubin"], 32 * facts.num_warps, facts.shared, parameters, encodings)
 
 
 def load(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

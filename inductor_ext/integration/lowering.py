@@ -29,7 +29,7 @@ def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
     )
 
 
-def _inputs(tensors: Sequence[Any], inputs: Sequence[Input]) -> list[Any]:
+def laid_out_inputs(tensors: Sequence[Any], inputs: Sequence[Input]) -> list[Any]:
     return [_laid_out(tensor, each.order, each.needs_order) for tensor, each in zip(tensors, inputs, strict=True)]
 
 
@@ -63,20 +63,20 @@ def _call(op: Any, spec: str, *args: Any) -> Any:
 
 @register_lowering(ops.forward, type_promotion_kind=None)
 def _lower_forward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
-    return _call(ops.forward, spec, _inputs(tensors, parse_spec(spec).binding.inputs), *rest)
+    return _call(ops.forward, spec, laid_out_inputs(tensors, parse_spec(spec).binding.inputs), *rest)
 
 
 @register_lowering(ops.decode_step, type_promotion_kind=None)
 def _lower_decode_step(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     site = parse_spec(spec)
-    return _call(ops.decode_step, spec, _inputs(tensors, site.without_caches(site.binding.inputs)), *rest)
+    return _call(ops.decode_step, spec, laid_out_inputs(tensors, site.without_caches(site.binding.inputs)), *rest)
 
 
 @register_lowering(ops.backward, type_promotion_kind=None)
 def _lower_backward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding, (grad, *others) = parse_spec(spec).binding, rest[-1]
     grads = [_laid_out(grad, binding.out_order), *others]
-    return _call(ops.backward, spec, _inputs(tensors, binding.inputs), *rest[:-1], grads)
+    return _call(ops.backward, spec, laid_out_inputs(tensors, binding.inputs), *rest[:-1], grads)
 
 
 @register_lowering(ops.block_mask, type_promotion_kind=None)
@@ -85,7 +85,7 @@ def _lower_block_mask(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     mask = lowerings.mask_of(site.attention)
     assert mask is not None
     inputs = [site.binding.inputs[site.binding.aux[slot].input] for slot in mask.slots]
-    return _call(ops.block_mask, spec, _inputs(tensors, inputs), *rest)
+    return _call(ops.block_mask, spec, laid_out_inputs(tensors, inputs), *rest)
 
 
 @register_lowering(ops.kept_copy, type_promotion_kind=None)

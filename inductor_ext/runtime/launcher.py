@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 
 # A site waits for the best kernels at this many sizes. At further ones it makes do with those, for a while.
 PLANNED_SIZES = 2
+
+T = TypeVar("T")
 
 
 class Arguments(NamedTuple):
@@ -37,7 +39,7 @@ class Prepared:
     """A plan for all calls with one call's sizes and strides, and the tensors that it needs made."""
 
     def __init__(self, run: BoundPlan, layouts: Sequence[Layout], device: torch.device) -> None:
-        self.views, self._run, self._layouts = run.views, run, layouts
+        self.views, self.bound, self._layouts = run.views, run, layouts
         self._allocate, self._device = allocator(device), device.index
 
     def __call__(self, tensors: list[Tensor], donate: bool = False) -> list[Tensor]:
@@ -47,7 +49,7 @@ class Prepared:
                 return self(tensors, donate)
         results = [self._allocate(*layout) for layout in self._layouts]
         tensors += results
-        self._run(tensors, donate)
+        self.bound(tensors, donate)
         return results
 
 
@@ -76,8 +78,8 @@ def _by_row(tensors: Sequence[Tensor], base: int, geometry: Geometry) -> Placeme
     return Placement.part(tensors, base, shape, strides, 0)
 
 
-def _call(geometry: Geometry, views: dict[str, Placement], device: torch.device) -> Call:
-    return Call(geometry.batch, geometry.queries, geometry.keys, geometry.params, views, device)
+def _call(geometry: Geometry, views: dict[str, Placement], device: torch.device, is_general: bool = False) -> Call:
+    return Call(geometry.batch, geometry.queries, geometry.keys, geometry.params, views, device, is_general)
 
 
 def _switched_to(device: torch.device) -> torch.cuda.device:
@@ -87,8 +89,10 @@ def _switched_to(device: torch.device) -> torch.cuda.device:
 class Launcher:
     """One site on one set of kernels. The forward's results are its outputs, then what it saves for the backward."""
 
-    def __init__(self, spec: SiteSpec, kernels: lowerings.Kernels | lowerings.LibraryKernels) -> None:
-        self.spec, self.kernels = spec, kernels
+    def __init__(
+        self, spec: SiteSpec, kernels: lowerings.Kernels | lowerings.LibraryKernels, is_general: bool = False
+    ) -> None:
+        self.spec, self.kernels, self._is_general = spec, kernels, is_general
         self.latest: dict[Direction, Lowering] = {}
         self._uses = dict(zip(lowerings.input_names(spec.attention), spec.uses.values(), strict=True))
         self._out = lowerings.output_name(spec.attention)
@@ -140,26 +144,35 @@ class Launcher:
         run, lowering = self.kernels.bind(direction, call, tensors, may_borrow=sizes not in self._first_sizes)
         return Pass(Prepared(run, layouts, call.device), lowering, (lowering.bucket, lowering.kernel), finish)
 
+    def forward_call(self, arguments: Arguments, tensors: Sequence[Tensor]) -> Call:
+        """`tensors` are those of `arguments`, and then the new ones."""
+        spec, geometry = self.spec, Geometry(self.spec.binding, arguments.sizes)
+        first, views = len(arguments.tensors()), self._input_views(arguments, geometry)
+        if spec.binding.fp32_output:
+            views[self._out] = Placement.whole(tensors, len(tensors) - 1)
+        else:
+            views[self._out] = _view(tensors, first, geometry.out)
+        if spec.attention.needs_grad:
+            saved = enumerate(lowerings.SAVED, first + spec.num_outputs)
+            views |= {name: Placement.whole(tensors, base) for base, name in saved}
+        if spec.attention.returns_lse:
+            views |= {name: _by_row(tensors, base, geometry) for base, name in enumerate(("LSE", "TOP"), first + 1)}
+        return _call(geometry, views, tensors[0].device, self._is_general)
+
     def _bind_forward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
-        spec, first, device = self.spec, len(given), given[0].device
+        spec = self.spec
         geometry, layouts = Geometry(spec.binding, arguments.sizes), forward_layouts(spec, arguments.sizes)
         is_widened, kept = spec.binding.fp32_output, spec.num_outputs
         if is_widened:  # the result is a copy of what is kept, and the kernel's own output goes nowhere
             layouts.append(contiguous(layouts[kept][0], spec.attention.value.dtype))
-        tensors, views = [*given, *allocate(layouts, device)], self._input_views(arguments, geometry)
-        views[self._out] = (
-            Placement.whole(tensors, len(tensors) - 1) if is_widened else _view(tensors, first, geometry.out)
-        )
-        if spec.attention.needs_grad:
-            views |= {name: Placement.whole(tensors, base) for base, name in enumerate(lowerings.SAVED, first + kept)}
-        if spec.attention.returns_lse:
-            views |= {name: _by_row(tensors, base, geometry) for base, name in enumerate(("LSE", "TOP"), first + 1)}
+        tensors = [*given, *allocate(layouts, given[0].device)]
 
         def widen(made: list[Tensor]) -> list[Tensor]:
             geometry.out(made[0]).copy_(made[kept])
             return made[:-1]
 
-        return self._bound("forward", _call(geometry, views, device), tensors, layouts, widen if is_widened else None)
+        call = self.forward_call(arguments, tensors)
+        return self._bound("forward", call, tensors, layouts, widen if is_widened else None)
 
     def _bind_backward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
         spec, device, geometry = self.spec, given[0].device, Geometry(self.spec.binding, arguments.sizes)
@@ -222,12 +235,15 @@ class Launcher:
 class BlockMaskLauncher:
     """Classifies the blocks of one site's mask."""
 
-    def __init__(self, spec: SiteSpec, mask: lowerings.Mask) -> None:
-        self.spec, self.mask = spec, mask
+    def __init__(self, spec: SiteSpec, mask: lowerings.Mask, is_general: bool = False) -> None:
+        self.spec, self.mask, self._is_general = spec, mask, is_general
         self._prepared: BoundedCache[Prepared] = BoundedCache()
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
         """`inputs` has one tensor for each of the mask's slots."""
+        return self.prepare(inputs, sizes, device)([*inputs])[0]
+
+    def prepare(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Prepared:
         key = (device, *sizes, *map(Tensor.size, inputs), *_layout_key(inputs))
         prepared = self._prepared.get(key)
         if prepared is None:
@@ -235,18 +251,27 @@ class BlockMaskLauncher:
                 prepared, is_final = self._bind(inputs, sizes, device)
             if is_final:
                 self._prepared.add(key, prepared)
-        return prepared([*inputs])[0]
+        return prepared
+
+    def inputs_among(self, inputs: Sequence[T]) -> list[T]:
+        """Of an item for each of the site's inputs, one for each of the mask's slots."""
+        return [inputs[self.spec.binding.aux[slot].input] for slot in self.mask.slots]
 
     def of_site(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
         """The same from all of the site's inputs."""
-        return self([inputs[self.spec.binding.aux[slot].input] for slot in self.mask.slots], sizes, inputs[0].device)
+        return self(self.inputs_among(inputs), sizes, inputs[0].device)
 
-    def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
-        geometry, layouts = Geometry(self.spec.binding, sizes), [block_mask_layout(self.spec, sizes)]
-        tensors, aux = [*inputs, *allocate(layouts, device)], self.spec.binding.aux
+    def call(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Call:
+        """`tensors` are the mask's inputs, and then the block mask."""
+        geometry, aux = Geometry(self.spec.binding, sizes), self.spec.binding.aux
         views = {
             f"T{base}": _view(tensors, base, geometry.view(aux[slot])) for base, slot in enumerate(self.mask.slots)
         }
-        call = _call(geometry, views | {"BLOCK_MASK": Placement.whole(tensors, len(inputs))}, tensors[-1].device)
-        run, is_final = lowerings.bind_block_mask(self.mask, call, tensors)
-        return Prepared(run, layouts, call.device), is_final
+        views["BLOCK_MASK"] = Placement.whole(tensors, len(tensors) - 1)
+        return _call(geometry, views, tensors[-1].device, self._is_general)
+
+    def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
+        layouts = [block_mask_layout(self.spec, sizes)]
+        tensors = [*inputs, *allocate(layouts, device)]
+        run, is_final = lowerings.bind_block_mask(self.mask, self.call(tensors, sizes), tensors)
+        return Prepared(run, layouts, tensors[-1].device), is_final

@@ -51,7 +51,8 @@ class Trial:
 def can_time(problem: Problem) -> bool:
     """Not in deterministic mode either: kernels differ in their last bits, and timings between runs."""
     device = problem.device
-    return device.is_card and not (problem.options.deterministic or device.is_capturing() or problem.is_tiny)
+    takes_guess = problem.options.deterministic or problem.is_general or device.is_capturing()
+    return device.is_card and not (takes_guess or problem.is_tiny)
 
 
 def measure(runs: Mapping[str, Callable[[], None]], device: torch.device, budget_ms: float = 20.0) -> dict[str, float]:
@@ -132,7 +133,7 @@ class Tuner:
         if not choices:
             raise KernelBuildError(f"the {problem.options.backend} backend has no {part} kernel for this call")
         names = tuple(choice.name for choice in choices)
-        key = (part, problem.device, problem.bucket, names)
+        key = (part, problem.device, problem.bucket, problem.is_general, names)
         decision = self.decisions.get(key)
         if (decision is None or not decision.is_final) and len(choices) > 1 and can_time(problem):
             decision = _tune(problem, trial, part, choices, before)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from inductor_ext.integration.export.package import compile_package
+from inductor_ext.integration.export.aoti.package import compile_package
 from tests.attention import DEVICE, grid, qkv, scores
 
 

@@ -1,4 +1,4 @@
-"""AOTInductor's packages. Most tests stop at the module that AOTInductor is given, since a C++ build takes long."""
+"""Packages without our kernels. Most tests stop at the module that AOTInductor is given, since a build takes long."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import inductor_ext
-from inductor_ext.integration.export import plain
+from inductor_ext.integration.export.aoti import plain
 from tests.attention import assert_agrees, assert_fused, close, evaluate, sites, statuses
 from tests.export import programs
 from tests.export.programs import Calls, arguments, calls, exported, packaged, reloaded
@@ -21,6 +21,11 @@ pytestmark = pytest.mark.core
 
 def operations(module, args, *words):
     return calls(make_fx(module)(*args).graph, *words)
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_cpu(monkeypatch):
+    monkeypatch.setattr("inductor_ext.integration.export.aoti.site.has_binaries", lambda device: False)
 
 
 @pytest.fixture
@@ -78,7 +83,7 @@ def test_the_guard_sees_what_is_packaged(monkeypatch):
 def test_other_sites_get_their_original_operations():
     functions = programs.capped, programs.differential, programs.sdpa
     module = packaged(inductor_ext.fuse(exported(*functions, dtype=torch.bfloat16)))
-    assert statuses() == ["declined"] * 4 and all("holds none of our kernels" in site.reason for site in sites())
+    assert statuses() == ["declined"] * 4 and all("holds our kernels only" in site.reason for site in sites())
     model, args = Calls(*functions), arguments(2, 5, dtype=torch.bfloat16)
     assert len(operations(module, args, "scaled_dot_product", "inductor_ext")) == 1
     assert_agrees(module(*args), model(*args), evaluate(model, args, wide=True))

@@ -26,7 +26,7 @@ def plan_of(direction, backend, **options):
 
 
 def launches(plan):
-    return str(replace(plan, preconditions=(), preferences=()))
+    return str(replace(plan, preconditions=(), limits=(), preferences=()))
 
 
 def source(plan, name):

@@ -153,7 +153,7 @@ def test_a_library_that_refuses_a_call_gives_way_to_our_kernels(monkeypatch, qui
         return bound, replace(lowering, kernel="cudnn", uses_library=True)
 
     def refuse(prepared, *arguments):
-        if prepared._run in refusing:
+        if prepared.bound in refusing:
             raise torch.OutOfMemoryError("no room")
         return run(prepared, *arguments)
 

@@ -75,7 +75,7 @@ def _wrap_aot_inductor(compiler: Any) -> None:
 
     @functools.wraps(stock)
     def compile_fx_aot(*args: Any, **kwargs: Any) -> Any:
-        from inductor_ext.integration.export.package import compile_package
+        from inductor_ext.integration.export.aoti.package import compile_package
 
         return compile_package(stock, *args, **kwargs)
 

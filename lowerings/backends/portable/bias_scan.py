@@ -44,8 +44,9 @@ def flags(problem: Problem) -> Buffer:
 
 def _plan_one(problem: Problem, number: int, slot: int, sign: int) -> LaunchPlan:
     tensor, grid = problem.tensors[f"T{slot}"], _grid(problem)
-    stored = (Dim(size, stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
-    dims = merged(sorted(stored, key=lambda dim: -hint(dim.source)))
+    dims = [Dim(size, stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    if not (problem.is_general and dims):
+        dims = merged(sorted((dim for dim in dims if dim.source), key=lambda dim: -hint(dim.source)))
     count = product(dim.size for dim in dims)
     integers = {"COUNT": Integer(count), "FIRST_FLAG": Integer(number * grid)}
     for n, dim in enumerate(dims):

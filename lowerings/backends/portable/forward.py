@@ -39,7 +39,7 @@ def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) ->
 def _gqa_axis(problem: Problem) -> int | None:
     """A batch axis whose heads can share a tile's rows, since keys, values and the mask are the same along it."""
     attention, mask = problem.attention, problem.analysis.mask
-    if problem.seqlen_q > FEW_QUERIES:
+    if problem.is_general or not problem.has_few_queries:
         return None
     for axis in reversed(range(len(problem.batch))):
         is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
@@ -57,6 +57,8 @@ def _rows(problem: Problem, gqa_axis: int | None) -> tuple[Int, Int]:
 
 def _num_splits(problem: Problem, tiling: Tiling, gqa_axis: int | None) -> int:
     """For split-KV, with which few queries still fill the card."""
+    if problem.is_general:  # the workspace would grow with any number of queries
+        return 1
     matrices, rows = map(hint, _rows(problem, gqa_axis))
     wanted = problem.device.num_sms * (8 if tiling.outer <= 32 else 1) // (matrices * ceil_div(rows, tiling.outer))
     split_bytes = min(rows, COMBINED_ROWS) * 4 * calls.partial_size(problem.attention)
@@ -107,7 +109,7 @@ def choices(problem: Problem, fallbacks: bool = False) -> list[Choice]:
         whole = Choice(name, partial(plan_forward, problem, tiling, gqa_axis, num_splits), split_kv=num_splits > 1)
         return with_fixup(problem, whole) if problem.spreads else whole
 
-    options = tilings(problem, "decode" if rows <= FEW_QUERIES else "forward", rows)
+    options = tilings(problem, "forward" if problem.is_general or rows > FEW_QUERIES else "decode", rows)
     return [choice(tiling) for tiling in (fallback_tilings(options[0]) if fallbacks else options)]
 
 

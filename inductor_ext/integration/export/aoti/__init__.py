@@ -1,0 +1,1 @@
+"""What AOTInductor puts into a package for each site."""

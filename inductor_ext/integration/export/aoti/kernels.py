@@ -1,0 +1,110 @@
+"""A site's own kernels for a package: tuned and checked at a ladder of sizes, and then written as one C++ function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from inductor_ext import lowerings
+from inductor_ext.errors import KernelBuildError
+from inductor_ext.guard.check import Verdict
+from inductor_ext.ir.shapes import Geometry
+from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.lowerings.codegen.compiler import building
+from inductor_ext.lowerings.cpp.plans import Function, Variant
+from inductor_ext.lowerings.executor import CompiledPlan
+from inductor_ext.lowerings.shapes import bucket
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
+
+Judge = Callable[[Arguments, Sequence[Tensor]], Verdict]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call on the kernels."""
+
+    results: list[Tensor]
+    lowering: lowerings.Lowering
+    forward: CompiledPlan
+    classifier: CompiledPlan | None
+    bucket: tuple[int, ...]
+
+
+class CppFunction(NamedTuple):
+    """It takes the site's inputs, its seed if it has one, its outputs, and its sizes."""
+
+    name: str
+    definitions: dict[str, str]
+    plans: int
+
+
+class PackagedKernels:
+    """`exact` multiplies in float32."""
+
+    def __init__(self, spec: SiteSpec, exact: bool) -> None:
+        options = lowerings.Options(max_autotune=spec.tuning.max_autotune, deterministic=spec.tuning.deterministic)
+        self.spec, self.mask = spec, lowerings.mask_of(spec.attention)
+        self.kernels = lowerings.Kernels(spec.attention, options, exact)
+
+    def run(self, arguments: Arguments, is_general: bool = False) -> Run:
+        """Each call has launchers of its own, which therefore borrow no plan."""
+        classifier, geometry = None, Geometry(self.spec.binding, arguments.sizes)
+        if self.mask is not None:
+            classify = BlockMaskLauncher(self.spec, self.mask, is_general)
+            inputs = classify.inputs_among(arguments.inputs)
+            prepared = classify.prepare(inputs, arguments.sizes, arguments.inputs[0].device)
+            arguments, classifier = arguments._replace(block_mask=prepared(inputs)[0]), prepared.bound.compiled
+        results, used, _ = Launcher(self.spec, self.kernels, is_general).forward(arguments)
+        sizes = math.prod(geometry.batch), geometry.queries, geometry.keys
+        return Run(results, used.lowering, used.run.bound.compiled, classifier, bucket(*sizes))
+
+    def function(self, example: Arguments, others: Iterable[Arguments], judge: Judge) -> CppFunction:
+        """The example's own plan has passed already. Any other that does not pass is left out."""
+        first, general = self.run(example), self.run(example, is_general=True)
+        if (verdict := judge(example, general.results)).failed or not verdict.conclusive:
+            raise KernelBuildError(f"its kernel for any size did not pass: {verdict.reason or 'out of memory'}")
+        forwards, classifiers = {first.forward: first.bucket}, {first.classifier: first.bucket}
+        for arguments in others:
+            try:
+                run = self.run(arguments)
+            except (KernelBuildError, torch.OutOfMemoryError, IndexError):
+                continue
+            classifiers.setdefault(run.classifier, run.bucket)  # it is held to the mask itself on its first use
+            if run.forward not in forwards:
+                verdict = judge(arguments, run.results)
+                if verdict.conclusive and not verdict.failed:
+                    forwards[run.forward] = run.bucket
+        with building():
+            return self._written(example, general, _variants(forwards), _variants(classifiers))
+
+    def _written(
+        self, example: Arguments, general: Run, forwards: list[Variant], classifiers: list[Variant]
+    ) -> CppFunction:
+        spec, function = self.spec, Function()
+        inputs: list[Any] = [*map(function.tensor, example.inputs)]
+        seed: Any = None if example.seed is None else function.tensor(example.seed)
+        outputs: list[Any] = [*map(function.tensor, general.results)]
+        sizes: list[Any] = [*map(function.integer, example.sizes)]
+        geometry = Geometry(spec.binding, sizes)
+        function.return_if_zero(math.prod(geometry.batch) * geometry.queries)
+        block_mask: Any = None
+        if self.mask is not None and general.classifier is not None:
+            classify = BlockMaskLauncher(spec, self.mask)
+            length = lowerings.block_mask_size(self.mask, geometry.batch, geometry.queries, geometry.keys)
+            block_mask = function.vector("block_mask", length, torch.int32, spec.device)
+            tensors = [*classify.inputs_among(inputs), block_mask]
+            function.run(classify.call(tensors, sizes), tensors, classifiers, general.classifier)
+        arguments = Arguments(inputs, sizes, seed, block_mask)
+        tensors = [*arguments.tensors(), *outputs]
+        function.run(Launcher(spec, self.kernels).forward_call(arguments, tensors), tensors, forwards, general.forward)
+        return CppFunction(*function.finish(), plans=len(forwards) + 1)
+
+
+def _variants(buckets: dict[Any, tuple[int, ...]]) -> list[Variant]:
+    """Without those that call torch, as a classifier does that has been given up."""
+    return [Variant(plan, at) for plan, at in buckets.items() if plan and len(plan.binaries) == len(plan.plan.nodes)]

@@ -1,0 +1,1 @@
+"""Plans as C++, which launches their binaries with neither Python nor Triton."""
