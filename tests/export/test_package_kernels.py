@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,13 @@ def test_without_a_general_plan_a_site_takes_sdpa(kernels, monkeypatch):
     module = packaged(inductor_ext.fuse(exported(programs.unmasked)))
     assert [(site.status, site.kernel) for site in sites()] == [("fused", "sdpa")]
     assert not functions_of(module, arguments())
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyError])
+def test_a_site_whose_kernels_raise_takes_sdpa(error, kernels):
+    with mock.patch.object(PackagedKernels, "run", side_effect=error):
+        packaged(inductor_ext.fuse(exported(programs.unmasked)))
+    assert [(site.status, site.kernel) for site in sites()] == [("fused", "sdpa")]
 
 
 def test_a_kernel_that_needs_a_special_launch_is_not_packaged(kernels, monkeypatch):

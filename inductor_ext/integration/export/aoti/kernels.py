@@ -15,7 +15,6 @@ from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Verdict
 from inductor_ext.ir.shapes import Geometry
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings.codegen.compiler import building
 from inductor_ext.lowerings.cpp.plans import Function, Variant
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.shapes import bucket
@@ -79,8 +78,7 @@ class PackagedKernels:
                 verdict = judge(arguments, run.results)
                 if verdict.conclusive and not verdict.failed:
                     forwards[run.forward] = run.bucket
-        with building():
-            return self._written(example, general, _variants(forwards), _variants(classifiers))
+        return self._written(example, general, _variants(forwards), _variants(classifiers))
 
     def _written(
         self, example: Arguments, general: Run, forwards: list[Variant], classifiers: list[Variant]

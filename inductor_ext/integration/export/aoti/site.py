@@ -26,6 +26,7 @@ from inductor_ext.integration.export.running import local_spec, why_excluded, wh
 from inductor_ext.ir.attention import Attention
 from inductor_ext.ir.spec import Tuning
 from inductor_ext.ir.stored import parse_stored
+from inductor_ext.lowerings.codegen.compiler import building
 from inductor_ext.patterns.trace.provenance import locate
 from inductor_ext.records import Note
 from inductor_ext.runtime import registry, unfused
@@ -136,11 +137,15 @@ class PackagedSite:
         self.log.called()
         arguments = Arguments(tensors, sizes, seed, None)
         while self.tiers[0] is not Tier.EAGER:
-            try:
-                results, verdict = (self._try_kernels if self._on_kernels else self._try_library)(arguments)
-            except KernelBuildError as error:
-                self._without_kernels(f"the package cannot hold our kernels ({error})")
-                continue
+            if not self._on_kernels:
+                results, verdict = self._try_library(arguments)
+            else:
+                try:
+                    with building():
+                        results, verdict = self._try_kernels(arguments)
+                except (KernelBuildError, torch.OutOfMemoryError) as error:
+                    self._without_kernels(f"the package cannot hold our kernels ({error})")
+                    continue
             if not verdict.failed:
                 self._is_checked |= verdict.conclusive
                 return results
