@@ -15,6 +15,8 @@ from tests.attention import without_codegen  # noqa: E402
 
 # Tracing and the interpreter make many short-lived objects, and each full collection walks all of torch.
 gc.set_threshold(50_000)
+# For a line of its log, Dynamo times each graph's guards after flushing the CPU's caches.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,9 @@ from inductor_ext.lowerings.sizes import evaluator
 from tests.lowerings.harness import Site, check
 from tests.lowerings.variants import VARIANTS
 
+# One for each way to skip tiles, and for each launch beside the main one.
+FORMS = ["offset_window", "left_padding", "padding_dropout", "soft_padding", "flex_blocks", "bias_under_padding"]
+
 
 class OnePlan:
     """Plans for its first call, and runs that plan on all."""
@@ -33,7 +36,7 @@ def site_of(name, device, batch, queries, keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "relative_table"])  # its score holds a length
+@pytest.mark.parametrize("name", FORMS)
 def test_the_general_plan_is_right_at_any_size(name, device):
     driver = OnePlan(is_general=True)
     for sizes in [(2, 16, 16), (3, 2, 9), (2, 133, 141)]:

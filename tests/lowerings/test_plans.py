@@ -110,7 +110,10 @@ def test_a_plan_that_serves_another_length_launches_what_a_new_one_would(launche
         launches.clear()
         executor.BoundPlan(compiled, call, len(tensors))([*tensors])
         # Not the addresses, since each run has a new workspace.
-        return [(*head, [x for x in rest if isinstance(x, int) and x < 2**31]) for *head, rest in launches]
+        return [
+            (kernel, grid, [x for x, each in zip(rest, kernel[1], strict=True) if each.type in ("i32", "i64")])
+            for kernel, grid, rest in launches
+        ]
 
     first, *others = (
         VARIANTS[name](Site.random("cpu", batch=(4, 4), queries=length, width=64, dtype=BF16))
