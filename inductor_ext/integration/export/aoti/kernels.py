@@ -17,7 +17,6 @@ from inductor_ext.ir.shapes import Geometry
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings.cpp.plans import Function, Variant
 from inductor_ext.lowerings.executor import CompiledPlan
-from inductor_ext.lowerings.shapes import bucket
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
 
 Judge = Callable[[Arguments, Sequence[Tensor]], Verdict]
@@ -31,7 +30,6 @@ class Run:
     lowering: lowerings.Lowering
     forward: CompiledPlan
     classifier: CompiledPlan | None
-    bucket: tuple[int, ...]
 
 
 class CppFunction(NamedTuple):
@@ -52,32 +50,31 @@ class PackagedKernels:
 
     def run(self, arguments: Arguments, is_general: bool = False) -> Run:
         """Each call has launchers of its own, which therefore borrow no plan."""
-        classifier, geometry = None, Geometry(self.spec.binding, arguments.sizes)
+        classifier = None
         if self.mask is not None:
             classify = BlockMaskLauncher(self.spec, self.mask, is_general)
             inputs = classify.inputs_among(arguments.inputs)
             prepared = classify.prepare(inputs, arguments.sizes, arguments.inputs[0].device)
             arguments, classifier = arguments._replace(block_mask=prepared(inputs)[0]), prepared.bound.compiled
         results, used, _ = Launcher(self.spec, self.kernels, is_general).forward(arguments)
-        sizes = math.prod(geometry.batch), geometry.queries, geometry.keys
-        return Run(results, used.lowering, used.run.bound.compiled, classifier, bucket(*sizes))
+        return Run(results, used.lowering, used.run.bound.compiled, classifier)
 
-    def function(self, example: Arguments, others: Iterable[Arguments], judge: Judge) -> CppFunction:
-        """The example's own plan has passed already. Any other that does not pass is left out."""
-        first, general = self.run(example), self.run(example, is_general=True)
+    def function(self, example: Arguments, first: Run, others: Iterable[Arguments], judge: Judge) -> CppFunction:
+        """`first` is the example's own run, which has passed. Any other plan that does not pass is left out."""
+        general = self.run(example, is_general=True)
         if (verdict := judge(example, general.results)).failed or not verdict.conclusive:
             raise KernelBuildError(f"its kernel for any size did not pass: {verdict.reason or 'out of memory'}")
-        forwards, classifiers = {first.forward: first.bucket}, {first.classifier: first.bucket}
+        forwards, classifiers = {first.forward: first.lowering.bucket}, {first.classifier: first.lowering.bucket}
         for arguments in others:
             try:
                 run = self.run(arguments)
             except (KernelBuildError, torch.OutOfMemoryError, IndexError):
                 continue
-            classifiers.setdefault(run.classifier, run.bucket)  # it is held to the mask itself on its first use
+            classifiers.setdefault(run.classifier, run.lowering.bucket)  # its first use held it to the mask itself
             if run.forward not in forwards:
                 verdict = judge(arguments, run.results)
                 if verdict.conclusive and not verdict.failed:
-                    forwards[run.forward] = run.bucket
+                    forwards[run.forward] = run.lowering.bucket
         return self._written(example, general, _variants(forwards), _variants(classifiers))
 
     def _written(

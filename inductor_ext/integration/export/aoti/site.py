@@ -177,7 +177,7 @@ class PackagedSite:
             if key not in self._functions:
                 with progress.task("making a package's kernels for other sizes"):
                     others = ladder.other_calls(self._stored, spec, arguments, self._ranges)
-                    self._functions[key] = own.function(arguments, others, judge)
+                    self._functions[key] = own.function(arguments, run, others, judge)
             self._function = self._functions[key]
         return run.results, verdict
 
