@@ -7,7 +7,6 @@ process would. Attention for which that is not clear stays as it is, with a warn
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import warnings
 from collections import Counter
@@ -21,6 +20,7 @@ from torch import Tensor, fx
 from inductor_ext.compat import collectives, frames
 from inductor_ext.errors import InductorExtError, InductorExtWarning
 from inductor_ext.flags import Settings
+from inductor_ext.ir.digest import digest
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, find_sites
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.rewrite import shards
@@ -140,7 +140,7 @@ def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.Context) 
 def _require_agreement(nodes: list[fx.Node], spanning: list[str], why: list[str], context: collectives.Context) -> None:
     """A rank whose site spans would wait for ever for one whose site does not."""
     outline = [context.length, *((call_name(node), example_shape(node)) for node in nodes)]
-    name = hashlib.sha256(repr(outline).encode()).hexdigest()
+    name = digest(repr(outline).encode())
     _compiles[name] += 1
     ours = {"rank": context.rank, "spanning": spanning, "why": why}
     theirs = json.loads(collectives.first_to_say(context.group, f"{name}/{_compiles[name]}", json.dumps(ours)))
