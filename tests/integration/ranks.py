@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import inductor_ext
 from inductor_ext.entry import register
 from tests.attention import close
-from tests.integration import dtensors, sequences
+from tests.integration import dtensors, rings, sequences  # noqa: F401  (`rings` adds to the cases of `sequences`)
 from tests.integration.models import decoder, gradients
 
 

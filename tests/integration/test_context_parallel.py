@@ -1,4 +1,4 @@
-"""Which hand-written attention spans the sequence under `context_parallel`. sequences.py checks its results."""
+"""Which hand-written attention spans the sequence under `context_parallel`. rings.py checks its results."""
 
 import contextlib
 import warnings
