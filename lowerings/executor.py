@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from inductor_ext.compat import interpreter, triton
-from inductor_ext.compat.torch import allocator, current_stream
+from inductor_ext.compat import interpreter
+from inductor_ext.compat.torch import allocator
 from inductor_ext.ir.shapes import dense_strides
 from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.codegen.compiler import Binary, binary_of, in_parallel
 from inductor_ext.lowerings.device import Device
+from inductor_ext.lowerings.driver import BoundLaunch, Place, Tiled
 from inductor_ext.lowerings.plan import AtenCall, Launch, LaunchPlan, Pointer, Scalar, TensorMap
 from inductor_ext.lowerings.sizes import ceil_div, evaluator
 
@@ -33,41 +33,18 @@ def _sizes_of(node: Launch | AtenCall) -> Any:
     return node.grid, maps, [each.value for each in node.arguments if isinstance(each, Scalar)]
 
 
-@dataclass(frozen=True, eq=False)
-class _Descriptor:
-    """A tensor map without its address."""
+def _on_card(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any) -> Start:
+    def place(argument: Pointer | TensorMap) -> Place:
+        view = views[argument.tensor]
+        return view.base, view.offset * view.dtype.itemsize
 
-    encoding: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    device: int
-
-
-@lru_cache(maxsize=8192)
-def _encoded(descriptor: _Descriptor, address: int) -> list[Any]:
-    """Encoding a descriptor is most of a launch, and addresses recur from step to step."""
-    torch.cuda.set_device(descriptor.device)  # a new thread has no CUDA context yet
-    return triton.encode_descriptor(descriptor.encoding, address, descriptor.shape, descriptor.strides)
-
-
-def _on_card(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any, device: int) -> Start:
-    def places(kind: type[Pointer | TensorMap]) -> list[tuple[int, int]]:
-        found = (views[each.tensor] for each in node.arguments if isinstance(each, kind))
-        return [(view.base, view.offset * view.dtype.itemsize) for view in found]
-
-    (grid, maps, scalars), pointers, launch, fixed = sizes, places(Pointer), binary.launch, binary.fixed
-    assert launch is not None
-    encodings = zip(triton.descriptor_encodings(binary.kernel), maps, places(TensorMap), strict=True)
-    descriptors = [(_Descriptor(each, shape, strides, device), *place) for each, (shape, strides), place in encodings]
-
-    def start(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
-        arguments: list[Any] = []
-        for descriptor, base, offset in descriptors:
-            arguments += _encoded(descriptor, addresses[base] + offset)
-        arguments += [addresses[base] + offset for base, offset in pointers]
-        launch(grid, 1, 1, current_stream(device), *fixed, *arguments, *scalars)
-
-    return start
+    (grid, layouts, values), arguments = sizes, node.arguments
+    maps, scalars = [x for x in arguments if isinstance(x, TensorMap)], [x for x in arguments if isinstance(x, Scalar)]
+    tiled = [Tiled(place(each), each.dtype.itemsize, *layout) for each, layout in zip(maps, layouts, strict=True)]
+    pointers = [place(each) for each in arguments if isinstance(each, Pointer)]
+    integers = [value for each, value in zip(scalars, values, strict=True) if each.type != "constexpr"]
+    assert binary.loaded is not None
+    return BoundLaunch(binary.loaded, grid, tiled, pointers, integers, node.kernel.starts_early).start
 
 
 def _interpreted(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any) -> Start:
@@ -152,7 +129,7 @@ class BoundPlan:
             elif device.interpreted:
                 self.starts.append(_interpreted(node, next(binaries), self.views, own))
             else:
-                self.starts.append(_on_card(node, next(binaries), self.views, own, call.device.index))
+                self.starts.append(_on_card(node, next(binaries), self.views, own))
 
     def __call__(self, tensors: list[Tensor], donate: bool = False) -> None:
         """Runs on the current device and stream. The workspace is appended to `tensors`, for `views` to find."""

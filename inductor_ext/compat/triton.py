@@ -1,4 +1,4 @@
-"""Triton's compiler and launcher, below `@triton.jit`: compiling for a given signature, and launching from addresses.
+"""Triton's compiler, below `@triton.jit`: compiling for a given signature, and what a launcher needs of the result.
 
 Triton is imported on first use, since a machine that declines every site need not have it.
 """
@@ -6,16 +6,13 @@ Triton is imported on first use, since a machine that declines every site need n
 from __future__ import annotations
 
 import base64
-import copy
-import inspect
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 _lock = threading.Lock()
@@ -110,21 +107,6 @@ def descriptor_type(element: str, itemsize: int, block: Sequence[int], swizzle: 
     return f"tensordesc<{element}{list(block)},{NVMMASharedLayout(swizzle, 8 * itemsize, len(block))!r}>"
 
 
-def descriptor_encodings(compiled: Any) -> Sequence[Any]:
-    """Each descriptor's block and layout, as the compiler decided them."""
-    return getattr(compiled.metadata, "tensordesc_meta", None) or ()
-
-
-def encode_descriptor(encoding: Any, address: int, shape: Sequence[int], strides: Sequence[int]) -> list[Any]:
-    """The kernel arguments that stand for one descriptor."""
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    base = SimpleNamespace(data_ptr=lambda: address)
-    descriptor = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
-    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer Tritons have a third parameter
-    return list(make_tensordesc_arg(descriptor, encoding, *unused))
-
-
 @dataclass(frozen=True)
 class Encoding:
     """What `cuTensorMapEncodeTiled` takes for a descriptor, apart from its address and sizes."""
@@ -136,7 +118,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Image:
-    """A compiled kernel, as a launcher other than Triton's needs it."""
+    """A compiled kernel, as the CUDA driver needs it."""
 
     name: str
     cubin: bytes
@@ -159,30 +141,6 @@ def image_of(compiled: Any) -> Image:
     parameters = tuple(int(bits) // 8 * int(count or 1) for bits, count in types)
     encodings = tuple(
         Encoding(TMA_DTYPE_DEVICE_TO_HOST[each["elem_type"]], each["swizzle"], tuple(each["block_size"]))
-        for each in descriptor_encodings(compiled)
+        for each in getattr(facts, "tensordesc_meta", None) or ()
     )
     return Image(facts.name, compiled.asm["cubin"], 32 * facts.num_warps, facts.shared, parameters, encodings)
-
-
-def load(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Loads the kernel on the current card, or raises if it does not fit. Returns `launch` and `fixed`.
-
-    `launch(x, y, z, stream, *fixed, *arguments)` takes addresses for pointers, and descriptors that are encoded.
-    """
-    run = compiled.run
-    if descriptor_encodings(compiled):  # Triton's own launcher would encode them again at each launch
-        run = copy.copy(run)
-        run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
-    fixed = (compiled.function, compiled.packed_metadata, None, None, None)  # no launch hooks
-    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
-        return run, fixed
-    # Where the launcher only passes its arguments on to compiled code, that code is called directly.
-    spy, passed, marker = copy.copy(run), list[Any](), object()
-    spy.launch = lambda *arguments: passed.extend(arguments)
-    spy(1, 1, 1, 0, *fixed, marker)
-    bare, between = run.launch, tuple(passed[4:-1])
-    if passed[-1] is marker:
-        return bare, between
-    if passed[-1] == (marker,):  # from Triton 3.7 on
-        return lambda x, y, z, stream, *arguments: bare(x, y, z, stream, *between, arguments), ()
-    return run, fixed

@@ -18,17 +18,17 @@ from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.lowerings.call import ALIGNMENT
 from inductor_ext.lowerings.codegen import negation, sass_check, source
 from inductor_ext.lowerings.device import Device
+from inductor_ext.lowerings.driver import LoadedKernel
 from inductor_ext.lowerings.plan import ELEMENTS, Argument, Kernel, Launch, Pointer, Scalar
 
 T = TypeVar("T")
+_SCALAR_SIZES = {"i32": (4,), "i64": (8,), "constexpr": ()}
 
 
 @dataclass(frozen=True, eq=False)
 class Binary:
     kernel: Any  # Triton's compiled kernel, or its interpreted function
-    # If it is loaded on a card: see `compat.triton.load`.
-    launch: Callable[..., None] | None = None
-    fixed: tuple[Any, ...] = ()
+    loaded: LoadedKernel | None = None  # on a card
 
 
 @dataclass(frozen=True)
@@ -37,24 +37,32 @@ class _Parameter:
 
     name: str
     type: str
+    sizes: tuple[int, ...]  # in bytes, of the parameters that stand for it in the binary
     divisor: int = 1
     constant: int | None = None
 
 
 _binaries: dict[Hashable, Binary | str] = {}  # or why there is none
 _locks: dict[Hashable, threading.Lock] = {}
-_loaded: list[Any] = []  # newer Tritons unload a kernel with its last reference, and a CUDA graph holds none
 
 
 def _parameter(argument: Argument) -> _Parameter:
     if isinstance(argument, Pointer):
-        return _Parameter(argument.name, f"*{ELEMENTS[argument.dtype]}", ALIGNMENT if argument.aligned else 1)
+        return _Parameter(argument.name, f"*{ELEMENTS[argument.dtype]}", (8,), ALIGNMENT if argument.aligned else 1)
     if isinstance(argument, Scalar):
         constant = argument.value if argument.type == "constexpr" else None
-        return _Parameter(argument.name, argument.type, argument.divisor, constant)
+        return _Parameter(argument.name, argument.type, _SCALAR_SIZES[argument.type], argument.divisor, constant)
     block = (1,) * (len(argument.shape) - len(argument.block)) + argument.block
     element, itemsize = ELEMENTS[argument.dtype], argument.dtype.itemsize
-    return _Parameter(argument.name, triton.descriptor_type(element, itemsize, block, argument.swizzle))
+    sizes = (128, *[4] * len(block), *[8] * len(block))  # the descriptor, its shape and its strides
+    return _Parameter(argument.name, triton.descriptor_type(element, itemsize, block, argument.swizzle), sizes)
+
+
+def _check_parameters(image: triton.Image, parameters: Sequence[_Parameter]) -> None:
+    """Against the kernel's own declaration, since Triton may change how it passes them."""
+    sizes = tuple(size for each in parameters for size in each.sizes)
+    if image.parameters != sizes + (8,) * (len(image.parameters) - len(sizes)):
+        raise KernelBuildError(f"this Triton gives {image.name} other parameters than we know how to pass")
 
 
 def _build(function: Any, *description: Any) -> Any:
@@ -92,11 +100,11 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
     if (getattr(compiled.metadata, "tmem_size", None) or 0) > 512:
         raise KernelBuildError(f"{kernel.name} needs more tensor memory than the card has")
     sass_check.audit(compiled)
+    _check_parameters(image := triton.image_of(compiled), parameters)
     if not device.is_card:
         return Binary(compiled)
-    _loaded.append(compiled)
     with torch.cuda.device(device.torch_device):
-        return Binary(compiled, *triton.load(compiled))
+        return Binary(compiled, LoadedKernel(image, device.torch_device.index))
 
 
 def binary_of(launch: Launch, device: Device) -> Binary:

@@ -17,8 +17,7 @@ from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.plan import Argument, Launch, Pointer, TensorMap
 from inductor_ext.lowerings.sizes import Conditions, Int, Size, product, smallest
 
-_POINTER, _TENSOR_MAP = 8, 128  # bytes
-_INTEGERS = {"i32": ("int32_t", 4), "i64": ("int64_t", 8)}
+_INTEGERS = {"i32": "int32_t", "i64": "int64_t"}
 # Each byte within a string literal. An escape has all three digits, since a digit may follow it.
 _BYTES = [chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\{byte:03o}" for byte in range(256)]
 
@@ -121,14 +120,16 @@ class Function:
             yield from (f"char* const {_address(buffer.name)} = workspace[{n}];" for n, buffer in enumerate(buffers))
         for launch, binary in zip(launches, compiled.binaries, strict=True):
             image = triton.image_of(binary.kernel)
-            yield f"{self._kernel(image)}.launch(card, {printed(launch.grid)}, {', '.join(_arguments(launch, image))});"
+            kernel = self._kernel(image, launch.kernel.starts_early)
+            yield f"{kernel}.launch(card, {printed(launch.grid)}, {', '.join(_arguments(launch, image))});"
 
-    def _kernel(self, image: triton.Image) -> str:
+    def _kernel(self, image: triton.Image, starts_early: bool) -> str:
         name = f"{image.name}_{digest(image.cubin)}"
         if name not in self.definitions:
+            facts = f"{image.threads}, {image.shared_memory}, {str(starts_early).lower()}"
             self.definitions[name] = _in_namespace(
                 f'alignas(16) const char {name}_cubin[] = "{"".join(map(_BYTES.__getitem__, image.cubin))}";',
-                f'Kernel {name}("{image.name}", {name}_cubin, {image.threads}, {image.shared_memory});',
+                f'Kernel {name}("{image.name}", {name}_cubin, {facts});',
             )
         return name
 
@@ -164,20 +165,19 @@ def _is_right(compiled: CompiledPlan, call: Call) -> str:
     return " && ".join([*alignments, *map(printed, compiled.plan.preconditions)])
 
 
-def _integer(value: Int, kind: str) -> tuple[str, int]:
-    name, size = _INTEGERS[kind]
-    return f"{name}({printed(value)})", size
+def _integer(value: Int, kind: str) -> str:
+    return f"{_INTEGERS[kind]}({printed(value)})"
 
 
-def _parameters(argument: Argument, encodings: Iterator[triton.Encoding]) -> Iterator[tuple[str, int]]:
-    """The kernel's parameters that stand for one argument, each with its size in bytes."""
+def _parameters(argument: Argument, encodings: Iterator[triton.Encoding]) -> Iterator[str]:
+    """The kernel's parameters that stand for one argument."""
     if isinstance(argument, Pointer):
-        yield _address(argument.tensor), _POINTER
+        yield _address(argument.tensor)
     elif isinstance(argument, TensorMap):
         encoding, rank = next(encodings), len(argument.shape)
         sizes = (_list(map(printed, each)) for each in (encoding.box, argument.shape, argument.strides))
         facts = _address(argument.tensor), encoding.element, argument.dtype.itemsize, encoding.swizzle, *sizes
-        yield f"tensor_map<{rank}>({', '.join(map(str, facts))})", _TENSOR_MAP
+        yield f"tensor_map<{rank}>({', '.join(map(str, facts))})"
         yield from (_integer(size, "i32") for size in argument.shape)
         yield from (_integer(stride, "i64") for stride in argument.strides)
     elif argument.type != "constexpr":
@@ -185,10 +185,6 @@ def _parameters(argument: Argument, encodings: Iterator[triton.Encoding]) -> Ite
 
 
 def _arguments(launch: Launch, image: triton.Image) -> list[str]:
-    """They are held to the kernel's own declaration, since Triton may change how it passes them."""
     encodings = iter(image.encodings)
     parameters = [each for argument in launch.arguments for each in _parameters(argument, encodings)]
-    parameters += [("nullptr", _POINTER)] * (len(image.parameters) - len(parameters))  # it uses no scratch memory
-    if tuple(size for _, size in parameters) != image.parameters:
-        raise KernelBuildError(f"this Triton gives {image.name} other parameters than we know how to pass")
-    return [text for text, _ in parameters]
+    return parameters + ["nullptr"] * (len(image.parameters) - len(parameters))  # it uses no scratch memory

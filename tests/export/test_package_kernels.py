@@ -149,13 +149,14 @@ def test_a_package_picks_and_launches_its_plans(tmp_path):
 @pytest.mark.slow
 @pytest.mark.core
 @without_a_card
-def test_cpp_hands_the_driver_the_same_bytes_as_tritons_launcher(tmp_path):
+def test_cpp_and_python_hand_the_driver_the_same_bytes_as_tritons_launcher(tmp_path):
     done = python("-m", "tests.export.driver.launches", tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout.splitlines()[-1])
     kernels = {"hopper": "hopper_forward", "triton": "forward_split", "short": "short", "general": "attention_forward"}
-    for plan, (from_cpp, from_python) in found.items():
-        assert from_cpp == from_python and any(kernels[plan] in name for name, _ in from_cpp), plan
+    for plan, (from_cpp, from_python, from_triton) in found.items():
+        assert from_cpp == from_python == from_triton, plan
+        assert any(kernels[plan] in name for name, _ in from_cpp), plan
 
 
 ELSEWHERE = """

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from inductor_ext import lowerings
-from inductor_ext.compat import triton
 from inductor_ext.ir import param
 from inductor_ext.ir.expr import index
 from inductor_ext.lowerings import executor
@@ -15,7 +14,7 @@ from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.pipeline import lower
-from inductor_ext.lowerings.plan import Buffer, LaunchPlan, TensorMap
+from inductor_ext.lowerings.plan import Buffer, LaunchPlan
 from inductor_ext.lowerings.sizes import Conditions, Size, ceil_div, evaluator, fixed, hint, is_multiple, smallest
 from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, fused, op, saved_of, to_float
 from tests.lowerings.variants import VARIANTS
@@ -56,15 +55,18 @@ def launches(monkeypatch):
     made = []
 
     def binary_of(launch, device):
-        maps = [None for each in launch.arguments if isinstance(each, TensorMap)]
-        compiled = SimpleNamespace(metadata=SimpleNamespace(tensordesc_meta=maps))
-        kernel = launch.kernel, [*map(compiler._parameter, launch.arguments)]
-        return compiler.Binary(compiled, lambda grid, *rest: made.append((kernel, grid, rest[3:])))
+        parameters = [each for each in map(compiler._parameter, launch.arguments) if each.constant is None]
+        return compiler.Binary(None, (launch.kernel, parameters))
+
+    def bound_launch(kernel, grid, tiled, pointers, integers, starts_early):
+        def start(tensors, addresses):
+            maps = [(addresses[each.place[0]] + each.place[1], each.shape, each.strides) for each in tiled]
+            made.append((kernel, grid, [*maps, *(addresses[base] + offset for base, offset in pointers), *integers]))
+
+        return SimpleNamespace(start=start)
 
     monkeypatch.setattr(executor, "binary_of", binary_of)
-    monkeypatch.setattr(executor, "current_stream", lambda device: 0)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(triton, "encode_descriptor", lambda _, *layout: [layout])
+    monkeypatch.setattr(executor, "BoundLaunch", bound_launch)
     return made
 
 

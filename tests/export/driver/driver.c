@@ -5,6 +5,7 @@
 #include <string.h>
 
 int (*on_launch)(void* image, unsigned grid, unsigned threads, unsigned shared, void* stream, void** parameters);
+int early_starts;
 static _Thread_local CUcontext current;
 static struct { CUfunction function; int bytes; } allowances[256];
 static int allowed;
@@ -61,7 +62,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void** extra) {
-  if (c->numAttrs) return CUDA_ERROR_INVALID_VALUE;
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  for (unsigned n = 0; n < c->numAttrs; ++n) {
+    if (c->attrs[n].id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) return CUDA_ERROR_INVALID_VALUE;
+    early_starts += c->attrs[n].value.programmaticStreamSerializationAllowed;
+  }
   return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
                         c->sharedMemBytes, c->hStream, parameters, extra);
 }
@@ -70,6 +75,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   if ((uintptr_t)map % 64 || (uintptr_t)address % 16) return CUDA_ERROR_INVALID_VALUE;
   memset(map, 0, sizeof *map);
   map->opaque[0] = (uint64_t)address;

@@ -1,6 +1,6 @@
-"""Launches plans for sm_90 from Python and from their C++, on the stand-in driver. Run without the interpreter.
+"""Launches plans for sm_90 from their C++, from Python and through Triton's launcher, on the stand-in driver.
 
-The argument is a folder to work in. It prints, for each plan and call, what the driver was handed by the two.
+Run it without the interpreter, on a folder to work in. It prints, for each plan, what the driver was handed by each.
 """
 
 import ctypes
@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,7 +23,9 @@ from inductor_ext.lowerings import Call, Options, Placement, executor
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.codegen.compiler import Binary
 from inductor_ext.lowerings.cpp.plans import Function, Variant
+from inductor_ext.lowerings.driver import LoadedKernel
 from inductor_ext.lowerings.pipeline import lower
+from inductor_ext.lowerings.plan import Scalar
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import bucket
 from tests.export import driver
@@ -89,16 +92,32 @@ def in_cpp(folder, variants, general):
     return lambda tensors: run((Handle * len(tensors))(*((x.data_ptr(), x.shape, x.stride()) for x in tensors)))
 
 
-def from_python(plan, named):
-    """As on a card, through Triton's launcher."""
+def bound(plan, named, make_start=executor._on_card):
     loaded = executor.CompiledPlan.__new__(executor.CompiledPlan)
     loaded.plan, loaded.device = plan.plan, plan.device
-    loaded.binaries = [Binary(each.kernel, *compat.load(each.kernel)) for each in plan.binaries]
-    with (
-        mock.patch.multiple(executor, current_stream=lambda _: STREAM, allocator=lambda _: lambda *_: WORKSPACE),
-        mock.patch("torch.cuda.set_device"),
-    ):
-        executor.BoundPlan(loaded, call_of(named), len(named))(list(named.values()))
+    loaded.binaries = [Binary(each.kernel, LoadedKernel(compat.image_of(each.kernel), 0)) for each in plan.binaries]
+    with mock.patch.multiple(executor, allocator=lambda _: lambda *_: WORKSPACE, _on_card=make_start):
+        return executor.BoundPlan(loaded, call_of(named), len(named))
+
+
+def from_python(plan, named):
+    """After a call on other tensors, and in a thread that has no context yet."""
+    run = bound(plan, named)
+    with ThreadPoolExecutor(1) as thread:
+        run([tensor.clone() for tensor in named.values()])
+        thread.submit(run, list(named.values())).result()
+
+
+def through_triton(node, binary, views, sizes):
+    (grid, layouts, scalars), kernel = sizes, binary.kernel
+
+    def start(tensors, addresses):
+        bases = [views[each.tensor].of(tensors) for each in node.arguments if not isinstance(each, Scalar)]
+        options = {"padding": "zero", "round_f32_to_tf32": False}
+        maps = [SimpleNamespace(base=x, shape=each[0], strides=each[1], **options) for x, each in zip(bases, layouts)]
+        kernel[grid, 1, 1](*maps, *(base.data_ptr() for base in bases[len(maps) :]), *scalars, stream=STREAM)
+
+    return start
 
 
 def main(folder):
@@ -116,11 +135,14 @@ def main(folder):
     triton.runtime.driver.set_active(active)
     cpp, found = in_cpp(folder, variants, plans["general"]), {}
     for name, sizes in CALLED_WITH.items():
-        named = tensors_of(*sizes)[1]
+        named, earlier = tensors_of(*sizes)[1], card.early_starts
         cpp(list(named.values()))
-        half = len(launched)
-        from_python(plans[name], named)
-        found[name] = launched[:half], launched[half:]
+        count = len(launched)
+        with mock.patch("inductor_ext.lowerings.driver.current_stream", lambda _: STREAM):
+            from_python(plans[name], named)
+        assert card.early_starts - earlier == 3 * count
+        bound(plans[name], named, through_triton)(list(named.values()))
+        found[name] = launched[:count], launched[2 * count : 3 * count], launched[3 * count :]
         launched.clear()
     del card
     print(json.dumps(found), flush=True)
