@@ -137,6 +137,7 @@ class BoundLaunch:
     ) -> None:
         image, self._card, self._name = kernel.image, kernel.card, f"launch of {kernel.image.name}"
         self._pointers, self._descriptors, self._lock = pointers, list[tuple[_Descriptor, int, int]](), threading.Lock()
+        self._addresses: Sequence[int] = ()
         # The addresses come first, so that one step writes them all. A 32-bit integer is the first half of its slot.
         self._slots = (ctypes.c_int64 * (len(pointers) + len(image.parameters)))()
         self._write = struct.Struct(f"{len(pointers)}Q").pack_into
@@ -159,12 +160,18 @@ class BoundLaunch:
         self._arguments = byref(self._config), kernel.function, (c_void_p * len(parameters))(*parameters), None
         self._launch = _library().cuLaunchKernelEx if grid else lambda *_: 0
 
+    def _point_at(self, addresses: Sequence[int]) -> None:
+        self._addresses = ()  # in case this fails halfway
+        for descriptor, base, offset in self._descriptors:
+            if descriptor.address != (address := addresses[base] + offset):
+                descriptor.point_at(address)
+        self._write(self._slots, 0, *[addresses[base] + offset for base, offset in self._pointers])
+        self._addresses = addresses
+
     def start(self, tensors: object, addresses: Sequence[int]) -> None:
         """On the current stream. The driver has copied the parameters when it returns."""
         with self._lock:
-            for descriptor, base, offset in self._descriptors:
-                if descriptor.address != (address := addresses[base] + offset):
-                    descriptor.point_at(address)
-            self._write(self._slots, 0, *[addresses[base] + offset for base, offset in self._pointers])
+            if addresses != self._addresses:  # they recur from step to step
+                self._point_at(addresses)
             self._config.stream = current_stream(self._card)
             _call(self._launch, self._arguments, self._card, self._name)

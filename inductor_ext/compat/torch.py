@@ -30,6 +30,7 @@ is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 # The index of the current CUDA device, and the raw handle of the current stream on the device with an index.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _without_cuda)
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _without_cuda)
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 # Keeps the current stream busy for a number of clock cycles.
 idle_card: Callable[[int], None] = torch.cuda._sleep
 # A number for the backward pass that is running, or -1 outside one.

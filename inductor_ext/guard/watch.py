@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,13 +28,17 @@ class Reading:
     is_exact: bool  # a library gives only the log-sum-exp, which is a little larger
     arrived: torch.cuda.Event | None
 
+    @cached_property
+    def _values(self) -> list[float]:
+        return self.peaks.tolist()
+
     @property
     def logit(self) -> float:
-        return self.as_logit(float(self.peaks[0]))
+        return self.as_logit(self._values[0])
 
     @property
     def output(self) -> float:
-        return float(self.peaks[1])
+        return self._values[1]
 
 
 def new_peaks(device: torch.device | str) -> Tensor:

@@ -58,6 +58,8 @@ def _call(op: Any, spec: str, *args: Any) -> Any:
     for kernel in V.graph.operations[earlier:]:
         if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
             (cpp_wrapper.mend_call if V.graph.cpp_wrapper else _call_directly)(kernel, spec)
+        elif isinstance(kernel, ir.MultiOutput) and getattr(kernel.inputs[0], "op_overload", None) is op:
+            kernel.skip_size_stride_alignment_checks = True  # fake and real results come from the same layouts
     return results
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
-from inductor_ext.compat.torch import backward_pass, retains_graph
+from inductor_ext.compat.torch import backward_pass, is_capturing, retains_graph
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Outcome, Verdict
 from inductor_ext.guard.tolerance import NO_TOLERANCE, allows_no_difference
@@ -94,7 +94,7 @@ class SiteRunner:
 
     def _is_capturing(self) -> bool:
         """Whether a CUDA graph is being recorded. Nothing can then be read back from the device."""
-        return self._on_cuda and torch.cuda.is_current_stream_capturing()
+        return self._on_cuda and is_capturing()
 
     def forward(
         self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None

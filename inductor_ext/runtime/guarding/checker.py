@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from inductor_ext.compat.torch import without_dispatch_modes
+from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
 from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.schedule import Schedule
@@ -74,7 +75,7 @@ class Checker:
         return None if row_max is None or not output.numel() else (row_max, output)
 
     def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
-        with without_dispatch_modes():
+        with without_dispatch_modes() if num_dispatch_modes() else nullcontext():  # which takes much less time
             if (watched := self._watched(used, tensors)) is None:
                 return None
             peaks = find_peaks(*watched, new_peaks(watched[0].device))
