@@ -22,7 +22,7 @@ from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
-from inductor_ext.lowerings.block_mask.intervals import ClassifierCode, is_dense, loads_of
+from inductor_ext.lowerings.block_mask.intervals import ClassifierCode, is_dense, loads_of, stored_loads
 from inductor_ext.lowerings.call import Call
 from inductor_ext.lowerings.codegen.compiler import building
 from inductor_ext.lowerings.codegen.launches import launch
@@ -61,6 +61,7 @@ def _states_body(mask: Mask, rank: int, dialect: Dialect, warps: int, exhaustive
         "start": code.start,
         "ranges": None if exhaustive else code.ranges(),
         "sample": code.elements(checks_bounds=False) if samples else None,
+        "stored": code.stored() if stored_loads(mask) and not exhaustive else None,
         "whole_block": code.elements(checks_bounds=True),
     }
     problem = problem_argument(rank, seqlen_k="NK", aux=tuple_of(code.start.needs))
@@ -86,6 +87,7 @@ def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = F
     groups = count * rows * ceil_div(columns, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if CTAs are few.
     warps = 1 if not (is_dense(mask) or exhaustive) and hint(groups) >= 32 * device.num_sms else 4
+    warps = 8 if stored_loads(mask) else warps  # which hold a whole block
     dialect = Dialect("tl", device.interpreted, shapes.int64_index, streaming=True)
     states = _states_body(mask, len(shapes.batch), dialect, warps, exhaustive)
     plan = launch(shapes, states, groups, shapes.side_integers())

@@ -49,26 +49,50 @@ def _settle(
 
 
 @triton.jit
+def _findings(config: tl.constexpr, masked: tl.tensor, clear: tl.tensor, filled: tl.tensor) -> tl.tensor:
+    """Bit 0: a key counts. Bit 1: the mask has an effect. Bit 2: it is not at the fill."""
+    found = tl.where(masked, 0, 1) | tl.where(clear, 0, 2)
+    return found | tl.where(filled, 0, 4) if config.has_fill else found
+
+
+@triton.jit
+def _state_of(config: tl.constexpr, found: tl.tensor) -> tl.tensor:
+    seen = tl.reduce_or(tl.reduce_or(found, 0), 0)
+    state = (seen & 1) * (FULL - (seen >> 1 & 1))
+    return tl.where(seen & 5 == 0, FILLED, state) if config.has_fill else state
+
+
+@triton.jit
+def _state_if_uniform(
+    config: tl.constexpr, bits: tl.tensor, closure: tl.tuple, i0: tl.tensor, j0: tl.tensor
+) -> tl.tensor:
+    """For a block that lies within the lengths. Comparing its elements costs a fifth of evaluating them."""
+    lanes, corner = tl.arange(0, BLOCK), tl.zeros([1, 1], tl.int32)
+    masked, clear, filled = config.whole_block((i0, i0 + corner, j0, j0 + corner), closure)
+    tiles = config.stored((i0, i0 + lanes[:, None], j0, j0 + lanes[None, :]), closure)
+    state = _state_of(config, _findings(config, masked, clear, filled) + corner)
+    for n in tl.static_range(len(tiles)):
+        state = tl.where(tl.min(tiles[n]) == tl.max(tiles[n]), state, _UNSETTLED)
+    if config.has_bits:
+        word = tl.min(tl.where(clear, -1, corner))
+        tl.store(bits + tl.arange(0, BLOCK * ROW_WORDS), word, mask=state > EMPTY)
+    return state
+
+
+@triton.jit
 def _evaluate(
     config: tl.constexpr, problem: DeviceProblem, bits: tl.tensor, closure: tl.tuple, i0: tl.tensor, j0: tl.tensor
 ) -> tl.tensor:
     """A block's state, from all of its elements. Also stores their bits, if the block mask has them."""
-    j = j0 + tl.arange(0, BLOCK)[None, :]
-    # Bit 0: a key counts. Bit 1: the mask has an effect. Bit 2: it is not at the fill.
-    found = tl.zeros([config.rows, BLOCK], tl.int32)
+    j, found = j0 + tl.arange(0, BLOCK)[None, :], tl.zeros([config.rows, BLOCK], tl.int32)
     for top in range(0, BLOCK, config.rows):
         i = i0 + top + tl.arange(0, config.rows)[:, None]
         masked, clear, filled = config.whole_block((i0, i, j0, j), closure)
-        is_real = (i < problem.seqlen_q) & (j < problem.seqlen_k)
-        found |= tl.where(is_real, tl.where(masked, 0, 1) | tl.where(clear, 0, 2), 0)
-        if config.has_fill:
-            found |= tl.where(is_real & (filled == 0), 4, 0)
+        found |= tl.where((i < problem.seqlen_q) & (j < problem.seqlen_k), _findings(config, masked, clear, filled), 0)
         if config.has_bits:
             words = tl.sum(tl.reshape(tl.where(clear, 1 << (j & 31), 0), [config.rows, ROW_WORDS, 32]), 2)
             tl.store(bits + (i - i0) * ROW_WORDS + tl.arange(0, ROW_WORDS)[None, :], words)
-    seen = tl.reduce_or(tl.reduce_or(found, 0), 0)
-    state = (seen & 1) * (FULL - (seen >> 1 & 1))
-    return tl.where(seen & 5 == 0, FILLED, state) if config.has_fill else state
+    return _state_of(config, found)
 
 
 @triton.jit
@@ -90,7 +114,12 @@ def classify_blocks(config: tl.constexpr, problem: DeviceProblem, block_mask: tl
         unsettled = _settle(config, problem, states, closure, row * BLOCK, first)
     for offset in range(0, tl.where(unsettled == 0, 0, config.group)):
         if (unsettled >> offset) & 1 != 0:
-            state = _evaluate(config, problem, bits, closure, row * BLOCK, (first + offset) * BLOCK)
+            i0, j0, state = row * BLOCK, (first + offset) * BLOCK, row * 0 + _UNSETTLED
+            if config.stored is not None:
+                if (i0 + BLOCK <= problem.seqlen_q) & (j0 + BLOCK <= problem.seqlen_k):
+                    state = _state_if_uniform(config, bits, closure, i0, j0)
+            if state == _UNSETTLED:
+                state = _evaluate(config, problem, bits, closure, i0, j0)
             tl.store(states + first + offset, state)
 
 

@@ -10,9 +10,9 @@ from inductor_ext.ir.expr import BOOL, INT, apply, index, simplify
 from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, variable
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.masks import Mask
-from inductor_ext.lowerings.analysis.score import plain_axis
+from inductor_ext.lowerings.analysis.score import direct_axes, plain_axis
 from inductor_ext.lowerings.codegen.mods import IS_REAL, batch_position
-from inductor_ext.lowerings.codegen.module import CLOSURE, Function
+from inductor_ext.lowerings.codegen.module import CLOSURE, Function, tuple_of
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
@@ -35,6 +35,22 @@ def loads_of(mask: Mask) -> dict[int, Expr]:
 def is_dense(mask: Mask) -> bool:
     """Whether the mask reads a tensor with an element for each pair of positions."""
     return any({"i", "j"} <= names_in(node) for node in _loads(mask))
+
+
+def _stored_parts(node: Expr) -> set[Expr | None]:
+    """The plainly indexed loads through which it depends on the query and the key, and None for any other way."""
+    if not names_in(node) & {"i", "j", "i0", "j0"}:
+        return set()
+    if node.op in ("load", "index"):
+        return {node if node.op == "load" and direct_axes(node) else None}
+    return set().union(*map(_stored_parts, node.args))
+
+
+@cache
+def stored_loads(mask: Mask) -> tuple[Expr, ...]:
+    """Those of a dense mask that is the same throughout a block wherever they are. Other masks have none."""
+    parts = set().union(*(_stored_parts(expr) for expr in (mask.masked, mask.clear, mask.filled or FALSE)))
+    return () if None in parts or not is_dense(mask) else tuple(sorted(filter(None, parts), key=repr))
 
 
 class ClassifierCode:
@@ -64,6 +80,15 @@ class ClassifierCode:
         masked, clear = scope.emit(self.mask.masked), scope.emit(self.mask.clear)
         filled = scope.emit(self.mask.filled) if self.mask.filled else "False"
         return self.start.then(_POSITIONS, scope.take(), masked, clear, filled)
+
+    def stored(self) -> Function:
+        """Returns the elements of each of `stored_loads`, as integers with their bits. It checks no bounds."""
+        scope, tiles = self.root.fork(), []
+        for node in stored_loads(self.mask):
+            dtype, (pointer, _) = self.mask.dtypes[node.value], scope.address(node, f"T{node.value}")
+            as_bits = f".to(tl.int{8 * dtype.itemsize}, bitcast=True)" if dtype.is_floating_point else ""
+            tiles.append(scope.let(f'tl.load({pointer}, eviction_policy="evict_first"){as_bits}'))
+        return self.start.then(_POSITIONS, scope.take(), tuple_of(tiles))
 
     def _truth(self, node: Expr) -> Span:
         return self._span(node) or (FALSE, TRUE)

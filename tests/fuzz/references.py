@@ -80,6 +80,16 @@ class Exact:
         return (p.masked_fill(p.abs() < self.flush, 0) if self.flush else p) @ v
 
 
+class Unread(Exact):
+    """A masked value does not count, so an infinity that a row sees is not made NaN by one that it does not."""
+
+    def mix(self, p, v):
+        out, counts = p @ v.nan_to_num(0.0, 0.0, 0.0), (~self.masked).to(p.dtype)
+        for where, number in ((v.isposinf(), torch.inf), (v.isneginf(), -torch.inf), (v.isnan(), torch.nan)):
+            out = out + torch.where(counts @ where.to(p.dtype) > 0, number, 0.0)
+        return out
+
+
 class Library(Exact):
     """Eager's stand-in for SDPA and flex: float32 scores, and products whose operands have the site's type."""
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.fuzz import inputs
-from tests.fuzz.references import EPS32, Exact, Library, Shaken
+from tests.fuzz.references import EPS32, Exact, Library, Shaken, Unread
 from tests.fuzz.tables import Dice
 
 FACTOR = 3  # times eager's error
@@ -126,8 +126,9 @@ class Case:
         # A reader's elements mix rows, so it is excused if any row is.
         rows["read"] = blind if self.site.reader_axes == "bhi" else blind.any()
         self._excused = {name: ~x.isfinite() & rows.get(name, blind.all()) for name, x in self.truth.items()}
+        unread = self._formula(Unread(self.kept), self._read)
         for name, allowed in self._allowed.items():
-            allowed |= self._excused[name] * _kinds(finite_truth[name])
+            allowed |= self._excused[name] * _kinds(finite_truth[name]) | _kinds(unread[name])
         self.truth, self.eager = (
             self._merged(self.truth, finite_truth),
             self._merged(self.eager, self._eager(self._finite)),

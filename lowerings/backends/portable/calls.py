@@ -8,13 +8,20 @@ from dataclasses import replace
 import torch
 
 from inductor_ext.ir import PROB, Attention
-from inductor_ext.lowerings.backends.portable.configs import head_chunks, padded, padded_widths, reads_key_as_value
+from inductor_ext.lowerings.backends.portable.configs import (
+    head_chunks,
+    padded,
+    padded_widths,
+    reads_key_as_value,
+    rows_in,
+)
 from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
 from inductor_ext.lowerings.call import output_name
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
 
 ORDER = "Order(MATRICES, SECTION)"
+COMBINED_AT_ONCE = 64  # numbers that a thread loads from the splits before it needs the first
 TAINT = {"taint": "TAINT", "probes": "PROBES"}
 
 
@@ -93,7 +100,15 @@ def forward_split(context: Context) -> KernelCall:
 
 def forward_combine(context: Context) -> KernelCall:
     arguments = {"order": ORDER, "splits": "Splits(PARTS, SPLITS)", **_forward_outputs(context)}
-    return _forward_call(context, "forward_combine", (), **arguments)
+    combine = _forward_call(context, "forward_combine", (), **arguments)
+    each_thread = context.tiling.outer * padded_widths(context.analysis.attention)[1] // (32 * context.tiling.warps)
+    return replace(combine, config={**(combine.config or {}), "splits_at_once": min(max(COMBINED_AT_ONCE // each_thread, 1), 8)})
+
+
+def _mean_rows(context: Context) -> int:
+    """Of the values that their mean takes in each step."""
+    attention = context.analysis.attention
+    return rows_in(2**14 // attention.value.dtype.itemsize, padded_widths(attention)[1])
 
 
 def forward_fixup(context: Context) -> KernelCall:
@@ -101,8 +116,10 @@ def forward_fixup(context: Context) -> KernelCall:
     if context.spreads and context.analysis.masked_biases:
         arguments["bias_flags"] = "Flags(BIAS_FLAGS, NUM_FLAGS)"
     fixup, flat = _forward_call(context, "forward_fixup", (), **arguments), context.analysis.flat_rows
-    described = flat and {"logit": flat.logit, "needs_filled_blocks": flat.filled is not None}
-    return replace(fixup, config={**(fixup.config or {}), "flat": described if context.spreads else None})
+    described = None
+    if flat and context.spreads:
+        described = {"logit": flat.logit, "needs_filled_blocks": bool(flat.filled), "mean_rows": _mean_rows(context)}
+    return replace(fixup, config={**(fixup.config or {}), "flat": described})
 
 
 def write_caches(context: Context) -> KernelCall:
@@ -234,6 +251,7 @@ def backward_flat_rows(context: Context) -> KernelCall:
     targets = {name.lower(): context.target(name) if slope or name == "DV" else None for name in ("DQ", "DK", "DV")}
     wanted = {f"has_{name}": target is not None for name, target in targets.items()}
     config = context.config(shared_axes=context.shared, sums=sums, slope=slope, dq_scale=dq_scale, **wanted)
+    config = {**config, "mean_rows": _mean_rows(context)}
     arguments: dict[str, object] = {"problem": context.problem(skips=False), "row_sum": "SUM", "members": "MEMBERS"}
     arguments["operands"] = context.operands("Q", "K", "V", "DO")
     arguments |= {name: context.matrices(target) for name, target in targets.items()}

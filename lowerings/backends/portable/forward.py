@@ -13,6 +13,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
     fixup_tiling,
+    padded,
     padded_widths,
     rows_in,
     tilings,
@@ -25,6 +26,7 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together should stay within
 # One CTA joins all splits of so many rows, and reads only about 17 GB/s.
 COMBINED_ROWS, COMBINED_BYTES = 16, 2**18
+COMBINED_COLUMNS = 32  # for each of its warps
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
@@ -95,7 +97,8 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
 
     if num_splits == 1:
         return stage(calls.forward, tiling, problem.seqlen_k)
-    combine = stage(calls.forward_combine, Tiling(COMBINED_ROWS, min(tiling.inner, 32), 4, 1), None)
+    warps = min(max(padded(problem.attention.value.head_dim) // COMBINED_COLUMNS, 4), 16)
+    combine = stage(calls.forward_combine, Tiling(COMBINED_ROWS, min(tiling.inner, 32), warps, 1), None)
     return stage(calls.forward_split, tiling, problem.seqlen_k, num_splits) + combine
 
 

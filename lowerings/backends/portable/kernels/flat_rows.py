@@ -55,6 +55,7 @@ def find_flat_rows(
 ) -> tl.tensor:
     """Among those of a tile where `ok` holds."""
     size: tl.constexpr = config.careful.size
+    q = load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok)  # while the rest loads
     record, line = record_of(problem, queries.b), queries.i0 // BLOCK
     listed = row_list(problem, record, line)
     count = tl.load(listed + NUM_LIVE)
@@ -64,7 +65,6 @@ def find_flat_rows(
             blocks = first + tl.arange(0, 128)
             states = tl.load(row_states(problem, record, line) + blocks, blocks * BLOCK < problem.seqlen_k, _EMPTY + 1)
             may_have &= tl.max((states == _EMPTY).to(tl.int32)) == 0
-    q = load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok)
     is_flat = ok & may_have & (row_products(q, q) < _LARGEST_SQUARE)
     for n in range(0, tl.where(may_have, count * (BLOCK // size), 0)):
         j0 = tl.load(listed + BLOCKS + n // (BLOCK // size)) * BLOCK + n % (BLOCK // size) * size
@@ -81,9 +81,9 @@ def _per_key(problem: DeviceProblem) -> tl.tensor:
 
 @triton.jit
 def mean_value(problem: DeviceProblem, values: Matrix, head: tl.constexpr, size: tl.constexpr) -> tl.tuple:
-    """As a tile of one row."""
+    """As a tile of one row. One CTA reads them all, so it keeps many loads in flight."""
     sums = zeros(size, head)
-    for start in tl.range(0, problem.seqlen_k, size, num_stages=3):
+    for start in tl.range(0, problem.seqlen_k, size, num_stages=5):
         tile = load_tile(values, head, start, size, problem.seqlen_k)
         sums = added(sums, scaled([chunk.to(tl.float32) for chunk in tile], _per_key(problem)))
     return [tl.sum(chunk, 0, keep_dims=True) for chunk in sums]
@@ -181,7 +181,8 @@ def backward_flat_rows(
     if tl.max(has_gradient.to(tl.int32)) > 0:  # padding seldom has any
         values, share = matrix_at(operands.v, b), tl.sum(total, 0, keep_dims=True) + tl.zeros_like(total)
         if config.has_dq or config.has_dk:
-            mean, factor = mean_value(problem, values, config.v, config.block)[0], rounded_factor(moments, config.sums)
+            mean = mean_value(problem, values, config.v, config.mean_rows)[0]
+            factor = rounded_factor(moments, config.sums)
         for j0 in range(0, problem.seqlen_k, config.block):
             j = j0 + tl.arange(0, config.block)[:, None]
             if config.has_dv:

@@ -267,8 +267,8 @@ def forward_combine(
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
     sink = None if config.sink is None else config.sink(closure)
     softmax = _empty_softmax(config)
-    for first in range(0, splits.count, 4):
-        for offset in tl.static_range(4):
+    for first in range(0, splits.count, config.splits_at_once):
+        for offset in tl.static_range(config.splits_at_once):
             softmax = _with_split(softmax, config, splits, queries, first + offset)
     _finish(config, problem, operands, outputs, queries, closure, sink, softmax, bounded)
 
@@ -339,6 +339,7 @@ def forward_fixup(
     if first < end:
         is_needed = _has_hard_rows(config, problem, outputs.rows, first, end, bounded, bias_flag)
         mean, mean_of = zeros(1, config.v), first * 0 - 1  # and its batch position
+        taint, taint_from = first < 0, first * 0 - 1
         for offset in range(0, tl.where(is_needed, end - first, 0)):
             queries = own_queries(config, problem, first + offset, None)
             closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
@@ -347,7 +348,9 @@ def forward_fixup(
             row_sum = tl.load(outputs.rows.sum + queries.row, mask=queries.ok, other=1.0)
             is_tainted = None
             if outputs.rows.taint is not None:
-                is_tainted = _is_tainted(problem, outputs.rows, queries.bi, bias_flag)
+                if taint_from != queries.bi:
+                    taint, taint_from = _is_tainted(problem, outputs.rows, queries.bi, bias_flag), queries.bi
+                is_tainted = taint
                 row_sum = tl.where(is_tainted, 0.0, row_sum)
             hard = queries.ok & (_is_easy(config, row_max, row_sum, bounded) == 0)
             if config.flat is not None:
@@ -357,7 +360,7 @@ def forward_fixup(
                     if tl.max(is_flat.to(tl.int32)) > 0:
                         if mean_of != queries.bi:
                             values = operand_at(operands.v, config.v, queries.b)
-                            mean, mean_of = mean_value(problem, values, config.v, config.careful.size), queries.bi
+                            mean, mean_of = mean_value(problem, values, config.v, config.flat.mean_rows), queries.bi
                         _store_flat_rows(config, outputs, queries, mean, is_flat)
                     hard &= is_flat == 0
             if tl.max(hard.to(tl.int32)) > 0:
