@@ -21,6 +21,7 @@ from inductor_ext.lowerings.backends.portable.configs import loads_segments
 from inductor_ext.lowerings.call import input_names
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
+from inductor_ext.lowerings.pruning import plans as pruning
 
 QUICK = 2  # choices of each backend that are timed outside max-autotune
 SMALL_WORK = 2**32  # multiply-adds below which the number of launches can decide
@@ -145,8 +146,19 @@ class _Passes:
             ours.sort(key=lambda choice: not choice.split_kv)
         return [*ours, *libraries]
 
+    def _pruned(self) -> list[Choice]:
+        """The line-up once more, after the launches that find the blocks whose weights underflow."""
+        if not pruning.may_pay(self.problem):
+            return []
+        before, passes = pruning.plan_pruning(self.problem), _Passes(self.problem.pruned(), self.tuner, self.trial)
+
+        def after_pruning(choice: Choice) -> Choice:
+            return replace(choice, name=f"{choice.name}, pruned", make_plan=lambda: before + choice.plan)
+
+        return [*map(after_pruning, passes._line_up(PORTABLE.choices(passes.problem)))]
+
     def choose_kernel(self, portable: Sequence[Choice]) -> Choice:
-        problem, choices = self.problem, self._line_up(portable)
+        problem, choices = self.problem, [*self._line_up(portable), *self._pruned()]
         fallbacks = [] if self.options.backend else [portable[0], *PORTABLE.choices(problem, fallbacks=True)]
         choices, fallbacks = ([*map(self._completed, each)] for each in (choices, fallbacks))
         chosen = self._pick(problem.direction, choices, fallbacks, self.lowering.plan)

@@ -59,18 +59,35 @@ class Problem(Shapes):
         self.integers.update(LOW=Integer(self.window[0]), HIGH=Integer(self.window[1]))
         if any(KEY in load.symbols for load in analysis.loads.values()):
             self.integers["NK"] = Integer(self.seqlen_k, aligns=True)
-        if analysis.mask:
-            strides = layout.record_strides(analysis.mask, self.batch, self.seqlen_q, self.seqlen_k)
+        self._describe_workspace()
+
+    def _describe_workspace(self) -> None:
+        """And all else that follows from the kind of mask."""
+        if mask := self.analysis.mask:
+            strides = layout.record_strides(mask, self.batch, self.seqlen_q, self.seqlen_k)
             self.integers.update({f"BLOCK_MASK_s{axis}": Integer(stride) for axis, stride in enumerate(strides)})
         self.workspace = {each.name: each for each in self._buffers() if each.name not in self.tensors}
         self.workspace |= {name: Buffer(name, meta.shape, dtype=meta.dtype) for name, meta in self._between.items()}
+        if self.analysis.is_pruned:
+            self.workspace["BLOCK_MASK"] = self.pruned_block_mask
 
     def apart(self, roles: Collection[str] = ROLES) -> Problem:
         """What is left once the mods of these roles have passes of their own."""
         rest = copy.copy(self)
-        rest.analysis = analyse(self.attention.without_mods(roles), self.analysis.exact)
-        rest.attention = rest.analysis.attention
+        analysis = analyse(self.attention.without_mods(roles), self.analysis.exact)
+        rest.analysis, rest.attention = analysis.pruned if self.analysis.is_pruned else analysis, analysis.attention
         return rest
+
+    def pruned(self) -> Problem:
+        """The same pass over the blocks that `lowerings.pruning` leaves."""
+        rest = copy.copy(self)
+        rest.analysis, rest.integers = self.analysis.pruned, dict(self.integers)
+        rest._describe_workspace()  # noqa: SLF001
+        return rest
+
+    @property
+    def pruned_block_mask(self) -> Buffer:
+        return Buffer("PRUNED", (self.batch_heads, layout.record_size(*self.lengths)), dtype=torch.int32)
 
     def _describe_tensors(self) -> None:
         """Gives each tensor whose shape follows from the site's own sizes that shape."""

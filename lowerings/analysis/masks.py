@@ -33,6 +33,7 @@ class Mask:
     slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.aux`
     packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
     filled: Expr | None = None  # if set, empty blocks in all of which it holds get a state of their own
+    is_pruned: bool = False  # it stands for the blocks that `lowerings.pruning` leaves, which go by the operands
 
     @cached_property
     def per_head(self) -> bool:
@@ -43,7 +44,7 @@ class Mask:
     def axes(self) -> tuple[int, ...]:
         """The batch axes along which the mask varies."""
         symbols = self.masked.symbols | self.clear.symbols
-        return tuple(axis for axis in range(self.batch_rank) if batch_axis(axis) in symbols)
+        return tuple(axis for axis in range(self.batch_rank) if self.is_pruned or batch_axis(axis) in symbols)
 
 
 @dataclass(frozen=True)

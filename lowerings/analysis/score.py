@@ -45,6 +45,16 @@ class ScoreAnalysis:
         return hashlib.blake2b(repr((self.attention, self.exact)).encode(), digest_size=12).hexdigest()
 
     @cached_property
+    def pruned(self) -> ScoreAnalysis:
+        """For kernels that take a pruned block mask in place of the site's own mask or band."""
+        mask = masks.Mask(simplify.FALSE, simplify.TRUE, (), self.attention.batch_rank, (), is_pruned=True)
+        return replace(self, mask=mask, band=None, flat_rows=None)
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.mask is not None and self.mask.is_pruned
+
+    @cached_property
     def loads(self) -> dict[int, Expr]:
         """The node that reads each captured slot."""
         return {node.value: node for expr in self.expressions for node in expr.walk() if node.op == "load"}
@@ -101,7 +111,7 @@ class ScoreAnalysis:
         """Whether all that the mask rules out is at -inf, and so counts for nothing in hard rows either."""
         limits = (-math.inf, masks.NEGLIGIBLE)
         exact, loose = (masks.split_score(self.attention, self.logits["partial"], limit).masked for limit in limits)
-        return exact == loose and self.score_limit is None
+        return exact == loose and self.score_limit is None and not self.is_pruned
 
     @cached_property
     def masked_biases(self) -> tuple[tuple[int, int], ...]:

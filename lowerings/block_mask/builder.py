@@ -31,9 +31,9 @@ from inductor_ext.lowerings.codegen.module import Body, KernelCall, calling, tup
 from inductor_ext.lowerings.codegen.printer import Dialect
 from inductor_ext.lowerings.device import Device, device_of
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
-from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
+from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
 from inductor_ext.lowerings.shapes import Shapes
-from inductor_ext.lowerings.sizes import ceil_div, hint
+from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 
 _KERNELS = f"{__package__}.classify"
 # By mask and signature: the plans whose classifiers have agreed with the mask.
@@ -75,6 +75,11 @@ def _lists_body() -> Body:
     return replace(calling("block_mask_lists", [KernelCall(_KERNELS, "list_blocks", None, arguments)]), num_warps=1)
 
 
+def plan_lists(shapes: Shapes, lines: Int, buffer: Buffer | None = None) -> LaunchPlan:
+    """Completes BLOCK_MASK, or a buffer in its place, once it has its states. `lines` counts its rows and columns."""
+    return launch(shapes, _lists_body(), lines, {"NK": shapes.seqlen_k}, {"BLOCK_MASK": buffer} if buffer else {})
+
+
 def _aux_names(mask: Mask) -> tuple[str, ...]:
     return tuple(f"T{slot}" for slot in range(len(mask.dtypes)))
 
@@ -91,8 +96,7 @@ def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = F
     dialect = Dialect("tl", device.interpreted, shapes.int64_index, streaming=True)
     states = _states_body(mask, len(shapes.batch), dialect, warps, exhaustive)
     plan = launch(shapes, states, groups, shapes.side_integers())
-    plan += launch(shapes, _lists_body(), count * (rows + columns))
-    return shapes.finish(plan)
+    return shapes.finish(plan + plan_lists(shapes, count * (rows + columns)))
 
 
 def evaluate_mask(

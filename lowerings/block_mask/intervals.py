@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
+import torch
+
 from inductor_ext.ir import Expr
-from inductor_ext.ir.expr import BOOL, INT, apply, index, simplify
+from inductor_ext.ir.expr import BOOL, COMPARISONS, INT, apply, const, index, simplify
 from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, variable
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.masks import Mask
@@ -18,7 +20,7 @@ from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
 # The least and the greatest value over a block; for bools, whether all hold and whether any may.
 Span = tuple[Expr, Expr]
 MIRRORED = {"gt": "lt", "ge": "le"}
-_POSITIONS = {"positions": "i0, i, j0, j"}
+POSITIONS = {"positions": "i0, i, j0, j"}
 HUGE = 2**62  # sums of smaller numbers do not wrap around, as those of a sentinel such as `iinfo.min` do
 
 
@@ -53,50 +55,29 @@ def stored_loads(mask: Mask) -> tuple[Expr, ...]:
     return () if None in parts or not is_dense(mask) else tuple(sorted(filter(None, parts), key=repr))
 
 
-class ClassifierCode:
-    """Each function takes positions, and the closure that `start` makes of a batch position."""
+class Ranges:
+    """The spans of expressions over blocks. Functions take positions, and what `start` makes of a batch position."""
 
-    def __init__(self, mask: Mask, rank: int, dialect: Dialect) -> None:
+    def __init__(self, dtypes: Sequence[torch.dtype], rank: int, dialect: Dialect) -> None:
         self.start = Function({"b": batch_position(rank)}, [], [CLOSURE])
-        self.mask, self.root = mask, Printer(dialect, mask.dtypes)
+        self.root = Printer(dialect, dtypes)
         self.printer = self.root.fork()
         self.spans: dict[Expr, Span | None] = {}
         self.no_wrap: list[Expr] = []  # conditions without which the spans say nothing
 
-    def ranges(self) -> Function:
-        """Returns whether each block is certain to be all masked, and all clear.
-
-        It expects `i` and `j` to run along the last axis, so that terms of one position reduce over it.
-        """
-        names = []
-        for expr in (self.mask.masked, self.mask.clear):
-            holds = self._truth(expr)[0]
-            names.append(self.printer.emit(both(holds, *self.no_wrap)))
-        return self.start.then(_POSITIONS, self.printer.take(), *names)
-
-    def elements(self, checks_bounds: bool) -> Function:
-        """Returns whether each element is masked, and whether it is clear, and whether it is filled."""
-        scope = self.root.fork(**IS_REAL) if checks_bounds else self.root.fork()
-        masked, clear = scope.emit(self.mask.masked), scope.emit(self.mask.clear)
-        filled = scope.emit(self.mask.filled) if self.mask.filled else "False"
-        return self.start.then(_POSITIONS, scope.take(), masked, clear, filled)
-
-    def stored(self) -> Function:
-        """Returns the elements of each of `stored_loads`, as integers with their bits. It checks no bounds."""
-        scope, tiles = self.root.fork(), []
-        for node in stored_loads(self.mask):
-            dtype, (pointer, _) = self.mask.dtypes[node.value], scope.address(node, f"T{node.value}")
-            as_bits = f".to(tl.int{8 * dtype.itemsize}, bitcast=True)" if dtype.is_floating_point else ""
-            tiles.append(scope.let(f'tl.load({pointer}, eviction_policy="evict_first"){as_bits}'))
-        return self.start.then(_POSITIONS, scope.take(), tuple_of(tiles))
+    def of_floats(self, node: Expr) -> Span | None:
+        """A mask must be exact, which they are not."""
+        return None
 
     def _truth(self, node: Expr) -> Span:
-        return self._span(node) or (FALSE, TRUE)
+        return self.span(node) or (FALSE, TRUE)
 
-    def _span(self, node: Expr) -> Span | None:
+    def span(self, node: Expr) -> Span | None:
         if node not in self.spans:
             axes = names_in(node) & {"i", "j"}
             if node.dtype not in (BOOL, INT):
+                self.spans[node] = self.of_floats(node)
+            elif node.varies:
                 self.spans[node] = None
             else:
                 self.spans[node] = (
@@ -121,12 +102,12 @@ class ClassifierCode:
     def _combine(self, node: Expr) -> Span | None:
         if node.op == "index":
             terms = simplify.split_terms(node.value)
-            return self._span(apply("add", *map(index, terms))) if terms else None
+            return self.span(apply("add", *map(index, terms))) if terms else None
         if node.dtype == BOOL and node.op in ("and", "or"):
             join = both if node.op == "and" else either
             (a, b), (c, d) = map(self._truth, node.args)
             return join(a, c), join(b, d)
-        spans = [self._span(arg) for arg in node.args] if node.op != "load" else [None]
+        spans = [self.span(arg) for arg in node.args] if node.op != "load" else [None]
         known = [span for span in spans if span]
         if len(known) < len(spans):
             return None
@@ -135,31 +116,68 @@ class ClassifierCode:
         if not all(arg.dtype == INT for arg in node.args):
             return None
         for arg, (low, high) in zip(node.args, known, strict=True):
-            if node.op in ("add", "sub", "abs") and self._reads_int64(arg):
+            if node.op in ("add", "sub", "abs", "neg") and self._reads_int64(arg):
                 self.no_wrap += [apply("gt", low, index(-HUGE)), apply("lt", high, index(HUGE))]
         return _of_integers(node.op, *known)
 
     def _reads_int64(self, node: Expr) -> bool:
-        return any(part.op == "load" and self.mask.dtypes[part.value].itemsize == 8 for part in node.walk())
+        return any(part.op == "load" and self.root.dtypes[part.value].itemsize == 8 for part in node.walk())
+
+
+class ClassifierCode(Ranges):
+    def __init__(self, mask: Mask, rank: int, dialect: Dialect) -> None:
+        super().__init__(mask.dtypes, rank, dialect)
+        self.mask = mask
+
+    def ranges(self) -> Function:
+        """Returns whether each block is certain to be all masked, and all clear.
+
+        It expects `i` and `j` to run along the last axis, so that terms of one position reduce over it.
+        """
+        names = []
+        for expr in (self.mask.masked, self.mask.clear):
+            holds = self._truth(expr)[0]
+            names.append(self.printer.emit(both(holds, *self.no_wrap)))
+        return self.start.then(POSITIONS, self.printer.take(), *names)
+
+    def elements(self, checks_bounds: bool) -> Function:
+        """Returns whether each element is masked, and whether it is clear, and whether it is filled."""
+        scope = self.root.fork(**IS_REAL) if checks_bounds else self.root.fork()
+        masked, clear = scope.emit(self.mask.masked), scope.emit(self.mask.clear)
+        filled = scope.emit(self.mask.filled) if self.mask.filled else "False"
+        return self.start.then(POSITIONS, scope.take(), masked, clear, filled)
+
+    def stored(self) -> Function:
+        """Returns the elements of each of `stored_loads`, as integers with their bits. It checks no bounds."""
+        scope, tiles = self.root.fork(), []
+        for node in stored_loads(self.mask):
+            dtype, (pointer, _) = self.mask.dtypes[node.value], scope.address(node, f"T{node.value}")
+            as_bits = f".to(tl.int{8 * dtype.itemsize}, bitcast=True)" if dtype.is_floating_point else ""
+            tiles.append(scope.let(f'tl.load({pointer}, eviction_policy="evict_first"){as_bits}'))
+        return self.start.then(POSITIONS, scope.take(), tuple_of(tiles))
+
+
+def of_sums(op: str, x: Span, y: Span | None = None) -> Span | None:
+    """For sums, differences, sizes and extremes, of integers and floats alike."""
+    low, high = x
+    if op == "neg":
+        return apply("neg", high), apply("neg", low)
+    if op == "abs":
+        least = apply("maximum", apply("maximum", low, apply("neg", high)), const(0 if low.dtype == INT else 0.0))
+        return least, apply("maximum", high, apply("neg", low))
+    if y is not None and op in ("add", "maximum", "minimum", "clamp_min", "clamp_max"):
+        return apply(op, low, y[0]), apply(op, high, y[1])
+    return (apply(op, low, y[1]), apply(op, high, y[0])) if y is not None and op == "sub" else None
 
 
 def _of_integers(op: str, x: Span, y: Span | None = None) -> Span | None:
     low, high = x
-    if op == "abs":
-        least = apply("maximum", apply("maximum", low, apply("neg", high)), index(0))
-        return least, apply("maximum", high, apply("neg", low))
-    if y is None:
-        return None
+    if y is None or op not in COMPARISONS:
+        return of_sums(op, x, y)
     if op in MIRRORED:
         return _of_integers(MIRRORED[op], y, x)
-    if op in ("add", "maximum", "minimum", "clamp_min", "clamp_max"):
-        return apply(op, low, y[0]), apply(op, high, y[1])
-    if op == "sub":
-        return apply(op, low, y[1]), apply(op, high, y[0])
     if op in ("lt", "le"):
         return apply(op, high, y[0]), apply(op, low, y[1])
-    if op in ("eq", "ne"):
-        always = both(apply("ge", low, y[1]), apply("ge", y[0], high))
-        ever = both(apply("le", low, y[1]), apply("le", y[0], high))
-        return (always, ever) if op == "eq" else (negate(ever), negate(always))
-    return None
+    always = both(apply("ge", low, y[1]), apply("ge", y[0], high))
+    ever = both(apply("le", low, y[1]), apply("le", y[0], high))
+    return (always, ever) if op == "eq" else (negate(ever), negate(always))

@@ -14,6 +14,7 @@ from inductor_ext.lowerings import caches, kernels, problem
 from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.lowerings.backends.base import Kind
 from inductor_ext.lowerings.executor import CompiledPlan
+from inductor_ext.lowerings.pruning import plans as pruning
 from inductor_ext.runtime import launcher, runner
 
 HALVES = ("backward queries", "backward keys")  # picked apart under max-autotune, and joined as one "backward"
@@ -87,6 +88,7 @@ class Choices:
         patches = [
             (tuner.Tuner, "pick", lambda _, *args: self._pick(pick, *args)),
             (problem.Problem, "is_tiny", False),
+            (pruning, "SHORTEST", 257),
             (kernels, "_shared", functools.cache(lambda *args: kernels._Shared(plans=ForEachChoice()))),
             (launcher, "BoundedCache", ForEachChoice),
             (runner.SiteRunner, "reset", start_unguarded),

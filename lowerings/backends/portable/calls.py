@@ -102,7 +102,8 @@ def forward_combine(context: Context) -> KernelCall:
     arguments = {"order": ORDER, "splits": "Splits(PARTS, SPLITS)", **_forward_outputs(context)}
     combine = _forward_call(context, "forward_combine", (), **arguments)
     each_thread = context.tiling.outer * padded_widths(context.analysis.attention)[1] // (32 * context.tiling.warps)
-    return replace(combine, config={**(combine.config or {}), "splits_at_once": min(max(COMBINED_AT_ONCE // each_thread, 1), 8)})
+    at_once = min(max(COMBINED_AT_ONCE // each_thread, 1), 8)
+    return replace(combine, config={**(combine.config or {}), "splits_at_once": at_once})
 
 
 def _mean_rows(context: Context) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from inductor_ext.ir import batch_axis
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings.backends.base import Choice
 from inductor_ext.lowerings.backends.portable import bias_scan, calls
@@ -44,7 +43,7 @@ def _gqa_axis(problem: Problem) -> int | None:
     if problem.is_general or not problem.has_few_queries:
         return None
     for axis in reversed(range(len(problem.batch))):
-        is_masked = mask is not None and batch_axis(axis) in mask.masked.symbols | mask.clear.symbols
+        is_masked = mask is not None and axis in mask.axes
         if not (attention.key.spans[axis] or attention.value.spans[axis] or is_masked) and problem.batch[axis] > 1:
             return axis
     return None
