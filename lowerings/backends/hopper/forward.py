@@ -135,7 +135,6 @@ class ForwardKernel(HopperKernel):
         kinds = ("full", "partial") if self.is_masked or self.is_uneven else ("full",)
         config: dict[str, object] = {
             "is_narrow": self.is_narrow,
-            "computes_bias": analysis.computes_bias,
             "stages_out32": self.stages_out32,
             "head_dim": analysis.attention.value.head_dim,
             **{name: getattr(analysis, name) for name in ("floor", "ceiling", "keep_scale", "has_exact_sum")},

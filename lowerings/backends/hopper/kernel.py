@@ -155,6 +155,7 @@ class HopperKernel:
             "producer_registers": self.registers[1],
             "work_stages": self.stages.work,
             "step_stages": self.stages.step,
+            "computes_bias": self.analysis.computes_bias,
             "hoist": code.hoist,
             **own,
         }

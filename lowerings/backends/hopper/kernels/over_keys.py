@@ -22,7 +22,14 @@ from inductor_ext.lowerings.backends.hopper.kernels.pipeline import (
     put,
     stage_of,
 )
-from inductor_ext.lowerings.backends.hopper.kernels.primitives import accumulator, columns_of, copy_in, pinned, rows_of
+from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
+    accumulator,
+    columns_of,
+    copy_in,
+    pinned,
+    pinned_position,
+    rows_of,
+)
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
     Mailbox,
     Schedule,
@@ -215,6 +222,9 @@ def probabilities(
     warpgroup: gl.constexpr,
 ) -> gl.tuple:
     """And the closure of the `score_mod`."""
+    if config.computes_bias:  # a whole tile of it, made before the scores arrive, would spill
+        i0 = pinned_position(queries[0], mods.kind)
+        queries = i0, (i0 + columns_of(s.type.layout, config.step_size))[None, :]
     x, closure = mods.score_mod(s, queries, read_aux(config, mods, buffers.aux, aux_use, warpgroup), None, closure)
     if mods.kind == "partial" and config.uneven_keys:
         x = gl.where(j < problem.seqlen_k, x, float("-inf"))
