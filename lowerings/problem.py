@@ -34,6 +34,7 @@ class Options:
     library: bool = False  # PyTorch's own fused kernels compete
     max_autotune: bool = False  # every choice is timed
     deterministic: bool = False  # none is, and sums have a fixed order
+    fixed_keys: bool = False  # their number is the same in all calls
     backend: str | None = None  # if set, the only one that is asked, whatever the call's size
 
 

@@ -62,5 +62,10 @@ class Binding:
     # The result is one term of a sum that may cancel, so it is left in float32.
     fp32_output: bool = False
 
+    @property
+    def has_fixed_keys(self) -> bool:
+        """Whether their number is the same in all calls."""
+        return not self.keys.free_symbols
+
     def inputs_of(self, *roles: str) -> list[int]:
         return [use.input for role in roles for use in self.reads[ROLES.index(role)]]

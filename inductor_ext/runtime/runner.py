@@ -68,7 +68,8 @@ class SiteRunner:
         if self.spec.on_library:
             return lowerings.LibraryKernels(self.spec.attention, exact=tier is Tier.FP32_LIBRARY)
         tuning = self.spec.tuning
-        options = lowerings.Options(tier is Tier.TUNED, tuning.max_autotune, tuning.deterministic)
+        fixed_keys = self.spec.binding.has_fixed_keys
+        options = lowerings.Options(tier is Tier.TUNED, tuning.max_autotune, tuning.deterministic, fixed_keys)
         return lowerings.Kernels(self.spec.attention, options, exact=tier is Tier.FP32_MATMUL)
 
     def _start(self) -> None:

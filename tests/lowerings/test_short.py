@@ -43,6 +43,20 @@ def test_runs_that_share_their_keys(device, monkeypatch):
     assert check_short(site)["backward"].endswith("by 2")
 
 
+@pytest.mark.parametrize(
+    ("name", "keys", "tile"),
+    [
+        ("padding_dropout", 77, 80),
+        pytest.param("flex_blocks", 197, 208, marks=pytest.mark.slow),
+        pytest.param("learned_bias", 256, 256, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fixed_number_of_keys_is_padded_only_to_16(device, name, keys, tile):
+    site = VARIANTS[name](Site.random(device, queries=100, keys=keys, dtype=BF16)).frozen()
+    assert check_short(site, fixed_keys=True)["forward"].startswith(f"short 64x{tile} ")
+    assert bool(BACKEND.unsupported(site.problem("forward"))) == (keys > 128)
+
+
 def test_an_infinite_key_stays_out_of_the_padding_rows(device):
     site = Site.random(device, batch=(2,), queries=9, dtype=BF16)
     site.query, site.key = site.query.detach().abs() + 0.1, site.key.detach()

@@ -24,9 +24,30 @@ RUN_LENGTHS = (16, 4)  # steps of a CTA. Long runs load least, and short ones ev
 FEW_SHARERS = 4  # batch positions, below which a bias is not worth holding
 
 
+def _takes_parts(problem: Problem) -> bool:
+    """Such a kernel serves only 16 numbers of keys, so a site whose lengths change would wait for many builds."""
+    return problem.direction == "forward" and problem.options.fixed_keys and problem.seqlen_q > TILE_QUERIES
+
+
+def _most_keys(problem: Problem) -> int:
+    """Their scores must fit the registers beside the output."""
+    is_narrow = max(padded_widths(problem.attention)) <= 64
+    return MAX_KEYS * (2 if is_narrow and _takes_parts(problem) else 1)
+
+
+def _key_parts(problem: Problem) -> tuple[int, ...]:
+    """The sides of the tiles that hold all keys. Only the last has padding."""
+    keys = hint(problem.seqlen_k)
+    parts = [padded(keys)]
+    if _takes_parts(problem):
+        whole, rest = divmod(ceil_div(keys, 16) * 16, MAX_KEYS)
+        parts = [MAX_KEYS] * whole + [size for size in (64, 32, 16) if rest & size]
+    problem.conditions.add(f"{sum(parts[:-1])} <= {problem.seqlen_k} <= {sum(parts)}")
+    return tuple(parts)
+
+
 def _tiling(problem: Problem) -> Tiling:
-    queries, keys = min(padded(hint(problem.seqlen_q)), TILE_QUERIES), padded(hint(problem.seqlen_k))
-    problem.conditions.add(f"{problem.seqlen_k} <= {keys}")
+    queries, keys = min(padded(hint(problem.seqlen_q)), TILE_QUERIES), sum(_key_parts(problem))
     if queries < TILE_QUERIES:
         problem.conditions.add(f"{problem.seqlen_q} <= {queries}")
     # A backward holds two tiles of scores, and for each key two rows of gradients.
@@ -76,7 +97,7 @@ def _dbias_slot(problem: Problem) -> int | None:
 
 
 def plan_forward(problem: Problem, steps: _Steps) -> LaunchPlan:
-    body = calls.forward(context_for(problem, _tiling(problem), shared=steps.axes))
+    body = calls.forward(context_for(problem, _tiling(problem), shared=steps.axes), _key_parts(problem))
     return launch(problem, body, steps.groups * steps.splits, steps.integers)
 
 
@@ -103,8 +124,8 @@ class Short:
 
     def unsupported(self, problem: Problem) -> str | None:
         analysis, attention = problem.analysis, problem.attention
-        if problem.seqlen_k > MAX_KEYS or problem.seqlen_q < MIN_QUERIES:
-            return f"there are more than {MAX_KEYS} keys, or fewer than {MIN_QUERIES} queries"
+        if problem.seqlen_k > (most := _most_keys(problem)) or problem.seqlen_q < MIN_QUERIES:
+            return f"there are more than {most} keys, or fewer than {MIN_QUERIES} queries"
         if analysis.precise or attention.query.dtype != attention.value.dtype or max(padded_widths(attention)) > 128:
             return "the heads are not of one 16-bit type, with at most 128 columns"
         if attention.mods or analysis.sink or analysis.weight != PROB:

@@ -2,6 +2,7 @@
 
 A CTA has a run of steps. If the queries fit one tile too, the steps go over batch positions, and a bias that those
 share stays in registers. Otherwise they go over the tiles of one matrix of queries, and its keys and values stay.
+Triton's shapes are powers of two, so the forward may take the keys in parts, such as 64 and 16 for 77.
 """
 
 from typing import NamedTuple
@@ -41,20 +42,26 @@ class _Run(NamedTuple):
     split: tl.tensor
     first: tl.tensor
     count: tl.tensor
-    closure: tl.tuple
+    closures: tl.tuple  # one for each part of the keys
+
+
+@triton.jit
+def _keys(config: tl.constexpr, part: tl.constexpr) -> tl.tensor:
+    return tl.arange(config.key_starts[part], config.key_starts[part] + config.keys[part])
 
 
 @triton.jit
 def _own_run(config: tl.constexpr, problem: DeviceProblem, steps: Steps) -> _Run:
-    split, zero = tl.program_id(0) // steps.groups, tl.program_id(0) * 0
+    split, zero, closures = tl.program_id(0) // steps.groups, tl.program_id(0) * 0, ()
     b = unflatten(origin(problem.batch), tl.program_id(0) % steps.groups, problem.batch, config.axes)
-    j = tl.arange(0, config.keys)[None, :]
-    if config.over_batch:
-        closure = config.hoist(b, (zero, tl.arange(0, config.block)[:, None], zero, j), problem.aux)
-    else:
-        closure = config.hoist(b, (flatten(b, problem.batch), zero, j), problem.aux)
+    for n in tl.static_range(len(config.keys)):
+        j0, j = zero + config.key_starts[n], _keys(config, n)[None, :]
+        if config.over_batch:
+            closures += (config.hoist(b, (zero, tl.arange(0, config.block)[:, None], j0, j), problem.aux),)
+        else:
+            closures += (config.hoist(b, (flatten(b, problem.batch), j0, j), problem.aux),)
     each = tl.cdiv(steps.count, steps.splits)
-    return _Run(b, split, split * each, tl.minimum(each, steps.count - split * each), closure)
+    return _Run(b, split, split * each, tl.minimum(each, steps.count - split * each), closures)
 
 
 @triton.jit
@@ -78,30 +85,41 @@ def _factor(matrices: Matrices, head: tl.constexpr, b: tl.tuple, rows: tl.tensor
 
 @triton.jit
 def _keys_and_values(config: tl.constexpr, problem: DeviceProblem, operands: Operands, b: tl.tuple) -> tl.tuple:
-    j = tl.arange(0, config.keys)[:, None]
-    return _factor(operands.k, config.k, b, j, problem.seqlen_k), _factor(operands.v, config.v, b, j, problem.seqlen_k)
+    """A pair of factors for each part of the keys."""
+    parts = ()
+    for n in tl.static_range(len(config.keys)):
+        j, length = _keys(config, n)[:, None], problem.seqlen_k
+        parts += ((_factor(operands.k, config.k, b, j, length), _factor(operands.v, config.v, b, j, length)),)
+    return parts
 
 
 @triton.jit
 def forward(config: tl.constexpr, problem: DeviceProblem, steps: Steps, operands: Operands, outputs: Outputs) -> None:
     mods: tl.constexpr = config.mods
-    run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
+    run = _own_run(config, problem, steps)
     if not config.over_batch:
-        k, v = _keys_and_values(config, problem, operands, run.b)
+        parts = _keys_and_values(config, problem, operands, run.b)
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
         q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
-            k, v = _keys_and_values(config, problem, operands, queries.b)
-        x, closure = mods.score_mod(dot_rows(q, k), positions, run.closure)
-        x = tl.where(is_key, x, float("-inf"))
-        row_max = tl.maximum(tl.max(x, 1, keep_dims=True) * mods.factor, config.floor)
-        p = tl.exp2(shifted(x, mods.factor, row_max))
-        weights, counted, _ = mods.prob_mod(p, closure)
-        acc = accumulate(zeros(config.block, config.v), weights, v, config.v)
-        row_sum = tl.sum(counted, 1, keep_dims=True) + zero_if_finite(acc)
-        stats = RowStats(row_max, row_sum, tl.sum(p, 1, keep_dims=True))
-        store_output(config, outputs, queries, scaled(acc, config.keep_scale / row_sum), queries.ok)
+            parts = _keys_and_values(config, problem, operands, queries.b)
+        logits, row_max = (), tl.full([config.block, 1], config.floor, tl.float32)
+        for n in tl.static_range(len(parts)):
+            x, closure = mods.score_mod(dot_rows(q, parts[n][0]), positions, run.closures[n])
+            if n == len(parts) - 1:
+                x = tl.where(_keys(config, n)[None, :] < problem.seqlen_k, x, float("-inf"))
+            logits += ((x, closure),)
+            row_max = tl.maximum(tl.max(x, 1, keep_dims=True) * mods.factor, row_max)
+        acc, row_sum, exact_sum = zeros(config.block, config.v), tl.zeros_like(row_max), tl.zeros_like(row_max)
+        for n in tl.static_range(len(parts)):
+            p = tl.exp2(shifted(logits[n][0], mods.factor, row_max))
+            weights, counted, _ = mods.prob_mod(p, logits[n][1])
+            acc = accumulate(acc, weights, parts[n][1], config.v)
+            row_sum += tl.sum(counted, 1, keep_dims=True)
+            exact_sum += tl.sum(p, 1, keep_dims=True)
+        stats = RowStats(row_max, row_sum + zero_if_finite(acc), exact_sum)
+        store_output(config, outputs, queries, scaled(acc, config.keep_scale / stats.sum), queries.ok)
         store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, queries.ok)
 
 
@@ -115,7 +133,7 @@ def _over_queries(total: tl.tuple, tile: tl.tensor, rows: tl.tuple, head: tl.con
 def _store_by_key(
     config: tl.constexpr, problem: DeviceProblem, targets: tl.tuple, place: tl.tuple, dk: tl.tuple, dv: tl.tuple
 ) -> None:
-    j = tl.arange(0, config.keys)[:, None]
+    j = _keys(config, 0)[:, None]
     if config.has_dk:
         store_rows(matrix_at(targets[0], place), config.k, j, scaled(dk, config.score_scale), j < problem.seqlen_k)
     if config.has_dv:
@@ -134,24 +152,24 @@ def backward(
     dv: Matrices,
 ) -> None:
     """The first batch axis of `dk` and `dv` is the split. A bias's gradient is added to its `destination`."""
-    run, is_key = _own_run(config, problem, steps), tl.arange(0, config.keys)[None, :] < problem.seqlen_k
+    run, is_key = _own_run(config, problem, steps), _keys(config, 0)[None, :] < problem.seqlen_k
     if not config.over_batch:
-        k, v = _keys_and_values(config, problem, operands, run.b)
-    key_sums, value_sums = zeros(config.keys, config.k), zeros(config.keys, config.v)
-    bias_sums = tl.zeros([config.block, config.keys], tl.float32)
+        k, v = _keys_and_values(config, problem, operands, run.b)[0]
+    key_sums, value_sums = zeros(config.keys[0], config.k), zeros(config.keys[0], config.v)
+    bias_sums = tl.zeros([config.block, config.keys[0]], tl.float32)
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
         q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
         do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
-            k, v = _keys_and_values(config, problem, operands, queries.b)
+            k, v = _keys_and_values(config, problem, operands, queries.b)[0]
         rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)
         s, dp = dot_rows(q, k), dot_rows(do, v)
         # Padding lanes hold whatever the mods make of zeros. Without mods, a row's shift rules out its finite logits.
         ok = is_key if config.is_plain else is_key & queries.ok
         if config.is_plain:
             s = tl.where(queries.ok, s, 0.0)
-        _, weights, ds, aux_grads = tile_gradients(config, config.mods, s, dp, rows, positions, run.closure, ok)
+        _, weights, ds, aux_grads = tile_gradients(config, config.mods, s, dp, rows, positions, run.closures[0], ok)
         if not config.is_plain:
             ds = tl.where(ok, ds, 0.0)
         if config.destination is not None:
@@ -168,6 +186,6 @@ def backward(
     if not config.over_batch:
         _store_by_key(config, problem, (dk, dv), (run.split,) + run.b, key_sums, value_sums)
     if config.destination is not None:
-        pointers, is_real = config.destination(run.closure)
+        pointers, is_real = config.destination(run.closures[0])
         pointers += tl.zeros(bias_sums.shape, tl.int32)
         tl.atomic_add(pointers, bias_sums, mask=is_real & (bias_sums != 0), sem="relaxed")
