@@ -107,6 +107,11 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
         return Binary(compiled, LoadedKernel(image, device.torch_device.index))
 
 
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function on the way to it, with that function's source."""
+    return _root_cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
+
+
 def binary_of(launch: Launch, device: Device) -> Binary:
     """Compiled once in a process. Raises if it does not build or does not fit the card."""
     parameters = tuple(map(_parameter, launch.arguments))
@@ -118,7 +123,7 @@ def binary_of(launch: Launch, device: Device) -> Binary:
             except (OSError, MemoryError) as error:  # a full disk may pass, so it is not remembered
                 raise KernelBuildError(f"{type(error).__name__}: {error}") from error
             except Exception as error:
-                binary = f"{type(error).__name__}: {error}"
+                binary = _root_cause(error)
             _binaries[key] = binary
     if isinstance(binary, str):
         raise KernelBuildError(binary)

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -179,7 +180,8 @@ def run_site(seed, options, progress=lambda outcome: None):
     torch._dynamo.reset()
     inductor_ext.reset()
     run = _Run(seed, options, progress)
-    with without_codegen(), run.choices.installed():
+    with without_codegen(), run.choices.installed(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*classifies a mask's blocks")  # its stand-in would hide the fault
         try:
             run.run()
         except Exception as error:

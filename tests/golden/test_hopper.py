@@ -79,7 +79,7 @@ from triton.experimental.gluon import language as gl
 from inductor_ext.lowerings.backends.hopper.kernels.forward import Tensors, forward
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order
+from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
 
@@ -94,8 +94,8 @@ class Config:
     producer_registers = 40
     work_stages = 2
     step_stages = 2
-    is_narrow = False
     computes_bias = False
+    is_narrow = False
     stages_out32 = False
     head_dim = 128
     floor = -1477.0
@@ -195,6 +195,7 @@ def hopper_forward(
     K0, OUT, OUT32, Q0, V, COUNTER, MAX, SUM, TAINT, B0, B1, HIGH, LOW, MATRICES, NK, NQ, PROBES, SECTION, TILES,
     WORK_TILES,
 ):
+    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(
@@ -224,7 +225,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.backward import backward
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order
+from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -238,6 +239,7 @@ class Config:
     producer_registers = 24
     work_stages = 1
     step_stages = 3
+    computes_bias = False
     uneven_keys = False
     accumulates = False
     key_axes = (0, 1)
@@ -358,6 +360,7 @@ class Config:
 def hopper_backward(
     DK, DO, DQ32, DV, K, Q, STATS, V, COUNTER, B0, B1, HIGH, LOW, MATRICES, NK, NQ, SECTION, TILES, WORK_TILES,
 ):
+    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(q=Q, k=K, v=V, do=DO, stats=STATS, dk=DK, dv=DV, aux_grads=(), dq32=DQ32)
@@ -381,7 +384,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.copies import Rows
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order
+from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -395,6 +398,7 @@ class Config:
     producer_registers = 24
     work_stages = 1
     step_stages = 2
+    computes_bias = False
     uneven_keys = False
     accumulates = False
     key_axes = (0, 1)
@@ -518,6 +522,7 @@ def hopper_backward_dkdv(
     DO, K, Q, STATS, V, COUNTER, DK, DV, B0, B1, DK_s0, DK_s1, DK_s2, DV_s0, DV_s1, DV_s2, HIGH, LOW, MATRICES, NK,
     NQ, SECTION, TILES, WORK_TILES,
 ):
+    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(

@@ -52,9 +52,16 @@ def test_runs_that_share_their_keys(device, monkeypatch):
     ],
 )
 def test_a_fixed_number_of_keys_is_padded_only_to_16(device, name, keys, tile):
-    site = VARIANTS[name](Site.random(device, queries=100, keys=keys, dtype=BF16)).frozen()
-    assert check_short(site, fixed_keys=True)["forward"].startswith(f"short 64x{tile} ")
+    site = VARIANTS[name](Site.random(device, queries=100, keys=keys, dtype=BF16))
+    chosen = check_short(site if keys <= 128 else site.frozen(), fixed_keys=True)
+    assert all(f"x{tile} " in name for name in chosen.values())
     assert bool(BACKEND.unsupported(site.problem("forward"))) == (keys > 128)
+
+
+def test_an_offset_of_keys_and_values_leaves_the_gradients_no_worse_than_eager(device):
+    site = Site.random(device, queries=40, width=64, dtype=BF16)
+    site.key, site.value = ((x.detach() + 30).requires_grad_() for x in (site.key, site.value))
+    check_short(site)
 
 
 def test_an_infinite_key_stays_out_of_the_padding_rows(device):

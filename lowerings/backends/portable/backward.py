@@ -14,6 +14,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     fallback_tilings,
     fixup_tiling,
     padded_widths,
+    rows_in,
     tilings,
 )
 from inductor_ext.lowerings.backends.portable.context import PARTIALS
@@ -131,9 +132,10 @@ def dq_sum(problem: Problem) -> UnscaledSum:
     return UnscaledSum(buffer, meta, problem.analysis.score_scale)
 
 
-def plan_preprocess(problem: Problem, accumulator: Buffer | None = None) -> LaunchPlan:
+def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, leaves_delta: bool = False) -> LaunchPlan:
     """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
-    context = context_for(problem, Tiling(32, 16, 4, 1), zeroes_dq=accumulator is not None)
+    tiling = Tiling(rows_in(8192, padded_widths(problem.attention)[1]) if leaves_delta else 32, 16, 4, 1)
+    context = context_for(problem, tiling, zeroes_dq=accumulator is not None, leaves_delta=leaves_delta)
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
         integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)

@@ -21,18 +21,19 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, hint, product
 
 MIN_QUERIES, TILE_QUERIES, MAX_KEYS = 8, 64, 128
 RUN_LENGTHS = (16, 4)  # steps of a CTA. Long runs load least, and short ones even out best
+MOST_HELD = 2**14  # numbers in the registers of one warpgroup
 FEW_SHARERS = 4  # batch positions, below which a bias is not worth holding
 
 
 def _takes_parts(problem: Problem) -> bool:
     """Such a kernel serves only 16 numbers of keys, so a site whose lengths change would wait for many builds."""
-    return problem.direction == "forward" and problem.options.fixed_keys and problem.seqlen_q > TILE_QUERIES
+    return problem.options.fixed_keys and problem.seqlen_q > TILE_QUERIES
 
 
 def _most_keys(problem: Problem) -> int:
     """Their scores must fit the registers beside the output."""
     is_narrow = max(padded_widths(problem.attention)) <= 64
-    return MAX_KEYS * (2 if is_narrow and _takes_parts(problem) else 1)
+    return MAX_KEYS * (2 if is_narrow and problem.direction == "forward" and _takes_parts(problem) else 1)
 
 
 def _key_parts(problem: Problem) -> tuple[int, ...]:
@@ -52,7 +53,7 @@ def _tiling(problem: Problem) -> Tiling:
         problem.conditions.add(f"{problem.seqlen_q} <= {queries}")
     # A backward holds two tiles of scores, and for each key two rows of gradients.
     held = keys * (2 * queries + sum(padded_widths(problem.attention))) if problem.direction == "backward" else 0
-    if held > 2**14 and problem.seqlen_q > TILE_QUERIES:  # two warpgroups share those rows
+    if held > MOST_HELD and problem.seqlen_q > TILE_QUERIES:  # two warpgroups share those rows
         queries *= 2
     return Tiling(queries, keys, queries // 16, 3 if problem.direction == "forward" else 2)
 
@@ -104,7 +105,9 @@ def plan_forward(problem: Problem, steps: _Steps) -> LaunchPlan:
 def plan_backward(problem: Problem, steps: _Steps, slot: int | None) -> LaunchPlan:
     by_key = backward.Targets(problem, ("DK", "DV"), problem.batch, 1 if steps.axes else steps.splits)
     targets = (*(name for name in ("DQ",) if name in problem.tensors), *by_key.names)
-    body = calls.backward(context_for(problem, _tiling(problem), shared=steps.axes, targets=targets, slot=slot))
+    leaves_delta = set(problem.analysis.tile_slots) <= {slot}  # the kernel for any other bias reads it
+    fields = {"shared": steps.axes, "targets": targets, "slot": slot, "leaves_delta": leaves_delta}
+    body = calls.backward(context_for(problem, _tiling(problem), None, **fields), _key_parts(problem))
     integers, buffers, before, after = (
         steps.integers | by_key.integers,
         dict(by_key.buffers),
@@ -116,7 +119,8 @@ def plan_backward(problem: Problem, steps: _Steps, slot: int | None) -> LaunchPl
         integers |= aux_strides("TABLES", TensorMeta.contiguous(problem.tensors[f"DT{slot}"].shape))
         before, after = zeroing(problem, [buffers["TABLES"]]), aux_grads.plan_dbias_fixup(problem, slot)
     own = launch(problem, body, steps.groups * steps.splits, integers, buffers) + by_key.sums
-    return before + backward.plan_preprocess(problem) + own + backward.plan_fixup(problem) + after
+    before += backward.plan_preprocess(problem, leaves_delta=leaves_delta)
+    return before + own + backward.plan_fixup(problem) + after
 
 
 class Short:

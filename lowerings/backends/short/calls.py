@@ -46,11 +46,12 @@ def forward(context: Context, keys: tuple[int, ...]) -> Body:
 
 
 @lru_cache(maxsize=256)
-def backward(context: Context) -> Body:
+def backward(context: Context, keys: tuple[int, ...]) -> Body:
     code, slots = _code(context), [] if context.slot is None else [context.slot]
     dq, dk, dv = map(context.target, ("DQ", "DK", "DV"))
     config = {
         "precise": False,
+        "adds_delta": context.leaves_delta,
         "is_plain": simplify.peel_factor(context.analysis.logits["partial"])[0] == SCORE,
         "score_scale": context.analysis.score_scale,
         "has_dq": dq is not None,
@@ -60,5 +61,5 @@ def backward(context: Context) -> Body:
         "destination": None if context.slot is None else code.destination(context.slot, "TABLES"),
     }
     targets = {"dq": context.matrices(dq), "dk": context.matrices(dk, True), "dv": context.matrices(dv, True)}
-    operands, keys = context.operands("Q", "K", "V", "DO"), (context.tiling.inner,)
+    operands = context.operands("Q", "K", "V", "DO")
     return _body(context, "backward", code, config, keys, operands=operands, stats=context.statistics, **targets)

@@ -2,7 +2,7 @@
 
 A CTA has a run of steps. If the queries fit one tile too, the steps go over batch positions, and a bias that those
 share stays in registers. Otherwise they go over the tiles of one matrix of queries, and its keys and values stay.
-Triton's shapes are powers of two, so the forward may take the keys in parts, such as 64 and 16 for 77.
+Triton's shapes are powers of two, so the keys may come in parts, such as 64 and 16 for 77.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics, load_row_stats, tile_gradients
+from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics, load_row_stats
 from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs, store_output
 from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
@@ -130,14 +130,55 @@ def _over_queries(total: tl.tuple, tile: tl.tensor, rows: tl.tuple, head: tl.con
 
 
 @triton.jit
+def _no_sums(config: tl.constexpr) -> tl.tuple:
+    """dK and dV, for each part of the keys."""
+    sums = ()
+    for n in tl.static_range(len(config.keys)):
+        sums += ((zeros(config.keys[n], config.k), zeros(config.keys[n], config.v)),)
+    return sums
+
+
+@triton.jit
 def _store_by_key(
-    config: tl.constexpr, problem: DeviceProblem, targets: tl.tuple, place: tl.tuple, dk: tl.tuple, dv: tl.tuple
+    config: tl.constexpr, problem: DeviceProblem, dk: Matrices, dv: Matrices, place: tl.tuple, sums: tl.tuple
 ) -> None:
-    j = _keys(config, 0)[:, None]
-    if config.has_dk:
-        store_rows(matrix_at(targets[0], place), config.k, j, scaled(dk, config.score_scale), j < problem.seqlen_k)
-    if config.has_dv:
-        store_rows(matrix_at(targets[1], place), config.v, j, scaled(dv, config.keep_scale), j < problem.seqlen_k)
+    for n in tl.static_range(len(sums)):
+        j = _keys(config, n)[:, None]
+        if config.has_dk:
+            store_rows(matrix_at(dk, place), config.k, j, scaled(sums[n][0], config.score_scale), j < problem.seqlen_k)
+        if config.has_dv:
+            store_rows(matrix_at(dv, place), config.v, j, scaled(sums[n][1], config.keep_scale), j < problem.seqlen_k)
+
+
+@triton.jit
+def _pairs(
+    config: tl.constexpr,
+    s: tl.tensor,
+    dp: tl.tensor,
+    shift: tl.tensor,
+    is_query: tl.tensor,
+    is_key: tl.tensor,
+    positions: tl.tuple,
+    closure: tl.tuple,
+) -> tl.tuple:
+    """For one part of the keys: the probabilities, the weights, `dp`, which pairs are real, and the mods' closure."""
+    # Padding lanes hold whatever the mods make of zeros. Without mods, a row's shift rules out its finite logits.
+    ok = is_key if config.is_plain else is_key & is_query
+    x, closure = config.mods.score_mod(tl.where(is_query, s, 0.0) if config.is_plain else s, positions, closure)
+    p = tl.exp2(shifted(tl.where(ok, x, float("-inf")), config.mods.factor, shift))
+    weights, _, closure = config.mods.prob_mod(p, closure)
+    return p, weights, dp, ok, closure
+
+
+@triton.jit
+def _delta(config: tl.constexpr, pairs: tl.tuple) -> tl.tensor:
+    """Without the output. The probabilities add up to 1 only to the weights' precision, so their own sum counts."""
+    total, products = 0.0, 0.0
+    for n in tl.static_range(len(pairs)):
+        p, weights, dp, _, _ = pairs[n]
+        total += tl.sum(p, 1, keep_dims=True)
+        products += tl.sum(weights * dp, 1, keep_dims=True)
+    return tl.where(total > 0, products * config.keep_scale / total, 0.0)
 
 
 @triton.jit
@@ -152,39 +193,43 @@ def backward(
     dv: Matrices,
 ) -> None:
     """The first batch axis of `dk` and `dv` is the split. A bias's gradient is added to its `destination`."""
-    run, is_key = _own_run(config, problem, steps), _keys(config, 0)[None, :] < problem.seqlen_k
+    run, sums = _own_run(config, problem, steps), _no_sums(config)
     if not config.over_batch:
-        k, v = _keys_and_values(config, problem, operands, run.b)[0]
-    key_sums, value_sums = zeros(config.keys[0], config.k), zeros(config.keys[0], config.v)
-    bias_sums = tl.zeros([config.block, config.keys[0]], tl.float32)
+        parts = _keys_and_values(config, problem, operands, run.b)
+    bias_sums = tl.zeros([config.block, config.keys[0]], tl.float32)  # steps over the batch have one part
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
         q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
         do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
-            k, v = _keys_and_values(config, problem, operands, queries.b)[0]
-        rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)
-        s, dp = dot_rows(q, k), dot_rows(do, v)
-        # Padding lanes hold whatever the mods make of zeros. Without mods, a row's shift rules out its finite logits.
-        ok = is_key if config.is_plain else is_key & queries.ok
-        if config.is_plain:
-            s = tl.where(queries.ok, s, 0.0)
-        _, weights, ds, aux_grads = tile_gradients(config, config.mods, s, dp, rows, positions, run.closures[0], ok)
-        if not config.is_plain:
-            ds = tl.where(ok, ds, 0.0)
-        if config.destination is not None:
-            bias_sums += aux_grads[0]
+            parts = _keys_and_values(config, problem, operands, queries.b)
+        rows, pairs = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None), ()
+        for n in tl.static_range(len(parts)):
+            s, dp = dot_rows(q, parts[n][0]), dot_rows(do, parts[n][1])
+            is_key = _keys(config, n)[None, :] < problem.seqlen_k if n == len(parts) - 1 else True
+            pairs += (_pairs(config, s, dp, rows.shift, queries.ok, is_key, positions, run.closures[n]),)
+        delta = rows.delta + _delta(config, pairs) if config.adds_delta else rows.delta
+        own_dq, own_sums = zeros(config.block, config.q), ()
+        for n in tl.static_range(len(parts)):
+            _, weights, dp, ok, closure = pairs[n]
+            ds, aux_grads = config.mods.score_grad(dp, delta, None, closure)
+            if not config.is_plain:
+                ds = tl.where(ok, ds, 0.0)
+            if config.destination is not None:
+                bias_sums += aux_grads[0]
+            if config.has_dq:
+                own_dq = accumulate(own_dq, ds, parts[n][0], config.k)
+            own_dk = _over_queries(sums[n][0], ds, q, config.k) if config.has_dk else sums[n][0]
+            own_dv = _over_queries(sums[n][1], weights, do, config.v) if config.has_dv else sums[n][1]
+            own_sums += ((own_dk, own_dv),)
         if config.has_dq:
-            tile = scaled(accumulate(zeros(config.block, config.q), ds, k, config.k), config.score_scale)
-            store_rows(matrix_at(dq, queries.b), config.q, queries.i, tile, queries.ok)
-        own_dk = _over_queries(key_sums, ds, q, config.k) if config.has_dk else key_sums
-        own_dv = _over_queries(value_sums, weights, do, config.v) if config.has_dv else value_sums
+            store_rows(matrix_at(dq, queries.b), config.q, queries.i, scaled(own_dq, config.score_scale), queries.ok)
         if config.over_batch:
-            _store_by_key(config, problem, (dk, dv), (run.split * 0,) + queries.b, own_dk, own_dv)
+            _store_by_key(config, problem, dk, dv, (run.split * 0,) + queries.b, own_sums)
         else:
-            key_sums, value_sums = own_dk, own_dv
+            sums = own_sums
     if not config.over_batch:
-        _store_by_key(config, problem, (dk, dv), (run.split,) + run.b, key_sums, value_sums)
+        _store_by_key(config, problem, dk, dv, (run.split,) + run.b, sums)
     if config.destination is not None:
         pointers, is_real = config.destination(run.closures[0])
         pointers += tl.zeros(bias_sums.shape, tl.int32)

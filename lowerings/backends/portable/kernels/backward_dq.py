@@ -93,9 +93,10 @@ def _preprocess(
     closure: tl.tuple,
     do: tl.tuple,
     out32: tl.tensor,
+    needs_delta: tl.tensor,
 ) -> tl.tuple:
     """Fills the rows' statistics. Returns them, whether any row is hard, and the sink's part of each aux gradient."""
-    out = load_sums(dense(out32, config.v.size), config.v, queries.row, queries.ok)
+    out = load_sums(dense(out32, config.v.size), config.v, queries.row, needs_delta)
     row_max = tl.load(stats.row_max + queries.row, mask=queries.ok, other=0.0)
     row_sum = tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0)
     delta = row_products(do, out)
@@ -189,8 +190,11 @@ def backward_preprocess(
     """For another backend's kernel. Also zeroes its counter, and the sum of dQ that it adds to."""
     queries = own_queries(config, problem, tl.program_id(0), order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
-    upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, queries.ok)
-    _, _, sums = _preprocess(config, problem, stats, queries, closure, upstream, out32)
+    needs_delta = queries.ok
+    if config.leaves_delta:  # of easy rows, to that kernel
+        needs_delta &= (tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0) > 0) == 0
+    upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, needs_delta)
+    _, _, sums = _preprocess(config, problem, stats, queries, closure, upstream, out32, needs_delta)
     if dq32 is not None:
         tl.debug_barrier()  # it may lie over `out32`
         store_rows(dense(dq32, dq32_stride), config.q, queries.row, zeros(config.block, config.q), queries.ok)
@@ -215,7 +219,7 @@ def backward_dq(
     if config.full is not None:
         q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.q, queries.i, queries.ok), config.q)
     upstream = load_rows(matrix_at(operands.do, queries.b), config.v, queries.i, queries.ok)
-    rows, any_hard, aux_sums = _preprocess(config, problem, stats, queries, closure, upstream, out32)
+    rows, any_hard, aux_sums = _preprocess(config, problem, stats, queries, closure, upstream, out32, queries.ok)
     sums = _Sums(zeros(config.block, config.q), aux_sums)
     if config.full is not None:
         do = as_factor(upstream, config.v)
