@@ -52,7 +52,7 @@ def _by_sum(attention: Attention, score: Expr) -> FlatRows | None:
         logit = torch.finfo(attention.aux[mask.value].dtype).min
     else:
         logit = min((number(node) or 0.0 for node in mask.walk()), default=0.0)
-    if not (-math.inf < logit <= OVERWHELMING and simplify.rounded(logit, dtype) == simplify.rounded(logit)):
+    if not -math.inf < simplify.rounded(logit) == simplify.rounded(logit, dtype) <= OVERWHELMING:
         return None
     is_all = values <= {logit, 0.0}
     return FlatRows(simplify.rounded(logit), slope, None if is_all else apply("eq", mask, const(logit)))

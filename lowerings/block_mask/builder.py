@@ -92,7 +92,7 @@ def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = F
     groups = count * rows * ceil_div(columns, _group(mask))
     # One warp reduces fastest, but is slow to evaluate a whole block. That shows only if CTAs are few.
     warps = 1 if not (is_dense(mask) or exhaustive) and hint(groups) >= 32 * device.num_sms else 4
-    warps = 8 if stored_loads(mask) else warps  # which hold a whole block
+    warps = 8 if stored_loads(mask) else warps  # so many can hold a whole block in their registers
     dialect = Dialect("tl", device.interpreted, shapes.int64_index, streaming=True)
     states = _states_body(mask, len(shapes.batch), dialect, warps, exhaustive)
     plan = launch(shapes, states, groups, shapes.side_integers())

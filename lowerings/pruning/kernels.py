@@ -76,7 +76,8 @@ def _logits(
     i, j = tl.minimum(i0 + lanes, problem.seqlen_q - 1), tl.minimum(j0 + lanes, problem.seqlen_k - 1)
     bound = tl.load(norms + row) * tl.load(norms + tl.cdiv(problem.seqlen_q, BLOCK) + blocks)
     low, high = config.ranges((i0, i, j0, j), bound * (1 + _SLACK), closure)
-    poison = bound * 0.0  # a cap on the scores would hide it
+    # A cap on the scores hides a norm that is not finite, and a logarithm's NaN shows at only one end.
+    poison = tl.where((low == low) & (high == high), bound * 0.0, float("nan"))
     return low - tl.abs(low) * _SLACK + poison, high + tl.abs(high) * _SLACK + poison
 
 

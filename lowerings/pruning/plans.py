@@ -31,8 +31,9 @@ def may_pay(problem: Problem) -> bool:
     analysis, lengths = problem.analysis, [hint(each) for each in problem.lengths]
     if problem.is_general or min(lengths) < SHORTEST or analysis.weight != PROB or analysis.key_range:
         return False
-    is_small = 4 * record_size(*lengths) <= 2 * lengths[0] * problem.attention.query.head_dim  # beside the queries
-    return bool(is_small) and has_range(analysis)
+    query = problem.attention.query
+    mask_bytes, query_bytes = 4 * record_size(*lengths), lengths[0] * query.head_dim * query.dtype.itemsize
+    return bool(mask_bytes <= query_bytes) and has_range(analysis)  # so that memory stays linear
 
 
 def _block_norms(context: Context) -> KernelCall:

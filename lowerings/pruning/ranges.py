@@ -56,5 +56,5 @@ class LogitRanges(Ranges):
 
 @lru_cache(maxsize=1024)
 def has_range(analysis: ScoreAnalysis) -> bool:
-    """Whether the logits have one that can differ from block to block by more than the scores do."""
+    """Whether the logits' range can be worked out, and has a term that varies with the key."""
     return KEY in analysis.logits["full"].symbols and LogitRanges(analysis, Dialect()).function() is not None

@@ -38,7 +38,7 @@ class Config:
     key_starts = (0,)
     keep_scale = 1.0
     precise = False
-    adds_delta = True
+    own_delta = True
     is_plain = False
     score_scale = 0.17677669529663687
     has_dq = True

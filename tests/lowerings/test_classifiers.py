@@ -67,6 +67,20 @@ def test_negations_that_reach_a_maximum_are_respelled(ptx, at_risk):
     assert not at_risk or "not.b32 flipped, %r1; add.s32 %r2, flipped, 1;" in negation.respelled(ptx)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, BF16, torch.float64])
+def test_one_element_keeps_a_stored_block_from_counting_as_uniform(device, dtype):
+    site, keep = Site.random(device, queries=256, keys=300), torch.ones(256, 300, dtype=torch.bool, device=device)
+    keep[:, 128:256], keep[255, 127], keep[127, 255] = False, False, True
+    if dtype == torch.bool:
+        keep_only(site, site.read(keep, index(QUERY), index(KEY)))
+    else:
+        added = torch.zeros(keep.shape, dtype=dtype, device=device).masked_fill(~keep, torch.finfo(dtype).min)
+        site.score = op.add(site.score, site.read(added, index(QUERY), index(KEY)))
+    mask, found = lowerings.mask_of(site.describe()), site.block_mask()
+    assert layout.parts_of(found, mask, *site.lengths).states.clamp(min=0).tolist() == [[[2, 1, 2], [1, 0, 2]]]
+    assert direct(site).agrees_with(found)
+
+
 @pytest.mark.parametrize("name", ["documents", "causal_buffer", "left_padding", "flex_blocks"])
 def test_torchs_map_is_the_kernels_map(device, name):
     site = VARIANTS[name](Site.random(device, batch=(2, 1), queries=200, keys=300))

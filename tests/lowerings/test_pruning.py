@@ -116,6 +116,12 @@ def test_what_is_not_finite_reaches_far_rows(device, spoilt, number, reads_maske
     assert out[0, 0, 520:].isnan().any() and out[0, 1].isfinite().all()
 
 
+def test_a_logarithm_that_leaves_its_domain_in_a_far_block(device):
+    site = site_of(two_sided_and_capped, device).frozen()
+    site.score = op.add(site.score, op.log(op.sub(600.0, to_float(index(QUERY - KEY)))))
+    assert check(site)["out"][0, 0].isnan().any(-1).sum() == 19
+
+
 @pytest.mark.parametrize(
     ("name", "queries", "pays"),
     [("alibi", 2048, True), ("alibi", 150, False), ("causal", 2048, False), ("learned_bias", 2048, False)],

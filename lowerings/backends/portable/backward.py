@@ -132,10 +132,10 @@ def dq_sum(problem: Problem) -> UnscaledSum:
     return UnscaledSum(buffer, meta, problem.analysis.score_scale)
 
 
-def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, leaves_delta: bool = False) -> LaunchPlan:
+def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, own_delta: bool = False) -> LaunchPlan:
     """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
-    tiling = Tiling(rows_in(8192, padded_widths(problem.attention)[1]) if leaves_delta else 32, 16, 4, 1)
-    context = context_for(problem, tiling, zeroes_dq=accumulator is not None, leaves_delta=leaves_delta)
+    tiling = Tiling(rows_in(8192, padded_widths(problem.attention)[1]) if own_delta else 32, 16, 4, 1)
+    context = context_for(problem, tiling, zeroes_dq=accumulator is not None, own_delta=own_delta)
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
         integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)

@@ -197,7 +197,7 @@ def backward_preprocess(context: Context) -> KernelCall:
     code = context.loop_code()
     config, arguments = _preprocessing(context, code)
     arguments |= {"do": context.matrices("DO"), "counter": "COUNTER"}
-    config["leaves_delta"] = context.leaves_delta
+    config["own_delta"] = context.own_delta
     if context.zeroes_dq:
         arguments |= {"dq32": "DQ32", "dq32_stride": "DQ32_s0"}
     problem = problem_argument(len(context.axes), aux=code.aux)

@@ -49,7 +49,7 @@ class Context:
     slot: int | None = None  # of the aux tensor whose gradient is made
     bias_target: BiasTarget = BiasTarget.GRADIENT
     zeroes_dq: bool = False  # the preprocessing zeroes DQ32
-    leaves_delta: bool = False  # the preprocessing takes that of easy rows for 0, and the main kernel adds it
+    own_delta: bool = False  # the main kernel works out the easy rows' delta, for which the preprocessing stores 0
     adds_to_dq32: bool = False  # the fix-up adds to that sum, and leaves out its factor
     is_fixup: bool = False
 

@@ -26,7 +26,7 @@ FEW_SHARERS = 4  # batch positions, below which a bias is not worth holding
 
 
 def _takes_parts(problem: Problem) -> bool:
-    """Such a kernel serves only 16 numbers of keys, so a site whose lengths change would wait for many builds."""
+    """Each multiple of 16 keys then has its own kernel, so a site whose lengths change would wait for many builds."""
     return problem.options.fixed_keys and problem.seqlen_q > TILE_QUERIES
 
 
@@ -105,8 +105,8 @@ def plan_forward(problem: Problem, steps: _Steps) -> LaunchPlan:
 def plan_backward(problem: Problem, steps: _Steps, slot: int | None) -> LaunchPlan:
     by_key = backward.Targets(problem, ("DK", "DV"), problem.batch, 1 if steps.axes else steps.splits)
     targets = (*(name for name in ("DQ",) if name in problem.tensors), *by_key.names)
-    leaves_delta = set(problem.analysis.tile_slots) <= {slot}  # the kernel for any other bias reads it
-    fields = {"shared": steps.axes, "targets": targets, "slot": slot, "leaves_delta": leaves_delta}
+    own_delta = set(problem.analysis.tile_slots) <= {slot}  # the kernel for any other bias needs it in STATS
+    fields = {"shared": steps.axes, "targets": targets, "slot": slot, "own_delta": own_delta}
     body = calls.backward(context_for(problem, _tiling(problem), None, **fields), _key_parts(problem))
     integers, buffers, before, after = (
         steps.integers | by_key.integers,
@@ -119,7 +119,7 @@ def plan_backward(problem: Problem, steps: _Steps, slot: int | None) -> LaunchPl
         integers |= aux_strides("TABLES", TensorMeta.contiguous(problem.tensors[f"DT{slot}"].shape))
         before, after = zeroing(problem, [buffers["TABLES"]]), aux_grads.plan_dbias_fixup(problem, slot)
     own = launch(problem, body, steps.groups * steps.splits, integers, buffers) + by_key.sums
-    before += backward.plan_preprocess(problem, leaves_delta=leaves_delta)
+    before += backward.plan_preprocess(problem, own_delta=own_delta)
     return before + own + backward.plan_fixup(problem) + after
 
 

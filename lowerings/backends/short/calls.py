@@ -51,7 +51,7 @@ def backward(context: Context, keys: tuple[int, ...]) -> Body:
     dq, dk, dv = map(context.target, ("DQ", "DK", "DV"))
     config = {
         "precise": False,
-        "adds_delta": context.leaves_delta,
+        "own_delta": context.own_delta,
         "is_plain": simplify.peel_factor(context.analysis.logits["partial"])[0] == SCORE,
         "score_scale": context.analysis.score_scale,
         "has_dq": dq is not None,

@@ -203,12 +203,13 @@ def backward(
         do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
             parts = _keys_and_values(config, problem, operands, queries.b)
-        rows, pairs = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None), ()
+        rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)
+        pairs = ()
         for n in tl.static_range(len(parts)):
             s, dp = dot_rows(q, parts[n][0]), dot_rows(do, parts[n][1])
             is_key = _keys(config, n)[None, :] < problem.seqlen_k if n == len(parts) - 1 else True
             pairs += (_pairs(config, s, dp, rows.shift, queries.ok, is_key, positions, run.closures[n]),)
-        delta = rows.delta + _delta(config, pairs) if config.adds_delta else rows.delta
+        delta = rows.delta + _delta(config, pairs) if config.own_delta else rows.delta
         own_dq, own_sums = zeros(config.block, config.q), ()
         for n in tl.static_range(len(parts)):
             _, weights, dp, ok, closure = pairs[n]

@@ -191,7 +191,7 @@ def backward_preprocess(
     queries = own_queries(config, problem, tl.program_id(0), order)
     closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
     needs_delta = queries.ok
-    if config.leaves_delta:  # of easy rows, to that kernel
+    if config.own_delta:
         needs_delta &= (tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0) > 0) == 0
     upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, needs_delta)
     _, _, sums = _preprocess(config, problem, stats, queries, closure, upstream, out32, needs_delta)
