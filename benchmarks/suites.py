@@ -16,6 +16,7 @@ from benchmarks.harness.layer_bench import LayerBench
 from benchmarks.harness.workload_bench import WorkloadBench
 from benchmarks.layers import LAYERS
 from benchmarks.models import MODELS, ModelBench
+from benchmarks.packages.bench import PACKAGED, PackageBench
 from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS
 
@@ -49,5 +50,6 @@ SUITES = {
     "decoders": Suite(
         DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager"), apart=True
     ),
+    "packages": Suite(PackageBench, list(PACKAGED), ("package", "inductor_ext"), apart=True, cold=True),
     "drop_in": Suite(DropInBench, list(JOBS), ("sdpa_ext", "sdpa"), apart=True, cold=True),
 }

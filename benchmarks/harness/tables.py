@@ -195,6 +195,21 @@ def _drop_in(cases: dict[str, Case]) -> str:
     return _table("Stock Inductor / ours", header, rows)
 
 
+def _packages(cases: dict[str, Case]) -> str:
+    rows = []
+    for title, case in cases.items():
+        package, compiled = case.get("package", {}), case.get("inductor_ext", {})
+        build = " / ".join(_cell(row, "first_s", ".0f") for row in (package, compiled))
+        for size, own in package.get("sizes", {"–": package}).items():
+            other = compiled.get("sizes", {}).get(size, compiled)
+            extra = f"{own['ms'] / other['ms'] - 1:+.1%}" if "ms" in own and "ms" in other else "–"
+            errors = " / ".join(_cell(own, key, ".1e") for key in ("own_error", "eagers_error")) if "ms" in own else "–"
+            times = (_cell(each, "ms", ".3g") if "ms" in each else _cell(each, "") for each in (own, other))
+            rows.append([title, size, *times, extra, errors, build, _statuses(package) or "–"])
+    header = ["Model", "Size", "Package, ms", "Compiled, ms", "Difference", "Error: package / eager"]
+    return _table("A package beside torch.compile", [*header, "Build, s: package / compiled", "Sites"], rows)
+
+
 def _machine(results: dict[str, Any]) -> str:
     merged = f" Merged from {results['runs']} runs." if results.get("runs", 1) > 1 else ""
     return f"{results.get('device')}, torch {results.get('torch')}, Triton {results.get('triton')}.{merged}\n"
@@ -235,6 +250,8 @@ def render(results: dict[str, Any]) -> str:
         return "\n".join([machine, *(_forms(cases, name) for name in PASSES)])
     if results["suite"] == "drop_in":
         return "\n".join([machine, _drop_in(cases)])
+    if results["suite"] == "packages":
+        return "\n".join([machine, _packages(cases)])
     if results["suite"] != "models":
         heading = "Layer" if results["suite"] == "layers" else "Workload"
         return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])

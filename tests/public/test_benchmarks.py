@@ -169,3 +169,12 @@ def test_a_part_inside_another_is_counted_once(monkeypatch):
     watch.wrap("inner", Work, "inner")
     assert [work.outer(), work.outer()] == ["result"] * 2
     assert watch.seconds == {"outer": 2, "inner": 4}
+
+
+def test_the_table_of_packages():
+    size = {"own_error": 2e-3, "eagers_error": 3e-3}
+    package, compiled = ({"first_s": s, "sizes": {"4 × 99": size | {"ms": ms}}} for s, ms in ((90, 2.1), (30, 2.0)))
+    rows = {"bert": {"package": package, "inductor_ext": compiled}, "vit": {"package": {"error": "it raised"}}}
+    text = tables.render({"suite": "packages", "rows": rows})
+    assert "| bert | 4 × 99 | 2.1 | 2 | +5.0% | 2.0e-03 / 3.0e-03 | 90 / 30 |" in text
+    assert "| vit | – | failed |" in text
