@@ -55,6 +55,6 @@ for _ in range(2):  # the guard checks the first step, on gathered keys
     with context_parallel(mesh, buffers=[x], buffer_seq_dims=[1]):
         model(x).square().mean().backward()
 
-same = torch.allclose(model.qkv.weight.grad.full_tensor(), expected, atol=1e-5)
+same = torch.allclose(model.qkv.weight.grad.to_local(), expected.chunk(mesh.size())[dist.get_rank()], atol=1e-5)
 print(f"rank {dist.get_rank()}: the gradient is one process's: {same}\n{inductor_ext.report()}\n", end="", flush=True)
 dist.destroy_process_group()

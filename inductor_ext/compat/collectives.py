@@ -26,9 +26,16 @@ def wait(arriving: Tensor) -> Tensor:
     return arrived
 
 
+def _ranks(group: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+
+
 def gather(shard: Tensor, dim: int, size: int, group: str) -> Tensor:
     """The dimension becomes the outermost in memory, so the shards arrive in place."""
-    return wait(_c10d.all_gather_into_tensor(shard.movedim(dim, 0).contiguous(), size, group)).movedim(0, dim)
+    own = shard.movedim(dim, 0).contiguous()
+    if own.is_cuda and torch.distributed.get_backend(_ranks(group)) == "gloo":  # which would crash on a card's memory
+        own = own.cpu()
+    return wait(_c10d.all_gather_into_tensor(own, size, group)).to(shard.device).movedim(0, dim)
 
 
 def reduce_scatter(whole: Tensor, dim: int, size: int, group: str) -> Tensor:
@@ -164,8 +171,7 @@ def _note_later_lengths() -> None:
 
 def first_to_say(group: str, subject: str, said: str) -> str:
     """What the first rank to get here has said of the subject. It waits for none, so ranks need not all call it."""
-    c10d = torch.distributed.distributed_c10d
-    ranks = c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+    c10d, ranks = torch.distributed.distributed_c10d, _ranks(group)
     if c10d.get_backend(ranks) == "fake":
         return said
     return str(c10d._get_process_group_store(ranks).compare_set(f"inductor_ext/{subject}", "", said).decode())

@@ -129,7 +129,7 @@ class Image:
 
 
 def image_of(compiled: Any) -> Image:
-    """Raises if a plain `cuLaunchKernel` would not do."""
+    """Raises if it needs more of a launch than its parameters, threads and shared memory."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
     facts = compiled.metadata

@@ -5,16 +5,19 @@ import sys
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import inductor_ext
 from inductor_ext.entry import register
-from tests.attention import close
+from tests.attention import DEVICE, assert_agrees, close, compiled, grid, rand
 from tests.integration import dtensors, rings, sequences  # noqa: F401  (`rings` adds to the cases of `sequences`)
 from tests.integration.models import decoder, gradients
+
+LENGTH = 4096
 
 
 def expect(model, fn, batches, own, statuses):
@@ -71,7 +74,33 @@ def on_dtensors(rank, batches):
         case(mesh)
 
 
+def at_a_real_size(rank, batches):
+    """Under `context_parallel`, through Inductor. The guard checks the first step, and the second merges."""
+
+    def attend(q, k, v):
+        i, j = grid(q.shape[2])
+        k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+        return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(j > i, -torch.inf).softmax(-1) @ v
+
+    def results(fn, q, k, v, grad):
+        operands = [each.detach().requires_grad_() for each in (q, k, v)]
+        return [(out := fn(*operands)).detach(), *torch.autograd.grad(out, operands, grad)]
+
+    torch.manual_seed(0)
+    mesh, fn = DeviceMesh.from_group(dist.group.WORLD, DEVICE), compiled(attend)
+    tensors = [rand(1, heads, LENGTH, 128, dtype=torch.bfloat16, grad=False) for heads in (8, 4, 4, 8)]
+    eager, exact = results(attend, *tensors), results(attend, *(each.double() for each in tensors))
+    with context_parallel(mesh, buffers=[*tensors, *eager, *exact], buffer_seq_dims=[2] * 12):
+        for _ in range(2):
+            with sequences.Traffic() as traffic:
+                assert_agrees(results(fn, *tensors), eager, exact)
+    sequences.assert_merged()
+    assert traffic.shards and not traffic.gathered
+
+
 def run(rank, case, size, folder):
+    gc.set_threshold(50_000)  # as in conftest.py
+    register()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     globals()[case](rank, torch.randn(2, 2, 12, 32, generator=torch.Generator().manual_seed(1)).unbind())
     dist.barrier()
@@ -82,6 +111,5 @@ if __name__ == "__main__":
     import torch._inductor.compile_fx  # noqa: F401  (the ranks are forked, so that they share the imports)
 
     case, size, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    gc.set_threshold(50_000)  # as in conftest.py
-    register()
-    torch.multiprocessing.start_processes(run, (case, size, folder), nprocs=size, start_method="fork")
+    method = "spawn" if DEVICE == "cuda" else "fork"
+    torch.multiprocessing.start_processes(run, (case, size, folder), nprocs=size, start_method=method)

@@ -39,6 +39,17 @@ ROOT = Path(__file__).parents[2]
 def test_ranks(case, size, tmp_path, device):
     if device == "cuda":
         pytest.skip("the ranks run in Triton's interpreter")
+    run_ranks(case, size, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+def test_ranks_that_share_a_card(size, tmp_path):
+    run_ranks("at_a_real_size", size, tmp_path)
+
+
+def run_ranks(case, size, tmp_path):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "tests.integration.ranks", case, str(size), str(tmp_path)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
