@@ -11,8 +11,8 @@ from torch._inductor.virtualized import V
 
 from inductor_ext import lowerings
 from inductor_ext.integration import cpp_wrapper, ops
+from inductor_ext.integration.site_call import SiteCall
 from inductor_ext.ir.binding import Input
-from inductor_ext.ir.digest import digest
 from inductor_ext.ir.spec import parse_spec
 
 
@@ -33,33 +33,14 @@ def laid_out_inputs(tensors: Sequence[Any], inputs: Sequence[Input]) -> list[Any
     return [_laid_out(tensor, each.order, each.needs_order) for tensor, each in zip(tensors, inputs, strict=True)]
 
 
-def _define_once(spec: str) -> str:
-    """The name of a constant at the top of the generated module, which holds the spec."""
-    wrapper, name = V.graph.wrapper_code, f"site_{digest(spec.encode())}"
-    while (parent := getattr(wrapper, "parent_wrapper", None)) is not None:  # of a subgraph or a partition
-        wrapper = parent
-    defined = vars(wrapper).setdefault("inductor_ext_specs", set())
-    if name not in defined:
-        defined.add(name)
-        wrapper.header.writelines(["import sys", f"{name} = sys.intern({spec!r})"])
-    return name
-
-
-def _call_directly(kernel: ir.FallbackKernel, spec: str) -> None:
-    """Has generated code skip the dispatcher, and name the spec instead of spelling it out in the call."""
-    kernel.python_kernel_name = f"torch.ops.{kernel.op_overload}.direct"
-    arguments = kernel.codegen_args
-    kernel.codegen_args = lambda: [_define_once(spec), *arguments()[1:]]  # type: ignore[method-assign]
-
-
 def _call(op: Any, spec: str, *args: Any) -> Any:
+    if not V.graph.cpp_wrapper:
+        return SiteCall.lower(op, spec, *args)
     earlier = len(V.graph.operations)
     results = fallback_handler(op, add_to_fallback_set=False)(spec, *args)
     for kernel in V.graph.operations[earlier:]:
         if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is op:
-            (cpp_wrapper.mend_call if V.graph.cpp_wrapper else _call_directly)(kernel, spec)
-        elif isinstance(kernel, ir.MultiOutput) and getattr(kernel.inputs[0], "op_overload", None) is op:
-            kernel.skip_size_stride_alignment_checks = True  # fake and real results come from the same layouts
+            cpp_wrapper.mend_call(kernel, spec)
     return results
 
 

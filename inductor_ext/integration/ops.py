@@ -49,8 +49,9 @@ def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
         return run(runner, *arguments)
 
     def direct(spec: str, *arguments: Any) -> Any:
+        """The last argument is not the operator's: it is the buffers that Inductor has planned for the results."""
         if num_dispatch_modes() or profiler._is_profiler_enabled or is_batching():
-            return _watched(op, spec, *arguments)
+            return _watched(op, spec, *arguments[:-1])
         return run(runner_for(spec), *arguments)
 
     op = _define(schema, dispatched, fake)

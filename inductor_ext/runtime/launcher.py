@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 PLANNED_SIZES = 2
 
 T = TypeVar("T")
+# Tensors in which a pass may leave its first results, in their layouts.
+Buffers = Sequence[Tensor | None]
 
 
 class Arguments(NamedTuple):
@@ -30,6 +33,7 @@ class Arguments(NamedTuple):
     sizes: Sequence[int]
     seed: Tensor | None
     block_mask: Tensor | None
+    into: Buffers = ()  # only for the run that gives the operator's results, and not for the guard's own
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (*self.inputs, self.seed, self.block_mask) if tensor is not None]
@@ -42,12 +46,15 @@ class Prepared:
         self.views, self.bound, self._layouts = run.views, run, layouts
         self._allocate, self._device = allocator(device), device.index
 
-    def __call__(self, tensors: list[Tensor], donate: bool = False) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], into: Buffers = (), donate: bool = False) -> list[Tensor]:
         """Returns the new tensors. They and the workspace are also appended to `tensors`, for `views` to find."""
         if self._device is not None and self._device != current_device():
             with torch.cuda.device(self._device):
-                return self(tensors, donate)
-        results = [self._allocate(*layout) for layout in self._layouts]
+                return self(tensors, into, donate)
+        results = [
+            self._allocate(*layout) if given is None or given.data_ptr() & 15 else given
+            for layout, given in zip_longest(self._layouts, into)
+        ]
         tensors += results
         self.bound(tensors, donate)
         return results
@@ -206,11 +213,11 @@ class Launcher:
         finish = add_up if additions or unwritten else None
         return self._bound("backward", _call(geometry, views, device), tensors, layouts, finish)
 
-    def forward(self, arguments: Arguments) -> tuple[list[Tensor], Pass, list[Tensor]]:
+    def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
         """The results, the pass that made them, and the tensors in which its views lie."""
         tensors = arguments.tensors()
         found = self.prepare("forward", arguments, tensors)
-        made = found.run(tensors)
+        made = found.run(tensors, into)
         return found.finish(made) if found.finish else made, found, tensors
 
     def backward(
@@ -219,11 +226,12 @@ class Launcher:
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
         may_donate: Callable[[Hashable], bool] | None = None,
+        into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
         """The gradient of each input that needs one. If `may_donate(choice)`, it may overwrite `saved`."""
         tensors = [*arguments.tensors(), *saved, grads[0], *map(Tensor.contiguous, grads[1:])]
         found = self.prepare("backward", arguments, tensors)
-        made = found.run(tensors, may_donate is not None and may_donate(found.choice))
+        made = found.run(tensors, into, may_donate is not None and may_donate(found.choice))
         return found.finish(made) if found.finish else made, found
 
     def tiles(self, arguments: Arguments) -> tuple[dict[str, int], list[str]]:
@@ -239,9 +247,11 @@ class BlockMaskLauncher:
         self.spec, self.mask, self._is_general = spec, mask, is_general
         self._prepared: BoundedCache[Prepared] = BoundedCache()
 
-    def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+    def __call__(
+        self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device, into: Buffers = ()
+    ) -> Tensor:
         """`inputs` has one tensor for each of the mask's slots."""
-        return self.prepare(inputs, sizes, device)([*inputs])[0]
+        return self.prepare(inputs, sizes, device)([*inputs], into)[0]
 
     def prepare(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Prepared:
         key = (device, *sizes, *map(Tensor.size, inputs), *_layout_key(inputs))

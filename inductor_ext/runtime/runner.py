@@ -21,7 +21,7 @@ from inductor_ext.runtime import unfused
 from inductor_ext.runtime.guarding.capture import Capture
 from inductor_ext.runtime.guarding.checker import Checker
 from inductor_ext.runtime.guarding.fallback import Tier, fallback_order, next_tier
-from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Buffers, Launcher
 from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.log import SiteLog
 
@@ -98,7 +98,12 @@ class SiteRunner:
         return self._on_cuda and is_capturing()
 
     def forward(
-        self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None
+        self,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        seed: Tensor | None,
+        block_mask: Tensor | None,
+        into: Buffers = (),
     ) -> list[Tensor]:
         self.log.called()
         self.forwards += 1
@@ -106,7 +111,7 @@ class SiteRunner:
             self._start()
         if self._saved_by_failed_tier and backward_pass() == -1:
             self._saved_by_failed_tier = False
-        return self._forward(Arguments(inputs, sizes, seed, block_mask), self.schedule.count_call())
+        return self._forward(Arguments(inputs, sizes, seed, block_mask, into), self.schedule.count_call())
 
     def _forward(self, arguments: Arguments, counted: bool) -> list[Tensor]:
         capturing = self._is_capturing()
@@ -123,10 +128,11 @@ class SiteRunner:
         block_mask: Tensor | None,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
+        into: Buffers = (),
     ) -> list[Tensor]:
         if not self._started:
             self._start()
-        return self._backward(Arguments(inputs, sizes, seed, block_mask), saved, grads)
+        return self._backward(Arguments(inputs, sizes, seed, block_mask, into), saved, grads)
 
     def _backward(self, arguments: Arguments, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
         capturing = self._is_capturing()
@@ -196,7 +202,7 @@ class SiteRunner:
         return unfused.backward(self.spec, arguments, grads, self._block_size(arguments))
 
     def _try_forward(self, launcher: Launcher, arguments: Arguments, counted: bool, capturing: bool) -> Attempt:
-        results, used, tensors = launcher.forward(arguments)
+        results, used, tensors = launcher.forward(arguments, arguments.into)
         if capturing:
             if self.capture is not None:
                 self._checker.watch_in_graph(self.capture, used, tensors)
@@ -228,7 +234,8 @@ class SiteRunner:
         if not self._trusts_saved:
             saved = launcher.forward(arguments)[0][self.spec.num_outputs :]
         # A CUDA graph's backward may be replayed twice.
-        results, used = launcher.backward(arguments, saved, grads, None if capturing else self._may_donate)
+        may_donate = None if capturing else self._may_donate
+        results, used = launcher.backward(arguments, saved, grads, may_donate, arguments.into)
         if capturing or not self.schedule.backward_is_due(used.choice):
             return results, None
         with self._lock:
@@ -293,6 +300,8 @@ class SiteRunner:
         """By direction."""
         return {direction: each.plan for direction, each in self._launcher.latest.items()} if self._launcher else {}
 
-    def block_mask(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+    def block_mask(
+        self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device, into: Buffers = ()
+    ) -> Tensor:
         assert self._classify is not None
-        return self._classify(inputs, sizes, device)
+        return self._classify(inputs, sizes, device, into)

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from inductor_ext import lowerings
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec, parse_spec
+from inductor_ext.runtime.launcher import Buffers
 from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.runner import SiteRunner
 
@@ -26,17 +26,21 @@ class TrialRunner(SiteRunner):
 
     def _own_mask(self, inputs: Sequence[Tensor], sizes: Sequence[int], made_up: Tensor | None) -> Tensor | None:
         """Kernels take a block mask on trust."""
-        if made_up is None or (mask := lowerings.mask_of(self.spec.attention)) is None:
+        if made_up is None or self._classify is None:
             return None
-        read = [inputs[self.spec.binding.aux[slot].input] for slot in mask.slots]
-        return self.block_mask(read, sizes, made_up.device)
+        return self._classify.of_site(inputs, sizes)
 
     def forward(
-        self, inputs: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None, block_mask: Tensor | None
+        self,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        seed: Tensor | None,
+        block_mask: Tensor | None,
+        into: Buffers = (),
     ) -> list[Tensor]:
         if self.spec.ring:
             return allocate(forward_layouts(self.spec, sizes), inputs[0].device)
-        return super().forward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask))
+        return super().forward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask), into)
 
     def backward(
         self,
@@ -46,10 +50,11 @@ class TrialRunner(SiteRunner):
         block_mask: Tensor | None,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
+        into: Buffers = (),
     ) -> list[Tensor]:
         if self.spec.ring:
             return allocate(self.spec.gradient_layouts(inputs), inputs[0].device)
-        return super().backward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask), saved, grads)
+        return super().backward(inputs, sizes, seed, self._own_mask(inputs, sizes, block_mask), saved, grads, into)
 
 
 @lru_cache(maxsize=16)

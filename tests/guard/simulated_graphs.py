@@ -28,7 +28,7 @@ class SimulatedGraphs:
         def site_backward(runner, *arguments):
             if self.mode != "replay":
                 return backward(runner, *arguments)
-            return self._launchers[runner].backward(Arguments(*arguments[:4]), *arguments[4:])[0]
+            return self._launchers[runner].backward(Arguments(*arguments[:4]), *arguments[4:6])[0]
 
         monkeypatch.setattr(SiteRunner, "forward", site_forward)
         monkeypatch.setattr(SiteRunner, "backward", site_backward)

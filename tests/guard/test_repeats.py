@@ -101,8 +101,8 @@ def test_a_gradient_with_other_strides(ways):
 
 @torch._functorch.config.patch(donated_buffer=False)  # or torch would refuse to retain
 def test_a_retained_graph_gives_its_gradients_again(ways, monkeypatch):
-    def spoil_what_is_given_up(self, tensors, donate=False):
-        results = run_plan(self, tensors, donate)
+    def spoil_what_is_given_up(self, tensors, into=(), donate=False):
+        results = run_plan(self, tensors, into, donate)
         if "DO" in self.views:
             self.views["OUT32"].of(tensors).data.mul_(not donate)
             given_up.append(donate)

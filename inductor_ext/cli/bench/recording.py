@@ -101,8 +101,8 @@ class Recorder:
         self._start = None if _is_capturing() else now_ms(self._cards)
 
     def _keep(self, runner: SiteRunner, arguments: Sequence[Any]) -> None:
-        inputs, sizes, seed, _, *of_backward = arguments
-        grads, known = of_backward[1] if of_backward else [], self.calls.get(likeness(runner))
+        inputs, sizes, seed, _, *rest = arguments  # a backward's go on with the saved tensors and the gradients
+        grads, known = rest[1] if len(rest) > 1 else [], self.calls.get(likeness(runner))
         # A loss scale spoils the first gradients.
         if known is None or (grads and not (known.grads and known.grads[0].isfinite().all())):
             kept = [[moved(tensor, "cpu") for tensor in group] for group in (inputs, grads)]

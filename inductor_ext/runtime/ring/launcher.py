@@ -15,7 +15,7 @@ from inductor_ext.ir import dropout
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate
 from inductor_ext.ir.spec import Ring, SiteSpec
 from inductor_ext.lowerings.block_mask import layout, summary
-from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Buffers, Launcher, Pass
 from inductor_ext.runtime.ring.laps import Lap, Visit
 from inductor_ext.runtime.ring.merge import SINK, Merged
 from inductor_ext.runtime.ring.part import key_dims, part_spec
@@ -126,7 +126,7 @@ class MergingLauncher(Launcher):
         incoming = [parts.geometry.out(grads[0]), *map(Tensor.contiguous, grads[1:])] if grads else []
         return self.prepare("backward" if grads else "forward", own, [*own.tensors(), *saved, *incoming]).choice
 
-    def forward(self, arguments: Arguments) -> tuple[list[Tensor], Pass, list[Tensor]]:
+    def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
         parts, run = _Parts(self, arguments), super().forward
         found: list[tuple[Merged, Pass, list[Tensor]]] = []
 
@@ -155,6 +155,7 @@ class MergingLauncher(Launcher):
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
         may_donate: Callable[[Hashable], bool] | None = None,
+        into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
         """Every part reads `saved`, so it is never donated."""
         parts, numbers = _Parts(self, arguments), self.whole.grad_inputs
