@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor import ir
@@ -29,24 +30,28 @@ class SiteCall(ir.FallbackKernel):
     """
 
     spec: str
+    results: Sequence[ir.Buffer]
 
     @classmethod
     def lower(cls, op: Any, spec: str, *arguments: Any) -> Any:
         results: Any = cls.create(op, spec, *arguments)
         outputs = results if isinstance(results, (list, tuple)) else [results]
+        call = results if isinstance(results, cls) else outputs[0].inputs[0]  # a newer torch has it be its one result
+        call.spec, call.results, call.python_kernel_name = spec, outputs, f"torch.ops.{op}.direct"
         for output in outputs:
-            output.inputs[0].spec, output.inputs[0].python_kernel_name = spec, f"torch.ops.{op}.direct"
             output.should_allocate = lambda: True
-            output.skip_size_stride_alignment_checks = True  # fake and real results come from the same layouts
+            # Fake and real results come from the same layouts, and are aligned whatever the inputs are.
+            output.skip_size_stride_alignment_checks = True
+            V.graph.unaligned_buffers.discard(output.get_name())
         boxes = [ir.TensorBox.create(output) for output in outputs]
         return boxes if outputs is results else boxes[0]
 
     def codegen_args(self) -> list[str]:
-        names = (output.get_name() for output in self.outputs)
+        names = (output.get_name() for output in self.results)
         buffers = ", ".join("None" if name in V.graph.removed_buffers else name for name in names)
         return [_defined_once(self.spec), *super().codegen_args()[1:], f"[{buffers}]"]
 
     def codegen(self, wrapper: Any) -> None:
-        for output in self.outputs:
+        for output in self.results:
             wrapper.codegen_allocation(output)
         super().codegen(wrapper)

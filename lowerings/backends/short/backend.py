@@ -43,7 +43,8 @@ def _key_parts(problem: Problem) -> tuple[int, ...]:
     if _takes_parts(problem):
         whole, rest = divmod(ceil_div(keys, 16) * 16, MAX_KEYS)
         parts = [MAX_KEYS] * whole + [size for size in (64, 32, 16) if rest & size]
-    problem.conditions.add(f"{sum(parts[:-1])} <= {problem.seqlen_k} <= {sum(parts)}")
+        problem.conditions.add(f"{problem.seqlen_k} >= {sum(parts[:-1])}")
+    problem.conditions.add(f"{problem.seqlen_k} <= {sum(parts)}")
     return tuple(parts)
 
 
