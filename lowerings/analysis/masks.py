@@ -62,15 +62,15 @@ class Split:
     plain: Expr  # equals the whole expression wherever `clear` holds
 
 
-def _conjuncts(node: Expr) -> list[Expr]:
+def conjuncts(node: Expr) -> list[Expr]:
     if node.op == "not" and node.args[0].op == "or":
-        return [term for arg in node.args[0].args for term in _conjuncts(negate(arg))]
-    return [term for arg in node.args for term in _conjuncts(arg)] if node.op == "and" else [node]
+        return [term for arg in node.args[0].args for term in conjuncts(negate(arg))]
+    return [term for arg in node.args for term in conjuncts(arg)] if node.op == "and" else [node]
 
 
 def _kept_where(keep: Expr, inner: Split, fill: Expr) -> Split:
     """`inner` where `keep` holds, and elsewhere a fill that rules the key out."""
-    masked, terms, plain = either(negate(keep), inner.masked), _conjuncts(keep), inner.plain
+    masked, terms, plain = either(negate(keep), inner.masked), conjuncts(keep), inner.plain
     if plain.varies or fill.op != "const" or plain.symbols & {QUERY, KEY} != {KEY}:
         return Split(masked, both(keep, inner.clear), plain)
     # Full tiles add a bias per key anyway, so conditions on the key alone can ride along in it, as top-k's do.

@@ -8,25 +8,14 @@ import torch
 from inductor_ext import InductorExtWarning, lowerings
 from inductor_ext.ir import KEY, QUERY
 from inductor_ext.ir.expr import index
-from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings.block_mask import direct_mask, layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.codegen import negation, source
 from tests.faults import with_fault
 from tests.lowerings.harness import BF16, Site, check, op
-from tests.lowerings.variants import VARIANTS, keep_only
+from tests.lowerings.variants import VARIANTS, keep_only, neighbourhood
 
 pytestmark = pytest.mark.filterwarnings("error::inductor_ext.InductorExtWarning")
-
-
-def neighbourhood(site, sides, reaches):
-    """Positions are a grid with these sides, innermost first."""
-    keep, inner = None, 1
-    for side, reach in zip(sides, reaches, strict=True):
-        near = op.le(op.abs(index(Mod(FloorDiv(QUERY, inner), side) - Mod(FloorDiv(KEY, inner), side))), reach)
-        keep, inner = near if keep is None else op.and_(keep, near), inner * side
-    keep_only(site, keep)
-    return site
 
 
 def direct(site):

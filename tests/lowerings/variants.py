@@ -25,6 +25,16 @@ def keep_only(site, keep, fill=-math.inf):
     site.score = op.where(keep, site.score, fill)
 
 
+def neighbourhood(site, sides, reaches):
+    """Positions are a grid with these sides, innermost first."""
+    keep, inner = None, 1
+    for side, reach in zip(sides, reaches, strict=True):
+        near = op.le(op.abs(index(Mod(FloorDiv(QUERY, inner), side) - Mod(FloorDiv(KEY, inner), side))), reach)
+        keep, inner = near if keep is None else op.and_(keep, near), inner * side
+    keep_only(site, keep)
+    return site
+
+
 def add_mask(site, keep, *indices, fill=None):
     dtype = site.query.dtype
     mask = torch.zeros(keep.shape, dtype=dtype, device=keep.device).masked_fill(~keep, fill or torch.finfo(dtype).min)
