@@ -25,7 +25,7 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, hint
 L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together should stay within
 # One CTA joins all splits of so many rows, and reads only about 17 GB/s.
 COMBINED_ROWS, COMBINED_BYTES = 16, 2**18
-COMBINED_COLUMNS = 32  # for each of its warps
+COMBINED_COLUMNS = 16  # for each of its warps
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
@@ -61,7 +61,8 @@ def _num_splits(problem: Problem, tiling: Tiling, gqa_axis: int | None) -> int:
     if problem.is_general:  # the workspace would grow with any number of queries
         return 1
     matrices, rows = map(hint, _rows(problem, gqa_axis))
-    wanted = problem.device.num_sms * (8 if tiling.outer <= 32 else 1) // (matrices * ceil_div(rows, tiling.outer))
+    for_each_sm = 1 if tiling.outer > 32 else 8 if problem.attention.key.head_dim <= 256 else 2  # CTAs
+    wanted = problem.device.num_sms * for_each_sm // (matrices * ceil_div(rows, tiling.outer))
     split_bytes = min(rows, COMBINED_ROWS) * 4 * calls.partial_size(problem.attention)
     return max(1, min(wanted, hint(problem.seqlen_k) // 256, 64, COMBINED_BYTES // split_bytes))
 

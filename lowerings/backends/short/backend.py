@@ -20,7 +20,7 @@ from inductor_ext.lowerings.shapes import TensorMeta, aux_strides
 from inductor_ext.lowerings.sizes import Int, ceil_div, hint, product
 
 MIN_QUERIES, TILE_QUERIES, MAX_KEYS = 8, 64, 128
-RUN_LENGTHS = (16, 4)  # steps of a CTA. Long runs load least, and short ones even out best
+RUN_LENGTHS = (16, 8)  # steps of a CTA. Long runs load least, and short ones even out best
 MOST_HELD = 2**14  # numbers in the registers of one warpgroup
 FEW_SHARERS = 4  # batch positions, below which a bias is not worth holding
 
