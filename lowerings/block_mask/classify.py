@@ -114,7 +114,8 @@ def classify_blocks(config: tl.constexpr, problem: DeviceProblem, block_mask: tl
         unsettled = _settle(config, problem, states, closure, row * BLOCK, first)
     for offset in range(0, tl.where(unsettled == 0, 0, config.group)):
         if (unsettled >> offset) & 1 != 0:
-            i0, j0, state = row * BLOCK, (first + offset) * BLOCK, row * 0 + _UNSETTLED
+            i0, j0 = row * BLOCK, (first + offset) * BLOCK
+            state = tl.program_id(0) * 0 + _UNSETTLED  # a 32-bit scalar, whatever the type of positions
             if config.stored is not None:
                 if (i0 + BLOCK <= problem.seqlen_q) & (j0 + BLOCK <= problem.seqlen_k):
                     state = _state_if_uniform(config, bits, closure, i0, j0)

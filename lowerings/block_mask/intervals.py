@@ -50,9 +50,14 @@ def _stored_parts(node: Expr) -> set[Expr | None]:
 
 @cache
 def stored_loads(mask: Mask) -> tuple[Expr, ...]:
-    """Those of a dense mask that is the same throughout a block wherever they are. Other masks have none."""
+    """Those of a dense mask that is the same throughout a block wherever they are. Other masks have none.
+
+    Nor has a mask for each head: that is mostly a bias, whose blocks a sample settles with far fewer registers.
+    """
+    if mask.per_head or not is_dense(mask):
+        return ()
     parts = set().union(*(_stored_parts(expr) for expr in (mask.masked, mask.clear, mask.filled or FALSE)))
-    return () if None in parts or not is_dense(mask) else tuple(sorted(filter(None, parts), key=repr))
+    return () if None in parts else tuple(sorted(filter(None, parts), key=repr))
 
 
 class Ranges:
