@@ -154,7 +154,8 @@ class Problem(Shapes):
     @property
     def is_tiny(self) -> bool:
         size = 2 * self.tensors["K"].nbytes
-        return allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
+        with self.conditions.as_limits():
+            return allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
 
     @property
     def spreads(self) -> bool:

@@ -50,10 +50,17 @@ class Conditions:
     def add(self, condition: str) -> None:
         self._current[condition] = None
 
-    @contextlib.contextmanager
-    def for_speed(self) -> Iterator[None]:
+    def for_speed(self) -> contextlib.AbstractContextManager[None]:
         """Comparisons meanwhile are preferences. The plan must be right whichever way they come out."""
-        before, self._current = self._current, self.preferences
+        return self._recording_in(self.preferences)
+
+    def as_limits(self) -> contextlib.AbstractContextManager[None]:
+        """The same, but what would be a precondition is worth a new plan, where one can be made."""
+        return self._recording_in(self.limits if self._current is self.preconditions else self._current)
+
+    @contextlib.contextmanager
+    def _recording_in(self, conditions: dict[str, None]) -> Iterator[None]:
+        before, self._current = self._current, conditions
         try:
             yield
         finally:

@@ -6,8 +6,9 @@ import pytest
 
 from inductor_ext.lowerings import Kernels, Options
 from inductor_ext.lowerings.executor import BoundPlan
+from inductor_ext.lowerings.problem import TINY_WORK
 from inductor_ext.lowerings.sizes import evaluator
-from tests.lowerings.harness import Site, check
+from tests.lowerings.harness import BF16, CARDS, Site, check
 from tests.lowerings.variants import VARIANTS
 
 # One for each way to skip tiles, and for each launch beside the main one.
@@ -50,3 +51,15 @@ def test_a_plan_is_right_past_its_limits(name, first, far, device):
     driver = OnePlan(is_general=False)
     for sizes in (first, far):
         check(site_of(name, device, *sizes), driver=driver)
+
+
+def test_the_plan_for_a_tiny_call_serves_a_package_at_any_batch_size():
+    def planned(batch):
+        site = Site.random("cpu", batch=(batch, 2), queries=197, width=64, dtype=BF16).frozen()
+        problem = site.problem("forward", CARDS[90])
+        assert problem.is_tiny == (batch == 2)
+        return problem.conditions, problem._call.values
+
+    (conditions, _), (_, large) = planned(2), planned(512)
+    assert [each for each in conditions.preconditions if not evaluator(each)(large)] == []
+    assert any(str(TINY_WORK) in each and not evaluator(each)(large) for each in conditions.limits)

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 Range = tuple[int, float]  # of a dynamic size, with both ends
 
-BATCHES, LENGTHS, FEW = (16, 2, 1), (4096, 1024, 128), (FEW_QUERIES - 1, 1)
+BATCHES, LENGTHS, FEW = (256, 16, 2, 1), (4096, 1024, 128), (FEW_QUERIES - 1, 1)
 QUERIES = (1023, *FEW)  # where the keys have a length of their own
 MAX_BYTES = 2**30  # of one call's inputs
 MAX_LOOKED_UP = 2**24  # elements
