@@ -25,11 +25,6 @@ class Device:
         """Whether kernels run on a real one."""
         return not self.interpreted and self.torch_device.type == "cuda"
 
-    @property
-    def starts_kernels_early(self) -> bool:
-        """Whether it has programmatic dependent launch."""
-        return (self.capability or 0) >= 90
-
     def is_capturing(self) -> bool:
         """While a CUDA graph is being recorded, nothing can be read back from the card."""
         return self.torch_device.type == "cuda" and torch.cuda.is_current_stream_capturing()

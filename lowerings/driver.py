@@ -19,15 +19,11 @@ from inductor_ext.compat.torch import current_stream
 from inductor_ext.compat.triton import Encoding, Image
 
 # From cuda.h.
-_PREFER_SHARED, _MAX_DYNAMIC_SHARED_SIZE, _PROGRAMMATIC_STREAM_SERIALIZATION, _L2_PROMOTION_128B = 1, 8, 6, 2
+_PREFER_SHARED, _MAX_DYNAMIC_SHARED_SIZE, _L2_PROMOTION_128B = 1, 8, 2
 _STATIC_SHARED_MEMORY = 48 * 1024  # bytes; a kernel must ask for more
 _SLOT, _TENSOR_MAP = 8, 128  # bytes
 
 Place = tuple[int, int]  # the number of one of a call's tensors, and bytes from its address
-
-
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", c_uint64), ("value", c_int * 16))
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -35,7 +31,7 @@ class _LaunchConfig(ctypes.Structure):
         *((name, c_uint * 3) for name in ("grid", "block")),
         ("shared_memory", c_uint),
         ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attributes", c_void_p),
         ("num_attributes", c_uint),
     )
 
@@ -124,7 +120,7 @@ class _Descriptor:
 
 
 class BoundLaunch:
-    """A kernel with its grid and all its parameters but the addresses. `starts_early` is as in `plan.Kernel`."""
+    """A kernel with its grid and all its parameters but the addresses."""
 
     def __init__(
         self,
@@ -133,7 +129,6 @@ class BoundLaunch:
         tiled: Sequence[Tiled],
         pointers: Sequence[Place],
         integers: Sequence[int],
-        starts_early: bool,
     ) -> None:
         image, self._card, self._name = kernel.image, kernel.card, f"launch of {kernel.image.name}"
         self._pointers, self._descriptors, self._lock = pointers, list[tuple[_Descriptor, int, int]](), threading.Lock()
@@ -154,9 +149,7 @@ class BoundLaunch:
             parameters += [ctypes.addressof(descriptor.words), *map(stored, (*tensor.shape, *tensor.strides))]
         parameters += [*(first + _SLOT * slot for slot in range(len(pointers))), *map(stored, integers)]
         parameters += [stored(0) for _ in image.parameters[len(parameters) :]]  # it uses no scratch memory
-        early_start = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
-        shape = (grid, 1, 1), (image.threads, 1, 1), image.shared_memory
-        self._config = _LaunchConfig(*shape, None, early_start, int(starts_early))
+        self._config = _LaunchConfig((grid, 1, 1), (image.threads, 1, 1), image.shared_memory)
         self._arguments = byref(self._config), kernel.function, (c_void_p * len(parameters))(*parameters), None
         self._launch = _library().cuLaunchKernelEx if grid else lambda *_: 0
 

@@ -44,7 +44,7 @@ def _on_card(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes
     pointers = [place(each) for each in arguments if isinstance(each, Pointer)]
     integers = [value for each, value in zip(scalars, values, strict=True) if each.type != "constexpr"]
     assert binary.loaded is not None
-    return BoundLaunch(binary.loaded, grid, tiled, pointers, integers, node.kernel.starts_early).start
+    return BoundLaunch(binary.loaded, grid, tiled, pointers, integers).start
 
 
 def _interpreted(node: Launch, binary: Binary, views: Mapping[str, Placement], sizes: Any) -> Start:

@@ -83,8 +83,6 @@ class Kernel:
     num_stages: int = 1
     max_registers: int | None = None
     asserts: bool = False  # Triton drops its `assert` statements otherwise
-    # Programmatic dependent launch: it may start before the stream's last kernel has ended, and waits for that itself.
-    starts_early: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import lru_cache
 
 from inductor_ext.lowerings.codegen.module import Body
@@ -13,10 +12,9 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, largest, product
 
 
 @lru_cache(maxsize=1024)
-def kernel_of(body: Body, parameters: tuple[str, ...], starts_early: bool = False) -> Kernel:
-    source = (replace(body, text=f"await_earlier_kernels()\n{body.text}") if starts_early else body).source(parameters)
+def kernel_of(body: Body, parameters: tuple[str, ...]) -> Kernel:
     options = body.num_warps, body.num_stages, body.max_registers, body.asserts
-    return Kernel(body.name, source, body.language, *options, starts_early)
+    return Kernel(body.name, body.source(parameters), body.language, *options)
 
 
 def launch(
@@ -46,7 +44,7 @@ def launch(
         else:
             raise NameError(f"{body.name} uses `{name}`, which it does not define and is not given")
     arguments = (*maps, *pointers, *scalars)
-    kernel = kernel_of(body, tuple(argument.name for argument in arguments), shapes.device.starts_kernels_early)
+    kernel = kernel_of(body, tuple(argument.name for argument in arguments))
     used = tuple(known_buffers[name] for name in body.free_names if name in known_buffers)
     return LaunchPlan((Launch(kernel, grid, arguments),), used)
 

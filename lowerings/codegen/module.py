@@ -30,7 +30,7 @@ _SHARED = {
     f"{DEVICE_CODE}.addressing": ("DeviceProblem",),
     f"{DEVICE_CODE}.columns": ("side_by_side", "swap_pairs"),
     f"{DEVICE_CODE}.floats": ("narrow", "widen"),
-    f"{DEVICE_CODE}.scheduling": ("Order", "await_earlier_kernels"),
+    f"{DEVICE_CODE}.scheduling": ("Order",),
     f"{DEVICE_CODE}.softmax": ("RowOutputs",),
     f"{DEVICE_CODE}.static": ("static",),
 }

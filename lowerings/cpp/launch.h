@@ -138,18 +138,14 @@ CUtensorMap tensor_map(
 
 class Kernel {
  public:
-  Kernel(const char* name, const char* cubin, unsigned threads, unsigned shared_memory, bool starts_early)
-      : name_(name), cubin_(cubin), threads_(threads), shared_memory_(shared_memory), starts_early_(starts_early) {}
+  Kernel(const char* name, const char* cubin, unsigned threads, unsigned shared_memory)
+      : name_(name), cubin_(cubin), threads_(threads), shared_memory_(shared_memory) {}
 
   template <typename... Arguments>
   void launch(const Card& card, int64_t grid, Arguments&&... arguments) {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
     if (grid > 0) {
-      CUlaunchAttribute early_start{};
-      early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-      early_start.value.programmaticStreamSerializationAllowed = 1;
-      const CUlaunchConfig config{
-          unsigned(grid), 1, 1, threads_, 1, 1, shared_memory_, card.stream, &early_start, starts_early_};
+      const CUlaunchConfig config{unsigned(grid), 1, 1, threads_, 1, 1, shared_memory_, card.stream, nullptr, 0};
       check(cuLaunchKernelEx(&config, loaded(card), addresses, nullptr), name_);
     }
   }
@@ -173,7 +169,6 @@ class Kernel {
 
   const char *name_, *cubin_;
   unsigned threads_, shared_memory_;
-  bool starts_early_;
   std::mutex mutex_;
   std::map<CUcontext, CUfunction> functions_;
 };

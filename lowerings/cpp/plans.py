@@ -120,16 +120,15 @@ class Function:
             yield from (f"char* const {_address(buffer.name)} = workspace[{n}];" for n, buffer in enumerate(buffers))
         for launch, binary in zip(launches, compiled.binaries, strict=True):
             image = triton.image_of(binary.kernel)
-            kernel = self._kernel(image, launch.kernel.starts_early)
+            kernel = self._kernel(image)
             yield f"{kernel}.launch(card, {printed(launch.grid)}, {', '.join(_arguments(launch, image))});"
 
-    def _kernel(self, image: triton.Image, starts_early: bool) -> str:
+    def _kernel(self, image: triton.Image) -> str:
         name = f"{image.name}_{digest(image.cubin)}"
         if name not in self.definitions:
-            facts = f"{image.threads}, {image.shared_memory}, {str(starts_early).lower()}"
             self.definitions[name] = _in_namespace(
                 f'alignas(16) const char {name}_cubin[] = "{"".join(map(_BYTES.__getitem__, image.cubin))}";',
-                f'Kernel {name}("{image.name}", {name}_cubin, {facts});',
+                f'Kernel {name}("{image.name}", {name}_cubin, {image.threads}, {image.shared_memory});',
             )
         return name
 

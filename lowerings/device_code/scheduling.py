@@ -1,4 +1,4 @@
-"""When a kernel starts, which tile a CTA takes, and which tiles of the other position it needs."""
+"""Which tile a CTA takes, and which tiles of the other position it needs."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,6 @@ class Order(NamedTuple):
 
     matrices: tl.tensor
     section: tl.tensor  # matrices
-
-
-@triton.jit
-def await_earlier_kernels() -> None:
-    """The first step of a kernel that starts early. The next kernel may then be set up, while this one runs."""
-    text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-    tl.inline_asm_elementwise(text, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

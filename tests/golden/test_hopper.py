@@ -79,7 +79,7 @@ from triton.experimental.gluon import language as gl
 from inductor_ext.lowerings.backends.hopper.kernels.forward import Tensors, forward
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
 
@@ -195,7 +195,6 @@ def hopper_forward(
     K0, OUT, OUT32, Q0, V, COUNTER, MAX, SUM, TAINT, B0, B1, HIGH, LOW, MATRICES, NK, NQ, PROBES, SECTION, TILES,
     WORK_TILES,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(
@@ -225,7 +224,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.backward import backward
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -360,7 +359,6 @@ class Config:
 def hopper_backward(
     DK, DO, DQ32, DV, K, Q, STATS, V, COUNTER, B0, B1, HIGH, LOW, MATRICES, NK, NQ, SECTION, TILES, WORK_TILES,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(q=Q, k=K, v=V, do=DO, stats=STATS, dk=DK, dv=DV, aux_grads=(), dq32=DQ32)
@@ -384,7 +382,7 @@ from inductor_ext.lowerings.backends.hopper.kernels.copies import Rows
 from inductor_ext.lowerings.backends.hopper.kernels.over_keys import Tensors
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import Schedule
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -522,7 +520,6 @@ def hopper_backward_dkdv(
     DO, K, Q, STATS, V, COUNTER, DK, DV, B0, B1, DK_s0, DK_s1, DK_s2, DV_s0, DV_s1, DV_s2, HIGH, LOW, MATRICES, NK,
     NQ, SECTION, TILES, WORK_TILES,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     schedule = Schedule(WORK_TILES, TILES, Order(MATRICES, SECTION), COUNTER, None)
     tensors = Tensors(

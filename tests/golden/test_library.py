@@ -76,7 +76,6 @@ import triton.language as tl
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices
 from inductor_ext.lowerings.backends.portable.kernels.scans import library_rows
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import await_earlier_kernels
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
 
@@ -118,7 +117,6 @@ class Config:
 def attention_library_rows(
     OUT, SUM, TAINT, B0, B1, NQ, OUT_s0, OUT_s1, OUT_s2, OUT_s3, PROBES,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ)
     out = Matrices(OUT, (OUT_s0, OUT_s1), OUT_s2, OUT_s3)
     rows = RowOutputs(None, SUM, taint=TAINT, probes=PROBES)
@@ -139,7 +137,6 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dq import surrogate_output
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import await_earlier_kernels
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -181,7 +178,6 @@ class Config:
 def attention_surrogate_output(
     DO, DQ, LSE, STATS, B0, B1, DO_s0, DO_s1, DO_s2, DO_s3, DQ_s0, DQ_s1, DQ_s2, DQ_s3, NQ, STATS_STRIDE,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ)
     do = Matrices(DO, (DO_s0, DO_s1), DO_s2, DO_s3)
     stats = Statistics(STATS, STATS_STRIDE)

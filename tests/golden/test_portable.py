@@ -63,7 +63,7 @@ from inductor_ext.lowerings.backends.portable.kernels.careful import Outputs
 from inductor_ext.lowerings.backends.portable.kernels.forward import forward
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import RowOutputs
 from inductor_ext.lowerings.device_code.static import static
 
@@ -163,7 +163,6 @@ def attention_forward(
     K, MAX, OUT, OUT32, Q, SUM, TAINT, V, B0, B1, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ, OUT_s0,
     OUT_s1, OUT_s2, OUT_s3, PROBES, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, V_s0, V_s1, V_s2, V_s3,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     operands = Operands(
         Matrices(Q, (Q_s0, Q_s1), Q_s2, Q_s3),
@@ -193,7 +192,7 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dq import backward_dq
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -336,7 +335,6 @@ def attention_backward_dq(
     K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, STATS_STRIDE, V_s0, V_s1, V_s2,
     V_s3,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NK,))
     order = Order(MATRICES, SECTION)
     out32 = OUT32
@@ -375,7 +373,7 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.backward_dkdv import Gradients, backward_dkdv
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import Order, await_earlier_kernels
+from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -517,7 +515,6 @@ def attention_backward_dkdv(
     DV_s1, DV_s2, DV_s3, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, MEMBERS, NK, NQ, Q_s0, Q_s1, Q_s2, Q_s3,
     SECTION, SPLITS, STATS_STRIDE, V_s0, V_s1, V_s2, V_s3,
 ):
-    await_earlier_kernels()
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=(NQ,))
     order = Order(MATRICES, SECTION)
     num_splits = SPLITS

@@ -23,7 +23,6 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import Statistics
 from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, Operands
 from inductor_ext.lowerings.backends.short.kernels import Steps, backward
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
-from inductor_ext.lowerings.device_code.scheduling import await_earlier_kernels
 from inductor_ext.lowerings.device_code.static import static
 
 
@@ -117,7 +116,6 @@ def short_backward(
     Q_s1, Q_s2, Q_s3, SPLITS, STATS_STRIDE, STEPS, T0_s0, T0_s1, T0_s2, TABLES_s0, TABLES_s1, TABLES_s2, V_s0, V_s1,
     V_s2, V_s3,
 ):
-    await_earlier_kernels()
     operands = Operands(
         Matrices(Q, (Q_s0, Q_s1), Q_s2, Q_s3),
         Matrices(K, (K_s0, K_s1), K_s2, K_s3),

@@ -58,7 +58,7 @@ def launches(monkeypatch):
         parameters = [each for each in map(compiler._parameter, launch.arguments) if each.constant is None]
         return compiler.Binary(None, (launch.kernel, parameters))
 
-    def bound_launch(kernel, grid, tiled, pointers, integers, starts_early):
+    def bound_launch(kernel, grid, tiled, pointers, integers):
         def start(tensors, addresses):
             maps = [(addresses[each.place[0]] + each.place[1], each.shape, each.strides) for each in tiled]
             made.append((kernel, grid, [*maps, *(addresses[base] + offset for base, offset in pointers), *integers]))

@@ -47,8 +47,3 @@ class Driver:
 
         self._library, self._handler = ctypes.CDLL(folder / "libcuda.so.1", os.RTLD_GLOBAL), _HANDLER(launch)
         ctypes.c_void_p.in_dll(self._library, "on_launch").value = ctypes.cast(self._handler, ctypes.c_void_p).value
-
-    @property
-    def early_starts(self):
-        """How many launches have asked for one."""
-        return ctypes.c_int.in_dll(self._library, "early_starts").value

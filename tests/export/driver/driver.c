@@ -5,7 +5,6 @@
 #include <string.h>
 
 int (*on_launch)(void* image, unsigned grid, unsigned threads, unsigned shared, void* stream, void** parameters);
-int early_starts;
 static _Thread_local CUcontext current;
 static struct { CUfunction function; int bytes; } allowances[256];
 static int allowed;
@@ -63,10 +62,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void** extra) {
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
-  for (unsigned n = 0; n < c->numAttrs; ++n) {
-    if (c->attrs[n].id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) return CUDA_ERROR_INVALID_VALUE;
-    early_starts += c->attrs[n].value.programmaticStreamSerializationAllowed;
-  }
+  if (c->numAttrs) return CUDA_ERROR_INVALID_VALUE;
   return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
                         c->sharedMemBytes, c->hStream, parameters, extra);
 }

@@ -135,12 +135,11 @@ def main(folder):
     triton.runtime.driver.set_active(active)
     cpp, found = in_cpp(folder, variants, plans["general"]), {}
     for name, sizes in CALLED_WITH.items():
-        named, earlier = tensors_of(*sizes)[1], card.early_starts
+        named = tensors_of(*sizes)[1]
         cpp(list(named.values()))
         count = len(launched)
         with mock.patch("inductor_ext.lowerings.driver.current_stream", lambda _: STREAM):
             from_python(plans[name], named)
-        assert card.early_starts - earlier == 3 * count
         bound(plans[name], named, through_triton)(list(named.values()))
         found[name] = launched[:count], launched[2 * count : 3 * count], launched[3 * count :]
         launched.clear()
