@@ -86,6 +86,16 @@ def test_a_nan_in_a_far_value_reaches_every_row(device):
     assert fused(site, only="grid")["out"][..., 3].isnan().all()
 
 
+def test_nans_in_blocks_that_must_not_be_read_stay_out_of_the_gradients(device):
+    site = Site.random(device, batch=(1, 1), queries=384, dtype=FP16)
+    site.options |= {"reads_masked": False, "zero_dead_rows": True}
+    keep_only(site, op.and_(op.and_(within(row, 2), within(column, 3)), op.lt(COL, 256)))
+    site.key.data[..., 256:, :] = site.value.data[..., 256:, :] = math.nan
+    assert BACKEND.unsupported(site.problem("forward", CARDS[90])) is None
+    assert "must not be read" in BACKEND.unsupported(site.problem("backward", CARDS[90]))
+    assert fused(site.frozen(), only="grid")["out"].isfinite().all()
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the interpreter's steps")
 def test_only_the_boxes_around_a_query_are_visited(monkeypatch):
     steps, positions = [], kernels._step_positions

@@ -86,7 +86,7 @@ class OnGrids:
             return None
         if analysis.row_slots or analysis.key_slots:
             return "a tensor that varies with only the query or only the key needs a gradient"
-        if analysis.mask and analysis.mask.slots and not attention.reads_masked:
+        if not attention.reads_masked:
             return "a box may hold keys of blocks that must not be read"
         return backward.why_no_fixup(problem)
 
