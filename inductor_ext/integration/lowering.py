@@ -67,7 +67,7 @@ def _lower_block_mask(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     site = parse_spec(spec)
     mask = lowerings.mask_of(site.attention)
     assert mask is not None
-    inputs = [site.binding.inputs[site.binding.aux[slot].input] for slot in mask.slots]
+    inputs = [site.binding.inputs[number] for number in site.binding.aux_inputs(mask.slots)]
     return _call(ops.block_mask, spec, laid_out_inputs(tensors, inputs), *rest)
 
 

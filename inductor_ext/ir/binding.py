@@ -5,6 +5,7 @@ Sizes are sympy expressions in `index.dynamic_size` symbols.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import sympy
@@ -66,6 +67,10 @@ class Binding:
     def has_fixed_keys(self) -> bool:
         """Whether their number is the same in all calls."""
         return not self.keys.free_symbols
+
+    def aux_inputs(self, slots: Iterable[int]) -> list[int]:
+        """The number of the input that each slot reads."""
+        return [self.aux[slot].input for slot in slots]
 
     def inputs_of(self, *roles: str) -> list[int]:
         return [use.input for role in roles for use in self.reads[ROLES.index(role)]]

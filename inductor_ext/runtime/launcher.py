@@ -265,7 +265,7 @@ class BlockMaskLauncher:
 
     def inputs_among(self, inputs: Sequence[T]) -> list[T]:
         """Of an item for each of the site's inputs, one for each of the mask's slots."""
-        return [inputs[self.spec.binding.aux[slot].input] for slot in self.mask.slots]
+        return [inputs[number] for number in self.spec.binding.aux_inputs(self.mask.slots)]
 
     def of_site(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
         """The same from all of the site's inputs."""

@@ -59,7 +59,7 @@ class Contest:
     def _ours(self) -> Function:
         spec, text, sizes, seed, device = self.spec, self.spec.json, self.sizes, self.seed, self.device
         mask = None if spec.on_library else lowerings.mask_of(spec.attention)
-        read = [spec.binding.aux[slot].input for slot in mask.slots] if mask else None
+        read = spec.binding.aux_inputs(mask.slots) if mask else None
         caches = [write.input for write in spec.reference.writes]
 
         def ours(*inputs: Tensor) -> Sequence[Tensor]:

@@ -59,7 +59,7 @@ def _prepare(
     spec, blocks = _started(text, device, tuple(wanted), registry.resets()), None
     tensors = [each.to(inputs[number].dtype) if number in inputs else each for number, each in enumerate(tensors)]
     if not spec.on_library and (mask := lowerings.mask_of(spec.attention)) is not None:
-        read = [tensors[spec.binding.aux[slot].input] for slot in mask.slots]
+        read = [tensors[number] for number in spec.binding.aux_inputs(mask.slots)]
         blocks = ops.block_mask(spec.json, read, sizes, device)
     return spec, (spec.json, tensors, sizes, seed, blocks)
 
