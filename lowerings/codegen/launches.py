@@ -13,8 +13,8 @@ from inductor_ext.lowerings.sizes import Int, ceil_div, largest, product
 
 @lru_cache(maxsize=1024)
 def kernel_of(body: Body, parameters: tuple[str, ...]) -> Kernel:
-    options = body.num_warps, body.num_stages, body.max_registers, body.asserts
-    return Kernel(body.name, body.source(parameters), body.language, *options)
+    source = body.source(parameters)
+    return Kernel(body.name, source, body.language, body.num_warps, body.num_stages, body.max_registers, body.asserts)
 
 
 def launch(

@@ -138,15 +138,16 @@ CUtensorMap tensor_map(
 
 class Kernel {
  public:
-  Kernel(const char* name, const char* cubin, unsigned threads, unsigned shared_memory)
+  Kernel(const char* name, const char* cubin, int threads, int shared_memory)
       : name_(name), cubin_(cubin), threads_(threads), shared_memory_(shared_memory) {}
 
   template <typename... Arguments>
   void launch(const Card& card, int64_t grid, Arguments&&... arguments) {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
     if (grid > 0) {
-      const CUlaunchConfig config{unsigned(grid), 1, 1, threads_, 1, 1, shared_memory_, card.stream, nullptr, 0};
-      check(cuLaunchKernelEx(&config, loaded(card), addresses, nullptr), name_);
+      check(
+          cuLaunchKernel(loaded(card), grid, 1, 1, threads_, 1, 1, shared_memory_, card.stream, addresses, nullptr),
+          name_);
     }
   }
 
@@ -168,7 +169,7 @@ class Kernel {
   }
 
   const char *name_, *cubin_;
-  unsigned threads_, shared_memory_;
+  int threads_, shared_memory_;
   std::mutex mutex_;
   std::map<CUcontext, CUfunction> functions_;
 };

@@ -120,8 +120,7 @@ class Function:
             yield from (f"char* const {_address(buffer.name)} = workspace[{n}];" for n, buffer in enumerate(buffers))
         for launch, binary in zip(launches, compiled.binaries, strict=True):
             image = triton.image_of(binary.kernel)
-            kernel = self._kernel(image)
-            yield f"{kernel}.launch(card, {printed(launch.grid)}, {', '.join(_arguments(launch, image))});"
+            yield f"{self._kernel(image)}.launch(card, {printed(launch.grid)}, {', '.join(_arguments(launch, image))});"
 
     def _kernel(self, image: triton.Image) -> str:
         name = f"{image.name}_{digest(image.cubin)}"

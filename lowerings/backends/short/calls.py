@@ -31,7 +31,7 @@ def _body(
     arguments |= {"problem": context.problem(code, skips=False), "steps": "Steps(GROUPS, STEPS, SPLITS)"}
     types = {**ARGUMENT_TYPES, KERNELS: ["Steps"]}
     body = calling(f"short_{function}", [KernelCall(KERNELS, function, config, arguments)], types)
-    return replace(body, num_warps=tiling.warps, num_stages=tiling.stages, max_registers=tiling.registers)
+    return replace(body, num_warps=tiling.warps, num_stages=tiling.stages)
 
 
 @lru_cache(maxsize=256)

@@ -44,8 +44,11 @@ class PackagedKernels:
     """`exact` multiplies in float32."""
 
     def __init__(self, spec: SiteSpec, exact: bool) -> None:
-        tuning = {"max_autotune": spec.tuning.max_autotune, "deterministic": spec.tuning.deterministic}
-        options = lowerings.Options(**tuning, fixed_keys=spec.binding.has_fixed_keys, backend=None)
+        options = lowerings.Options(
+            max_autotune=spec.tuning.max_autotune,
+            deterministic=spec.tuning.deterministic,
+            fixed_keys=spec.binding.has_fixed_keys,
+        )
         self.spec, self.mask = spec, lowerings.mask_of(spec.attention)
         self.kernels = lowerings.Kernels(spec.attention, options, exact)
 
