@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from inductor_ext.ir import PROB
 from inductor_ext.lowerings.analysis.grids import Grid, grid_of
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.grid import calls
 from inductor_ext.lowerings.backends.portable import backward
-from inductor_ext.lowerings.backends.portable.configs import UNROLLED_OPERATIONS, Tiling, padded_widths
+from inductor_ext.lowerings.backends.portable.configs import UNROLLED_OPERATIONS, Tiling, padded_widths, why_not_simple
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.backends.portable.launches import context_for
 from inductor_ext.lowerings.codegen.launches import launch
@@ -76,10 +75,8 @@ class OnGrids:
             return "the mask's arithmetic shows no grid"
         if problem.seqlen_q != problem.seqlen_k or problem.seqlen_q < SHORTEST or problem.int64_index:
             return f"the lengths differ, or are below {SHORTEST}, or offsets need 64 bits"
-        if analysis.precise or attention.query.dtype != attention.value.dtype or max(padded_widths(attention)) > 128:
-            return "the heads are not of one 16-bit type, with at most 128 columns"
-        if attention.mods or analysis.sink or analysis.weight != PROB:
-            return "it has mods or a sink, or changes the weights after the softmax"
+        if reason := why_not_simple(analysis):
+            return reason
         if TILING.scores_per_thread * analysis.operations > UNROLLED_OPERATIONS:
             return "the score is too long for a box"
         if problem.direction == "forward":

@@ -14,9 +14,8 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
     Operands,
     accumulate,
-    as_factor,
     dot_rows,
-    load_rows,
+    load_factor,
     matrix_at,
     scaled,
     store_rows,
@@ -98,11 +97,6 @@ def _step_positions(config: tl.constexpr, region: _Region, step: tl.tensor, leng
 
 
 @triton.jit
-def _factor(matrices: Matrices, head: tl.constexpr, b: tl.tuple, rows: tl.tensor, length: tl.tensor) -> tl.tuple:
-    return as_factor(load_rows(matrix_at(matrices, b), head, rows, rows < length), head)
-
-
-@triton.jit
 def forward(
     config: tl.constexpr, problem: DeviceProblem, boxes: tl.tensor, aux: tl.tuple, operands: Operands, outputs: Outputs
 ) -> None:
@@ -110,12 +104,12 @@ def forward(
     mods: tl.constexpr = config.mods
     b, i, region = _own_box(config, problem, boxes, False, aux)
     bi, length = flatten(b, problem.batch), problem.seqlen_q
-    closure, q = config.hoist(b, (bi, i, i), problem.aux), _factor(operands.q, config.q, b, i, length)
+    closure, q = config.hoist(b, (bi, i, i), problem.aux), load_factor(operands.q, config.q, b, i, length)
     acc, row_max = zeros(config.block, config.v), tl.full([config.block, 1], config.floor, tl.float32)
     row_sum, exact_sum = tl.zeros_like(row_max), tl.zeros_like(row_max)
     for step in range(0, region.steps):
         keys, cells = _step_positions(config, region, step, length)
-        j, k = keys[None, :], _factor(operands.k, config.k, b, keys[:, None], length)
+        j, k = keys[None, :], load_factor(operands.k, config.k, b, keys[:, None], length)
         x, own = mods.score_mod(dot_rows(q, k), (j, j) + cells, closure)
         x = tl.where(j < length, x, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(x, 1, keep_dims=True) * mods.factor)
@@ -124,7 +118,8 @@ def forward(
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(counted, 1, keep_dims=True)
         if config.has_exact_sum:
             exact_sum = exact_sum * alpha + tl.sum(p, 1, keep_dims=True)
-        acc = accumulate(scaled(acc, alpha), weights, _factor(operands.v, config.v, b, keys[:, None], length), config.v)
+        acc, v = scaled(acc, alpha), load_factor(operands.v, config.v, b, keys[:, None], length)
+        acc = accumulate(acc, weights, v, config.v)
     queries = Queries(b, bi, bi * 0, i, length, i < length, bi.to(tl.int64) * length + i)
     stats = RowStats(row_max, row_sum + zero_if_finite(acc), exact_sum)
     store_output(config, outputs, queries, scaled(acc, config.keep_scale / stats.sum), queries.ok)
@@ -144,12 +139,12 @@ def backward_dq(
     b, i, region = _own_box(config, problem, boxes, False, aux)
     bi, length = flatten(b, problem.batch), problem.seqlen_q
     closure, total = config.hoist(b, (bi, i, i), problem.aux), zeros(config.block, config.q)
-    q, do = _factor(operands.q, config.q, b, i, length), _factor(operands.do, config.v, b, i, length)
+    q, do = load_factor(operands.q, config.q, b, i, length), load_factor(operands.do, config.v, b, i, length)
     rows = load_row_stats(config, config.mods, problem, stats, bi, tl.minimum(i, length - 1), None)
     for step in range(0, region.steps):
         keys, cells = _step_positions(config, region, step, length)
-        j, k = keys[None, :], _factor(operands.k, config.k, b, keys[:, None], length)
-        s, dp = dot_rows(q, k), dot_rows(do, _factor(operands.v, config.v, b, keys[:, None], length))
+        j, k = keys[None, :], load_factor(operands.k, config.k, b, keys[:, None], length)
+        s, dp = dot_rows(q, k), dot_rows(do, load_factor(operands.v, config.v, b, keys[:, None], length))
         _, _, ds, _ = tile_gradients(config, config.mods, s, dp, rows, (j, j) + cells, closure, j < length)
         total = accumulate(total, ds, k, config.q)
     store_rows(matrix_at(dq, b), config.q, i, scaled(total, config.score_scale), i < length)
@@ -169,12 +164,12 @@ def backward_dkdv(
     b, j, region = _own_box(config, problem, boxes, True, aux)
     bi, length = flatten(b, problem.batch), problem.seqlen_q
     closure = config.hoist(b, (bi, j, j), problem.aux)
-    k, v = _factor(operands.k, config.k, b, j, length), _factor(operands.v, config.v, b, j, length)
+    k, v = load_factor(operands.k, config.k, b, j, length), load_factor(operands.v, config.v, b, j, length)
     key_sums, value_sums = zeros(config.block, config.k), zeros(config.block, config.v)
     for step in range(0, region.steps):
         queries, cells = _step_positions(config, region, step, length)
-        i, q = queries[None, :], _factor(operands.q, config.q, b, queries[:, None], length)
-        do = _factor(operands.do, config.v, b, queries[:, None], length)
+        i, q = queries[None, :], load_factor(operands.q, config.q, b, queries[:, None], length)
+        do = load_factor(operands.do, config.v, b, queries[:, None], length)
         rows = load_row_stats(config, config.mods, problem, stats, bi, tl.minimum(i, length - 1), None)
         s, dp = dot_rows(k, q, mirrored=True), dot_rows(v, do, mirrored=True)
         _, weights, ds, _ = tile_gradients(config, config.mods, s, dp, rows, (i, i) + cells, closure, i < length)

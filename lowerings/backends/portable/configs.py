@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from inductor_ext.ir import Attention
+from inductor_ext.ir import PROB, Attention
 from inductor_ext.ir.expr import simplify
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.analysis.segments import key_segments
@@ -111,6 +111,16 @@ def loads_segments(attention: Attention) -> bool:
 def padded_widths(attention: Attention) -> tuple[int, int]:
     key, value = head_chunks(attention)
     return sum(key), sum(value)
+
+
+def why_not_simple(analysis: ScoreAnalysis) -> str | None:
+    """For backends whose kernels have only narrow 16-bit heads and a plain softmax."""
+    attention = analysis.attention
+    if analysis.precise or attention.query.dtype != attention.value.dtype or max(padded_widths(attention)) > 128:
+        return "the heads are not of one 16-bit type, with at most 128 columns"
+    if attention.mods or analysis.sink or analysis.weight != PROB:
+        return "it has mods or a sink, or changes the weights after the softmax"
+    return None
 
 
 def reads_key_as_value(attention: Attention) -> bool:

@@ -5,11 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from inductor_ext.ir import PROB, batch_axis
+from inductor_ext.ir import batch_axis
 from inductor_ext.ir.expr.simplify import on_both_axes
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.portable import aux_grads, backward
-from inductor_ext.lowerings.backends.portable.configs import UNROLLED_OPERATIONS, Tiling, padded, padded_widths
+from inductor_ext.lowerings.backends.portable.configs import (
+    UNROLLED_OPERATIONS,
+    Tiling,
+    padded,
+    padded_widths,
+    why_not_simple,
+)
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.backends.portable.launches import context_for
 from inductor_ext.lowerings.backends.short import calls
@@ -131,10 +137,8 @@ class Short:
         analysis, attention = problem.analysis, problem.attention
         if problem.seqlen_k > (most := _most_keys(problem)) or problem.seqlen_q < MIN_QUERIES:
             return f"there are more than {most} keys, or fewer than {MIN_QUERIES} queries"
-        if analysis.precise or attention.query.dtype != attention.value.dtype or max(padded_widths(attention)) > 128:
-            return "the heads are not of one 16-bit type, with at most 128 columns"
-        if attention.mods or analysis.sink or analysis.weight != PROB:
-            return "it has mods or a sink, or changes the weights after the softmax"
+        if reason := why_not_simple(analysis):
+            return reason
         if analysis.key_range or (analysis.mask and not attention.reads_masked):
             return "its masked keys must not be read"
         if _tiling(problem).scores_per_thread * analysis.operations > UNROLLED_OPERATIONS:

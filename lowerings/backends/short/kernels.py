@@ -16,9 +16,8 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
     Operands,
     accumulate,
-    as_factor,
     dot_rows,
-    load_rows,
+    load_factor,
     matrix_at,
     rounded_factor,
     scaled,
@@ -79,17 +78,13 @@ def _step_of(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, number: 
 
 
 @triton.jit
-def _factor(matrices: Matrices, head: tl.constexpr, b: tl.tuple, rows: tl.tensor, length: tl.tensor) -> tl.tuple:
-    return as_factor(load_rows(matrix_at(matrices, b), head, rows, rows < length), head)
-
-
-@triton.jit
 def _keys_and_values(config: tl.constexpr, problem: DeviceProblem, operands: Operands, b: tl.tuple) -> tl.tuple:
     """A pair of factors for each part of the keys."""
     parts = ()
     for n in tl.static_range(len(config.keys)):
         j, length = _keys(config, n)[:, None], problem.seqlen_k
-        parts += ((_factor(operands.k, config.k, b, j, length), _factor(operands.v, config.v, b, j, length)),)
+        k, v = load_factor(operands.k, config.k, b, j, length), load_factor(operands.v, config.v, b, j, length)
+        parts += ((k, v),)
     return parts
 
 
@@ -101,7 +96,7 @@ def forward(config: tl.constexpr, problem: DeviceProblem, steps: Steps, operands
         parts = _keys_and_values(config, problem, operands, run.b)
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
-        q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
+        q = load_factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
             parts = _keys_and_values(config, problem, operands, queries.b)
         logits, row_max = (), tl.full([config.block, 1], config.floor, tl.float32)
@@ -199,8 +194,8 @@ def backward(
     bias_sums = tl.zeros([config.block, config.keys[0]], tl.float32)  # steps over the batch have one part
     for offset in tl.range(0, run.count, num_stages=config.stages):
         queries, positions = _step_of(config, problem, run.b, run.first + offset)
-        q = _factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
-        do = _factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
+        q = load_factor(operands.q, config.q, queries.b, queries.i, problem.seqlen_q)
+        do = load_factor(operands.do, config.v, queries.b, queries.i, problem.seqlen_q)
         if config.over_batch:
             parts = _keys_and_values(config, problem, operands, queries.b)
         rows = load_row_stats(config, config.mods, problem, stats, queries.bi, queries.i, None)

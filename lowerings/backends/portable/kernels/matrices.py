@@ -202,6 +202,12 @@ def as_factor(tile: tl.tuple, head: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def load_factor(matrices: Matrices, head: tl.constexpr, b: tl.tuple, rows: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Any rows of one matrix, with zeros for those from `length` on."""
+    return as_factor(load_rows(matrix_at(matrices, b), head, rows, rows < length), head)
+
+
+@triton.jit
 def rounded_factor(tile: tl.tuple, head: tl.constexpr) -> tl.tuple:
     """Of a tile of any type."""
     return as_factor(_held([narrow(chunk.to(tl.float32), head.dtype) for chunk in tile], head), head)
