@@ -12,12 +12,14 @@ from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import ASSUMED_CARD, Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
+from inductor_ext.lowerings.peaks.plans import PEAKS, bind_peaks
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options
 
 __all__ = [
     "ASSUMED_CARD",
+    "PEAKS",
     "SAVED",
     "BoundPlan",
     "BoundedCache",
@@ -31,6 +33,7 @@ __all__ = [
     "Options",
     "Placement",
     "bind_block_mask",
+    "bind_peaks",
     "block_mask_size",
     "clear_caches",
     "device_of",

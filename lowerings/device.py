@@ -16,6 +16,11 @@ class Device:
     num_sms: int
     shared_memory: int  # bytes that one CTA may use
 
+    @classmethod
+    def without_kernels(cls, device: torch.device) -> Device:
+        """For plans of torch's own operations alone."""
+        return cls(device, str(device), None, num_sms=0, shared_memory=0)
+
     @property
     def interpreted(self) -> bool:
         return self.capability is None

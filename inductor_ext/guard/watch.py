@@ -14,7 +14,6 @@ from torch import Tensor
 # Calls from one reading to the next. They vary, so that each of the layers that share a site has its turn.
 _GAPS = range(5, 9)
 _GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of each of its peaks, or of this one
-_ROW_STEP = 7  # between the output's rows that are read; odd, so that they lie at every place in a tile
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,14 @@ class Reading:
 
     step: int
     layer: int
-    peaks: Tensor
+    peaks: Tensor  # the largest logit and output, each for every part of the call
     as_logit: Callable[[float], float]
     is_exact: bool  # a library gives only the log-sum-exp, which is a little larger
     arrived: torch.cuda.Event | None
 
     @cached_property
     def _values(self) -> list[float]:
-        return self.peaks.tolist()
+        return self.peaks.amax(1).tolist()
 
     @property
     def logit(self) -> float:
@@ -39,17 +38,6 @@ class Reading:
     @property
     def output(self) -> float:
         return self._values[1]
-
-
-def new_peaks(device: torch.device | str) -> Tensor:
-    return torch.empty(2, dtype=torch.float32, device=device)
-
-
-def find_peaks(row_max: Tensor, output: Tensor, peaks: Tensor) -> Tensor:
-    """Fills `peaks` with the largest finite logit and the size of the largest output, which a NaN outranks."""
-    torch.amax(row_max.nan_to_num(-math.inf, -math.inf, -math.inf), (), out=peaks[0])
-    torch.linalg.vector_norm(output[..., ::_ROW_STEP, :], math.inf, dtype=peaks.dtype, out=peaks[1])
-    return peaks
 
 
 def start_reading(peaks: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:

@@ -60,7 +60,7 @@ class Prepared:
         return results
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Pass:
     """A forward or a backward, ready for one kind of call."""
 
@@ -68,6 +68,7 @@ class Pass:
     lowering: Lowering
     choice: Hashable  # the shape bucket and the kernel, each pair of which the guard checks on its first call
     finish: Callable[[list[Tensor]], list[Tensor]] | None  # from the new tensors to the results, if those differ
+    find_peaks: Prepared | None = None  # once the guard has asked for them
 
 
 def _layout_key(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
@@ -233,6 +234,17 @@ class Launcher:
         found = self.prepare("backward", arguments, tensors)
         made = found.run(tensors, into, may_donate is not None and may_donate(found.choice))
         return found.finish(made) if found.finish else made, found
+
+    def peaks(self, forward: Pass, tensors: Sequence[Tensor], into: Buffers = ()) -> Tensor | None:
+        """The call's `lowerings.PEAKS`, unless it has no rows."""
+        row_max, out = forward.run.views.get("MAX"), forward.run.views[self._out]
+        if row_max is None or 0 in out.shape:
+            return None
+        if forward.find_peaks is None:
+            device = tensors[0].device
+            run = lowerings.bind_peaks(row_max, out, device, has_kernels=not self.spec.on_library)
+            forward.find_peaks = Prepared(run, [lowerings.PEAKS], device)
+        return forward.find_peaks([tensors[row_max.base], tensors[out.base]], into)[0]
 
     def tiles(self, arguments: Arguments) -> tuple[dict[str, int], list[str]]:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""

@@ -205,7 +205,7 @@ class SiteRunner:
         results, used, tensors = launcher.forward(arguments, arguments.into)
         if capturing:
             if self.capture is not None:
-                self._checker.watch_in_graph(self.capture, used, tensors)
+                self._checker.watch_in_graph(launcher, self.capture, used, tensors)
             return results, None
         if counted:
             self._checker.watch(launcher, used, tensors)

@@ -98,7 +98,7 @@ class LibraryKernels:
         recipe, function = self._recipe(call), library_forward if direction == "forward" else library_backward
         node = AtenCall(function, names, constants={"params": call.params, "recipe": recipe})
         plan = LaunchPlan((node,), () if "MAX" in call.views else (Buffer("MAX", (*call.batch, call.seqlen_q)),))
-        compiled = CompiledPlan(plan, Device(call.device, recipe.library.name, None, num_sms=0, shared_memory=0))
+        compiled = CompiledPlan(plan, Device.without_kernels(call.device))
         sizes = bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
         name = recipe.library.name + ", float32" * self.exact
         return BoundPlan(compiled, call, len(tensors)), Lowering(sizes, plan, name, uses_library=True)

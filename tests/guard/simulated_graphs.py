@@ -39,7 +39,7 @@ class SimulatedGraphs:
         if (launcher := self._launchers[runner]) is None:
             return unfused.eager.forward(unfused.original_of(runner.spec, arguments), False)
         results, used, tensors = launcher.forward(arguments)
-        runner._checker.watch_in_graph(runner.capture, used, tensors)
+        runner._checker.watch_in_graph(launcher, runner.capture, used, tensors)
         return results
 
     def _compile(self, graph, inputs, config_patches):

@@ -4,6 +4,8 @@ import json
 import sys
 from dataclasses import replace
 
+import torch
+
 from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.backends.library import backend as library
 from inductor_ext.lowerings.backends.library.sdpa import LIBRARIES
@@ -11,6 +13,7 @@ from inductor_ext.lowerings.backends.portable import backward, forward
 from inductor_ext.lowerings.block_mask.builder import plan_classifier
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.executor import CompiledPlan
+from inductor_ext.lowerings.peaks.plans import PEAKS, plan_peaks
 from inductor_ext.lowerings.pipeline import lower
 from tests.lowerings.harness import BF16, CARDS, FP16, FP32, Site
 from tests.lowerings.variants import VARIANTS
@@ -44,6 +47,8 @@ def compile_site(site, capability, fixups=False, general=False):
         if fixups and direction == "forward":
             plans.append(library.plan_forward(site.frozen().problem(direction, card), LIBRARIES[0]))
             plans.append(forward.plan_fixup(problem))
+            watched = {"MAX": torch.empty(2, 2, 256), "OUT": site.query, "PEAKS": torch.empty(PEAKS[0])}
+            plans.append(plan_peaks(site.call(watched)[0], card))
         elif fixups:
             plans.append(library.plan_backward(problem, LIBRARIES[0]))
             plans.append(backward.plan_preprocess(problem, backward.dq_accumulator(problem)))

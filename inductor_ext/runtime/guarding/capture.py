@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from inductor_ext.guard.watch import new_peaks
+from inductor_ext.ir.shapes import allocate
+from inductor_ext.lowerings import PEAKS
 from inductor_ext.runtime.guarding.fallback import Tier
 
 
@@ -15,5 +16,5 @@ class Capture:
         self.tier: Tier | None = None  # once it is captured
         self.has_forward = False  # a site that differentiates another runs only in the backward
         with torch.inference_mode(False):
-            self.peaks = new_peaks(device)  # of the latest replay, if it is watched
+            (self.peaks,) = allocate([PEAKS], torch.device(device))  # of the latest replay, if it is watched
         self.is_watched = self.uses_library = False

@@ -16,10 +16,9 @@ from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.guard.watch import Reading, Watch, find_peaks, new_peaks, start_reading
+from inductor_ext.guard.watch import Reading, Watch, start_reading
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings import output_name
 from inductor_ext.runtime import unfused
 from inductor_ext.runtime.guarding import bad_batch
 from inductor_ext.runtime.guarding.capture import Capture
@@ -49,13 +48,12 @@ class Checker:
             self._watch.pending = self._read(launcher, used, tensors, wait=False)
         self._take_reading()
 
-    def watch_in_graph(self, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
-        """While a forward is captured. That adds three launches to each replay, which is too much for a decode step."""
-        if not self._guarded or (watched := self._watched(used, tensors)) is None:
+    def watch_in_graph(self, launcher: Launcher, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
+        """While a forward is captured. That adds a launch to each replay, which is too much for a decode step."""
+        if not self._guarded or (row_max := used.run.views.get("MAX")) is None:
             return
-        if self.spec.attention.needs_grad or watched[0].shape[-1] > FEW_QUERIES:
-            find_peaks(*watched, capture.peaks)
-            capture.is_watched = True
+        if self.spec.attention.needs_grad or row_max.shape[-1] > FEW_QUERIES:
+            capture.is_watched |= launcher.peaks(used, tensors, into=[capture.peaks]) is not None
             capture.uses_library |= used.lowering.uses_library
 
     def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
@@ -69,17 +67,10 @@ class Checker:
             if self._watch.alarms(reading) and self.spec.settings.check_every:
                 self.schedule.recheck()
 
-    def _watched(self, used: Pass, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
-        """The rows' maxima and the output, unless the call has none."""
-        row_max, output = _row_max(used, tensors), used.run.views[output_name(self.spec.attention)].of(tensors)
-        return None if row_max is None or not output.numel() else (row_max, output)
-
     def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
         with without_dispatch_modes() if num_dispatch_modes() else nullcontext():  # which takes much less time
-            if (watched := self._watched(used, tensors)) is None:
-                return None
-            peaks = find_peaks(*watched, new_peaks(watched[0].device))
-            return self._reading(launcher, peaks, used.lowering.uses_library, wait)
+            peaks = launcher.peaks(used, tensors)
+            return None if peaks is None else self._reading(launcher, peaks, used.lowering.uses_library, wait)
 
     def _reading(self, launcher: Launcher, peaks: Tensor, by_library: bool, wait: bool) -> Reading:
         peaks, arrived = start_reading(peaks, wait)
