@@ -130,9 +130,19 @@ class ScoreAnalysis:
         return any(simplify.on_both_axes(node) and node.op != "load" for node in terms)
 
     @cached_property
+    def early_scale(self) -> float:
+        """The power of two in the scale that score gradients hold, so that their sums overflow no sooner than eager's.
+
+        The fast path gets its delta multiplied by it. In float16 no sum comes near, and small gradients would be lost.
+        """
+        scale = abs(simplify.scaled_score(self.logits["careful"])[1])
+        is_needed = 0 < scale < 1 and self.attention.query.dtype != torch.float16
+        return 2.0 ** math.floor(math.log2(scale)) if is_needed else 1.0
+
+    @cached_property
     def score_scale(self) -> float:
-        """The constant that score gradients leave out, to be applied once to dQ and dK."""
-        return simplify.scaled_score(self.logits["careful"])[1]
+        """The rest, which score gradients leave out, to be applied once to dQ and dK."""
+        return simplify.scaled_score(self.logits["careful"])[1] / self.early_scale
 
     def _learned(self, *exprs: Expr) -> list[int]:
         read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}

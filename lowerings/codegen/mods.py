@@ -213,23 +213,27 @@ class TileCode:
 
     def score_grad(self, slots: Sequence[int] = ()) -> Function:
         """The scores' gradient leaves out `analysis.score_scale`."""
-        analysis = self.analysis
-        of_weight = gradients(analysis.weight, simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale)))
-        excess = simplify.sub(of_weight.get(PROB, ZERO), variable("delta"))
+        analysis, early = self.analysis, self.analysis.early_scale
+        dp = simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale * early))
+        factor = const(early if self.kind == "careful" else 1.0)
+        delta, dlse = (simplify.mul(variable(name), factor) for name in ("delta", "dlse"))
+        of_weight = gradients(analysis.weight, dp)
+        excess = simplify.sub(of_weight.get(PROB, ZERO), delta)
         if self.kind == "careful":
             # Where one key has all the weight the two terms are equal, but they were summed in different orders.
             alone = Expr("eq", BOOL, (PROB, simplify.ONE))
-            excess = simplify.add(simplify.where(alone, simplify.mul(excess, ZERO), excess), variable("dlse"))
+            excess = simplify.add(simplify.where(alone, simplify.mul(excess, ZERO), excess), dlse)
         upstream = simplify.mul(PROB, excess)
         score = self.score if self.kind == "careful" else without_fill(self.score)
         of_score, (scaled, scale) = gradients(score, upstream), simplify.scaled_score(score)
-        ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / analysis.score_scale))
+        ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / early / analysis.score_scale))
         if ds == ZERO:
             ds = simplify.mul(PROB, ZERO)
         name, aux_grads = self._real(ds, ds != upstream or analysis.weight != PROB), []
         for slot in slots:
             total = simplify.add(*(found.get(analysis.loads[slot], ZERO) for found in (of_score, of_weight)))
-            aux_grads.append(self._real(simplify.mul(PROB, ZERO) if total == ZERO else total, True))
+            total = simplify.mul(PROB, ZERO) if total == ZERO else simplify.mul(total, const(1 / early))
+            aux_grads.append(self._real(total, True))
         return self._function({each: each for each in ("dp", "delta", "dlse")}, name, tuple_of(aux_grads))
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import triton
@@ -16,15 +17,16 @@ from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import Launch
 from tests.golden.lowered import FirstChoice
 from tests.lowerings.harness import BF16, CARDS, Site
-from tests.lowerings.variants import VARIANTS
+from tests.lowerings.variants import VARIANTS, neighbourhood
 
 # By name: the backend, the variant and the site's options.
 SITES = {
-    "portable": ("triton", "bias_under_padding", {"width": 64}),
-    "narrow": ("hopper", "bias_under_padding", {"width": 64}),
-    "wide": ("hopper", "causal", {"width": 256}),
-    "windows": ("short", "pair_bias", {"queries": 49, "keys": 49}),
-    "prompt": ("short", "padding_dropout", {"keys": 77}),
+    "portable": ("triton", VARIANTS["bias_under_padding"], {"width": 64}),
+    "narrow": ("hopper", VARIANTS["bias_under_padding"], {"width": 64}),
+    "wide": ("hopper", VARIANTS["causal"], {"width": 256}),
+    "windows": ("short", VARIANTS["pair_bias"], {"queries": 49, "keys": 49}),
+    "prompt": ("short", VARIANTS["padding_dropout"], {"keys": 77}),
+    "video": ("grid", partial(neighbourhood, sides=(12, 12, 8), reaches=(1, 1, 1)), {"queries": 1152, "keys": 1152}),
 }
 NOTABLE = ("tt.dot", "tt.load", "tt.store", "warp_group_dot", "async_tma", "barrier", "fence")
 
@@ -50,8 +52,8 @@ def front_end(source, target, options):
 
 def keys_and_operations():
     for name, (backend, variant, options) in SITES.items():
-        site = VARIANTS[variant](Site.random("cpu", (4, 2), dtype=BF16, **{"queries": 200, "keys": 208, **options}))
-        own = [f"{backend}_{each}" for each in ("forward", "backward", "backward_dkdv")]
+        site = variant(Site.random("cpu", (4, 2), dtype=BF16, **{"queries": 200, "keys": 208, **options}))
+        own = [f"{backend}_{each}" for each in ("forward", "backward", "backward_dq", "backward_dkdv")]
         for direction in ("forward", "backward"):
             for node in lower(site.problem(direction, CARDS[90], backend=backend), FirstChoice(), None).plan.nodes:
                 if isinstance(node, Launch) and (backend == "triton" or node.kernel.name in own):

@@ -243,7 +243,7 @@ class Config:
     accumulates = False
     key_axes = (0, 1)
     keep_scale = 1.0
-    score_scale = 0.08838834764831843
+    score_scale = 1.414213562373095
     releases_do_apart = False
     gradient_layout = gl.NVMMASharedLayout(128, 16, 2)
 
@@ -317,9 +317,9 @@ class Config:
         def score_mod(s, positions, tiles, bit, closure):
             (j,) = closure
             i0, i = positions
-            _3 = float("-inf")
-            _4 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=gl.float32, is_pure=True, pack=1)
-            return _4, ()
+            _5 = float("-inf")
+            _6 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=gl.float32, is_pure=True, pack=1)
+            return _6, ()
 
         @gluon.jit
         def prob_mod(p, closure):
@@ -328,9 +328,11 @@ class Config:
         @gluon.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = dp - delta
-            _6 = p * _5
-            return _6, ()
+            _7 = 0.0625
+            _8 = dp * _7
+            _9 = _8 - delta
+            _10 = p * _9
+            return _10, ()
 
     @static
     class full:
@@ -350,9 +352,11 @@ class Config:
         @gluon.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = dp - delta
-            _2 = p * _1
-            return _2, ()
+            _1 = 0.0625
+            _2 = dp * _1
+            _3 = _2 - delta
+            _4 = p * _3
+            return _4, ()
 
 
 @gluon.jit
@@ -401,7 +405,7 @@ class Config:
     accumulates = False
     key_axes = (0, 1)
     keep_scale = 1.0
-    score_scale = 0.0625
+    score_scale = 1.0
     key_dim = 256
     value_dim = 256
     chunks = (256,)
@@ -477,9 +481,9 @@ class Config:
         def score_mod(s, positions, tiles, bit, closure):
             (j,) = closure
             i0, i = positions
-            _3 = float("-inf")
-            _4 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=gl.float32, is_pure=True, pack=1)
-            return _4, ()
+            _5 = float("-inf")
+            _6 = gl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=gl.float32, is_pure=True, pack=1)
+            return _6, ()
 
         @gluon.jit
         def prob_mod(p, closure):
@@ -488,9 +492,11 @@ class Config:
         @gluon.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = dp - delta
-            _6 = p * _5
-            return _6, ()
+            _7 = 0.0625
+            _8 = dp * _7
+            _9 = _8 - delta
+            _10 = p * _9
+            return _10, ()
 
     @static
     class full:
@@ -510,9 +516,11 @@ class Config:
         @gluon.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = dp - delta
-            _2 = p * _1
-            return _2, ()
+            _1 = 0.0625
+            _2 = dp * _1
+            _3 = _2 - delta
+            _4 = p * _3
+            return _4, ()
 
 
 @gluon.jit

@@ -52,7 +52,7 @@ launch attention_surrogate_output[B0 * B1 * ((NQ + 31) // 32)]
     STATS_STRIDE: i64 = B0 * B1 * ((NQ + 127) // 128 * 128)
 call library_backward
     do = DO, q = Q, k = K, v = V, lse = LSE, dq = DQ, dk = DK, dv = DV, library = Library(name='cudnn'), causal = True,
-    scale = 0.08838834764831843
+    scale = 0.08838834764831843, early_scale = 0.0625
 launch attention_backward_fixup[132]
     DK: *bf16, DO: *bf16, DQ: *bf16, DV: *bf16, K: *bf16, MAX: *fp32, Q: *bf16, STATS: *fp32, SUM: *fp32, V: *bf16,
     B0: i32, B1: i32, DK_s0: i32, DK_s1: i32, DK_s2: i32, DK_s3: constexpr = 1, DO_s0: i32, DO_s1: i32, DO_s2: i32,
@@ -145,6 +145,8 @@ class Config:
     block = 32
     axes = (0, 1)
     largest = 3.3895313892515355e+38
+    early_scale = 0.0625
+    early_bits = 4.0
 
     @static
     class q:

@@ -202,9 +202,10 @@ class Config:
     axes = (0, 1)
     precise = False
     num_aux_grads = 0
+    early_scale = 0.0625
     sink = None
     sink_grad = None
-    score_scale = 0.08838834764831843
+    score_scale = 1.414213562373095
     has_dq = True
     reads_masked = True
 
@@ -260,9 +261,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = dp - delta
-            _2 = p * _1
-            return _2, ()
+            _1 = 0.0625
+            _2 = dp * _1
+            _3 = _2 - delta
+            _4 = p * _3
+            return _4, ()
 
     @static
     class partial:
@@ -276,9 +279,9 @@ class Config:
         def score_mod(s, positions, closure):
             (_, i) = closure
             j0, j = positions
-            _3 = float("-inf")
-            _4 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=tl.float32, is_pure=True, pack=1)
-            return _4, ()
+            _5 = float("-inf")
+            _6 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=tl.float32, is_pure=True, pack=1)
+            return _6, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -287,9 +290,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = dp - delta
-            _6 = p * _5
-            return _6, ()
+            _7 = 0.0625
+            _8 = dp * _7
+            _9 = _8 - delta
+            _10 = p * _9
+            return _10, ()
 
     @static
     class careful:
@@ -303,11 +308,11 @@ class Config:
         def score_mod(s, positions, closure):
             (NK, i) = closure
             j0, j = positions
-            _7 = float("-inf")
-            _8 = 0.0883883461356163
-            _9 = s * _8
-            _10 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _7, _9], dtype=tl.float32, is_pure=True, pack=1)
-            return _10, (NK, i, j)
+            _11 = float("-inf")
+            _12 = 0.0883883461356163
+            _13 = s * _12
+            _14 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _13], dtype=tl.float32, is_pure=True, pack=1)
+            return _14, (NK, i, j)
 
         @triton.jit
         def prob_mod(p, closure):
@@ -317,16 +322,21 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (NK, i, j, p) = closure
-            _11 = 0.0
-            _12 = 1.0
-            _13 = dp - delta
-            _14 = _13 * _11
-            _15 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _12, _14, _13], dtype=tl.float32, is_pure=True, pack=1)
-            _16 = _15 + dlse
-            _17 = p * _16
-            _18 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _17], dtype=tl.float32, is_pure=True, pack=1)
-            _19 = tl.where(j < NK, _18, 0.0)
-            return _19, ()
+            _15 = 0.0
+            _16 = 1.0
+            _17 = 0.0625
+            _18 = dp * _17
+            _19 = -0.0625
+            _20 = delta * _19
+            _21 = _18 + _20
+            _22 = _21 * _15
+            _23 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _16, _22, _21], dtype=tl.float32, is_pure=True, pack=1)
+            _24 = dlse * _17
+            _25 = _23 + _24
+            _26 = p * _25
+            _27 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _26], dtype=tl.float32, is_pure=True, pack=1)
+            _28 = tl.where(j < NK, _27, 0.0)
+            return _28, ()
 
 
 @triton.jit
@@ -386,7 +396,7 @@ class Config:
     has_dv = True
     precise = False
     keep_scale = 1.0
-    score_scale = 0.08838834764831843
+    score_scale = 1.414213562373095
 
     @static
     class q:
@@ -440,9 +450,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = dp - delta
-            _2 = p * _1
-            return _2, ()
+            _1 = 0.0625
+            _2 = dp * _1
+            _3 = _2 - delta
+            _4 = p * _3
+            return _4, ()
 
     @static
     class partial:
@@ -456,9 +468,9 @@ class Config:
         def score_mod(s, positions, closure):
             (_, j) = closure
             i0, i = positions
-            _3 = float("-inf")
-            _4 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _3, s], dtype=tl.float32, is_pure=True, pack=1)
-            return _4, ()
+            _5 = float("-inf")
+            _6 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=tl.float32, is_pure=True, pack=1)
+            return _6, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -467,9 +479,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = dp - delta
-            _6 = p * _5
-            return _6, ()
+            _7 = 0.0625
+            _8 = dp * _7
+            _9 = _8 - delta
+            _10 = p * _9
+            return _10, ()
 
     @static
     class careful:
@@ -483,11 +497,11 @@ class Config:
         def score_mod(s, positions, closure):
             (NQ, j) = closure
             i0, i = positions
-            _7 = float("-inf")
-            _8 = 0.0883883461356163
-            _9 = s * _8
-            _10 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _7, _9], dtype=tl.float32, is_pure=True, pack=1)
-            return _10, (NQ, i, j)
+            _11 = float("-inf")
+            _12 = 0.0883883461356163
+            _13 = s * _12
+            _14 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _13], dtype=tl.float32, is_pure=True, pack=1)
+            return _14, (NQ, i, j)
 
         @triton.jit
         def prob_mod(p, closure):
@@ -497,16 +511,21 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (NQ, i, j, p) = closure
-            _11 = 0.0
-            _12 = 1.0
-            _13 = dp - delta
-            _14 = _13 * _11
-            _15 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _12, _14, _13], dtype=tl.float32, is_pure=True, pack=1)
-            _16 = _15 + dlse
-            _17 = p * _16
-            _18 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _17], dtype=tl.float32, is_pure=True, pack=1)
-            _19 = tl.where(i < NQ, _18, 0.0)
-            return _19, ()
+            _15 = 0.0
+            _16 = 1.0
+            _17 = 0.0625
+            _18 = dp * _17
+            _19 = -0.0625
+            _20 = delta * _19
+            _21 = _18 + _20
+            _22 = _21 * _15
+            _23 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _16, _22, _21], dtype=tl.float32, is_pure=True, pack=1)
+            _24 = dlse * _17
+            _25 = _23 + _24
+            _26 = p * _25
+            _27 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _26], dtype=tl.float32, is_pure=True, pack=1)
+            _28 = tl.where(i < NQ, _27, 0.0)
+            return _28, ()
 
 
 @triton.jit

@@ -39,7 +39,8 @@ class Config:
     precise = False
     own_delta = True
     is_plain = False
-    score_scale = 0.17677669529663687
+    early_scale = 0.125
+    score_scale = 1.414213562373095
     has_dq = True
     has_dk = True
     has_dv = True
@@ -99,9 +100,13 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = dp - delta
-            _6 = p * _5
-            return _6, (_6,)
+            _5 = 0.125
+            _6 = dp * _5
+            _7 = _6 - delta
+            _8 = p * _7
+            _9 = 8.0
+            _10 = _8 * _9
+            return _8, (_10,)
 
     @triton.jit
     def destination(closure):

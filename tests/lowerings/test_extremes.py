@@ -94,6 +94,25 @@ def test_gradients_of_extreme_operands(device, dtype, only, change):
     check(site, only=only)
 
 
+@pytest.mark.parametrize("large", ["query", "key"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "only"),
+    [
+        ("causal", FP32, "triton"),
+        ("dense", BF16, "short"),
+        ("left_padding", BF16, "triton"),
+        *(("causal", BF16, name) for name in FAMILIES + LIBRARIES),
+    ],
+)
+def test_a_gradient_that_overflows_until_it_is_scaled(device, name, dtype, only, large):
+    site = VARIANTS[name](Site.random(device, batch=(1, 1), queries=128, width=64, dtype=dtype))
+    small = "key" if large == "query" else "query"
+    site.tensors[large].detach().mul_(2.0**100), site.tensors[small].detach().mul_(2.0**-100)
+    grad = site.cotangents()[0] * (8e37 / plain(site, exact=True)[small].abs().max().item())
+    site.cotangents = lambda: (grad, None)
+    assert check(site, only=only)[small].abs().max() > torch.finfo(dtype).max / 8
+
+
 @families
 @pytest.mark.parametrize(
     ("name", "queries", "operand"),

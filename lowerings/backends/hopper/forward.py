@@ -42,7 +42,7 @@ def forward_configs(problem: Problem) -> list[ForwardConfig]:
     attention = problem.attention
     key_width, value_width = sum(key_chunks(attention.key.head_dim)), padded_width(attention.value.head_dim)
     width, has_long_step = max(key_width, value_width), key_width <= 192 and value_width <= 128
-    configs, count = [ForwardConfig(2, 128)] * has_long_step + [ForwardConfig(2, 64)], 1
+    configs, count = [ForwardConfig(2, step) for step in ((128, 64) if has_long_step else (64,))], 1
     if width <= 64 and problem.analysis.mask is None:  # the block mask has no rows of 192
         # A third warpgroup hides more of the softmax, but its copy of a long score overflows the instruction cache.
         if attention.dropout or problem.analysis.loads:

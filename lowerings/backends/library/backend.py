@@ -87,7 +87,8 @@ def plan_backward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
     lse = Buffer("LSE", (*problem.batch, problem.seqlen_q))
     tensors = {"do": "DO", "q": "Q", "k": "K", "v": "V", "lse": "LSE"}
     tensors |= {name.lower(): name for name in ("DQ", "DK", "DV") if name in problem.tensors}
-    fast = LaunchPlan((AtenCall(sdpa.library_backward, tensors, constants=_constants(problem, library)),))
+    constants = _constants(problem, library) | {"early_scale": problem.analysis.early_scale}
+    fast = LaunchPlan((AtenCall(sdpa.library_backward, tensors, constants=constants),))
     surrogate = _by_rows(problem, calls.surrogate_output, {"LSE": lse})
     return backward.plan_preprocess(problem) + surrogate + fast + backward.plan_fixup(problem)
 

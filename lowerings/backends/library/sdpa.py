@@ -58,13 +58,14 @@ def library_backward(
     library: Library,
     causal: bool,
     scale: float,
+    early_scale: float,
     dq: Tensor,
     dk: Tensor | None = None,
     dv: Tensor | None = None,
 ) -> None:
-    """`dq` comes holding what stands for the output."""
+    """`dq` comes holding what stands for the output. `lse` makes the probabilities `early_scale` times their size."""
     operands = [_as_heads(tensor) for tensor in (do, q, k, v, dq)]
     found = library.backward(*operands, lse.view(operands[0].shape[:-1]), causal, scale)
     for target, gradient in zip((dq, dk, dv), found, strict=True):
         if target is not None:
-            target.copy_(gradient.reshape(target.shape))
+            torch.div(gradient.reshape(target.shape), early_scale, out=target)

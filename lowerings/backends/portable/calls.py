@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -162,7 +163,8 @@ def surrogate_output(context: Context) -> KernelCall:
     arguments |= {"stats": "Statistics(STATS, STATS_STRIDE)", "out": context.matrices("DQ"), "lse": "LSE"}
     query = context.analysis.attention.query
     head = context.head(query, (padded(query.head_dim),))
-    config = context.config(largest=torch.finfo(query.dtype).max, q=head, v=head)
+    early = {"early_scale": context.analysis.early_scale, "early_bits": -math.log2(context.analysis.early_scale)}
+    config = context.config(largest=torch.finfo(query.dtype).max, **early, q=head, v=head)
     return KernelCall(f"{KERNELS}.backward_dq", "surrogate_output", config, arguments)
 
 
@@ -189,6 +191,7 @@ def _preprocessing(context: Context, code: LoopCode) -> tuple[dict[str, object],
     analysis = context.analysis
     slots = list(dict.fromkeys(analysis.row_slots + analysis.sink_slots))
     config: dict[str, object] = {"precise": analysis.precise, "num_aux_grads": len(slots), "hoist": code.hoist}
+    config["early_scale"] = analysis.early_scale
     config |= {"sink": code.sink() if analysis.sink_slots else None, "sink_grad": code.sink_grad(slots)}
     return config, {"order": ORDER, "out32": "OUT32", "stats": context.statistics, "aux_grads": _aux_grads(slots)}
 
@@ -249,10 +252,13 @@ def backward_flat_rows(context: Context) -> KernelCall:
     slope, sums = analysis.flat_rows.slope, context.head(key, head_chunks(analysis.attention)[0])
     if key.dtype == torch.float16:  # whose range sums may leave
         sums |= {"dtype": torch.float32, "parts": 1 if context.interpreted else 2}
-    dq_scale = slope / analysis.score_scale if context.adds_to_dq32 else slope
+    # The keys' moments are not yet divided by their number, so they are kept further from overflow.
+    units = {"dq_unit": analysis.early_scale, "dk_unit": 1.0 if key.dtype == torch.float16 else 2.0**-16}
+    dq_scale = slope / units["dq_unit"] / (analysis.score_scale if context.adds_to_dq32 else 1.0)
+    scales = {**units, "dq_scale": dq_scale, "dk_scale": slope / units["dk_unit"]}
     targets = {name.lower(): context.target(name) if slope or name == "DV" else None for name in ("DQ", "DK", "DV")}
     wanted = {f"has_{name}": target is not None for name, target in targets.items()}
-    config = context.config(shared_axes=context.shared, sums=sums, slope=slope, dq_scale=dq_scale, **wanted)
+    config = context.config(shared_axes=context.shared, sums=sums, **scales, **wanted)
     config = {**config, "mean_rows": _mean_rows(context)}
     arguments: dict[str, object] = {"problem": context.problem(skips=False), "row_sum": "SUM", "members": "MEMBERS"}
     arguments["operands"] = context.operands("Q", "K", "V", "DO")

@@ -53,6 +53,7 @@ def backward(context: Context, keys: tuple[int, ...]) -> Body:
         "precise": False,
         "own_delta": context.own_delta,
         "is_plain": simplify.peel_factor(context.analysis.logits["partial"])[0] == SCORE,
+        "early_scale": context.analysis.early_scale,
         "score_scale": context.analysis.score_scale,
         "has_dq": dq is not None,
         "has_dk": dk is not None,

@@ -173,7 +173,7 @@ def _delta(config: tl.constexpr, pairs: tl.tuple) -> tl.tensor:
         p, weights, dp, _, _ = pairs[n]
         total += tl.sum(p, 1, keep_dims=True)
         products += tl.sum(weights * dp, 1, keep_dims=True)
-    return tl.where(total > 0, products * config.keep_scale / total, 0.0)
+    return tl.where(total > 0, products * (config.keep_scale * config.early_scale) / total, 0.0)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.device_code.softmax import relative, shifted
 from inductor_ext.lowerings.device_code.static import constant
 
 SHIFT = constant(0)  # turns logits into probabilities; +inf in hard rows
-NET_DELTA = constant(1)  # delta less dlse; 0 in hard rows
+NET_DELTA = constant(1)  # delta less dlse, times `ScoreAnalysis.early_scale`; 0 in hard rows
 DELTA = constant(2)
 LOG_SUM = constant(3)  # in base 2, where `config.precise` keeps it out of the shift
 _FLAGS = constant(4)

@@ -105,7 +105,7 @@ def _preprocess(
     any_hard = tl.max(((row_sum > 0) | (row_sum == FLAT)).to(tl.int32) ^ 1)
     log_sum = tl.where(is_easy, tl.log2(row_sum), 0.0)
     shift = tl.where(is_easy, row_max if config.precise else row_max + log_sum, float("inf"))
-    rows = EasyRows(shift, tl.where(is_easy, net_delta, 0.0), log_sum)
+    rows = EasyRows(shift, tl.where(is_easy, net_delta * config.early_scale, 0.0), log_sum)
     _store_stats(config, problem, stats, queries.bi, queries.i0, rows, delta, any_hard.to(tl.float32))
     if config.block < BLOCK:
         if queries.end == problem.seqlen_q:
@@ -283,7 +283,7 @@ def surrogate_output(
     """
     queries = own_queries(config, problem, tl.program_id(0), None)
     upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, queries.ok)[0].to(tl.float32)
-    delta = tl.load(plane_of(problem, stats, NET_DELTA, queries.bi) + queries.i)
+    delta = tl.load(plane_of(problem, stats, NET_DELTA, queries.bi) + queries.i) / config.early_scale
     size, column = tl.abs(upstream), columns(config.v, 0)
     is_last = column == tl.argmax(tl.where(column == tl.argmax(size, 1, keep_dims=True), -1.0, size), 1, keep_dims=True)
     total = tl.sum(tl.where(is_last, 0.0, size), 1, keep_dims=True)
@@ -296,6 +296,7 @@ def surrogate_output(
     tl.debug_barrier()
     tl.store(shifts, shift, mask=misses)
     tl.store(flags_of(problem, stats, queries.bi) + queries.i // GROUP, 1.0, mask=misses)
-    tl.store(lse + queries.row, shift * LN2, mask=queries.ok)
+    # A larger log-sum-exp is the one way to put the early scale into a library's score gradients.
+    tl.store(lse + queries.row, (shift + config.early_bits) * LN2, mask=queries.ok)
     surrogate = tl.where(is_last, rest, tl.where(upstream < 0, -even, even))
     store_rows(matrix_at(out, queries.b), config.q, queries.i, (surrogate,), queries.ok)

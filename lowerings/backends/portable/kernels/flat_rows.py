@@ -142,7 +142,7 @@ def _add_to_queries(
     keys, values, moments = matrix_at(operands.k, b), matrix_at(operands.v, b), zeros(config.v.chunks[0], config.k)
     for j0 in range(0, problem.seqlen_k, config.block):
         k = load_tile(keys, config.k, j0, config.block, problem.seqlen_k)
-        centred = tl.trans(_centred(config, problem, values, mean, j0))
+        centred = tl.trans(_centred(config, problem, values, mean, j0) * config.dq_unit)
         moments = accumulate(moments, centred, rounded_factor(k, config.sums), config.sums)
     factor = rounded_factor(moments, config.sums)
     for number in range(0, members):
@@ -177,7 +177,7 @@ def backward_flat_rows(
             total, has_gradient = total + do * _per_key(problem), has_gradient | (do != 0)
             if config.has_dk:
                 q = as_factor(load_rows(matrix_at(operands.q, own), config.q, i, is_flat), config.q)
-                moments = accumulate(moments, tl.trans(do), q, config.q)
+                moments = accumulate(moments, tl.trans(do * config.dk_unit), q, config.q)
     if tl.max(has_gradient.to(tl.int32)) > 0:  # padding seldom has any
         values, share = matrix_at(operands.v, b), tl.sum(total, 0, keep_dims=True) + tl.zeros_like(total)
         if config.has_dq or config.has_dk:
@@ -189,7 +189,7 @@ def backward_flat_rows(
                 store_rows(matrix_at(dv, b), config.v, j, (share,), j < problem.seqlen_k, adds=True)
             if config.has_dk:
                 centred = _centred(config, problem, values, mean, j0)
-                part = scaled(accumulate(zeros(config.block, config.k), centred, factor, config.sums), config.slope)
-                store_rows(matrix_at(dk, b), config.k, j, part, j < problem.seqlen_k, adds=True)
+                part = accumulate(zeros(config.block, config.k), centred, factor, config.sums)
+                store_rows(matrix_at(dk, b), config.k, j, scaled(part, config.dk_scale), j < problem.seqlen_k, adds=True)
         if config.has_dq:
             _add_to_queries(config, problem, operands, row_sum, dq, b, members, mean)
