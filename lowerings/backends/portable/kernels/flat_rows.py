@@ -190,6 +190,7 @@ def backward_flat_rows(
             if config.has_dk:
                 centred = _centred(config, problem, values, mean, j0)
                 part = accumulate(zeros(config.block, config.k), centred, factor, config.sums)
-                store_rows(matrix_at(dk, b), config.k, j, scaled(part, config.dk_scale), j < problem.seqlen_k, adds=True)
+                part = scaled(part, config.dk_scale)
+                store_rows(matrix_at(dk, b), config.k, j, part, j < problem.seqlen_k, adds=True)
         if config.has_dq:
             _add_to_queries(config, problem, operands, row_sum, dq, b, members, mean)
