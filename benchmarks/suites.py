@@ -18,6 +18,7 @@ from benchmarks.layers import LAYERS
 from benchmarks.models import MODELS, ModelBench
 from benchmarks.packages.bench import PACKAGED, PackageBench
 from benchmarks.sweep import SWEEP
+from benchmarks.unseen import UNSEEN
 from benchmarks.workloads import WORKLOADS
 
 
@@ -34,9 +35,11 @@ class Suite:
 _OURS = ("inductor_ext", "template")
 _PEERS = ("cudnn", "flash", "efficient", "fa3", "flex")
 _STOCK = ("eager", "inductor")
+_LAYER_SIDES = ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned")
 SUITES = {
     "workloads": Suite(WorkloadBench, list(WORKLOADS), (*_OURS, *_PEERS, *_STOCK, "flex_tuned")),
-    "layers": Suite(LayerBench, list(LAYERS), ("inductor_ext", *_PEERS, "varlen", *_STOCK, "flex_tuned"), ["template"]),
+    "layers": Suite(LayerBench, list(LAYERS), _LAYER_SIDES, ["template"]),
+    "unseen": Suite(LayerBench, list(UNSEEN), _LAYER_SIDES, ["template"]),
     "sweep": Suite(WorkloadBench, list(SWEEP), (*_OURS, *_PEERS, "flex_tuned"), _STOCK),
     "forms": Suite(FormBench, list(FORMS), ("inductor_ext", "bare", "inductor"), ("template", "eager")),
     "models": Suite(

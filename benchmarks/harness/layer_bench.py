@@ -10,13 +10,14 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks import layers
+from benchmarks import layers, unseen
 from benchmarks.harness.attention import AttentionBench, relative_error
 from benchmarks.harness.bench import Job, Row, Unsupported, compiled
 from benchmarks.harness.card import Card
 from benchmarks.harness.peers import SDPA_KERNELS, flash_attention_3
 from benchmarks.layers.layer import Attend
 
+BUILDERS = {"layers": layers.build, "unseen": unseen.build}
 # The rewrite that a side runs. The other sides run the plain layer.
 REWRITE_OF = dict.fromkeys(SDPA_KERNELS, "sdpa") | {"flex": "flex", "flex_tuned": "flex", "varlen": "varlen"}
 
@@ -45,7 +46,7 @@ class LayerBench(AttentionBench):
     def __init__(self, job: Job, card: Card) -> None:
         torch.manual_seed(0)
         with card.memory(0):
-            self.layer = layer = layers.build(job.case, card.device, job.tiny)
+            self.layer = layer = BUILDERS[job.suite](job.case, card.device, job.tiny)
         super().__init__(job, card, layer.args, layer.train, layer.scores)
         with FakeTensorMode(allow_non_fake_inputs=True) as mode:
             out = layer.plain(*map(mode.from_tensor, layer.args))

@@ -1,3 +1,4 @@
+import math
 import sys
 from types import SimpleNamespace
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import unseen
 from benchmarks.harness import peers, tables, worker
 from benchmarks.harness.bench import Job
 from benchmarks.harness.card import Card
@@ -15,22 +17,29 @@ from benchmarks.merge import merge
 from benchmarks.workloads import grid, mix, scores
 
 
-def dense_flex(q, k, v, score_mod, rule, enable_gqa):
+def dense_flex(q, k, v, score_mod, rule, scale, enable_gqa):
     """FlexAttention's meaning. The real one traces at each call, and has no backward on a CPU."""
     batch, head = torch.arange(len(q)).view(-1, 1, 1, 1), torch.arange(q.shape[1]).view(-1, 1, 1)
     place = (batch, head, *grid("cpu", q.shape[2], k.shape[2]))
-    s = score_mod(scores(q, k), *place) if score_mod else scores(q, k)
-    return mix(s.masked_fill(~rule(*place), -1e30), v)
+    s = scores(q, k) if scale is None else q @ k.mT * scale
+    s = score_mod(s, *place) if score_mod else s
+    return mix(s.masked_fill(~rule(*place), -1e30) if rule else s, v)
 
 
-def dense_varlen(q, k, v, edges, key_edges, longest, longest_key, window_size):
-    assert window_size == (-1, 0) and len(edges) > 2
-    examples = zip(*(t.transpose(0, 1).split(edges.diff().tolist(), 1) for t in (q, k, v)))
-    return torch.cat([F.scaled_dot_product_attention(*each, is_causal=True) for each in examples], 1).transpose(0, 1)
+def dense_varlen(q, k, v, edges, key_edges, longest, longest_key, scale=None, window_size=(-1, -1)):
+    def one(q, k, v):
+        assert q.shape[1] <= longest and k.shape[1] <= longest_key
+        ahead = -torch.sub(*grid("cpu", q.shape[1], k.shape[1]))
+        before, after = (math.inf if reach < 0 else reach for reach in window_size)
+        return F.scaled_dot_product_attention(q, k, v, (ahead >= -before) & (ahead <= after), scale=scale)
+
+    parts = (t.transpose(0, 1).split(at.diff().tolist(), 1) for t, at in ((q, edges), (k, key_edges), (v, key_edges)))
+    return torch.cat(list(map(one, *parts)), 1).transpose(0, 1)
 
 
-def dense_fa3(q, k, v, causal=False):
-    return spellings.sdpa(is_causal=causal)(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+def dense_fa3(q, k, v, causal=False, softmax_scale=None):
+    attend = spellings.sdpa(is_causal=causal, scale=softmax_scale)
+    return attend(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
 
 
 @pytest.fixture
@@ -39,6 +48,7 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(spellings, "create_block_mask", lambda rule, *sizes: rule)
     monkeypatch.setattr(spellings, "flex_attention", dense_flex)
     monkeypatch.setattr(sparse, "varlen_attn", dense_varlen)
+    monkeypatch.setattr(spellings, "varlen_attn", dense_varlen)
     monkeypatch.setitem(sys.modules, "fa3_fwd_interface", SimpleNamespace(flash_attn_func=dense_fa3))
 
 
@@ -48,9 +58,9 @@ def on_the_cpu(folder):
     return card
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, *unseen.UNSEEN])
 def test_a_layer_and_its_rewrites_are_near_the_float64_reference(name, stand_ins, tmp_path):
-    bench = LayerBench(Job("layers", name, (), True, 1), on_the_cpu(tmp_path))
+    bench = LayerBench(Job("layers" if name in LAYERS else "unseen", name, (), True, 1), on_the_cpu(tmp_path))
     layer = bench.layer
     sides = {"flash" if kind == "sdpa" else kind: rewrite for kind, rewrite in layer.rewrites.items()}
     if layer.flash is not None:
@@ -62,6 +72,20 @@ def test_a_layer_and_its_rewrites_are_near_the_float64_reference(name, stand_ins
         errors = bench._errors(side)
         assert len(errors) == (1 + len(layer.args) if side in bench.trained else 1)
         assert all(0 < error < 0.02 for error in errors.values()), (side, errors)
+
+
+@pytest.mark.parametrize("name", unseen.UNSEEN)
+def test_an_unseen_layers_rewrites_are_the_same_function(name, stand_ins, monkeypatch):
+    def widened(q, k, v, attn_mask=None, **keywords):
+        additive = attn_mask is not None and attn_mask.is_floating_point()
+        return sdpa(q, k, v, attn_mask.double() if additive else attn_mask, **keywords)
+
+    sdpa = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", widened)
+    layer = unseen.build(name, "cpu", tiny=True)
+    args = [arg.detach().double() for arg in layer.args]
+    for rewrite in layer.rewrites.values():
+        torch.testing.assert_close(layer.around(rewrite, *args), layer.plain(*args), rtol=0, atol=1e-10)
 
 
 def test_a_side_without_a_backward_still_counts_forward(monkeypatch, tmp_path):
