@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,16 +38,17 @@ def _blocks(original: Original, scores: int) -> Iterator[Sample]:
     rows = max(1, scores // geometry.keys)
     # Each batch position of a block also has a copy of its keys.
     positions = max(1, rows // max(geometry.queries, geometry.out.shape[-1]))
-    for some_positions in torch.arange(math.prod(geometry.batch), device=device).split(positions):
-        for some_rows in torch.arange(geometry.queries, device=device).split(rows):
-            yield Sample(some_positions.view(-1, 1, 1), some_rows.view(1, -1, 1))
+    all_positions, all_rows = np.arange(math.prod(geometry.batch))[:, None, None], np.arange(geometry.queries)
+    for first in range(0, len(all_positions), positions):
+        for top in range(0, len(all_rows), rows):
+            yield Sample(all_positions[first : first + positions], all_rows[None, top : top + rows, None], device)
 
 
 def forward(original: Original, outputs: Sequence[Tensor], scores: int, fp32_output: bool) -> None:
     """Writes the outputs."""
     with isolated(outputs[0].device):
         for sample in _blocks(original, scores):
-            block = _Block(original, sample.keep_mask(original), exact=False)
+            block = _Block(original, sample.keep_mask(original))
             block.fp32_output = fp32_output
             places = sample.places(original.geometry, len(outputs))
             for output, ref, place in zip(outputs, original.graph.outputs, places, strict=True):
@@ -58,7 +60,7 @@ def backward(original: Original, wanted: Sequence[int], grads: Sequence[Tensor],
     totals = {n: original.inputs[n].new_zeros(original.inputs[n].shape, dtype=torch.float32) for n in wanted}
     with isolated(grads[0].device, grad=True):
         for sample in _blocks(original, scores):
-            block = _Block(original, sample.keep_mask(original), exact=False, wanted=frozenset(wanted))
+            block = _Block(original, sample.keep_mask(original), wanted=frozenset(wanted))
             parts = zip(original.graph.outputs, sample.places(original.geometry, len(grads)), grads, strict=False)
             loss = torch.stack([(block.at(ref, place) * grad[place]).sum().float() for ref, place, grad in parts])
             block.forget()

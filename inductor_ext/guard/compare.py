@@ -13,7 +13,7 @@ from torch import Tensor
 from inductor_ext.guard import sampling
 from inductor_ext.guard.reference import indexing
 from inductor_ext.guard.reference.eager import Original, isolated
-from inductor_ext.guard.reference.gradients import Expected, Gradients
+from inductor_ext.guard.reference.gradients import Gradients
 from inductor_ext.guard.reference.indexing import Position
 from inductor_ext.guard.reference.sampled import Reference
 from inductor_ext.guard.sampling import Sample
@@ -42,9 +42,10 @@ def _draw(
     attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, rng: random.Random
 ) -> Sample:
     """The sample for one check. `signals` are the results' sizes by row, and rank first only if not finite."""
-    ranked = [signals[0].nan_to_num(math.inf)] if not _is_finite(signals[0]) else []
+    ranked = []
     if row_max is not None:
-        row_max = row_max.nan_to_num(0.0, -math.inf, -math.inf)  # rows that see nothing may be marked with +inf
+        lowest = torch.finfo(row_max.dtype).min
+        row_max = row_max.nan_to_num(0.0, lowest, lowest)  # rows that see nothing may be marked with +inf
         ranked += [row_max, -row_max]  # the largest logits, and rows that are wholly masked
     geometry = original.geometry
     if attention.query.mod is None:
@@ -53,24 +54,33 @@ def _draw(
     return sampling.draw(geometry, max(attention.key.head_dim, attention.value.head_dim), [*ranked, *signals], rng)
 
 
-def _is_spared(fused: Tensor, truth: Tensor) -> Tensor:
+def _sparing(table: Tensor, cleaned: Tensor) -> Tensor:
     """Where the original operations spread a NaN that the kernel may not have read, since its key is masked.
 
     There the kernel is held to the result for finite keys and values, which it has only if those keys do not count.
     """
-    return fused.isfinite() & ~truth.isfinite()
+    table[1:] = torch.where(table[0].isfinite() & ~table[2].isfinite(), cleaned[1:], table[1:])
+    return table
 
 
-def _expected_outputs(
-    original: Original, keep_mask: Tensor | None, places: list[Position], cleaned: bool
-) -> tuple[list[Tensor], list[Tensor], float]:
-    """Eager's, the truth, and the size of the largest logits."""
-    references = [Reference(original, keep_mask, exact, cleaned=cleaned) for exact in (False, True)]
-    eager, truth = (
-        [reference.at(ref, place).double() for ref, place in zip(original.graph.outputs, places, strict=True)]
-        for reference in references
-    )
-    return eager, truth, references[1].largest_logit()
+def _table(fused: Tensor, eager: Tensor, truth: Tensor, least_terms: float = 0.0) -> Tensor:
+    """A `Comparison`'s, for values that are not sums."""
+    fused, eager, truth = fused.double(), eager.double(), truth.double()
+    rows = torch.broadcast_tensors(fused, eager, truth, truth.abs().clamp_(min=least_terms), truth.new_zeros(()))
+    return torch.stack(rows).reshape(5, -1)
+
+
+def _output_tables(
+    original: Original, keep_mask: Tensor | None, places: list[Position], sampled: list[Tensor], cleaned: bool
+) -> tuple[list[Tensor], bool, float]:
+    """One for each output; whether the truth is finite; and the size of the largest logits."""
+    eager = Reference(original, keep_mask, cleaned=cleaned)
+    exact, wanted = eager.in_float64(), list(zip(original.graph.outputs, places, strict=True))
+    rounded = [eager.at(*each) for each in wanted]
+    del eager
+    truths = [exact.at(*each) for each in wanted]
+    least_terms = (0.0, 1.0, 1.0)  # the statistics may lie near zero by cancellation
+    return [*map(_table, sampled, rounded, truths, least_terms)], *exact.survey(truths)
 
 
 def outputs(
@@ -80,31 +90,27 @@ def outputs(
     with isolated(fused[0].device):
         sample = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
         keep_mask, places = sample.keep_mask(original), sample.places(original.geometry, len(fused))
-        sampled = [tensor[place].double() for tensor, place in zip(fused, places, strict=True)]
-        eager, truth, logit = _expected_outputs(original, keep_mask, places, cleaned=False)
-        if any(_is_spared(*pair).any() for pair in zip(sampled, truth, strict=True)):
-            *cleaned, _ = _expected_outputs(original, keep_mask, places, cleaned=True)
-            spared = list(map(_is_spared, sampled, truth))
-            eager, truth = ([*map(torch.where, spared, *pair)] for pair in zip(cleaned, (eager, truth), strict=True))
+        sampled = [tensor[place] for tensor, place in zip(fused, places, strict=True)]
+        tables, is_finite, logit = _output_tables(original, keep_mask, places, sampled, cleaned=False)
+        if not is_finite:
+            tables = [*map(_sparing, tables, _output_tables(original, keep_mask, places, sampled, cleaned=True)[0])]
         found = []
-        for name, tensor, *three in zip(("output", "lse", "row_max"), fused, sampled, eager, truth, strict=False):
-            values = torch.broadcast_tensors(*three)
-            # A library's statistics are in float32 whatever the operands are. Any may lie near zero by cancellation.
+        for name, tensor, table in zip(("output", "lse", "row_max"), fused, tables, strict=False):
+            # A library's statistics are in float32 whatever the operands are.
             is_wide = name != "output" and not attention.tf32 and original.graph.operand_dtype is not None
             precision = torch.float32 if is_wide else _precision(attention, tensor.dtype)
-            terms = None if name == "output" else torch.ones_like(values[0])
-            found.append(Comparison(name, values[0], values[1], values[2], precision, tensor.dtype, terms, None, logit))
+            found.append(Comparison(name, table, precision, tensor.dtype, logit))
         return found + list(_new_rows(attention, original))
 
 
 def _new_rows(attention: Attention, original: Original) -> Iterator[Comparison]:
     """What the kernel has written into each cache. One key among thousands would not show in the output."""
     for role, write in zip(attention.writes, original.graph.writes, strict=True):
-        references = [Reference(original, None, exact) for exact in (False, True)]
-        cache, positions = original.inputs[write.input], references[0].whole(write.positions)
+        eager = Reference(original, None)
+        cache, positions = original.inputs[write.input], eager.whole(write.positions)
         if (positions % cache.shape[write.dim]).unique().numel() == positions.numel():  # else eager's is any of them
-            eager, truth = (reference.whole(write.rows).double() for reference in references)
-            yield Comparison(role, cache[write.place(positions)].double(), eager, truth, cache.dtype, cache.dtype)
+            rows = cache[write.place(positions)], eager.whole(write.rows), eager.in_float64().whole(write.rows)
+            yield Comparison(role, _table(*rows), cache.dtype, cache.dtype)
 
 
 def gradients(
@@ -126,14 +132,14 @@ def gradients(
     """
     device = grads[0].device
     with isolated(device, grad=True), torch.no_grad():
-        peaks = torch.stack([torch.linalg.vector_norm(grad, math.inf).float() for grad in grads])
-        if not 0 < float(peaks.max()) < math.inf:
+        if not 0 < sum(map(_peak, grads)) < math.inf:
             return
         results = _row_peaks(saved[0])
         sample = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
         places, keep_mask = sample.places(original.geometry, len(grads)), sample.keep_mask(original)
+        sampled = [grad[place] for grad, place in zip(grads, places, strict=True)]
         for relief in (1.0, _RELIEF, _RELIEF**2):
-            cotangents = [grad[place] * relief for grad, place in zip(grads, places, strict=True)]
+            cotangents = [part * relief for part in sampled]
             expected = Gradients(original, keep_mask, list(names), places, cotangents)
             if not expected.eager_overflows():
                 break
@@ -143,18 +149,16 @@ def gradients(
         if not spoiled and not all(map(_is_finite, fused)):
             # An overflow goes away with a smaller incoming gradient. A fault does not.
             faulty = [not _is_finite(again) for again in backward([grad * _RELIEF**2 for grad in grads])]
-        sampled = zip(grads, places, cotangents, strict=True)
-        probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in sampled]))
+        parts = zip(grads, places, cotangents, strict=True)
+        probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in parts]))
     for (number, name), is_faulty in zip(names.items(), faulty, strict=True):
-        own = expected.of(number)
-        found, offsets = (
-            _line_up(attention, name, probes.pop(0), own, cleaned.of(number) if cleaned else None),
-            own.offsets,
-        )
+        (offsets, table), dtype = expected.of(number), probes[0].dtype
+        _line_up(table, offsets, probes.pop(0), cleaned.of(number)[1] if cleaned else None)
         if is_faulty:
-            found.fused.fill_(math.nan)
+            table[0] = math.nan
+        found = Comparison(name, table, _precision(attention, dtype), dtype, expected.logit)
         yield from _by_role(found, original, number, offsets)
-        del found, own
+        del found, table, offsets
 
 
 def _by_role(whole: Comparison, original: Original, number: int, offsets: Tensor) -> Iterator[Comparison]:
@@ -164,40 +168,31 @@ def _by_role(whole: Comparison, original: Original, number: int, offsets: Tensor
         yield whole
         return
     reads = zip(ROLES, geometry.binding.reads, strict=True)
-    for role, use in ((role, use) for role, uses in reads for use in uses if use.input == number):
-        is_own = tensor.new_zeros(tensor.shape, dtype=torch.bool)
-        geometry.read(use, is_own).fill_(True)
-        chosen = torch.cat([is_own.view(-1)[offsets], is_own.new_ones(1)])  # the last place is for strays
-        fields = ("fused", "eager", "truth", "terms", "noise")
-        yield replace(whole, tensor=f"grad_{role}", **{name: getattr(whole, name)[chosen] for name in fields})
+    parts = [(role, use) for role, uses in reads for use in uses if use.input == number]
+    owners = tensor.new_zeros(tensor.shape, dtype=torch.int8)
+    for bit, (_, use) in enumerate(parts):
+        geometry.read(use, owners).fill_(1 << bit)
+    owners = torch.cat([owners.view(-1)[offsets], owners.new_full((1,), -1)])  # strays count against every part
+    for bit, (role, _) in enumerate(parts):
+        yield replace(whole, tensor=f"grad_{role}", table=whole.table[:, (owners & 1 << bit).nonzero()[:, 0]])
+
+
+def _peak(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, math.inf))
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return math.isfinite(torch.linalg.vector_norm(tensor, math.inf))
+    return math.isfinite(_peak(tensor))
 
 
-def _line_up(
-    attention: Attention, name: str, probe: Tensor, expected: Expected, cleaned: Expected | None
-) -> Comparison:
-    """The comparison for one gradient. `cleaned` is given if the original operations give NaNs."""
-    place = tuple(indexing.unravel(expected.offsets, probe.shape))
-    values = probe[place].flatten().clone()
+def _line_up(table: Tensor, offsets: Tensor, probe: Tensor, cleaned: Tensor | None) -> None:
+    """Enters the kernel's gradient. `cleaned` is a second table, given if the original operations give NaNs."""
+    probe = probe.view(-1) if probe.is_contiguous() else probe
+    place = tuple(indexing.unravel(offsets, probe.shape))
+    table[0, :-1] = probe[place]
     # Every other element must be zero: the largest of them is compared too, in the spare last place.
-    rest = probe.index_put_(place, probe.new_zeros(())) if place else probe.zero_()
-    stray = torch.linalg.vector_norm(rest.nan_to_num_(0, 0, 0) if cleaned else rest, math.inf)
-    values = torch.cat([values, stray.view(1)])
-    if cleaned:
-        expected = expected.taking(cleaned, _is_spared(values, expected.truth))
-        values = torch.where(values.isfinite() | ~expected.eager.isfinite(), values, expected.truth)
-    precision = _precision(attention, probe.dtype)
-    return Comparison(
-        name,
-        values,
-        expected.eager,
-        expected.truth,
-        precision,
-        probe.dtype,
-        expected.terms,
-        expected.noise,
-        expected.logit,
-    )
+    probe.index_put_(place, probe.new_zeros(()))
+    table[0, -1] = torch.linalg.vector_norm(probe if cleaned is None else probe.nan_to_num_(0, 0, 0), math.inf)
+    if cleaned is not None:
+        fused, eager, truth = _sparing(table, cleaned)[:3]
+        table[0] = torch.where(fused.isfinite() | ~eager.isfinite(), fused, truth)

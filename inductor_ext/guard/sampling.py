@@ -6,12 +6,16 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inductor_ext.guard.reference.eager import Original
-from inductor_ext.guard.reference.indexing import Position, along, unravel
+from inductor_ext.guard.reference.indexing import Position, unravel
+from inductor_ext.ir import dropout
 from inductor_ext.ir.shapes import Geometry
 
 MAX_POSITIONS = 8
@@ -19,58 +23,72 @@ SCORES = 2**21  # in one sample
 KEY_ELEMENTS = 2**21
 MIN_ROWS = 16
 
+Indices = NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Sample:
-    """Some query rows at some batch positions."""
+    """Some query rows at some batch positions. They are so few that the host's arithmetic is quicker than a launch."""
 
-    positions: Tensor  # [positions, 1, 1]: batch positions, counted in row-major order
-    rows: Tensor  # [positions, rows, 1]: distinct within each position
+    positions: Indices  # [positions, 1, 1]: batch positions, counted in row-major order
+    rows: Indices  # [positions, rows, 1]: distinct within each position
+    device: torch.device
+
+    def _sent(self, *arrays: Any) -> tuple[Tensor, ...]:
+        return tuple(torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays)
 
     def in_output(self, geometry: Geometry) -> Position:
-        device = self.rows.device
-        axes = [*unravel(self.positions, geometry.batch), self.rows, along(geometry.out.shape[-1], 2, device)]
-        position = [torch.zeros_like(self.positions[:1])] * len(geometry.out_shape)
+        axes = [*unravel(self.positions, geometry.batch), self.rows, np.arange(geometry.out.shape[-1])]
+        position = [np.zeros_like(self.positions[:1])] * len(geometry.out_shape)
         for at, move in zip(axes, geometry.out.moves, strict=True):
             for dim, amount in move:
                 position[dim] = position[dim] + at * amount
-        return tuple(position)
+        return self._sent(*position)
 
     def in_statistics(self, geometry: Geometry) -> Position:
-        return tuple(unravel(self.positions * geometry.queries + self.rows, geometry.lse_shape))
+        return self._sent(*unravel(self.positions * geometry.queries + self.rows, geometry.lse_shape))
 
     def places(self, geometry: Geometry, count: int) -> list[Position]:
         """In each of a site's first `count` outputs."""
         return [self.in_output(geometry)] + [self.in_statistics(geometry) for _ in range(count - 1)]
 
     def keep_mask(self, original: Original) -> Tensor | None:
-        return original.keep_mask(self.positions, self.rows) if original.dropout else None
+        """The kernel's dropout mask for these rows, along a last dimension of keys."""
+        if not original.dropout:
+            return None
+        assert original.seed is not None
+        numbers: list[Any] = [np.int64(original.seed.item()), self.positions, self.rows]
+        keys: Any = np.arange(original.geometry.keys)
+        of_rows, of_keys = self._sent(dropout.row_words(*numbers), dropout.key_words(numbers[0], keys))
+        return of_rows * of_keys & dropout.BITS >= dropout.threshold(original.dropout)
 
 
 def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:
-    """A sample with the rows where each signal, a number per row, is largest or NaN. Earlier signals come first."""
+    """A sample with the rows where each signal, a number per row, is largest or NaN.
+
+    Signals that are not finite come first, and then the earlier ones.
+    """
     total, queries, keys = math.prod(geometry.batch), geometry.queries, geometry.keys
     count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * head_dim)))
     length = min(queries, max(MIN_ROWS, SCORES // (count * keys)))
-    flat = [signal.float().expand(*geometry.batch, queries).reshape(total, queries) for signal in signals]
-    peaks = [signal.nan_to_num(math.inf, math.inf, -math.inf).max(1) for signal in flat]
-    heights, places = torch.stack([peak.values for peak in peaks]), torch.stack([peak.indices for peak in peaks])
+    stacked = torch.stack([signal.float().expand(*geometry.batch, queries) for signal in signals])
+    heights, places = (each.cpu() for each in stacked.reshape(-1, total, queries).max(2))
+    peaks = sorted(zip(*map(Tensor.tolist, heights.max(1)), strict=True), key=lambda peak: math.isfinite(peak[0]))
     # At least one position is left to chance, so that every head is reached in time.
-    chosen = list(dict.fromkeys([*heights.argmax(1).tolist(), total - 1, 0]))[: count - 1]
+    chosen = list(dict.fromkeys([*(position for _, position in peaks), total - 1, 0]))[: count - 1]
     chosen += [each for each in rng.sample(range(total), min(total, 2 * count)) if each not in chosen][
         : count - len(chosen)
     ]
-    rows = [_rows(queries, length, suspects, rng) for suspects in places[:, chosen].T.tolist()]
-    device = signals[0].device
-    return Sample(torch.tensor(chosen, device=device).view(-1, 1, 1), torch.tensor(rows, device=device).unsqueeze(2))
+    edges = np.arange(length + 1) * queries // length
+    spreads = np.random.default_rng(rng.getrandbits(64)).integers(edges[:-1], edges[1:], (count, length))
+    for spread, suspects in zip(spreads, places.T[chosen].tolist(), strict=True):
+        _include(spread, {0, queries - 1, *suspects}, rng)
+    return Sample(np.array(chosen)[:, None, None], spreads[..., None], signals[0].device)
 
 
-def _rows(queries: int, length: int, suspects: list[int], rng: random.Random) -> list[int]:
-    if length == queries:
-        return list(range(queries))
-    chosen = {0, queries - 1, *suspects}
-    strata = length - len(chosen)
-    chosen.update(rng.randrange(n * queries // strata, (n + 1) * queries // strata) for n in range(strata))
-    while len(chosen) < length:
-        chosen.add(rng.randrange(queries))
-    return sorted(chosen)
+def _include(spread: Indices, rows: set[int], rng: random.Random) -> None:
+    """Puts each of these rows that is missing in place of another one."""
+    for row in rows.difference(spread.tolist()):
+        while spread[place := rng.randrange(len(spread))] in rows:
+            pass
+        spread[place] = row

@@ -30,53 +30,55 @@ def allows_no_difference(settings: Settings) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The same elements three ways. The truth is in float64."""
+    """The same elements three ways, and two sizes for their tolerance, as rows of one float64 table.
+
+    The rows are the fused values, eager's, the truth, the terms and the noise. For a sum that cancels, the terms are
+    the root of its terms' squares, and never less than the truth's size. The noise is what float32 leaves in any
+    kernel.
+    """
 
     tensor: str
-    fused: Tensor
-    eager: Tensor
-    truth: Tensor
+    table: Tensor
     precision: torch.dtype  # the coarsest type that went into the tensor
     dtype: torch.dtype
-    # For a sum that cancels: the root of its terms' squares, and the error that float32 leaves in any kernel.
-    terms: Tensor | None = None
-    noise: Tensor | None = None
     # The size of the largest logits. Their last bit is a relative error of that size in the weights.
     logit: float = 0.0
+
+    @property
+    def fused(self) -> Tensor:
+        return self.table[0]
+
+    @property
+    def eager(self) -> Tensor:
+        return self.table[1]
+
+    @property
+    def truth(self) -> Tensor:
+        return self.table[2]
 
 
 def judge(found: Comparison, settings: Settings, step: int) -> Check:
     def checked(measure: str, error: float, eager_error: float, limit: float) -> Check:
         return Check(step, found.tensor, settings.guard, measure, error, eager_error, limit, error <= limit)
 
-    finite = found.fused.isfinite() & found.eager.isfinite()
-    if not finite.all() and _strays(found):
-        return checked("non-finite", math.inf, 0.0, 0.0)
-    finite &= found.truth.isfinite()
-    truth = torch.where(finite, found.truth, 0)
-
-    def known(tensor: Tensor) -> Tensor:
-        return torch.where(finite, tensor, 0)
-
-    sizes = [
-        _sizes(known(found.fused) - truth),
-        _sizes(known(found.eager) - truth),
-        _sizes(truth),
-        _sizes(truth if found.terms is None else torch.maximum(known(found.terms).nan_to_num_(0, 0, 0), truth.abs())),
-        _sizes(truth.new_zeros(1) if found.noise is None else known(found.noise).nan_to_num_(0, 0, 0)),
-    ]
-    norms, peaks = torch.stack(sizes).T.tolist()
+    table, count = found.table, found.table.shape[1]
+    norms, peaks = _sizes(table)
+    if not all(map(math.isfinite, norms + peaks)):
+        if _strays(found):
+            return checked("non-finite", math.inf, 0.0, 0.0)
+        table = torch.where(table[:3].isfinite().all(0), table, 0).nan_to_num_(0, 0, 0)
+        norms, peaks = _sizes(table)
     if settings.guard == "parity":
         tolerance = PARITY[found.precision]
         atol = tolerance * peaks[3] + peaks[4] if settings.atol is None else settings.atol
         rtol = tolerance if settings.rtol is None else settings.rtol
-        return checked("max", *_parity(known(found.fused).double(), known(found.eager).double(), truth, atol, rtol))
+        return checked("max", *_parity(table[0], table[1], table[2], atol, rtol))
     # The norm of a few elements is as much a matter of luck as their maximum.
-    few = 1 + 4 / math.sqrt(max(1, truth.numel()))
+    few = 1 + 4 / math.sqrt(max(1, count))
     smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
     checks = []
     for measure, (error, eagers, size, terms, noise), floor, grain in (
-        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(truth.numel())),
+        ("norm", norms, FLOORS[found.precision][0] * few, smallest * math.sqrt(count)),
         ("max", peaks, FLOORS[found.precision][1], smallest),
     ):
         limit = max(settings.error_factor, 1.0) * eagers  # what is closer to the truth than eager always passes
@@ -85,8 +87,11 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
     return max(checks, key=Check.severity)
 
 
-def _sizes(tensor: Tensor) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(tensor, order) for order in (2, math.inf)])
+def _sizes(table: Tensor) -> tuple[list[float], list[float]]:
+    """The norms and the peaks of the kernel's error, of eager's, and of the other three rows."""
+    parts = table[:2] - table[2], table[2:]
+    sizes = torch.cat([torch.linalg.vector_norm(part, order, 1) for order in (2, math.inf) for part in parts]).tolist()
+    return sizes[:5], sizes[5:]
 
 
 def _strays(found: Comparison) -> int:
@@ -102,5 +107,5 @@ def _parity(fused: Tensor, eager: Tensor, truth: Tensor, atol: float, rtol: floa
     limits = atol + rtol * eager.abs()
     errors = (fused - eager).abs()
     worst = torch.where(errors > 0, errors / limits, 0).argmax()
-    error, eagers, limit = (float(each.flatten()[worst]) for each in (errors, (eager - truth).abs(), limits))
+    error, eagers, limit = (float(each[worst]) for each in (errors, (eager - truth).abs(), limits))
     return error / size, eagers / size, limit / size

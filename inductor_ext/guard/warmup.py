@@ -25,13 +25,13 @@ def rehearse(device: torch.device) -> None:
     at = torch.arange(4, device=device)
     values = at.double()
     torch.linalg.vector_norm(values, math.inf)
-    torch.stack([values.nan_to_num().max(0).values, values.amax(), values.argmax(), values.sum()])
+    torch.stack([values.nan_to_num().clamp_(min=0).max(0).values, values.amax(), values.argmax(), values.sum()])
     (((at >> 1) ^ (at << 1) | at) & at) % 2 // 2
     ((at == at) & (at >= at) & (at <= at) & ~values.isfinite()).all().any()
     torch.where(at < at, torch.maximum(values, -values), (values * values + values - values / 3) ** 3).sqrt_()
     softmax_backward(values, values[at].softmax(0).gather(0, at), 0, values.dtype)
-    values.index_put_((at,), values.clone()).index_add_(0, at, values.clone()).scatter_add(0, at, values)
-    torch.cat([at, at]).unique(return_inverse=True)
+    values.index_put_((at,), values.clone().copy_(at)).index_add_(0, at, values.clone()).scatter_add(0, at, values)
+    torch.cat([at, at]).unique(return_inverse=True)[0].nonzero()
     # Large enough for cuBLAS's tiled kernels. Its handle and workspace, 32 MiB on an H100, pass to the next thread
     # that multiplies matrices: in training, the backward's. Inference, or a job on its own stream, may not use them.
     rows = values.new_zeros(8, 128, 64)

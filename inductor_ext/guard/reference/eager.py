@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.compat.torch import allows_saved_tensors_hooks, with_autograd
-from inductor_ext.ir import reference
-from inductor_ext.ir.dropout import keep_mask
+from inductor_ext.ir import dropout, reference
 from inductor_ext.ir.index import QUERY, evaluator
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
 from inductor_ext.ir.shapes import Geometry, resolve
@@ -35,12 +34,6 @@ class Original:
     dropout: float
     seed: Tensor | None
     reads_masked: bool  # see `Attention`
-
-    def keep_mask(self, positions: Tensor, rows: Tensor) -> Tensor:
-        """The kernel's dropout mask for these rows, along a last dimension of keys."""
-        assert self.seed is not None
-        keys = torch.arange(self.geometry.keys, device=rows.device)
-        return keep_mask(self.seed, self.dropout, positions, rows, keys)
 
     def drop(self, weights: Tensor, keep_mask: Tensor) -> Tensor:
         return weights * keep_mask * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
@@ -72,10 +65,8 @@ def fill(arg: Any, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
 
 def references(node: Node) -> list[Ref]:
     """The earlier nodes that this one reads."""
-    found: list[Ref] = []
-    for arg in (*node.args, *(value for _, value in node.kwargs)):
-        found.extend(each for each in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(each, Ref))
-    return found
+    args = [*node.args, *[value for _, value in node.kwargs]]
+    return [each for arg in args for each in (arg if type(arg) is tuple else (arg,)) if type(each) is Ref]
 
 
 def run_node(nodes: Sequence[Node], node: Node, sizes: Sequence[int], result: Callable[[Ref], Any]) -> Any:
@@ -113,11 +104,14 @@ def without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
 def _dropout_mask(original: Original) -> Tensor:
     """Shaped as the weights in their product with the values."""
     geometry, graph, device = original.geometry, original.graph, original.inputs[0].device
+    assert original.seed is not None
     positions = math.prod(geometry.batch)
-    rows = torch.arange(geometry.queries, device=device)[:, None]
+    rows, keys = torch.arange(geometry.queries, device=device)[:, None], torch.arange(geometry.keys, device=device)
     # In pieces, since the hash is worked out in 64 bits.
     pieces = torch.arange(positions, device=device).split(max(1, 2**24 // max(1, geometry.queries * geometry.keys)))
-    keep_mask = torch.cat([original.keep_mask(piece[:, None, None], rows) for piece in pieces])
+    keep_mask = torch.cat(
+        [dropout.keep_mask(original.seed, original.dropout, piece[:, None, None], rows, keys) for piece in pieces]
+    )
     keep_mask = keep_mask.view(*geometry.batch, geometry.queries, geometry.keys)
     if QUERY in graph.row_axes:
         keep_mask = keep_mask.movedim(-2, len(graph.batch_axes) + graph.row_axes.index(QUERY))

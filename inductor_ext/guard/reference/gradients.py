@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,42 +16,21 @@ from inductor_ext.guard.reference.sampled import Reference
 _CANCELLATION = 16 * torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True)
-class Expected:
-    """One input's reference gradients at the elements that the sample reads, then a zero. See `Comparison`."""
-
-    offsets: Tensor  # row-major
-    eager: Tensor
-    truth: Tensor
-    terms: Tensor
-    noise: Tensor
-    logit: float
-
-    def taking(self, other: Expected, where: Tensor) -> Expected:
-        """With the other's numbers at some places."""
-        pairs = (
-            (other.eager, self.eager),
-            (other.truth, self.truth),
-            (other.terms, self.terms),
-            (other.noise, self.noise),
-        )
-        eager, truth, terms, noise = (torch.where(where, *pair) for pair in pairs)
-        return Expected(self.offsets, eager, truth, terms, noise, self.logit)
-
-
 def _differentiate(
     reference: Reference, places: list[Position], cotangents: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """The output; and the gradient of each read, then that of the weights if they have one."""
     outputs = reference.original.graph.outputs
     results = [reference.at(ref, place) for ref, place in zip(outputs, places, strict=False)]
-    loss = sum((result * grad.to(result.dtype)).sum() for result, grad in zip(results, cotangents, strict=True))
-    assert isinstance(loss, Tensor) and reference.weights is not None
+    pairs = zip(results, cotangents, strict=True)
+    live = [torch.broadcast_tensors(result, grad.to(result.dtype)) for result, grad in pairs if result.requires_grad]
+    assert reference.weights is not None
     inputs = [read.values for read in reference.reads]
     if reference.weights.requires_grad:
         inputs.append(reference.weights)
     reference.forget()
-    grads = torch.autograd.grad(loss, inputs, retain_graph=reference.exact, materialize_grads=True)
+    roots, incoming = zip(*live, strict=True)
+    grads = torch.autograd.grad(roots, inputs, incoming, retain_graph=reference.exact, materialize_grads=True)
     return results[0].detach(), list(grads)
 
 
@@ -64,7 +41,8 @@ def _noise(reference: Reference, weight_grad: Tensor) -> list[Tensor]:
     if not logits.requires_grad:
         return [torch.zeros_like(each) for each in values]
     error = (weights * weight_grad).detach().nan_to_num_(0, 0, 0).mul_(_CANCELLATION)
-    error = torch.nn.functional.pad(error, (0, max(0, logits.shape[2] - error.shape[2])))  # a sink's column
+    if logits.shape[2] > error.shape[2]:  # a sink's column
+        error = torch.nn.functional.pad(error, (0, logits.shape[2] - error.shape[2]))
     return list(torch.autograd.grad(logits, values, error.sum_to_size(logits.shape), materialize_grads=True))
 
 
@@ -82,36 +60,42 @@ class Gradients:
     ) -> None:
         self.original = original
         with torch.enable_grad():
-            reference = partial(Reference, original, keep_mask, wanted=frozenset(wanted), cleaned=cleaned)
-            out, eager = _differentiate(reference(exact=False), places, cotangents)
-            exact = reference(exact=True)
+            rounded = Reference(original, keep_mask, frozenset(wanted), cleaned)
+            exact = rounded.in_float64()
+            out, eager = _differentiate(rounded, places, cotangents)
+            del rounded
             _, truth = _differentiate(exact, places, cotangents)
-            self.noise = _noise(exact, truth[-1])
-        # The model's own operations give NaNs, even in float64 where nothing overflows.
-        self.spoiled = not all(bool(each.isfinite().all()) for each in (out, *truth[: len(exact.reads)]))
-        self.logit = exact.largest_logit()
-        self.reads = [(read.input, read.position) for read in exact.reads]
-        self.eager, self.truth = eager[: len(self.reads)], truth[: len(self.reads)]
+            noise = _noise(exact, truth[-1])
+        is_finite, self.logit = exact.survey([out, *truth[: len(exact.reads)]])
+        self.spoiled = not is_finite  # the model's own operations give NaNs, even in float64 where nothing overflows
+        self._zero = exact.zero
+        self._reads = [
+            (read.input, read.position, grads) for read, *grads in zip(exact.reads, eager, truth, noise, strict=False)
+        ]
 
     def eager_overflows(self) -> bool:
         """Whether a float16 gradient of eager's is infinite where the truth is not."""
         has_fp16 = any(node.dtype == torch.float16 for node in self.original.graph.nodes)
-        sums = map(self.of, {number for number, _ in self.reads} if has_fp16 else ())
-        return any(bool((~each.eager.isfinite() & each.truth.isfinite()).any()) for each in sums)
+        tables = (self.of(number)[1] for number in {read[0] for read in self._reads if has_fp16})
+        return any(bool((~table[1].isfinite() & table[2].isfinite()).any()) for table in tables)
 
-    def of(self, site_input: int) -> Expected:
-        own = [number for number, read in enumerate(self.reads) if read[0] == site_input]
-        tensor = self.original.inputs[site_input]
-        zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=tensor.device)
-        flats = [indexing.ravel(self.reads[n][1], tensor.shape, zero) for n in own]
-        offsets, inverse = torch.cat([flat.flatten() for flat in flats] or [zero.flatten()]).unique(return_inverse=True)
+    def of(self, site_input: int) -> tuple[Tensor, Tensor]:
+        """The row-major offsets of an input's elements that the sample reads, and a `Comparison`'s table for them.
 
-        def total(grads: list[Tensor], power: int = 1) -> Tensor:
+        The table has a spare last column. That and its first row are zero.
+        """
+        tensor, zero = self.original.inputs[site_input], self._zero
+        own = [(indexing.ravel(at, tensor.shape, zero), grads) for n, at, grads in self._reads if n == site_input]
+        flats = [flat.flatten() for flat, _ in own] or [zero.flatten()]
+        offsets, inverse = torch.cat(flats).unique(return_inverse=True)
+        table = torch.zeros(5, len(offsets) + 1, dtype=torch.float64, device=tensor.device)
+        for (flat, (eager, truth, noise)), columns in zip(own, inverse.split([*map(len, flats)]), strict=False):
+            parts = torch.stack([eager.double(), truth, truth, noise])
+            parts[2:].square_()
             # Uses of one element are summed by broadcasting first, which leaves little to scatter.
-            parts = [(grads[n].double() ** power).sum_to_size(flat.shape) for n, flat in zip(own, flats, strict=True)]
-            sums = torch.zeros(len(offsets) + 1, dtype=torch.float64, device=tensor.device)
-            return sums.index_add_(0, inverse, torch.cat([part.flatten() for part in parts])) if parts else sums
-
-        eager = total(self.eager).to(tensor.dtype)
-        terms, noise = total(self.truth, 2).sqrt_(), total(self.noise, 2).sqrt_()
-        return Expected(offsets, eager, total(self.truth), terms, noise, self.logit)
+            table[1:].index_add_(1, columns, parts.sum_to_size(4, *flat.shape).flatten(1))
+        table[3:].sqrt_()
+        _, eager, truth, terms, _ = table.unbind()
+        eager.copy_(eager.to(tensor.dtype))
+        torch.maximum(terms, truth.abs(), out=terms)
+        return offsets, table

@@ -25,6 +25,8 @@ class _WithValue(torch.autograd.Function):
 
 def with_value(smooth: Tensor, value: Tensor) -> Tensor:
     """`value`, with the gradient of `smooth`."""
+    if not smooth.requires_grad:
+        return value.to(smooth.dtype)
     result: Tensor = _WithValue.apply(smooth, value.detach())
     return result
 

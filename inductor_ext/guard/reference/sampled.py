@@ -6,24 +6,27 @@ done by the original operators with their original arguments: in eager's types, 
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from inductor_ext.guard.reference import indexing
-from inductor_ext.guard.reference.eager import Original, fill, references, run_node
-from inductor_ext.guard.reference.indexing import Position, along, constant_along
+from inductor_ext.guard.reference.eager import Original, run_node
+from inductor_ext.guard.reference.indexing import Position, joint_shape
+from inductor_ext.guard.reference.plan import plan_of
 from inductor_ext.guard.reference.rounding import round_if_masked, rounded_product, with_value
 from inductor_ext.ir import reference
 from inductor_ext.ir.reference import Node, Ref
-from inductor_ext.ir.shapes import resolve
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 _PRODUCTS = {aten.bmm, aten.mm, aten.baddbmm, aten.addmm}
 _SOFTMAXES = {aten._softmax, aten._safe_softmax, aten._log_softmax}
@@ -43,95 +46,109 @@ class Read:
     values: Tensor
 
 
-def _is_elementwise(node: Node) -> bool:
-    kind = getattr(node.target, "overloadpacket", None)
+@cache
+def _is_elementwise(target: Any) -> bool:
+    kind = getattr(target, "overloadpacket", None)
     named = (aten._to_copy, aten.masked_fill, aten.rsub, aten.floor_divide, aten.hardtanh, aten.softplus, aten.gelu)
     slopes = (aten.leaky_relu, aten._prelu_kernel, aten.hardswish)
     bitwise = (aten.__and__, aten.__or__, aten.__xor__, aten.__lshift__, aten.__rshift__)
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or kind in named + slopes + bitwise
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or kind in named + slopes + bitwise
 
 
 class Reference:
-    """One lazy run of the reference graph, at the positions that are asked for.
+    """One lazy run of the reference graph in eager's types, at the positions that are asked for.
 
-    `exact` computes in float64. `wanted` are the inputs to differentiate by. `cleaned` reads zeros for the NaNs and
-    infinities among the keys and values.
+    `wanted` are the inputs to differentiate by. `cleaned` reads zeros for the NaNs and infinities among the keys and
+    values.
     """
 
     def __init__(
-        self,
-        original: Original,
-        keep_mask: Tensor | None,
-        exact: bool,
-        wanted: frozenset[int] = frozenset(),
-        cleaned: bool = False,
+        self, original: Original, keep_mask: Tensor | None, wanted: frozenset[int] = frozenset(), cleaned: bool = False
     ) -> None:
-        self.original, self.keep_mask, self.exact, self.wanted = original, keep_mask, exact, wanted
+        self.original, self.keep_mask, self.wanted = original, keep_mask, wanted
         self._cleaned = set(original.geometry.binding.inputs_of("key", "value")) if cleaned else set()
-        self.nodes, self.sizes = original.graph.nodes, original.geometry.values
-        self.device = original.inputs[0].device
+        self._plan = plan_of(original.graph, original.geometry.values)
+        self.nodes, self.device = self._plan.nodes, original.inputs[0].device
         self.zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=self.device)
+        self._flows = [not wanted.isdisjoint(inputs) for inputs in self._plan.inputs]
+        self._uses = joint_shape()
+        self._shared: dict[Any, Any] = {}
+        self._ranges: set[Tensor] = set()  # indices that count through a whole dimension
+        self.start(exact=False)
+
+    def start(self, exact: bool) -> None:
+        """Makes what is this run's own."""
+        self.exact = exact
         self.reads: list[Read] = []
         self.logits: list[Tensor] = []
         self.weights: Tensor | None = None
-        self._known: dict[Any, tuple[Any, Any]] = {}
-        self._uses = torch.Size((1, 1, 1))
-        self._flows: list[bool] = []
-        for node in self.nodes:
-            own = node.target is reference.site_input and node.args[0] in wanted
-            self._flows.append(own or any(self._flows[ref.node] for ref in references(node)))
+        self._own: dict[Any, Any] = {}
 
-    def shape(self, ref: Ref) -> tuple[int, ...]:
-        return resolve(self.nodes[ref.node].shape, self.sizes)
-
-    def at(self, ref: Ref, position: Position) -> Tensor:
-        """A node's elements at a position, in three dimensions that broadcast to the position's."""
-        key = (ref, self._uses, *map(id, position))
-        if key not in self._known:
-            self._known[key] = self._evaluate(ref, self.nodes[ref.node], position), position
-            if ref == self.original.graph.logits:
-                self.logits.append(self._known[key][0])
-        found: Tensor = self._known[key][0]
-        return found
-
-    def largest_logit(self) -> float:
-        """The size of the rows' maxima, but for huge ones, which kernels subtract before they scale."""
-        sizes = self.logits[0].detach().amax(2).abs()
-        return float(torch.where(sizes < SCALED_LOGITS, sizes, 0).max())
+    def in_float64(self) -> Reference:
+        """A second run. What is the same in both is worked out once: indices, masks, and the inputs' elements."""
+        exact = copy.copy(self)
+        exact.start(exact=True)
+        return exact
 
     def forget(self) -> None:
         """Free what only later calls of `at` would use."""
-        self._known.clear()
+        self._own, self._shared = {}, {}
+
+    def _once(self, ref: Ref, position: Position, function: Callable[..., T], *args: Any) -> T:
+        """For both runs. The arguments must follow from the node and the position."""
+        if (key := (function, ref.node, *map(id, position))) not in self._shared:
+            self._shared[key] = function(*args), position
+        found: T = self._shared[key][0]
+        return found
+
+    def _known(self, ref: Ref) -> dict[Any, Any]:
+        return self._own if self._plan.has_error[ref.node] or self._flows[ref.node] else self._shared
+
+    def shape(self, ref: Ref) -> tuple[int, ...]:
+        return self._plan.shapes[ref.node]
+
+    def at(self, ref: Ref, position: Position) -> Tensor:
+        """A node's elements at a position, in three dimensions that broadcast to the position's."""
+        known, key = self._known(ref), (ref.node, self._uses, *map(id, position))
+        if key not in known:
+            node = self.nodes[ref.node]
+            known[key] = self._rule(ref, node)(ref, node, position), position
+            if ref.node == self.original.graph.logits.node:
+                self.logits.append(known[key][0])
+        found: Tensor = known[key][0]
+        return found
+
+    def survey(self, tensors: Sequence[Tensor]) -> tuple[bool, float]:
+        """Whether these are finite, and the size of the largest logit.
+
+        That leaves out the rows with huge maxima, which kernels subtract before they scale.
+        """
+        sizes = self.logits[0].detach().amax(2).abs().double()
+        peaks = [torch.linalg.vector_norm(each, math.inf, dtype=torch.float64) for each in tensors]
+        logit, *found = torch.stack([torch.where(sizes < SCALED_LOGITS, sizes, 0).max(), *peaks]).tolist()
+        return all(map(math.isfinite, found)), logit
 
     def whole(self, ref: Ref) -> Any:
-        if ref not in self._known:
-            node = self.nodes[ref.node]
-            if node.target is reference.site_input and node.args[0] in self.wanted:
-                shape = self.shape(ref)
-                everywhere = indexing.unravel(along(math.prod(shape), 2, self.device), shape)
-                result = self._input(node, tuple(everywhere), spread=False).view(shape)
+        known, node = self._known(ref), self.nodes[ref.node]
+        if ref.node not in known:
+            if node.target is not reference.site_input:
+                known[ref.node] = self._apply(node, self.whole)
+            elif node.args[0] in self.wanted:
+                everywhere = indexing.unravel(self._along(ref, (), math.prod(self.shape(ref)), 2), self.shape(ref))
+                known[ref.node] = self._input(ref, node, tuple(everywhere), spread=False).view(self.shape(ref))
             else:
-                result = (
-                    self.original.inputs[node.args[0]]
-                    if node.target is reference.site_input
-                    else self._apply(node, self.whole)
-                )
-            self._known[ref] = result, None
-        return self._known[ref][0]
+                known[ref.node] = self.original.inputs[node.args[0]]
+        return known[ref.node]
 
-    def _evaluate(self, ref: Ref, node: Node, position: Position) -> Tensor:
+    def _rule(self, ref: Ref, node: Node) -> Callable[[Ref, Node, Position], Tensor]:
         if node.target is reference.site_input:
-            return self._input(node, position)
-        rule = self._rule(node)
-        if rule is None or not (node.on_path or self._flows[ref.node] or math.prod(self.shape(ref)) > WHOLE_ELEMENTS):
-            return self._gather(self.whole(ref), position)
-        return rule(ref, node, position)
-
-    def _rule(self, node: Node) -> Callable[[Ref, Node, Position], Tensor] | None:
+            return self._input
+        if not (node.on_path or self._flows[ref.node] or math.prod(self.shape(ref)) > WHOLE_ELEMENTS):
+            return self._from_whole
+        if ref.node in self._plan.moves:
+            return self._move
         kind = getattr(node.target, "overloadpacket", node.target)
-        if kind in indexing.MOVES:
-            return self._move if node.dtype == self.nodes[node.args[0].node].dtype or node.on_path else None
-        if _is_elementwise(node):
+        if _is_elementwise(node.target):
             return self._elementwise
         if node.on_path and kind in _PRODUCTS:
             return self._product
@@ -151,38 +168,35 @@ class Reference:
             aten.index_select: self._index_select,
             reference.dropout: self._dropout,
         }
-        return others.get(kind)
+        return others.get(kind, self._from_whole)
 
-    def _gather(self, tensor: Tensor, position: Position) -> Tensor:
-        return tensor[position] if position else tensor.to(self.device).view(1, 1, 1)
+    def _from_whole(self, ref: Ref, node: Node, position: Position) -> Tensor:
+        return indexing.gather(self.whole(ref), position, self.zero)
 
-    def _input(self, node: Node, position: Position, spread: bool = True) -> Tensor:
-        values = self._gather(self.original.inputs[node.args[0]].detach(), position)
+    def _along(self, ref: Ref, position: Position, size: int, axis: int) -> Tensor:
+        index = self._once(ref, position, indexing.along, size, axis, self.device)
+        self._ranges.add(index)
+        return index
+
+    def _input(self, ref: Ref, node: Node, position: Position, spread: bool = True) -> Tensor:
+        values = self._once(ref, position, _elements, self.original.inputs[node.args[0]], position, self.zero)
         if node.args[0] in self._cleaned:
             values = values.nan_to_num(0.0, 0.0, 0.0)
         if node.args[0] in self.wanted:
-            values = values.double() if self.exact else values
-            values = (
-                values.expand(torch.broadcast_shapes(values.shape, self._uses)) if spread else values
-            ).requires_grad_()
+            shape = joint_shape(*(at.shape for at in position), *[self._uses] * spread)
+            values = (values.double() if self.exact else values).expand(shape).requires_grad_()
             self.reads.append(Read(node.args[0], position, values))
         return values
-
-    def _arguments(self, node: Node) -> tuple[list[Any], dict[str, Any]]:
-        def same(ref: Ref) -> Ref:
-            return ref
-
-        return fill(node.args, self.sizes, same), {key: fill(arg, self.sizes, same) for key, arg in node.kwargs}
 
     def _operand(self, ref: Ref, position: Position) -> Tensor:
         own = indexing.broadcast(position, self.shape(ref), self.zero)
         if self._flows[ref.node] and not self.nodes[ref.node].on_path:
-            return self._spread(ref, own, torch.broadcast_shapes((1, 1, 1), *(at.shape for at in position)))
+            return self._spread(ref, own, joint_shape(*(at.shape for at in position)))
         return self.at(ref, own)
 
     def _spread(self, ref: Ref, position: Position, shape: torch.Size) -> Tensor:
         """Reads a learned bias or scale once per use, so that the terms of its gradient can be seen apart."""
-        before, self._uses = self._uses, torch.broadcast_shapes(self._uses, shape)
+        before, self._uses = self._uses, joint_shape(self._uses, shape)
         try:
             return self.at(ref, position)
         finally:
@@ -197,7 +211,7 @@ class Reference:
             if node.target is aten.masked_fill.Tensor:  # it wants a 0-d fill, and a learned one is spread out
                 tensor, mask, filling = (self._typed(node, ref, operand(ref), fp64) for ref in node.args)
                 return torch.where(mask, filling.to(tensor.dtype), tensor)
-            return run_node(self.nodes, node, self.sizes, lambda ref: self._typed(node, ref, operand(ref), fp64))
+            return run_node(self.nodes, node, (), lambda ref: self._typed(node, ref, operand(ref), fp64))
 
         if self.exact and node.on_path:
             return round_if_masked(run(True), node.dtype) if node.rounds_if_masked else run(True)
@@ -209,7 +223,7 @@ class Reference:
         source = self.nodes[ref.node]
         if not isinstance(tensor, Tensor):
             return tensor
-        if tensor.is_floating_point() and self.exact:
+        if self.exact and tensor.is_floating_point():
             tensor = tensor.to(torch.float64 if fp64 else source.dtype)
         if source.shape:
             return tensor
@@ -219,66 +233,63 @@ class Reference:
         return tensor if fp64 or not node.dtype.is_floating_point else tensor.to(node.dtype)
 
     def _elementwise(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        operands = {source: self._operand(source, position) for source in references(node)}
+        operands = {source: self._operand(source, position) for source in self._plan.sources[ref.node]}
         result: Tensor = self._apply(node, operands.__getitem__)
         return result if result.dim() else result.view(1, 1, 1)
 
     def _move(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        (source, *args), kwargs = self._arguments(node)
-        values = self.at(
-            source, indexing.moved(node.target, args, kwargs, position, self.shape(ref), self.shape(source), self.zero)
-        )
+        moves, source = self._plan.moves[ref.node]
+        values = self.at(source, self._once(ref, position, indexing.moved, moves, position, self.zero))
         return values.detach() if node.target is aten.detach.default else values
 
     def _product(self, ref: Ref, node: Node, position: Position) -> Tensor:
         left, right = node.args[-2:]
-        batch = tuple(constant_along(at, 1, 2) for at in position[:-2])
-        row, column = position[-2:]
-        plain = indexing.is_constant(row, 2) and indexing.is_constant(column, 1)
-        down, across = (row, column) if plain else (column, row)
-        down, across = constant_along(down, 2), constant_along(across, 1).transpose(1, 2)
-        inner = along(self.shape(left)[-1], 2, self.device)
+        batch, down, across, plain = self._once(ref, position, indexing.in_product, position)
+        inner = self._along(ref, position, self.shape(left)[-1], 2)
 
         def factor(which: Ref, outer: Tensor) -> Tensor:
             values = self.at(which, (*batch, *((outer, inner) if which is left else (inner, outer))))
             values = values.double() if self.exact else values
-            return values.expand(torch.broadcast_shapes(values.shape, outer.shape, inner.shape))
+            return _expanded(values, joint_shape(values.shape, outer.shape, inner.shape))
 
         a, b = (factor(left, down), factor(right, across)) if plain else (factor(right, down), factor(left, across))
         weights_first = plain == self.original.graph.weights_first
         if ref == self.original.graph.product:
             self.weights = a if weights_first else b
         count = max(a.shape[0], b.shape[0])
-        a, b = a.expand(count, -1, -1), b.expand(count, -1, -1).mT
+        a, b = _expanded(a, (count, *a.shape[1:])), _expanded(b, (count, *b.shape[1:])).mT
         if len(node.args) == 2:
             return self._multiply(ref, a, b, weights_first)
-        addend, options = self._operand(node.args[0], position).to(a.dtype), self._arguments(node)[1]
+        addend, options = self._operand(node.args[0], position).to(a.dtype), dict(node.kwargs)
         result = torch.baddbmm(addend, a, b, **options)
         return round_if_masked(result, node.dtype) if self.exact and node.rounds_if_masked else result
 
     def _multiply(self, ref: Ref, left: Tensor, right: Tensor, weights_first: bool) -> Tensor:
         return rounded_product(left, right, None if self.exact else self.original.graph.operand_dtype)
 
-    def _whole_rows(self, source: Ref, dim: int, others: Position) -> tuple[Tensor, int]:
+    def _whole_rows(self, ref: Ref, source: Ref, dim: int, others: Position) -> tuple[Tensor, int]:
         """The elements along all of one dimension, and the sample's axis that they lie on: the last, if it is free."""
-        axis, size = 2 if all(indexing.is_constant(at, 2) for at in others) else 1, self.shape(source)[dim]
-        others = tuple(constant_along(at, axis) for at in others)
-        values = self.at(source, (*others[:dim], along(size, axis, self.device), *others[dim:]))
-        sizes = [size if each == axis else -1 for each in range(3)]
-        return (values.double() if self.exact else values).expand(sizes), axis
+        (axis, others), size = self._once(ref, others, indexing.free_axis, others), self.shape(source)[dim]
+        values = self.at(source, (*others[:dim], self._along(ref, others, size, axis), *others[dim:]))
+        sizes = (*values.shape[:axis], size, *values.shape[axis + 1 :])
+        return _expanded(values.double() if self.exact else values, sizes), axis
+
+    def _taken(self, rows: Tensor, index: Tensor, axis: int) -> Tensor:
+        is_all = index in self._ranges and index.shape[axis] == rows.shape[axis]
+        return rows if is_all else torch.take_along_dim(rows, index, axis)
 
     def _along_row(self, ref: Ref, node: Node, position: Position) -> Tensor:
         """A softmax or a reduction."""
         node = self.nodes[node.args[0].node] if node.target is operator.getitem else node
-        (source, *rest), options = self._arguments(node)
+        (source, *rest), options = node.args, dict(node.kwargs)
         shape, kind = self.shape(source), node.target.overloadpacket
         order = [rest.pop(0)] if kind is aten.linalg_vector_norm else []
-        dim = (rest[0][0] if isinstance(rest[0], list) else rest[0]) % len(shape)
+        dim = (rest[0][0] if isinstance(rest[0], tuple) else rest[0]) % len(shape)
         after = dim + 1 if len(position) == len(shape) else dim  # a reduction may have dropped its dimension
-        values, axis = self._whole_rows(source, dim, position[:dim] + position[after:])
+        values, axis = self._whole_rows(ref, source, dim, position[:dim] + position[after:])
         if kind in _SOFTMAXES:
             flags = (() if kind is aten._safe_softmax else (False,)) if self.exact else rest[1:]
-            return torch.take_along_dim(node.target(values, axis, *flags), position[dim], axis)
+            return self._taken(node.target(values, axis, *flags), position[dim], axis)
         options = {**(_without(options, "dtype") if self.exact else options), "keepdim": True}
         result = node.target(values, *order, axis if kind is aten.max else [axis], **options)
         found: Tensor = result[0] if kind is aten.max else result
@@ -287,29 +298,29 @@ class Reference:
     def _norm(self, ref: Ref, node: Node, position: Position) -> Tensor:
         """A layer norm or an RMS norm. Like the operator, it applies the weight and the bias before it rounds."""
         norm = self.nodes[node.args[0].node]
-        (source, sizes, *factors, eps), _ = self._arguments(norm)
-        values, axis = self._whole_rows(source, len(position) - 1, position[:-1])
+        source, sizes, *factors, eps = norm.args
+        values, axis = self._whole_rows(ref, source, len(position) - 1, position[:-1])
         rows = (values if self.exact else values.float()).movedim(axis, 2)
         result = norm.target(rows, sizes, *(None for _ in factors), eps)[0].movedim(2, axis)
-        result = torch.take_along_dim(result, position[-1], axis)
+        result = self._taken(result, position[-1], axis)
         for apply, factor in zip((operator.mul, operator.add), factors, strict=False):
             result = result if factor is None else apply(result, self._operand(factor, position))
         return result if self.exact else result.to(node.dtype)
 
     def _triangle(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        (source, *rest), options = self._arguments(node)
+        (source, *rest), options = node.args, dict(node.kwargs)
         above = position[-1] - position[-2] - (rest[0] if rest else options.get("diagonal", 0))
         values = self.at(source, position)
         return torch.where(above <= 0 if node.target is aten.tril.default else above >= 0, values, values.new_zeros(()))
 
     def _full(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        return torch.full((1, 1, 1), self._arguments(node)[0][1], dtype=node.dtype, device=self.device)
+        return torch.full((1, 1, 1), node.args[1], dtype=node.dtype, device=self.device)
 
     def _eye(self, ref: Ref, node: Node, position: Position) -> Tensor:
         return (position[0] == position[1]).to(node.dtype)
 
     def _cat(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        (pieces, *rest), options = self._arguments(node)
+        (pieces, *rest), options = node.args, dict(node.kwargs)
         dim, start, result = (rest[0] if rest else options.get("dim", 0)) % len(position), 0, None
         for piece in pieces:
             if len(shape := self.shape(piece)) == len(position) and shape[dim]:
@@ -321,7 +332,7 @@ class Reference:
         return result
 
     def _stack(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        (pieces, *rest), options = self._arguments(node)
+        (pieces, *rest), options = node.args, dict(node.kwargs)
         dim = (rest[0] if rest else options.get("dim", 0)) % len(position)
         result, *others = (self.at(piece, position[:dim] + position[dim + 1 :]) for piece in pieces)
         for number, values in enumerate(others, 1):
@@ -329,7 +340,7 @@ class Reference:
         return result
 
     def _slice_scatter(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        (whole, part, *rest), _ = self._arguments(node)
+        whole, part, *rest = node.args
         dim, start = (rest[0] if rest else 0) % len(position), rest[1] if len(rest) > 1 else None
         start, length = slice(start, None).indices(self.shape(whole)[dim])[0], self.shape(part)[dim]
         at, old = position[dim] - start, self.at(whole, position)
@@ -360,6 +371,14 @@ class Reference:
     def _dropout(self, ref: Ref, node: Node, position: Position) -> Tensor:
         assert self.keep_mask is not None
         return self.original.drop(self.at(node.args[0], position), self.keep_mask)
+
+
+def _elements(tensor: Tensor, position: Position, zero: Tensor) -> Tensor:
+    return indexing.gather(tensor.detach(), position, zero)
+
+
+def _expanded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
 def _without(options: dict[str, Any], key: str) -> dict[str, Any]:
