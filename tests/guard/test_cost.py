@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import inductor_ext
 from inductor_ext.guard import sampling
 from inductor_ext.guard.reference import sampled
 from inductor_ext.runtime.guarding import checker
 from inductor_ext.runtime.launcher import Launcher
-from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, rand
+from tests.attention import DEVICE, assert_fused, compiled, evaluate, grid, plain, qkv, rand
 
 B, H, T, D = 4, 3, 32, 16
 WAITS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "_unique2"}
@@ -73,3 +74,14 @@ def test_a_check_takes_few_operations_and_syncs(costs, monkeypatch):
     forward, backward = costs
     assert forward["operations"] <= 135 and forward["syncs"] <= 7, forward
     assert backward["operations"] <= 205 and backward["syncs"] <= 15, backward
+
+
+def test_tiles_are_counted_for_the_report_ever_more_seldom(monkeypatch):
+    counted, tiles = [], Launcher.tiles
+    monkeypatch.setattr(Launcher, "tiles", lambda *args: counted.append(step) or tiles(*args))
+    run = compiled(plain, dynamic=True)
+    for step, length in enumerate([T] * 6 + [T + 8], 1):  # noqa: B007
+        inductor_ext.recheck()
+        run(*qkv(2, H, length, D, grad=False))
+    assert_fused()
+    assert counted == [1, 2, 4, 7]

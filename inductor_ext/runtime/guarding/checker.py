@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
 from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
+from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
 from inductor_ext.guard.watch import Reading, Watch, start_reading
@@ -33,6 +34,11 @@ def _row_max(used: Pass, tensors: Sequence[Tensor]) -> Tensor | None:
     return used.run.views["MAX"].of(tensors) if "MAX" in used.run.views else None
 
 
+def _unseen() -> AbstractContextManager[object]:
+    """The guard's work is not the model's, and a graph's first call runs under a dispatch mode."""
+    return without_dispatch_modes() if num_dispatch_modes() else nullcontext()  # which takes much less time
+
+
 class Checker:
     """`used` and `tensors` are what `Launcher.forward` returns beside the results."""
 
@@ -41,6 +47,8 @@ class Checker:
         self._guarded = spec.settings.guard != "off"
         self.schedule = Schedule(spec.settings.check_every if self._guarded else 0, count_layers=self._guarded)
         self._watch, self._rng = Watch(), random.Random(0)
+        self._sizes: tuple[int, ...] = ()
+        self._checks_at_sizes = 0
 
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
         """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
@@ -68,7 +76,7 @@ class Checker:
                 self.schedule.recheck()
 
     def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
-        with without_dispatch_modes() if num_dispatch_modes() else nullcontext():  # which takes much less time
+        with _unseen():
             peaks = launcher.peaks(used, tensors)
             return None if peaks is None else self._reading(launcher, peaks, used.lowering.uses_library, wait)
 
@@ -86,7 +94,7 @@ class Checker:
         def rerun(other: Arguments) -> LineUp:
             return line_up(*launcher.forward(other))
 
-        with without_dispatch_modes():  # a check is not the model's work, and a graph's first call runs under a mode
+        with _unseen():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
             if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors, wait=True)):
                 self.log.saw_logit(reading)
@@ -112,7 +120,7 @@ class Checker:
             saved = launcher.forward(other)[0][self.spec.num_outputs :]
             return line_up(other, launcher.backward(other, saved, grads)[0], saved)
 
-        with without_dispatch_modes():
+        with _unseen():
             verdict = self._verdict(launcher, arguments, results, line_up(arguments, results, saved), rerun)
         if verdict.outcome is Outcome.PASSED:
             self.log.gradients_passed()
@@ -127,13 +135,17 @@ class Checker:
         rerun: Callable[[Arguments], LineUp],
     ) -> Verdict:
         self.log.chose(launcher.kernel, list(launcher.latest.values()))
-        geometry = unfused.original_of(self.spec, arguments).geometry
+        original = unfused.original_of(self.spec, arguments)
+        geometry = original.geometry
         if not math.prod((*geometry.batch, geometry.queries, geometry.keys)):
             return Verdict(Outcome.SKIPPED)
-        self.log.saw_tiles(*launcher.tiles(arguments))
+        self._checks_at_sizes = self._checks_at_sizes + 1 if geometry.values == self._sizes else 1
+        self._sizes = geometry.values
+        if self._checks_at_sizes.bit_count() == 1:  # only the report needs them, so ever more seldom
+            self.log.saw_tiles(*launcher.tiles(arguments))
         if not self._guarded:
             return Verdict(Outcome.SKIPPED)
-        verdict = self._judge(arguments, line_up)
+        verdict = self._judge(original, line_up)
         is_suspect = verdict.checks and (verdict.failed or not all(map(bad_batch.is_finite, results)))
         if is_suspect and (spoilt := bad_batch.spoilt_inputs(self.spec, arguments.inputs)):
             self.log.saw_bad_batch(list(spoilt.values()), self.schedule.step)
@@ -144,8 +156,8 @@ class Checker:
         self.log.checked(verdict)
         return verdict
 
-    def _judge(self, arguments: Arguments, line_up: LineUp) -> Verdict:
-        comparisons = partial(line_up, self.spec.attention, unfused.original_of(self.spec, arguments), rng=self._rng)
+    def _judge(self, original: Original, line_up: LineUp) -> Verdict:
+        comparisons = partial(line_up, self.spec.attention, original, rng=self._rng)
         return check(comparisons, self.spec.settings, self.schedule.step)
 
     def _on_finite_inputs(
@@ -156,6 +168,6 @@ class Checker:
             inputs = bad_batch.cleaned(self.spec, arguments.inputs, spoilt)
             block_mask = None if self._classify is None else self._classify.of_site(inputs, arguments.sizes)
             other = arguments._replace(inputs=inputs, block_mask=block_mask)
-            return self._judge(other, rerun(other))
+            return self._judge(unfused.original_of(self.spec, other), rerun(other))
         except torch.OutOfMemoryError:
             return Verdict(Outcome.OUT_OF_MEMORY)
