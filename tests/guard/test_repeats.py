@@ -24,8 +24,9 @@ def ways(monkeypatch):
     lower, run = kernels.lower, Prepared.__call__
 
     def noted(self, *args):
-        taken.append("planned" if planned else "reused" if self in prepared else "bound")
-        planned.clear(), prepared.add(self)
+        if self._layouts != [lowerings.PEAKS]:  # the watch's own
+            taken.append("planned" if planned else "reused" if self in prepared else "bound")
+            planned.clear(), prepared.add(self)
         return run(self, *args)
 
     lowerings.clear_caches()
