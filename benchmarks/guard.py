@@ -54,8 +54,27 @@ def cost(tiny: bool) -> Figures:
         step()
 
     wall_ms(checked_step, 2)
-    plain, checked, every = wall_ms(step, 1 if tiny else 50), wall_ms(checked_step, 3), inductor_ext.config.check_every
-    return {"step_ms": plain, "checked_step_ms": checked, "check_every": every, "share": (checked / plain - 1) / every}
+    plain, checked = wall_ms(step, 1 if tiny else 50), wall_ms(checked_step, 1 if tiny else 20)
+    every = inductor_ext.config.check_every
+    figures = {
+        "step_ms": plain,
+        "checked_step_ms": checked,
+        "check_every": every,
+        "share": (checked / plain - 1) / every,
+    }
+    return figures if DEVICE == "cpu" else {**figures, "step": _work(step), "checked_step": _work(checked_step)}
+
+
+def _work(step: Callable[[], None]) -> Figures:
+    """What a step asks of the card, by the profiler."""
+    with torch.profiler.profile() as profile:
+        step()
+    events = profile.events() or []
+    return {
+        "launches": sum("LaunchKernel" in event.name for event in events),
+        "syncs": sum(event.name == "cudaStreamSynchronize" for event in events),
+        "card_ms": sum(event.time_range.elapsed_us() for event in events if event.device_type.name == "CUDA") / 1e3,
+    }
 
 
 def training(dtype: torch.dtype, tiny: bool) -> Figures:
