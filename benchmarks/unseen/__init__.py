@@ -27,7 +27,7 @@ _TINY_SIZES: dict[Callable[..., Layer], dict[str, Any]] = {
     speech.mimi: {"n": 9, "window": 4, "batch": 2},
     protein.esm2: {"n": 8, "batch": 2},
     protein.msa_column: {"n": 8, "residues": 2},
-    protein.atoms: {"n": 12, "queries": 2, "keys": 8, "samples": 2},
+    protein.atoms: {"n": 8, "queries": 4, "keys": 8, "samples": 2},
     diffusion.flux: {"n": 4, "text": 3},
     diffusion.pixart: {"n": 6, "text": 10, "images": 2},
     diffusion.hdit: {"side": 5, "window": 3, "images": 2},
