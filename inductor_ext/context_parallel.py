@@ -115,14 +115,14 @@ def _find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[SiteGroup]]
         return []
 
 
-def _sizes_like_a_shard(graph: fx.GraphModule, context: collectives.Context) -> Iterator[int | torch.SymInt]:
+def _sizes_like_a_shard(graph: fx.GraphModule, context: collectives.ContextShards) -> Iterator[int | torch.SymInt]:
     """Dynamo gives each input's length a symbol of its own."""
     examples = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
     sizes = (size for each in examples if isinstance(each, Tensor) and not each.is_nested for size in each.shape)
     return (size for size in sizes if typical(size) * context.size == context.length)
 
 
-def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.Context) -> None:
+def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.ContextShards) -> None:
     """In a later call a site may have other lengths, or the sequence may. It spans only if they are a shard's."""
     symbols = sorted(length.free_symbols, key=str)
     if any(symbol.name.startswith("u") for symbol in symbols):
@@ -137,7 +137,9 @@ def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.Context) 
     frames.reuse_only_while(lambda *sizes: (whole(*sizes) == collectives.context_length()) == fits, symbols, what)
 
 
-def _require_agreement(nodes: list[fx.Node], spanning: list[str], why: list[str], context: collectives.Context) -> None:
+def _require_agreement(
+    nodes: list[fx.Node], spanning: list[str], why: list[str], context: collectives.ContextShards
+) -> None:
     """A rank whose site spans would wait for ever for one whose site does not."""
     outline = [context.length, *((call_name(node), example_shape(node)) for node in nodes)]
     name = digest(repr(outline).encode())
@@ -154,14 +156,14 @@ def _require_agreement(nodes: list[fx.Node], spanning: list[str], why: list[str]
         )
 
 
-def _suspects(graph: fx.GraphModule, context: collectives.Context | None) -> Iterator[fx.Node]:
+def _suspects(graph: fx.GraphModule, context: collectives.ContextShards | None) -> Iterator[fx.Node]:
     """Also a softmax of a shard by a shard that graph breaks have parted from its products."""
     square = context and [context.length // context.size] * 2
     nodes = (node for body in bodies(graph) for node in body.graph.nodes)
     return (x for x in nodes if names_attention(x) or (is_softmax(x) and example_shape(x)[-2:] == square))
 
 
-def _has_all_keys(call: fx.Node, context: collectives.Context | None) -> bool:
+def _has_all_keys(call: fx.Node, context: collectives.ContextShards | None) -> bool:
     """Whether torch or the model has seen to that."""
     if call_name(call) == "multi_head_attention_forward":
         return not call.kwargs.get("need_weights", True)  # it then calls SDPA

@@ -253,7 +253,7 @@ def render(results: dict[str, Any]) -> str:
     if results["suite"] == "packages":
         return "\n".join([machine, _packages(cases)])
     if results["suite"] != "models":
-        heading = "Layer" if results["suite"] == "layers" else "Workload"
+        heading = "Layer" if results["suite"] in ("layers", "unseen") else "Workload"
         return "\n".join([machine, *(_times(cases, name, heading) for name in PASSES), _costs(cases, heading)])
     sides = _sides(cases)
     header = ["Model", *(TITLES[side] for side in sides), "Speed against stock", "Speed against SDPA", "Sites"]

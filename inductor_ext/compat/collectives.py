@@ -121,7 +121,7 @@ def context_mesh() -> Any:
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextShards:
     """How `context_parallel` has sharded its buffers."""
 
     length: int  # of the whole sequence
@@ -131,11 +131,11 @@ class Context:
     group: str
 
 
-def context() -> Context | None:
+def context() -> ContextShards | None:
     """The one that is open."""
     if (mesh := context_mesh()) is None or (length := context_length()) is None:
         return None
-    return Context(length, ring_is_balanced(), mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
+    return ContextShards(length, ring_is_balanced(), mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
 
 
 # Of the sequence, by the replacement for SDPA that each `context_parallel` makes.

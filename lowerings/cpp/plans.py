@@ -51,7 +51,7 @@ class SymbolicTensor:
 
 
 @dataclass
-class Function:
+class FunctionWriter:
     """A C++ function of tensors and integers, while it is written. Its arguments come in the order of the asking."""
 
     definitions: dict[str, str] = field(default_factory=dict)  # of what it needs, by name

@@ -19,7 +19,7 @@ from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.library_only import libraries
 from inductor_ext.lowerings.library_only.bias import additive, is_only_banded
-from inductor_ext.lowerings.library_only.libraries import LIBRARIES, Library
+from inductor_ext.lowerings.library_only.libraries import LIBRARIES, DeviceLibrary
 from inductor_ext.lowerings.library_only.passes import Recipe, library_backward, library_forward
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan
@@ -29,7 +29,7 @@ from inductor_ext.lowerings.shapes import bucket
 MAX_PADDING = 1.5  # the wider head over the narrower one, past which the padded products cost more than fusion gains
 
 
-def _width(attention: Attention, library: Library) -> int:
+def _width(attention: Attention, library: DeviceLibrary) -> int:
     return math.ceil(max(attention.query.head_dim, attention.value.head_dim) / library.alignment) * library.alignment
 
 

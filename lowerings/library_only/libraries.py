@@ -12,7 +12,7 @@ from inductor_ext.compat import sdpa
 
 
 @dataclass(frozen=True)
-class Library:
+class DeviceLibrary:
     """Its tensors are `[batch, heads, length, head size]`, with one head size, and the bias broadcasts."""
 
     name: str
@@ -26,8 +26,8 @@ class Library:
 
 
 LIBRARIES = {
-    "cpu": Library("flash_cpu", "FLASH_ATTENTION", sdpa.flash_cpu, sdpa.flash_cpu_backward, 1, 2**22),
-    "cuda": Library("efficient", "EFFICIENT_ATTENTION", sdpa.efficient, sdpa.efficient_backward, 8, 2**26),
+    "cpu": DeviceLibrary("flash_cpu", "FLASH_ATTENTION", sdpa.flash_cpu, sdpa.flash_cpu_backward, 1, 2**22),
+    "cuda": DeviceLibrary("efficient", "EFFICIENT_ATTENTION", sdpa.efficient, sdpa.efficient_backward, 8, 2**26),
 }
 
 

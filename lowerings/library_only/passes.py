@@ -20,7 +20,7 @@ from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.lowerings.analysis.score import HIGHEST_PRECISE_MAX, LOWEST_MAX, ScoreAnalysis
 from inductor_ext.lowerings.library_only import careful
 from inductor_ext.lowerings.library_only.bias import Additive
-from inductor_ext.lowerings.library_only.libraries import Library
+from inductor_ext.lowerings.library_only.libraries import DeviceLibrary
 from inductor_ext.lowerings.library_only.region import Region
 
 
@@ -29,7 +29,7 @@ class Recipe:
     """How one call is put to the library."""
 
     analysis: ScoreAnalysis
-    library: Library
+    library: DeviceLibrary
     score: Additive
     causal: bool  # by the library's own switch, which the bias then leaves out
     dtype: torch.dtype

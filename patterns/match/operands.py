@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Mod:
+class MatchedMod:
     """Work around the attention: see `surroundings`."""
 
     expr: Expr
@@ -43,7 +43,7 @@ class Mod:
 class WriteSource:
     """The write that makes an operand, as the kernel does it and as the user's call has it."""
 
-    mod: Mod
+    mod: MatchedMod
     dim: int
     positions: fx.Node
     rows: fx.Node
@@ -63,12 +63,12 @@ class OperandSource:
     scale: float = 1.0
     passed: tuple[fx.Node, ...] = ()  # the operations that the kernel makes needless
     operand_slice: OperandSlice | None = None  # if `node` is cut out of a larger tensor
-    mod: Mod | None = None  # which gives the elements of `node`
+    mod: MatchedMod | None = None  # which gives the elements of `node`
     is_packed: bool = False  # other operands have the rest of `node`
     write: WriteSource | None = None
 
     @property
-    def mods(self) -> list[Mod]:
+    def mods(self) -> list[MatchedMod]:
         return [mod for mod in (self.mod, self.write and self.write.mod) if mod]
 
 

@@ -21,7 +21,7 @@ from inductor_ext.ir.spec import Ring
 from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
-from inductor_ext.patterns.match.operands import Mod, OperandSource, value_in_key
+from inductor_ext.patterns.match.operands import MatchedMod, OperandSource, value_in_key
 from inductor_ext.patterns.match.score import RowStatistics
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.readers.derive import Probe
@@ -140,15 +140,15 @@ class _Describer:
     def in_params(self, expr: Expr) -> Expr:
         return expr.rewrite(lambda node: index(self.with_params(node.value)) if node.op == "index" else node)
 
-    def mod(self, mod: Mod, dtype: torch.dtype) -> RowMod:
+    def mod(self, mod: MatchedMod, dtype: torch.dtype) -> RowMod:
         described = (ModSource(value(x.node).dtype, x.computed, x.widths, self.needs_grad(x.node)) for x in mod.sources)
         return RowMod(self.in_params(mod.expr), tuple(described), dtype, mod.looks_up)
 
-    def write(self, mod: Mod, dtype: torch.dtype) -> CacheWrite:
+    def write(self, mod: MatchedMod, dtype: torch.dtype) -> CacheWrite:
         assert mod.position is not None
         return CacheWrite(self.mod(mod, dtype), self.in_params(mod.position), int(self.builder.space.sizes[QUERY]))
 
-    def sources(self, mod: Mod | None) -> tuple[InputView, ...]:
+    def sources(self, mod: MatchedMod | None) -> tuple[InputView, ...]:
         return tuple(self.use(each.node, value(each.node).dtype, each.view) for each in mod.sources) if mod else ()
 
     def reads(self) -> tuple[tuple[InputView, ...], ...]:

@@ -42,7 +42,7 @@ _SCANS = (aten.cumsum, aten.cumprod, aten.logcumsumexp)
 class Lengthener(Replacer):
     """An index says only where the query and the key lie in a tensor: all other axes are at 0."""
 
-    def __init__(self, aten_graph: AtenGraph, context: collectives.Context) -> None:
+    def __init__(self, aten_graph: AtenGraph, context: collectives.ContextShards) -> None:
         super().__init__(aten_graph)
         self.ranks = context
 

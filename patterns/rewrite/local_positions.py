@@ -24,7 +24,7 @@ def example_shape(node: object) -> list[int]:
 
 
 def local_positions(
-    graph: fx.GraphModule, inputs: Sequence[Any], older: Collection[fx.Node], context: collectives.Context
+    graph: fx.GraphModule, inputs: Sequence[Any], older: Collection[fx.Node], context: collectives.ContextShards
 ) -> Iterator[fx.Node]:
     """Those among the `older` nodes of a Dynamo graph which lead to a gather that has been added since."""
     given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
@@ -59,7 +59,7 @@ def _arguments_of_bodies(graph: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
     return found
 
 
-def _counts(node: fx.Node, context: collectives.Context) -> bool:
+def _counts(node: fx.Node, context: collectives.ContextShards) -> bool:
     """An `arange` or a `cumsum` of a shard's length, or that many entries of a table for the whole sequence."""
     name, shape, length = call_name(node), example_shape(node), context.length // context.size
     if name == "arange":
@@ -76,7 +76,7 @@ def _counts(node: fx.Node, context: collectives.Context) -> bool:
     return shape.count(length) > sizes.count(length) and max(sizes, default=0) >= context.length
 
 
-def _holds_a_count(given: object, context: collectives.Context) -> bool:
+def _holds_a_count(given: object, context: collectives.ContextShards) -> bool:
     """Whether an input rises evenly from 0 along the shard, on a rank whose positions do not."""
     length = context.length // context.size
     if type(given) is not Tensor or given.is_meta or given.dtype == torch.bool or given.is_complex() or length < 3:

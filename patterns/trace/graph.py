@@ -96,7 +96,7 @@ class NodeInfo:
 
 
 @dataclass
-class Write:
+class StorageWrite:
     """An in-place write to a storage."""
 
     node: fx.Node
@@ -110,7 +110,7 @@ class AtenGraph:
 
     source: fx.GraphModule
     module: fx.GraphModule = field(default_factory=lambda: fx.GraphModule(torch.nn.Module(), fx.Graph()))
-    writes: dict[int, list[Write]] = field(default_factory=lambda: defaultdict(list))
+    writes: dict[int, list[StorageWrite]] = field(default_factory=lambda: defaultdict(list))
     held: dict[fx.Node, fx.Node] = field(default_factory=dict)  # Dynamo node -> the value it had when it was made
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
@@ -136,7 +136,7 @@ class AtenGraph:
             if not node.users and not info(node).is_root:
                 self.module.graph.erase_node(node)
 
-    def overwriter(self, node: fx.Node) -> Write | None:
+    def overwriter(self, node: fx.Node) -> StorageWrite | None:
         """The first write over this value."""
         later = (write for write in self.writes.get(value(node).storage, ()) if time(write.node) > time(node))
         return next(later, None)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
+    StorageWrite,
     Value,
-    Write,
     info,
     is_tensor,
     opaque,
@@ -128,7 +128,7 @@ class Recorder(TorchDispatchMode):
 
     def note_write(self, tensor: Tensor, node: fx.Node) -> None:
         storage = value(self._nodes[id(tensor)][1]).storage
-        self.aten_graph.writes[storage].append(Write(node, self.origin, self.grad_enabled))
+        self.aten_graph.writes[storage].append(StorageWrite(node, self.origin, self.grad_enabled))
 
     def _bind_literal(self, tensor: Tensor) -> fx.Node:
         """A tensor made from Python numbers, as by `torch.tensor(-1e9)`."""

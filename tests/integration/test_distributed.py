@@ -120,7 +120,7 @@ def test_how_context_parallel_shows_itself_and_orders_its_shards(balanced, secon
         assert torch.ops.aten._scaled_dot_product_flash_attention.default in collectives.ring_operators()
         assert collectives.ring_is_balanced() == balanced
         group = second_of_two_ranks.get_group().group_name
-        assert collectives.context() == collectives.Context(8, balanced, rank=1, size=2, group=group)
+        assert collectives.context() == collectives.ContextShards(8, balanced, rank=1, size=2, group=group)
         assert positions.tolist() == ([2, 3, 4, 5] if balanced else [4, 5, 6, 7])
     assert not collectives.ring_operators() and collectives.context() is None
 

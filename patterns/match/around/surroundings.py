@@ -30,7 +30,7 @@ from inductor_ext.ir.index import COLUMN, KEY, QUERY
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import convert
 from inductor_ext.patterns.match.around.rows import LOOKUPS, RowInliner, RowSource, Unreadable, has_rule, is_alias
-from inductor_ext.patterns.match.operands import Mod, OperandSource
+from inductor_ext.patterns.match.operands import MatchedMod, OperandSource
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import Index, IterationSpace
 from inductor_ext.patterns.trace.graph import (
@@ -102,7 +102,7 @@ class Surroundings:
         row: sympy.Symbol,
         given: fx.Node | None = None,
         place: Callable[[RowInliner], Expr] | None = None,
-    ) -> Mod | None:
+    ) -> MatchedMod | None:
         """The largest mod that ends at `last`. The node `given` is the attention's own output.
 
         A new row has a `place`, and its mod may be a plain copy.
@@ -131,7 +131,7 @@ class Surroundings:
                 barred |= nearer
         return None
 
-    def _require_gradient(self, source: RowSource, mod: Mod, axes: frozenset[sympy.Symbol]) -> None:
+    def _require_gradient(self, source: RowSource, mod: MatchedMod, axes: frozenset[sympy.Symbol]) -> None:
         """Kernels write a gradient through the source's view, so each of its elements must have a writer."""
         node = source.node
         if not value(node).requires_grad:
@@ -156,7 +156,7 @@ class Surroundings:
             is_fixed and start.is_nonnegative and sympy.expand(self.space.sizes[QUERY] - start - size).is_nonnegative
         )
 
-    def _is_stored(self, node: fx.Node, mod: Mod) -> bool:
+    def _is_stored(self, node: fx.Node, mod: MatchedMod) -> bool:
         """Whether the tensor would be in memory even if Inductor ran the mod."""
         readers = set(mod.absorbed)
         while readers.issuperset(node.users) and node not in self.stops and packet(node) not in _EXTERNAL:
@@ -185,7 +185,7 @@ class Surroundings:
             return source
         return joined if expr.args[0].symbols == {COLUMN} and {x.op for x in expr.args[1:]} == {"load"} else source
 
-    def of_new_rows(self, rows: OperandSource, positions: fx.Node, row: sympy.Expr) -> Mod | None:
+    def of_new_rows(self, rows: OperandSource, positions: fx.Node, row: sympy.Expr) -> MatchedMod | None:
         """The mod that gives a cache's new rows, and their positions."""
 
         def place(inliner: RowInliner) -> Expr:
@@ -229,7 +229,7 @@ class Surroundings:
         return views.is_layout(user) or (pointwise.is_pointwise(user) and shape(user) == shape(node))
 
 
-def _numbered(expr: Expr, position: Expr | None, inliner: RowInliner) -> Mod:
+def _numbered(expr: Expr, position: Expr | None, inliner: RowInliner) -> MatchedMod:
     """The mod, with only the sources that are left in its expressions."""
     used = list(dict.fromkeys(node.value for node in columns.loads_in([expr, position or expr])))
 
@@ -238,7 +238,7 @@ def _numbered(expr: Expr, position: Expr | None, inliner: RowInliner) -> Mod:
 
     sources = tuple(inliner.sources[slot] for slot in used)
     expr, position = expr.rewrite(renumber), position and position.rewrite(renumber)
-    return Mod(expr, sources, frozenset(inliner.absorbed), frozenset(inliner.inlined), position)
+    return MatchedMod(expr, sources, frozenset(inliner.absorbed), frozenset(inliner.inlined), position)
 
 
 def _reached(expr: Expr) -> set[Expr]:
@@ -250,7 +250,7 @@ def _reached(expr: Expr) -> set[Expr]:
     return found
 
 
-def _can_check_indices(mod: Mod) -> bool:
+def _can_check_indices(mod: MatchedMod) -> bool:
     """Whether each computed index is one for each row, and counts in all rows. In a join it does in one piece."""
     conditions = (node.args[0] for node in mod.expr.walk() if node.op == "where")
     if any(columns.is_positional(each) and each.symbols - {COLUMN} for each in conditions):

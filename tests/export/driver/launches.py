@@ -22,7 +22,7 @@ from inductor_ext.compat import triton as compat
 from inductor_ext.lowerings import Call, Options, Placement, executor
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.codegen.compiler import Binary
-from inductor_ext.lowerings.cpp.plans import Function, Variant
+from inductor_ext.lowerings.cpp.plans import FunctionWriter, Variant
 from inductor_ext.lowerings.driver import LoadedKernel
 from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import Scalar
@@ -79,7 +79,7 @@ def compiled_plan(sizes, backend, is_general=False):
 
 
 def in_cpp(folder, variants, general):
-    function, (_, named) = Function(), tensors_of(2, 4, 4)
+    function, (_, named) = FunctionWriter(), tensors_of(2, 4, 4)
     symbolic = {name: function.tensor(tensor) for name, tensor in named.items()}
     function.run(call_of(symbolic), list(symbolic.values()), variants, general)
     name, definitions = function.finish()

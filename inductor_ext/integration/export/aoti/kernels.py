@@ -15,7 +15,7 @@ from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Verdict
 from inductor_ext.ir.shapes import Geometry
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings.cpp.plans import Function, Variant
+from inductor_ext.lowerings.cpp.plans import FunctionWriter, Variant
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher
 
@@ -84,7 +84,7 @@ class PackagedKernels:
     def _written(
         self, example: Arguments, general: Run, forwards: list[Variant], classifiers: list[Variant]
     ) -> CppFunction:
-        spec, function = self.spec, Function()
+        spec, function = self.spec, FunctionWriter()
         inputs: list[Any] = [*map(function.tensor, example.inputs)]
         seed: Any = None if example.seed is None else function.tensor(example.seed)
         outputs: list[Any] = [*map(function.tensor, general.results)]
