@@ -34,6 +34,7 @@ class Interceptor:
         self.mode, self.steps, self._meanwhile = mode, steps, meanwhile
         self.started = False
         self.status = 0
+        self._has_compiled = False
         self.graphs: list[CompiledGraph] = []
         self._uncompiled: list[Site] = []
         self._undo = ExitStack()
@@ -48,6 +49,7 @@ class Interceptor:
         from inductor_ext.lowerings.device import interpreting
 
         self.started = True
+        self._undo.callback(self._note_compiles, frames.num_compiled())
         backend.observers.append(self.graphs.append)
         self._undo.callback(backend.observers.remove, self.graphs.append)
         self._undo.callback(notices.at_end, self._uncompiled)
@@ -59,6 +61,11 @@ class Interceptor:
         if self.steps:
             self._undo.enter_context(self.steps.counting_optimizer_steps())
         self._undo.enter_context(self._meanwhile())
+
+    def _note_compiles(self, earlier: int) -> None:
+        from inductor_ext.compat import frames
+
+        self._has_compiled = frames.num_compiled() != earlier
 
     def _note_skip(self, skipped: Skipped) -> None:
         from inductor_ext.diagnosis import breaks
@@ -95,6 +102,8 @@ class Interceptor:
             yield f"stopped the script after {self.steps.limit} step{'s' * (self.steps.limit != 1)}"
         if not self.started:
             yield "the script compiled nothing: it never called torch.compile in this process"
+        elif not (report.sites or self._has_compiled):
+            yield "torch.compile made no graph. Is its result never called, or TORCH_COMPILE_DISABLE set?"
         elif not report.sites:
             yield "the script called torch.compile, but no compiled code that ran holds attention"
         elif self.mode == "match":

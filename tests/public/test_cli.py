@@ -121,6 +121,15 @@ def test_a_script_that_compiles_nothing_is_told_so(script, capfd, command, statu
 
 
 @pytest.mark.parametrize(
+    "body, cause", [("torch.compile(model)", "made no graph"), ("torch.compile(lambda x: -x)(x)", "holds attention")]
+)
+@pytest.mark.filterwarnings("ignore::inductor_ext.NothingFusedWarning")
+def test_a_script_without_sites_is_told_why(script, capfd, body, cause):
+    assert main(["check", "--match-only", script(body)]) == 1
+    assert cause in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
     "body, status, message",
     [
         ("1 / 0", 1, "ZeroDivisionError"),
