@@ -67,3 +67,31 @@ def test_the_ranks_of_a_launcher_are_reached(tmp_path):
     done = run(tmp_path, *launch, "job.py")
     assert (done.returncode, done.stdout) == (0, "rank 0 ['fused']\n"), done.stderr
     assert "compiled nothing" not in done.stderr
+
+
+TRAINS = """
+import multiprocessing
+
+import torch, transformers
+from tests.attention import statuses, without_codegen
+
+def train():
+    sizes = dict(vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(attn_implementation="eager", **sizes))
+    options = transformers.TrainingArguments("out", max_steps=1, torch_compile=True, save_strategy="no", report_to=[])
+    data = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))]
+    with without_codegen():
+        transformers.Trainer(model, options, train_dataset=data).train()
+    print(statuses())
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=train).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_trainer_in_a_child_of_accelerates_launcher_is_reached(tmp_path):
+    (tmp_path / "job.py").write_text(TRAINS)
+    done = run(tmp_path, "-m", "accelerate.commands.launch", "--num_processes=1", "job.py")
+    assert done.returncode == 0 and done.stdout.endswith("['fused']\n"), done.stderr[-3000:]
+    assert "compiled nothing" not in done.stderr
