@@ -18,6 +18,14 @@ from inductor_ext.lowerings.pruning import plans as pruning
 from inductor_ext.runtime import launcher, runner
 
 HALVES = ("backward queries", "backward keys")  # picked apart under max-autotune, and joined as one "backward"
+_stock_flex_options = flex._apply_kernel_options
+
+
+def _flex_options(query, key, value, return_lse, kernel_options, return_aux=None):
+    """Stock flex refuses the largest scores on the CPU."""
+    allowed = return_aux and flex.AuxRequest(lse=return_aux.lse)
+    options = _stock_flex_options(query, key, value, return_lse, kernel_options, allowed)
+    return options | {"OUTPUT_MAX": bool(return_aux and return_aux.max_scores)}
 
 
 class Choices:
@@ -94,6 +102,7 @@ class Choices:
             (runner.SiteRunner, "reset", start_unguarded),
             (lowerings, "Kernels", with_tier),
             (flex, "_validate_device", lambda *tensors: None),  # stock flex has no backward on the CPU
+            (flex, "_apply_kernel_options", _flex_options),
         ]
         with contextlib.ExitStack() as stack:
             for patch in patches:

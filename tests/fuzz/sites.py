@@ -248,7 +248,12 @@ class _Writer:
         if self.part("lse", 0.3):
             results = "out, aux"
             options.append("return_aux=flex.AuxRequest(lse=True)")
+        elif self.part("max_scores", 0.15):
+            results, site.reader_axes = "out, aux", "bhi"
+            options.append("return_aux=flex.AuxRequest(max_scores=True)")
         self.user.append(f"{results} = flex.flex_attention(q, k, v, {', '.join(options)})")
+        if site.reader_axes:
+            self.both("read = aux.max_scores.detach()", "read = s.detach().amax(-1)")
         if "lse" in site.parts and site.learned != ["v"] and self.part("lse_alone", 0.3):
             spread = "[..., None].expand(out.shape).to(v.dtype)"
             self.both(f"out = aux.lse.sigmoid(){spread}", f"out = ref.lse.sigmoid(){spread}")
