@@ -1,12 +1,17 @@
-"""Inductor's entry point and settings. They are imported at the first compile, as the stock backend does."""
+"""Inductor's entry point, settings and CUDA graphs. They are imported at the first compile, as the stock backend does."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx
+
+from inductor_ext.compat.torch import current_stream, is_capturing
 
 
 def setting(name: str, patches: dict[str, Any]) -> Any:
@@ -22,3 +27,32 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[st
     # Only a torch whose torch.compile takes a name has this argument.
     named: dict[str, Any] = {"compile_region_name": name} if name else {}
     return compile_fx(graph, inputs, config_patches=patches, **named)
+
+
+def _warming_pool(card: int) -> tuple[int, int] | None:
+    """The memory pool of Inductor's CUDA graphs, if one of them is being run without its capture."""
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is None or is_capturing():
+        return None
+    try:
+        manager = trees.get_manager(card, create_if_none_exists=False)
+    except AssertionError:  # a thread of the user's has none
+        return None
+    is_warming = manager is not None and manager.stream.cuda_stream == current_stream(card)
+    return manager.cuda_graphs_thread_pool if is_warming else None
+
+
+@contextlib.contextmanager
+def outside_graph_pool(device: torch.device) -> Iterator[None]:
+    """For temporary tensors. A pool of CUDA graphs keeps for good whatever it has once held."""
+    pool = _warming_pool(device.index) if device.type == "cuda" else None
+    if pool is not None:
+        try:
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        except RuntimeError:  # an outer block has left it
+            pool = None
+    try:
+        yield
+    finally:
+        if pool is not None:
+            torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)  # which counts one more user for each beginning

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
+from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import allocator, current_device, is_deterministic
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
@@ -90,8 +92,10 @@ def _call(geometry: Geometry, views: dict[str, Placement], device: torch.device,
     return Call(geometry.batch, geometry.queries, geometry.keys, geometry.params, views, device, is_general)
 
 
-def _switched_to(device: torch.device) -> torch.cuda.device:
-    return torch.cuda.device(device if device.type == "cuda" else -1)
+@contextmanager
+def _planning_on(device: torch.device) -> Iterator[None]:
+    with torch.cuda.device(device if device.type == "cuda" else -1), outside_graph_pool(device):
+        yield
 
 
 class Launcher:
@@ -121,7 +125,7 @@ class Launcher:
         key = (direction, device, is_deterministic(), *arguments.sizes, *aux_shapes, *_layout_key(tensors))
         found = self._passes.get(key)
         if found is None or ((until := found.lowering.borrowed_until) is not None and time.monotonic() >= until):
-            with _switched_to(device):
+            with _planning_on(device):
                 found = (self._bind_forward if direction == "forward" else self._bind_backward)(arguments, tensors)
             if found.lowering.is_final:
                 self._passes.add(key, found)
@@ -269,7 +273,7 @@ class BlockMaskLauncher:
         key = (device, *sizes, *map(Tensor.size, inputs), *_layout_key(inputs))
         prepared = self._prepared.get(key)
         if prepared is None:
-            with _switched_to(device):
+            with _planning_on(device):
                 prepared, is_final = self._bind(inputs, sizes, device)
             if is_final:
                 self._prepared.add(key, prepared)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
+from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import backward_pass, is_capturing, retains_graph
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Outcome, Verdict
@@ -211,7 +212,7 @@ class SiteRunner:
             self._checker.watch(launcher, used, tensors)
         if not self.schedule.forward_is_due(counted, used.choice):
             return results, None
-        with self._lock:
+        with self._lock, outside_graph_pool(results[0].device):
             verdict = self._checker.forward(launcher, arguments, results, used, tensors)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._block_size(arguments))
@@ -238,7 +239,7 @@ class SiteRunner:
         results, used = launcher.backward(arguments, saved, grads, may_donate, arguments.into)
         if capturing or not self.schedule.backward_is_due(used.choice):
             return results, None
-        with self._lock:
+        with self._lock, outside_graph_pool(grads[0].device):
             verdict = self._checker.backward(launcher, arguments, results, saved, grads)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             results = self._eager_backward(arguments, grads)

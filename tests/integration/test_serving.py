@@ -9,7 +9,7 @@ import transformers
 
 import inductor_ext
 from inductor_ext.runtime import registry
-from tests.attention import DEVICE, assert_fused, biased, close, compiled, qkv, rand, sites, without_codegen
+from tests.attention import DEVICE, assert_fused, biased, close, compiled, plain, qkv, rand, sites, without_codegen
 from tests.integration.models import decoder
 
 
@@ -117,6 +117,22 @@ def test_reduce_overhead():
     assert_replays_are_fresh(run, q, k, mask)
     assert registry.fused(sites()[0].id).forwards == 2 < sites()[0].calls
     assert sites()[0].latest["grad_query"].passed
+
+
+@pytest.mark.gpu
+def test_tuning_and_checks_leave_the_pool_of_the_graphs_alone():
+    def pools():
+        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+
+    args, before = qkv(2, 8, 1024, 64, dtype=torch.bfloat16), pools()
+    fn = torch.compile(plain, backend="inductor_ext", mode="reduce-overhead")
+    for step in range(6):
+        torch.autograd.grad(fn(*args).sum(), args)
+        if step == 3:
+            inductor_ext.recheck()
+    assert_fused()
+    assert len({check.step for check in sites()[0].history}) == 2
+    assert 0 < pools() - before <= 20 * args[0].nbytes  # the tuner's flush alone is 32 times that size
 
 
 @pytest.mark.gpu
