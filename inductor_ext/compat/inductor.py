@@ -1,4 +1,4 @@
-"""Inductor's entry point, settings and CUDA graphs. They are imported at the first compile, as the stock backend does."""
+"""Inductor's entry point, settings and CUDA graphs. They are imported at the first compile."""
 
 from __future__ import annotations
 
