@@ -11,7 +11,7 @@ from torch import fx
 
 from inductor_ext.patterns.decline import Decline, Edge
 from inductor_ext.patterns.match import matmuls
-from inductor_ext.patterns.match.score import Chain, no_rule
+from inductor_ext.patterns.match.score import Chain, no_rule, talking_heads
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import dtensor, views
 from inductor_ext.patterns.trace.graph import AtenGraph, in_order, info, origin, packet, shape, time
@@ -128,8 +128,7 @@ def looks_like_attention(softmax: SoftmaxMatch, pv: fx.Node) -> bool:
 
 def _talking_heads(softmax: SoftmaxMatch) -> Decline | None:
     layer = matmuls.head_mixing_layer(softmax)
-    advice = "no fused kernel can mix heads: it sees one at a time"
-    return None if layer is None else Decline("a linear layer mixes the heads (talking heads)", layer, advice)
+    return None if layer is None else talking_heads("a linear layer", layer)
 
 
 def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) -> Decline | None:

@@ -269,8 +269,9 @@ def other_use(path: set[fx.Node], allowed: set[fx.Node], what: str) -> Decline |
 def _returns(node: fx.Node) -> bool:
     if node.target is opaque:
         return origin(node).op == "output"
-    copies = views.is_layout(node) or packet(node) in (aten._to_copy, aten.detach, aten.mean, reference.dropout)
-    return copies and any(map(_returns, node.users))
+    copies = views.is_layout(node) or packet(node) in (aten._to_copy, aten.detach, reference.dropout)
+    is_mean_matrix = packet(node) is aten.mean and shape(node)[-2:] == shape(first(node))[-2:]
+    return (copies or is_mean_matrix) and any(map(_returns, node.users))
 
 
 def leaves_graph(softmax: SoftmaxMatch, qk: fx.Node) -> bool:

@@ -75,12 +75,21 @@ def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.
     return (batch, row, column)[-rank(node) :] if plain else (batch, column, row)[-rank(node) :]
 
 
+def talking_heads(what: str, node: fx.Node) -> Decline:
+    advice = "no fused kernel can mix heads: it sees one at a time"
+    return Decline(f"{what} mixes the heads (talking heads)", node, advice)
+
+
 def no_rule(node: fx.Node, is_before: bool) -> Decline:
     """The decline for an operation between the two matmuls that no rule covers."""
     what = f"`{describe_call(node)}` {'before' if is_before else 'after'} the softmax"
     if node.target is opaque and len(node.all_input_nodes) > 1:
         reason = f"{what} writes through `.data` or a slice with steps, or under `no_grad`"
         return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
+    if packet(node) is aten.convolution and shape(node.all_input_nodes[1])[1] != 1:
+        return talking_heads(f"`{describe_call(node)}`", node)
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return Decline(f"{what} has no rule", node, "write it with other pointwise operations")
     advice = "only pointwise operations and reshapes can stand between the two products"
     return Decline(f"{what} has no rule", node, advice)
 
@@ -213,7 +222,8 @@ class ScoreBuilder:
                 "the softmax runs over another axis than the keys, or its weights are rearranged", softmax.probs, advice
             )
         if spare not in (0, 1) or offset > spare:
-            raise Decline("the softmax has more columns than the keys and one sink", softmax.probs)
+            advice = "join the further ones to the keys, with values of zero"
+            raise Decline("the softmax has more columns than the keys and one sink", softmax.probs, advice)
         self.logits_at, self._key_at = position, along
         self.score_mod = without_inner_mask(without_row_max(self._at(softmax.logits, position), softmax.logits))
         if spare == 1:

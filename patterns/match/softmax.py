@@ -178,7 +178,8 @@ def exponential(node: fx.Node) -> SoftmaxMatch | None:
             return softmax
     if _is_summed(node):
         reason = "the exponentials are not divided by exactly their row sum"
-        return SoftmaxMatch(node, first(node), 0, problem=Decline(reason, node, "mask the scores, then use softmax"))
+        advice = "mask the scores, then use softmax; for a constant in the sum, pad them with its logarithm, as a sink"
+        return SoftmaxMatch(node, first(node), 0, problem=Decline(reason, node, advice))
     return None
 
 

@@ -262,13 +262,21 @@ def test_float64():
     check_declined(plain, *qkv(B, H, T, D, dtype=torch.float64), reason="float64")
 
 
+MIXES = {
+    "linear": lambda x, weight: F.linear(x.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2),
+    "einsum": lambda x, weight: torch.einsum("bhij,hg->bgij", x, weight),
+    "convolution": lambda x, weight: F.conv2d(x, weight[..., None, None]),
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("before", [False, True])
-def test_talking_heads(before):
-    mix = torch.nn.Linear(H, H, device=DEVICE)
+def test_talking_heads(before, mix):
+    weight = torch.nn.Parameter(torch.randn(H, H, device=DEVICE))
 
     def fn(q, k, v):
         def talk(x):
-            return mix(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            return MIXES[mix](x, weight)
 
         return (talk(scores(q, k)).softmax(-1) if before else talk(scores(q, k).softmax(-1))) @ v
 

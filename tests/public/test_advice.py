@@ -249,6 +249,26 @@ CASES = {
         lambda q, k, v: ((p := weights(q[..., :1, :], k)) @ v, p),
         lambda q, k, v: plain(q[..., :1, :], k, v),
     ),
+    "rare_pointwise": (
+        "other pointwise operations",
+        lambda q, k, v: scores(q, k).erfc().softmax(-1) @ v,
+        lambda q, k, v: (1 - scores(q, k).erf()).softmax(-1) @ v,
+    ),
+    "constant_in_the_sum": (
+        "as a sink",
+        written_out(shift=lambda s: 0, total=lambda e: e.sum(-1, keepdim=True) + 1),
+        lambda q, k, v: F.pad(scores(q, k), (0, 1)).softmax(-1)[..., :-1] @ v,
+    ),
+    "two_sinks": (
+        "with values of zero",
+        lambda q, k, v: F.pad(scores(q, k), (0, 2)).softmax(-1)[..., :-2] @ v,
+        lambda q, k, v: plain(q, F.pad(k, (0, 0, 0, 2)), F.pad(v, (0, 0, 0, 2))),
+    ),
+    "mean_score": (
+        "apart",
+        lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s.mean()),
+        lambda q, k, v: (plain(q, k, v), scores(q, k).mean()),
+    ),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
 
