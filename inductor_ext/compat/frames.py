@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -25,6 +25,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 Backend = Callable[..., Any]
 
 _NO_LINE = 0  # of the breaks that DDP makes between its buckets
+# Torch compiles these only as a part of their caller's graph.
+_ATTENTION_LAYERS = [each.forward.__code__ for each in (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ def _is_resumed(code: CodeType) -> bool:
     return code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "inductor_ext", "contextlib")
+
+
 def _compiling() -> CodeType | None:
     translator = getattr(tls, "current_tx", None)
     return translator and translator.f_code
@@ -74,14 +80,19 @@ def break_before(in_caller: bool) -> Break | None:
         code = frame.f_code
         if code.co_name == "compile_wrapper":
             break
-        if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "inductor_ext", "contextlib"):
+        if not _is_users(frame):
             continue
         if not (in_caller and _is_resumed(callee)):
-            known = map(_break, reversed(utils.graph_break_reasons))
-            if found := next((each for each in known if (code.co_filename, line) in each.stack), _given_up(code)):
+            if found := _break_at(code, line):
                 return found
         callee = code
     return None
+
+
+def _break_at(code: CodeType, line: int) -> Break | None:
+    """The break that keeps a running function's line out of any graph."""
+    known = map(_break, reversed(utils.graph_break_reasons))
+    return next((each for each in known if (code.co_filename, line) in each.stack), _given_up(code))
 
 
 def _given_up(code: CodeType) -> Break | None:
@@ -146,6 +157,7 @@ class Skipped:
 
     code: CodeType
     cause: Limit | Break
+    call: tuple[str, int] | None = None  # for one of torch's own attention layers, the user's file and line
 
     @property
     def function(self) -> str:
@@ -153,9 +165,25 @@ class Skipped:
         return name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")[0] or name
 
 
+def _skipped_layer(code: CodeType) -> Skipped | None:
+    stack = list(traceback.walk_stack(sys._getframe()))
+    compiled = itertools.takewhile(lambda each: each[0].f_code.co_name != "compile_wrapper", stack)
+    cause = next(filter(None, (_break_at(frame.f_code, line) for frame, line in compiled)), None)
+    calls = ((frame.f_code.co_filename, line) for frame, line in stack if _is_users(frame))
+    return Skipped(code, cause, next(calls, (code.co_filename, code.co_firstlineno))) if cause else None
+
+
 @contextlib.contextmanager
 def watching_skips(on_skip: Callable[[Skipped], None]) -> Iterator[None]:
     exceeds, compile_frame = convert_frame.exceeds_recompile_limit, convert_frame._compile
+    meet_frame = convert_frame.CatchErrorsWrapper.__call__
+
+    def watched_layer(wrapper: Any, frame: Any, *arguments: Any) -> Any:
+        result = meet_frame(wrapper, frame, *arguments)
+        if frame.f_code in _ATTENTION_LAYERS and result.guarded_code is None:
+            if skipped := _skipped_layer(frame.f_code):
+                on_skip(skipped)
+        return result
 
     def watched_limit(*arguments: Any) -> tuple[bool, str]:
         exceeded, setting = exceeds(*arguments)
@@ -172,8 +200,12 @@ def watching_skips(on_skip: Callable[[Skipped], None]) -> Iterator[None]:
                 on_skip(Skipped(code, Break(error.msg, _places(stack))))
             raise
 
+    for code in _ATTENTION_LAYERS:
+        if not eval_frame._debug_get_cache_entry_list(code):
+            eval_frame.reset_code(code)  # torch meets a frame that it skips only once
     with mock.patch.multiple(convert_frame, exceeds_recompile_limit=watched_limit, _compile=watched_frame):
-        yield
+        with mock.patch.object(convert_frame.CatchErrorsWrapper, "__call__", watched_layer):
+            yield
 
 
 @contextlib.contextmanager

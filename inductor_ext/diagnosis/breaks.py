@@ -10,6 +10,7 @@ from types import CodeType
 
 import torch
 from torch import fx
+from torch.nn.modules import transformer
 
 from inductor_ext.compat import frames
 from inductor_ext.flags import Settings
@@ -92,15 +93,19 @@ def _line_of_attention(code: CodeType) -> int | None:
 
 def uncompiled(skipped: frames.Skipped, settings: Settings) -> Site | None:
     """Stands for attention that no backend gets to see. After a break, torch still compiles the callees."""
-    file, cause = skipped.code.co_filename, skipped.cause
-    line = skipped.code.co_firstlineno if isinstance(cause, frames.Limit) else _line_of_attention(skipped.code)
+    cause = skipped.cause
+    first = skipped.code.co_firstlineno if isinstance(cause, frames.Limit) else _line_of_attention(skipped.code)
+    file, line = skipped.call or (skipped.code.co_filename, first)
     if line is None:
         return None
     source, code = f"{file}:{line}", linecache.getline(file, line).strip()
     site = Site("declined", "", source, id=f"uncompiled:{source}", code=code, kind="uncompiled")
     site.excluded = settings.excludes(source, "") is not None
     if isinstance(cause, frames.Break):
-        _blame(site, cause, f"makes torch run all of `{skipped.function}` uncompiled")
+        what = "its own attention layers" if skipped.call else f"all of `{skipped.function}`"
+        _blame(site, cause, f"makes torch run {what} uncompiled")
+        if cause.stack[-1][0] == transformer.__file__:  # it reads a mask to learn whether that is causal
+            site.advice = "pass `is_causal`, `src_is_causal` or `tgt_is_causal` beside the mask"
     else:
         site.reason = (
             f"torch stopped compiling `{skipped.function}` at its {cause.setting} of {cause.value}, "

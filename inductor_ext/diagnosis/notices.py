@@ -96,6 +96,7 @@ def at_end(uncompiled: Sequence[Site] = ()) -> None:
     run, sites = _run(registry.resets()), registry.sites()
     if run.has_compiled and not (run.has_sites or sites):  # a fused program brings its own
         message = "inductor_ext fused nothing: no compiled code that ran holds attention."
+        message += " `inductor-ext dump` shows attention that torch runs uncompiled."
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
     for pattern in sorted(run.unmatched if run.has_sites else ()):
         if not any(_matches(pattern, site.source, site.module) for site in (*sites, *uncompiled)):

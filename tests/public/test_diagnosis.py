@@ -273,6 +273,36 @@ def test_attention_in_a_function_that_torch_gives_up_is_reported():
     assert [site.status for site in inductor_ext.explain(sampled, tokens()).sites] == ["matched"]
 
 
+@pytest.mark.parametrize("is_compiled_itself", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_torchs_own_layers_that_run_uncompiled_are_reported(is_compiled_itself):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 1, 16, 0.0, batch_first=True, device=DEVICE), 1)
+    x, mask = rand(1, 16, 16), nn.Transformer.generate_square_subsequent_mask(16, DEVICE)
+
+    def encode(x, **hint):
+        return encoder(x, mask, **hint)
+
+    fn, args = (encoder, (x, mask)) if is_compiled_itself else (encode, (x,))
+    for _ in range(2):
+        (site,) = inductor_ext.explain(fn, *args).sites
+        assert site.status == "declined" and "`is_causal`" in site.advice and site.source.startswith(__file__)
+    compiled(fn, fullgraph=False)(*args, is_causal=True)
+    assert statuses() == ["fused"]
+
+
+@pytest.mark.slow
+def test_torchs_own_layer_in_a_loop_with_a_break_is_reported():
+    attention = nn.MultiheadAttention(16, 1, batch_first=True, device=DEVICE)
+
+    def twice(x):
+        for _ in range(2):
+            x = attention(x, x, x)[0]
+            print(end="")
+        return x
+
+    (site,) = inductor_ext.explain(twice, rand(1, 16, 16)).sites
+    assert (site.status, site.code, site.stopped_code) == ("declined", "x = attention(x, x, x)[0]", 'print(end="")')
+
+
 @pytest.mark.slow
 def test_an_earlier_break_is_not_blamed_for_weights_that_the_user_returns():
     (site,) = inductor_ext.explain(weights_of, tokens(), True).sites
