@@ -84,16 +84,19 @@ class Gradients:
 
         The table has a spare last column. That and its first row are zero.
         """
-        tensor, zero = self.original.inputs[site_input], self._zero
-        own = [(indexing.ravel(at, tensor.shape, zero), grads) for n, at, grads in self._reads if n == site_input]
-        flats = [flat.flatten() for flat, _ in own] or [zero.flatten()]
-        offsets, inverse = torch.cat(flats).unique(return_inverse=True)
+        tensor, own = self.original.inputs[site_input], [read for read in self._reads if read[0] == site_input]
+        flats = [indexing.ravel(position, tensor.shape, self._zero) for _, position, _ in own] or [self._zero]
+        offsets, inverse = torch.cat([flat.flatten() for flat in flats]).unique(return_inverse=True)
+        shapes = [flat.shape for flat in flats]
+        del flats
         table = torch.zeros(5, len(offsets) + 1, dtype=torch.float64, device=tensor.device)
-        for (flat, (eager, truth, noise)), columns in zip(own, inverse.split([*map(len, flats)]), strict=False):
-            parts = torch.stack([eager.double(), truth, truth, noise])
+        places = inverse.split([shape.numel() for shape in shapes])
+        for (_, _, (eager, truth, noise)), shape, columns in zip(own, shapes, places, strict=False):
+            parts = torch.stack([eager, truth, truth, noise])
             parts[2:].square_()
             # Uses of one element are summed by broadcasting first, which leaves little to scatter.
-            table[1:].index_add_(1, columns, parts.sum_to_size(4, *flat.shape).flatten(1))
+            table[1:].index_add_(1, columns, parts.sum_to_size(4, *shape).flatten(1))
+            del parts
         table[3:].sqrt_()
         _, eager, truth, terms, _ = table.unbind()
         eager.copy_(eager.to(tensor.dtype))

@@ -267,11 +267,13 @@ class Reference:
     def _multiply(self, ref: Ref, left: Tensor, right: Tensor, weights_first: bool) -> Tensor:
         return rounded_product(left, right, None if self.exact else self.original.graph.operand_dtype)
 
-    def _whole_rows(self, ref: Ref, source: Ref, dim: int, others: Position) -> tuple[Tensor, int]:
+    def _whole_rows(self, ref: Ref, source: Ref, dim: int, position: Position) -> tuple[Tensor, int]:
         """The elements along all of one dimension, and the sample's axis that they lie on: the last, if it is free."""
-        (axis, others), size = self._once(ref, others, indexing.free_axis, others), self.shape(source)[dim]
-        values = self.at(source, (*others[:dim], self._along(ref, others, size, axis), *others[dim:]))
-        sizes = (*values.shape[:axis], size, *values.shape[axis + 1 :])
+        shape = self.shape(source)
+        after = dim + 1 if len(position) == len(shape) else dim  # a reduction may have dropped its dimension
+        axis, others = self._once(ref, position, indexing.free_axis, position[:dim] + position[after:])
+        values = self.at(source, (*others[:dim], self._along(ref, position, shape[dim], axis), *others[dim:]))
+        sizes = (*values.shape[:axis], shape[dim], *values.shape[axis + 1 :])
         return _expanded(values.double() if self.exact else values, sizes), axis
 
     def _taken(self, rows: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -285,8 +287,7 @@ class Reference:
         shape, kind = self.shape(source), node.target.overloadpacket
         order = [rest.pop(0)] if kind is aten.linalg_vector_norm else []
         dim = (rest[0][0] if isinstance(rest[0], tuple) else rest[0]) % len(shape)
-        after = dim + 1 if len(position) == len(shape) else dim  # a reduction may have dropped its dimension
-        values, axis = self._whole_rows(ref, source, dim, position[:dim] + position[after:])
+        values, axis = self._whole_rows(ref, source, dim, position)
         if kind in _SOFTMAXES:
             flags = (() if kind is aten._safe_softmax else (False,)) if self.exact else rest[1:]
             return self._taken(node.target(values, axis, *flags), position[dim], axis)
@@ -299,7 +300,7 @@ class Reference:
         """A layer norm or an RMS norm. Like the operator, it applies the weight and the bias before it rounds."""
         norm = self.nodes[node.args[0].node]
         source, sizes, *factors, eps = norm.args
-        values, axis = self._whole_rows(ref, source, len(position) - 1, position[:-1])
+        values, axis = self._whole_rows(ref, source, len(position) - 1, position)
         rows = (values if self.exact else values.float()).movedim(axis, 2)
         result = norm.target(rows, sizes, *(None for _ in factors), eps)[0].movedim(2, axis)
         result = self._taken(result, position[-1], axis)
