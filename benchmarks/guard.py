@@ -106,7 +106,7 @@ def generation(tiny: bool) -> Figures:
     import transformers
 
     figures = {}
-    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")[: 1 if tiny else 2]:
+    for name in ("EleutherAI/pythia-14m", "EleutherAI/pythia-31m")[: 1 if tiny else 2]:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, attn_implementation="eager", dtype=torch.bfloat16
         )

@@ -84,7 +84,7 @@ class Site:
     chain: list[str] = field(default_factory=list)  # the operations that matched, in order
     formula: dict[str, str] = field(default_factory=dict)  # "score", and "weight", "sink", "dropout" if any
     calls: int = 0
-    # Of the block mask at the latest check: "empty", "partial" and "full" counts, "tile_rows" and "tile_cols".
+    # Of the block mask when it was last counted: "empty", "partial" and "full" counts, "tile_rows" and "tile_cols".
     tiles: dict[str, int] = field(default_factory=dict)
     tile_picture: list[str] = field(default_factory=list)  # rows of "." (empty), "+" (partial), "#" (full)
     # Each has "pass", "name", "ms" (None if it was not timed or did not fit) and "chosen".
