@@ -162,12 +162,13 @@ def read_aux(
     tiles = ()
     if mods.fetches > 0:
         ready(aux.pipeline, use)
-    for n in gl.static_range(mods.fetches):
+    # Last first. LLVM would lift a start that full and partial steps share out of both, where nothing overlaps it.
+    for n in gl.static_range(mods.fetches - 1, -1, -1):
         if len(config.fetches[n].shape) == 1:
-            tiles += (_buffer(config, aux, n, use, 0).load(gl.SliceLayout(0, layout))[None, :],)
+            tiles = (_buffer(config, aux, n, use, 0).load(gl.SliceLayout(0, layout))[None, :],) + tiles
         else:
             buffer = _buffer(config, aux, n, use, warpgroup)
-            tiles += ((buffer.permute((1, 0)) if config.owns_keys else buffer).load(layout),)
+            tiles = ((buffer.permute((1, 0)) if config.owns_keys else buffer).load(layout),) + tiles
     return tiles
 
 
