@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,39 +15,46 @@ _GAPS = range(5, 9)
 _GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of each of its peaks, or of this one
 
 
-@dataclass(frozen=True)
-class Reading:
-    """One call's peaks, on their way to the host, where they must have arrived before they are asked for."""
+class Reading(NamedTuple):
+    """One call's peaks."""
 
     step: int
     layer: int
-    peaks: Tensor  # the largest logit and output, each for every part of the call
-    as_logit: Callable[[float], float]
-    is_exact: bool  # a library gives only the log-sum-exp, which is a little larger
-    arrived: torch.cuda.Event | None
-
-    @cached_property
-    def _values(self) -> list[float]:
-        return self.peaks.amax(1).tolist()
-
-    @property
-    def logit(self) -> float:
-        return self.as_logit(self._values[0])
-
-    @property
-    def output(self) -> float:
-        return self._values[1]
+    is_exact: bool  # a library gives only the log-sum-exp, which is a little larger than the logit
+    logit: float
+    output: float
 
 
-def start_reading(peaks: Tensor, wait: bool) -> tuple[Tensor, torch.cuda.Event | None]:
-    """A copy on the host, and the event after which it is there."""
-    copy = peaks.to("cpu", non_blocking=not wait, copy=True)
-    return copy, torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
+# Makes a call's reading from its two peaks, as the kernel has left them.
+Reader = Callable[[float, float], Reading]
+
+
+class _Mailbox:
+    """Pinned memory that peaks are copied to. They hold no NaN, so a NaN shows that they are still on their way.
+
+    Looking there takes the host far less time than an event would.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        with torch.inference_mode(False):
+            self._tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+        self._array = self._tensor.numpy()
+
+    def send(self, peaks: Tensor) -> None:
+        self._array.fill(math.nan)
+        self._tensor.copy_(peaks, non_blocking=True)
+
+    def receive(self) -> list[float] | None:
+        if math.isnan(self._array[-1, -1]):
+            return None
+        values = self._array.max(1).tolist()
+        return None if any(map(math.isnan, values)) else values
 
 
 class Watch:
     def __init__(self) -> None:
-        self.pending: Reading | None = None
+        self._mailbox: _Mailbox | None = None
+        self._pending: Reader | None = None
         self._rng, self._wait = random.Random(0), _GAPS[0]
         self._covered_logit = self._covered_output = _HARMLESS
         self._non_finite_readings = 0
@@ -56,18 +62,23 @@ class Watch:
     def is_due(self) -> bool:
         """Counts a call."""
         self._wait -= 1
-        if self._wait > 0 or self.pending is not None:
+        if self._wait > 0 or self._pending is not None:
             return False
         self._wait = self._rng.choice(_GAPS)
         return True
 
+    def start(self, peaks: Tensor, reader: Reader) -> None:
+        """`peaks` has a row of logits and a row of outputs. This does not wait for the device."""
+        self._mailbox = self._mailbox or _Mailbox(peaks)
+        self._mailbox.send(peaks)
+        self._pending = reader
+
     def take(self) -> Reading | None:
         """The pending reading, once it has arrived."""
-        reading = self.pending
-        if reading is None or not (reading.arrived is None or reading.arrived.query()):
+        if (reader := self._pending) is None or self._mailbox is None or (values := self._mailbox.receive()) is None:
             return None
-        self.pending = None
-        return reading
+        self._pending = None
+        return reader(*values)
 
     def cover(self, reading: Reading) -> None:
         """Says that a call with these peaks is checked."""

@@ -52,8 +52,8 @@ def test_outputs_that_grow_or_stop_being_finite_bring_a_check_forward(plant, fac
 
 
 def test_nans_that_keep_coming_set_off_ever_fewer_checks():
-    watch, peaks = Watch(), torch.tensor([[1.0], [math.inf]])
-    alarms = [watch.alarms(Reading(step, 0, peaks, float, True, None)) for step in range(1000)]
+    watch = Watch()
+    alarms = [watch.alarms(Reading(step, 0, True, 1.0, math.inf)) for step in range(1000)]
     assert alarms[0] and sum(alarms) == 10
 
 

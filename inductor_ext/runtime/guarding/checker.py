@@ -17,7 +17,7 @@ from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.schedule import Schedule
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.guard.watch import Reading, Watch, start_reading
+from inductor_ext.guard.watch import Reader, Reading, Watch
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.runtime import unfused
@@ -53,7 +53,9 @@ class Checker:
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
         """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
-            self._watch.pending = self._read(launcher, used, tensors, wait=False)
+            with _unseen():
+                if (peaks := launcher.peaks(used, tensors)) is not None:
+                    self._watch.start(peaks, self._reader(launcher, used.lowering.uses_library))
         self._take_reading()
 
     def watch_in_graph(self, launcher: Launcher, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
@@ -66,7 +68,8 @@ class Checker:
 
     def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
         if self._watch.is_due():
-            self._watch.pending = self._reading(launcher, capture.peaks, capture.uses_library, wait=False)
+            with _unseen():
+                self._watch.start(capture.peaks, self._reader(launcher, capture.uses_library))
         self._take_reading()
 
     def _take_reading(self) -> None:
@@ -75,15 +78,10 @@ class Checker:
             if self._watch.alarms(reading) and self.spec.settings.check_every:
                 self.schedule.recheck()
 
-    def _read(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor], wait: bool) -> Reading | None:
-        with _unseen():
-            peaks = launcher.peaks(used, tensors)
-            return None if peaks is None else self._reading(launcher, peaks, used.lowering.uses_library, wait)
-
-    def _reading(self, launcher: Launcher, peaks: Tensor, by_library: bool, wait: bool) -> Reading:
-        peaks, arrived = start_reading(peaks, wait)
-        as_logit = float if by_library else launcher.kernels.analysis.logit_of
-        return Reading(self.schedule.step, self.schedule.layer, peaks, as_logit, not by_library, arrived)
+    def _reader(self, launcher: Launcher, by_library: bool) -> Reader:
+        step, layer = self.schedule.step, self.schedule.layer
+        as_logit: Callable[[float], float] = float if by_library else launcher.kernels.analysis.logit_of
+        return lambda logit, output: Reading(step, layer, not by_library, as_logit(logit), output)
 
     def forward(
         self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]
@@ -96,7 +94,8 @@ class Checker:
 
         with _unseen():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
-            if verdict.outcome is Outcome.PASSED and (reading := self._read(launcher, used, tensors, wait=True)):
+            if verdict.outcome is Outcome.PASSED and (peaks := launcher.peaks(used, tensors)) is not None:
+                reading = self._reader(launcher, used.lowering.uses_library)(*peaks.amax(1).tolist())
                 self.log.saw_logit(reading)
                 self._watch.cover(reading)
         return verdict
