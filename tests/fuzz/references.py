@@ -90,6 +90,17 @@ class Unread(Exact):
         return out
 
 
+class Rounded(Exact):
+    """What a mod has made is rounded once, as in a kernel. Among huge logits that can make a tie by chance."""
+
+    def __init__(self, kept, dtype):
+        super().__init__(kept)
+        self.dtype = dtype
+
+    def operand(self, x):
+        return _instead(x, x.to(self.dtype).to(x.dtype))
+
+
 class Library(Exact):
     """Eager's stand-in for SDPA and flex: float32 scores, and products whose operands have the site's type."""
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.fuzz import inputs
-from tests.fuzz.references import EPS32, Exact, Library, Shaken, Unread
+from tests.fuzz.references import EPS32, Exact, Library, Rounded, Shaken, Unread
 from tests.fuzz.tables import Dice
 
 FACTOR = 3  # times eager's error
@@ -186,6 +186,9 @@ class Case:
             return None
         limit += FACTOR * torch.stack([_sizes(each[name] - truth, compared) for each in self._shaken]).amax(0)
         if (error <= limit).all():
+            return None
+        rounded = self._formula(Rounded(self.kept, self.site.dtype), self._read)[name]
+        if rounded[compared].isfinite().all() and (_sizes(ours - rounded, compared) <= limit).all():
             return None
         worse = int((error / limit).argmax())
         unit = float(size[worse]) or 1.0
