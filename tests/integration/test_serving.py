@@ -122,7 +122,7 @@ def test_reduce_overhead():
 @pytest.mark.gpu
 def test_tuning_and_checks_leave_the_pool_of_the_graphs_alone():
     def pools():
-        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+        return {each["segment_pool_id"] for each in torch.cuda.memory_snapshot()} | {(0, 0)}
 
     args, before = qkv(2, 8, 1024, 64, dtype=torch.bfloat16), pools()
     fn = torch.compile(plain, backend="inductor_ext", mode="reduce-overhead")
@@ -132,7 +132,8 @@ def test_tuning_and_checks_leave_the_pool_of_the_graphs_alone():
             inductor_ext.recheck()
     assert_fused()
     assert len({check.step for check in sites()[0].history}) == 2
-    assert 0 < pools() - before <= 20 * args[0].nbytes  # the tuner's flush alone is 32 times that size
+    size = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] not in before)
+    assert 0 < size <= 20 * args[0].nbytes  # the tuner's flush alone is 32 times that size
 
 
 @pytest.mark.gpu

@@ -130,22 +130,25 @@ def score_mod(s, positions, closure):
     _7 = -3.4028234663852886e+38
     _8 = tl.where(_6, _2, _7)
     _9 = _4 + _8
-    return _9, (NQ, i, _6)
+    return _9, (NQ, i, _3, _6)
 
 @triton.jit
 def prob_mod(p, closure):
-    (NQ, i, _6) = closure
-    return p, p, (NQ, i, p, _6)
+    (NQ, i, _3, _6) = closure
+    return p, p, (NQ, i, p, _3, _6)
 
 @triton.jit
 def score_grad(dp, delta, dlse, closure):
-    (NQ, i, p, _6) = closure
-    _10 = dp - delta
-    _11 = p * _10
-    _12 = 0.0
-    _13 = tl.where(_6, _11, _12)
-    _14 = tl.where(i < NQ, _13, 0.0)
-    return _11, (_14,)
+    (NQ, i, p, _3, _6) = closure
+    _10 = dp * _3
+    _11 = _10 - delta
+    _12 = p * _11
+    _13 = 0.0
+    _14 = tl.where(_6, _12, _13)
+    _15 = 4.0
+    _16 = _14 * _15
+    _17 = tl.where(i < NQ, _16, 0.0)
+    return _12, (_17,)
 """,
     )
 
