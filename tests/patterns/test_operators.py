@@ -64,9 +64,13 @@ def test_the_operators_behind_causal_lower_right(fn, offset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [(-1, 0), (2, 1)])
-def test_varlen(window):
-    queries, keys = (3, 0, 9, 4), (5, 2, 9, 6)
+@pytest.mark.parametrize(
+    ("window", "count", "codegen"),
+    [((-1, 0), 4, True), ((2, 1), 4, False), ((-1, 0), 1, False), pytest.param((2, 1), 4, True, marks=pytest.mark.gpu)],
+)
+def test_varlen(window, count, codegen):
+    """Inductor's own code finds each query's keys, where the guard does not look."""
+    queries, keys = (3, 0, 9, 4)[:count], (5, 2, 9, 6)[:count]
     ends = [torch.tensor((0, *each), device=DEVICE).cumsum(0).int() for each in (queries, keys)]
     left, right = (math.inf if side < 0 else side for side in window)
     offsets = [j - i - (m - n) for n, m in zip(queries, keys) for i, j in [grid(n, m)]]
@@ -75,8 +79,11 @@ def test_varlen(window):
     def reference(*args):
         return masked(~seen)(*(each.transpose(0, 1) for each in args)).transpose(0, 1)
 
+    def attend(*args):
+        return varlen_attn(*args, *ends, 9, 9, window_size=window)
+
     args = (rand(sum(lengths), H, D, dtype=DTYPE) for lengths in (queries, keys, keys))
-    check(lambda *args: varlen_attn(*args, *ends, 9, 9, window_size=window), *args, reference=reference)
+    check(attend, *args, reference=reference, codegen=codegen)
 
 
 @pytest.mark.slow

@@ -139,8 +139,10 @@ def varlen(
     left, right = (math.inf if side < 0 else side for side in window_size or (-1, -1))
     right = 0 if is_causal else right
     rows, columns = (torch.arange(each.shape[0], device=query.device, dtype=cu_seq_q.dtype) for each in (query, key))
-    ends = cu_seq_q[1:].contiguous()
-    sequence = torch.searchsorted(ends, rows, right=True).clamp_max(ends.shape[0] - 1)
+    ends = cu_seq_q[1:]
+    # Not `searchsorted`: on a card, Inductor in torch 2.11 reads a view of the boundaries without its offset.
+    starts_here = ends.new_zeros(query.shape[0] + 1).index_add(0, ends[:-1], torch.ones_like(ends[:-1]))
+    sequence = starts_here.cumsum(0)[:-1]
     start, end = cu_seq_k[sequence], cu_seq_k[sequence + 1]
     diagonal = rows + end - ends[sequence]  # it ends in each sequence's lower right corner
     start = start if left == math.inf else start.maximum(diagonal - left)
