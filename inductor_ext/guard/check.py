@@ -56,9 +56,9 @@ def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step:
     try:
         # `map` lets go of each comparison before the next is made, which a loop's variable would not.
         checks = tuple(map(partial(judge, settings=settings, step=step), compare()))
-    except torch.OutOfMemoryError:
-        return Verdict(Outcome.OUT_OF_MEMORY)
     except Exception as error:
+        if _is_out_of_memory(error):
+            return Verdict(Outcome.OUT_OF_MEMORY)
         log.debug("the check failed", exc_info=True)
         reason = f"it could not be checked ({type(error).__name__}: {error}); please report this"
         return Verdict(Outcome.ERROR, reason=reason)
@@ -68,6 +68,11 @@ def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step:
     if worst.passed:
         return Verdict(Outcome.PASSED, checks)
     return Verdict(Outcome.OUT_OF_TOLERANCE, checks, _explain(worst))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS allocates for itself at its first use in a thread, and torch has no type for that failure."""
+    return isinstance(error, torch.OutOfMemoryError) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
 
 
 def _explain(failed: Check) -> str:

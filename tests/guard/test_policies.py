@@ -1,6 +1,7 @@
 """What each policy keeps and rejects."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -155,3 +156,18 @@ def test_terms_that_cancel_are_added_before_they_are_rounded(grad, fused, monkey
 def test_parity_declines_a_sum_of_softmaxes():
     compiled(differential, guard="parity")(*qkv(1, 2, 8, 16))
     assert statuses() == ["declined"] * 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("no room"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+)
+def test_a_check_that_finds_no_room_is_put_off(error, monkeypatch):
+    function, args = compiled(plain), qkv(1, 1, 16, 16, grad=False)
+    with monkeypatch.context() as patch:
+        patch.setattr("inductor_ext.guard.compare.outputs", mock.Mock(side_effect=error))
+        function(*args)
+    assert_fused()
+    assert not sites()[0].history
+    function(*args)
+    assert sites()[0].latest["output"].passed
