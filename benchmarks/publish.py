@@ -23,6 +23,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     plots = figure.subplots(1, 2, sharey=True)
     for plot, (name, title) in zip(plots, tables.PASSES.items()):
         for offset, (side, colour) in zip((-0.27, 0, 0.27), COLOURS.items()):
+            if not any(side in case for case in cases.values()):
+                continue
             speeds = [tables.speedup(case, side, f"{name}_ms") or math.nan for case in cases.values()]
             places = [place + offset for place in range(len(cases))]
             bars = plot.barh(places, speeds, height=0.26, color=colour, label=tables.TITLES[side])

@@ -112,7 +112,7 @@ class Settings:
     error_factor: float = _flag(2.0, _number, "Under accuracy, how many times eager's own error a site may have.")
     atol: float | None = _flag(None, _tolerance, "Under parity, the absolute tolerance. None picks it by dtype.")
     rtol: float | None = _flag(None, _tolerance, "Under parity, the relative tolerance. None picks it by dtype.")
-    check_every: int = _flag(2000, _steps, "Steps between re-checks of a site. 0 turns re-checks off.")
+    check_every: int = _flag(1000, _steps, "Steps between re-checks of a site. 0 turns re-checks off.")
     on_reject: Literal["warn", "raise", "ignore"] = _flag(
         "warn",
         _one_of("warn", "raise", "ignore"),
