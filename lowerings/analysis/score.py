@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr
-from inductor_ext.ir.expr import BOOL, INT, index, simplify
+from inductor_ext.ir.expr import BOOL, INT, const, index, simplify
 from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
 from inductor_ext.lowerings.analysis.flat_rows import FlatRows, flat_rows_of
@@ -23,6 +23,7 @@ LOG2E = math.log2(math.e)
 # scores and skipped tiles may count. Above, `logit * log2(e) - max` is too coarse for the operands' precision.
 LOWEST_MAX = -1024.0
 HIGHEST_MAX, HIGHEST_PRECISE_MAX = 16384.0, 4096.0
+SMALLEST_SCALE = 2.0**-16  # that a scale in a tensor is taken to have
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,21 @@ class ScoreAnalysis:
         """The rest, which score gradients leave out, to be applied once to dQ and dK."""
         return simplify.scaled_score(self.logits["careful"])[1] / self.early_scale
 
+    @cached_property
+    def shrink(self) -> float:
+        """The power of two by which the careful path multiplies an operand before it forms the scores.
+
+        A model may scale its queries first, and then has finite logits where the raw scores overflow.
+        """
+        careful = self.logits["careful"]
+        is_constant = simplify.product_with_score(careful) == simplify.scaled_score(careful)[0]
+        return self.early_scale if is_constant or self.attention.query.dtype == torch.float16 else SMALLEST_SCALE
+
+    def from_shrunk(self, expr: Expr) -> Expr:
+        """The careful logit, or a part of it, for scores that come multiplied by `shrink`."""
+        product = simplify.product_with_score(self.logits["careful"])
+        return simplify.substitute(expr, {product: simplify.mul(product, const(1 / self.shrink))})
+
     def _learned(self, *exprs: Expr) -> list[int]:
         read = {node.value for expr in exprs for node in expr.walk() if node.op == "load"}
         return sorted(slot for slot in read if self.attention.aux[slot].needs_grad)
@@ -163,6 +179,10 @@ class ScoreAnalysis:
     def tile_slots(self) -> tuple[int, ...]:
         """Those that vary with both."""
         return tuple(slot for slot in self._learned(*self.expressions[:2]) if simplify.on_both_axes(self.loads[slot]))
+
+    @property
+    def has_learned_tensors(self) -> bool:
+        return bool(self.row_slots or self.key_slots or self.tile_slots)
 
     @cached_property
     def sink_slots(self) -> tuple[int, ...]:

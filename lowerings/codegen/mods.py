@@ -10,6 +10,7 @@
 | `sink`, `sink_grad` | nothing; the sink's gradient | the sink's logit; the gradients of aux tensors |
 
 Each but the first also takes the closure of the one above it, and the last three that of `hoist`.
+Careful tiles take their scores times `ScoreAnalysis.shrink`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import Literal
 
 import torch
 
-from inductor_ext.ir import PROB, Expr
+from inductor_ext.ir import PROB, SCORE, Expr
 from inductor_ext.ir.expr import BOOL, apply, const, simplify
 from inductor_ext.ir.expr.autodiff import gradients
 from inductor_ext.ir.expr.pretty import type_name
@@ -147,12 +148,32 @@ class TileCode:
         self.factor = factor * LOG2E
         self._last = loop.hoist
 
+    @property
+    def constants(self) -> dict[str, float]:
+        """What a kernel must know to call these functions."""
+        return {"shrink": self.analysis.shrink} if self.kind == "careful" else {"factor": self.factor}
+
     def _function(self, parameters: Mapping[str, str], *results: str) -> Function:
         self._last = self._last.then(parameters, self.printer.take(), *results)
         return self._last
 
-    def score_mod(self, loaded: Sequence[int] | None = None) -> Function:
-        """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any."""
+    def _read_score(self, is_finite: bool) -> None:
+        """Names the nodes that do not take the argument `s` as it is."""
+        printer, analysis, score = self.printer, self.analysis, variable("s")
+        if analysis.shrink == 1:
+            return
+        if self.kind == "careful":
+            product = simplify.product_with_score(self.score)
+            printer.names[product] = printer.emit(simplify.substitute(analysis.from_shrunk(product), {SCORE: score}))
+            score, is_finite = simplify.mul(score, const(1 / analysis.shrink)), analysis.has_learned_tensors
+        if is_finite:
+            printer.names[SCORE] = printer.let(printer.dialect.finite(printer.emit(score)))
+
+    def score_mod(self, loaded: Sequence[int] | None = None, is_finite: bool = False) -> Function:
+        """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any.
+
+        With `is_finite` a score that has overflowed counts as the largest float, which a hard row's shift rules out.
+        """
         parameters = {"s": "s", "positions": self.loop.positions}
         if loaded is not None:
             parameters |= {"tiles": tuple_of(f"tile{slot}" for slot in loaded), "bit": "bit"}
@@ -160,6 +181,7 @@ class TileCode:
         for slot in loaded or ():
             dtype = self.analysis.attention.aux[slot].dtype
             self.printer.names[self.analysis.loads[slot]] = self.printer.held(f"tile{slot}", dtype)
+        self._read_score(is_finite)
         logits = self.printer.emit(self.unscaled)
         if not any(node.op == "score" for node in self.unscaled.walk()):
             logits = self.printer.let(f"{logits} + {self.printer.dialect.ns}.zeros_like(s)")

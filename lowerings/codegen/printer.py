@@ -46,6 +46,13 @@ class Dialect:
         options = f"dtype={self.ns}.float32, is_pure=True, pack=1"
         return f'{self.ns}.inline_asm_elementwise("{text}", "{constraints}", [{", ".join(args)}], {options})'
 
+    def finite(self, text: str) -> str:
+        """The nearest finite float32 numbers, and one of the extremes for a NaN."""
+        largest = torch.finfo(torch.float32).max
+        if self.ns == "tl":  # one instruction from sm_90 on
+            return f"tl.clamp({text}, {-largest}, {largest})"
+        return self.assembly("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;", "=f,f", [text])
+
     def widen(self, text: str, dtype: torch.dtype) -> str:
         """Floats of `dtype` as float32."""
         if dtype == torch.bfloat16 and self.interpreted:

@@ -36,7 +36,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _weights(analysis: ScoreAnalysis, region: Region, scores: Tensor) -> Tensor:
-    logits = region.evaluate(analysis.logits["careful"], score=scores)
+    logits = region.evaluate(analysis.from_shrunk(analysis.logits["careful"]), score=scores)
     return torch.ops.aten._safe_softmax(logits, -1) if analysis.attention.zero_dead_rows else logits.softmax(-1)
 
 
@@ -51,7 +51,7 @@ def forward(
     """Writes the rows of `out`."""
     for region, rows in _parts(whole, hard):
         q, k, v = map(region.of, operands)
-        weights = _weights(analysis, region, _scores(region, q[..., rows, :], k))
+        weights = _weights(analysis, region, _scores(region, q[..., rows, :].float() * analysis.shrink, k))
         region.of(out)[..., rows, :] = _product(weights, v).to(out.dtype)
 
 
@@ -64,14 +64,15 @@ def backward(
     totals: Sequence[Tensor],
 ) -> None:
     """Adds the rows' terms to `totals`, the float32 gradients of the operands."""
-    of_scores = autodiff.gradients(analysis.logits["careful"], simplify.variable("upstream"))[SCORE]
+    logit = analysis.from_shrunk(analysis.logits["careful"])
+    of_scores = autodiff.gradients(logit, simplify.variable("upstream"))[SCORE]
     for region, rows in _parts(whole, hard):
         (q, k, v), (dq, dk, dv) = map(region.of, operands), map(region.of, totals)
         q, do = q[..., rows, :], region.of(incoming)[..., rows, :]
-        scores = _scores(region, q, k)
+        scores = _scores(region, q.float() * analysis.shrink, k)
         weights, of_weights = _weights(analysis, region, scores), _product(do, v.mT)
         upstream = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
-        ds = region.evaluate(of_scores, score=scores, upstream=upstream)
+        ds = region.evaluate(of_scores, score=scores, upstream=upstream) * analysis.shrink
         dq[..., rows, :] += _product(ds, k).sum_to_size(q.shape)
         dk += _product(ds.mT, q).sum_to_size(dk.shape)
         dv += _product(weights.mT, do).sum_to_size(dv.shape)

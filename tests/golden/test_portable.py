@@ -252,7 +252,8 @@ class Config:
 
         @triton.jit
         def score_mod(s, positions, closure):
-            return s, ()
+            _1 = tl.clamp(s, -3.4028234663852886e+38, 3.4028234663852886e+38)
+            return _1, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -261,11 +262,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = 0.0625
-            _2 = dp * _1
-            _3 = _2 - delta
-            _4 = p * _3
-            return _4, ()
+            _2 = 0.0625
+            _3 = dp * _2
+            _4 = _3 - delta
+            _5 = p * _4
+            return _5, ()
 
     @static
     class partial:
@@ -279,9 +280,10 @@ class Config:
         def score_mod(s, positions, closure):
             (_, i) = closure
             j0, j = positions
-            _5 = float("-inf")
-            _6 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=tl.float32, is_pure=True, pack=1)
-            return _6, ()
+            _6 = tl.clamp(s, -3.4028234663852886e+38, 3.4028234663852886e+38)
+            _7 = float("-inf")
+            _8 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _7, _6], dtype=tl.float32, is_pure=True, pack=1)
+            return _8, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -290,11 +292,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _7 = 0.0625
-            _8 = dp * _7
-            _9 = _8 - delta
-            _10 = p * _9
-            return _10, ()
+            _9 = 0.0625
+            _10 = dp * _9
+            _11 = _10 - delta
+            _12 = p * _11
+            return _12, ()
 
     @static
     class careful:
@@ -302,17 +304,17 @@ class Config:
         size = 32
         stages = 2
         checks_bounds = True
-        factor = 1.4426950408889634
+        shrink = 0.0625
 
         @triton.jit
         def score_mod(s, positions, closure):
             (NK, i) = closure
             j0, j = positions
-            _11 = float("-inf")
-            _12 = 0.0883883461356163
-            _13 = s * _12
-            _14 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _13], dtype=tl.float32, is_pure=True, pack=1)
-            return _14, (NK, i, j)
+            _13 = 1.4142135381698608
+            _14 = s * _13
+            _15 = float("-inf")
+            _16 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _14], dtype=tl.float32, is_pure=True, pack=1)
+            return _16, (NK, i, j)
 
         @triton.jit
         def prob_mod(p, closure):
@@ -322,21 +324,21 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (NK, i, j, p) = closure
-            _15 = 0.0
-            _16 = 1.0
-            _17 = 0.0625
-            _18 = dp * _17
-            _19 = -0.0625
-            _20 = delta * _19
-            _21 = _18 + _20
-            _22 = _21 * _15
-            _23 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _16, _22, _21], dtype=tl.float32, is_pure=True, pack=1)
-            _24 = dlse * _17
-            _25 = _23 + _24
-            _26 = p * _25
-            _27 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _26], dtype=tl.float32, is_pure=True, pack=1)
-            _28 = tl.where(j < NK, _27, 0.0)
-            return _28, ()
+            _17 = 0.0
+            _18 = 1.0
+            _19 = 0.0625
+            _20 = dp * _19
+            _21 = -0.0625
+            _22 = delta * _21
+            _23 = _20 + _22
+            _24 = _23 * _17
+            _25 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _18, _24, _23], dtype=tl.float32, is_pure=True, pack=1)
+            _26 = dlse * _19
+            _27 = _25 + _26
+            _28 = p * _27
+            _29 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _17, _28], dtype=tl.float32, is_pure=True, pack=1)
+            _30 = tl.where(j < NK, _29, 0.0)
+            return _30, ()
 
 
 @triton.jit
@@ -441,7 +443,8 @@ class Config:
 
         @triton.jit
         def score_mod(s, positions, closure):
-            return s, ()
+            _1 = tl.clamp(s, -3.4028234663852886e+38, 3.4028234663852886e+38)
+            return _1, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -450,11 +453,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _1 = 0.0625
-            _2 = dp * _1
-            _3 = _2 - delta
-            _4 = p * _3
-            return _4, ()
+            _2 = 0.0625
+            _3 = dp * _2
+            _4 = _3 - delta
+            _5 = p * _4
+            return _5, ()
 
     @static
     class partial:
@@ -468,9 +471,10 @@ class Config:
         def score_mod(s, positions, closure):
             (_, j) = closure
             i0, i = positions
-            _5 = float("-inf")
-            _6 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _5, s], dtype=tl.float32, is_pure=True, pack=1)
-            return _6, ()
+            _6 = tl.clamp(s, -3.4028234663852886e+38, 3.4028234663852886e+38)
+            _7 = float("-inf")
+            _8 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _7, _6], dtype=tl.float32, is_pure=True, pack=1)
+            return _8, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -479,11 +483,11 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _7 = 0.0625
-            _8 = dp * _7
-            _9 = _8 - delta
-            _10 = p * _9
-            return _10, ()
+            _9 = 0.0625
+            _10 = dp * _9
+            _11 = _10 - delta
+            _12 = p * _11
+            return _12, ()
 
     @static
     class careful:
@@ -491,17 +495,17 @@ class Config:
         size = 32
         stages = 2
         checks_bounds = True
-        factor = 1.4426950408889634
+        shrink = 0.0625
 
         @triton.jit
         def score_mod(s, positions, closure):
             (NQ, j) = closure
             i0, i = positions
-            _11 = float("-inf")
-            _12 = 0.0883883461356163
-            _13 = s * _12
-            _14 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _11, _13], dtype=tl.float32, is_pure=True, pack=1)
-            return _14, (NQ, i, j)
+            _13 = 1.4142135381698608
+            _14 = s * _13
+            _15 = float("-inf")
+            _16 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _14], dtype=tl.float32, is_pure=True, pack=1)
+            return _16, (NQ, i, j)
 
         @triton.jit
         def prob_mod(p, closure):
@@ -511,21 +515,21 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (NQ, i, j, p) = closure
-            _15 = 0.0
-            _16 = 1.0
-            _17 = 0.0625
-            _18 = dp * _17
-            _19 = -0.0625
-            _20 = delta * _19
-            _21 = _18 + _20
-            _22 = _21 * _15
-            _23 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _16, _22, _21], dtype=tl.float32, is_pure=True, pack=1)
-            _24 = dlse * _17
-            _25 = _23 + _24
-            _26 = p * _25
-            _27 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _15, _26], dtype=tl.float32, is_pure=True, pack=1)
-            _28 = tl.where(i < NQ, _27, 0.0)
-            return _28, ()
+            _17 = 0.0
+            _18 = 1.0
+            _19 = 0.0625
+            _20 = dp * _19
+            _21 = -0.0625
+            _22 = delta * _21
+            _23 = _20 + _22
+            _24 = _23 * _17
+            _25 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.eq.f32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,f,f,f,f", [p, _18, _24, _23], dtype=tl.float32, is_pure=True, pack=1)
+            _26 = dlse * _19
+            _27 = _25 + _26
+            _28 = p * _27
+            _29 = tl.inline_asm_elementwise("{ .reg .pred c<1>; setp.gt.s32 c0, $1, $2; selp.f32 $0, $3, $4, c0; }", "=f,r,r,f,f", [j, i, _17, _28], dtype=tl.float32, is_pure=True, pack=1)
+            _30 = tl.where(i < NQ, _29, 0.0)
+            return _30, ()
 
 
 @triton.jit

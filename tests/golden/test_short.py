@@ -88,10 +88,11 @@ class Config:
         @triton.jit
         def score_mod(s, positions, closure):
             (_, _, _, _, _, _, _, _, _, _1) = closure
-            _2 = 0.1767766922712326
-            _3 = s * _2
-            _4 = _3 + _1
-            return _4, ()
+            _2 = tl.clamp(s, -3.4028234663852886e+38, 3.4028234663852886e+38)
+            _3 = 0.1767766922712326
+            _4 = _2 * _3
+            _5 = _4 + _1
+            return _5, ()
 
         @triton.jit
         def prob_mod(p, closure):
@@ -100,13 +101,13 @@ class Config:
         @triton.jit
         def score_grad(dp, delta, dlse, closure):
             (p,) = closure
-            _5 = 0.125
-            _6 = dp * _5
-            _7 = _6 - delta
-            _8 = p * _7
-            _9 = 8.0
-            _10 = _8 * _9
-            return _8, (_10,)
+            _6 = 0.125
+            _7 = dp * _6
+            _8 = _7 - delta
+            _9 = p * _8
+            _10 = 8.0
+            _11 = _9 * _10
+            return _9, (_11,)
 
     @triton.jit
     def destination(closure):

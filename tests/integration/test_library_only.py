@@ -100,6 +100,17 @@ def test_numbers_that_are_not_finite(masked, quick):
             agrees_with_eager(function, fn, *args, *rest)
 
 
+def test_scores_that_overflow_unless_the_query_is_scaled_first(quick):
+    def scaled_first(q, k, v):
+        return ((q / 4) @ k.mT).softmax(-1) @ v
+
+    q, k, v = qkv(B, H, T, D)
+    q.data[..., 0], k.data[..., 0] = 0, 0
+    q.data[..., 5, 0], k.data[..., 3, 0] = 2.0**64, 2.0**65
+    assert scaled_first(q, k, v).isfinite().all()
+    agrees_with_eager(compiled(scaled_first, guard="off"), scaled_first, q, k, v)
+
+
 def test_a_bias_for_each_head_is_built_in_parts(monkeypatch, quick):
     def grouped(q, k, v, slopes, mask):
         k, v = (each.repeat_interleave(2, 1) for each in (k, v))

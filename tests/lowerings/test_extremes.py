@@ -1,14 +1,18 @@
 """Values on which a fused kernel can go wrong where eager does not, in every family of kernels."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
-from inductor_ext.ir import PROB
+from inductor_ext import lowerings
+from inductor_ext.ir import PROB, SCORE
 from inductor_ext.lowerings.analysis.score import analyse
-from tests.lowerings.harness import BF16, COL, FP16, FP32, ROW, Site, check, error, fused, op, plain
-from tests.lowerings.variants import VARIANTS
+from inductor_ext.lowerings.backends.portable import backward
+from inductor_ext.lowerings.codegen.mods import TileCode
+from tests.lowerings.harness import BF16, COL, FLOORS, FP16, FP32, ROW, Site, check, error, fused, op, plain
+from tests.lowerings.variants import VARIANTS, neighbourhood
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 FAMILIES = ["triton", "hopper"] if IS_HOPPER else ["triton"]
@@ -111,6 +115,59 @@ def test_a_gradient_that_overflows_until_it_is_scaled(device, name, dtype, only,
     grad = site.cotangents()[0] * (8e37 / plain(site, exact=True)[small].abs().max().item())
     site.cotangents = lambda: (grad, None)
     assert check(site, only=only)[small].abs().max() > torch.finfo(dtype).max / 8
+
+
+def overflowing(site):
+    """Raw scores of twice float32's largest: a row's greatest, and in another row its least."""
+    query, key = site.query.detach(), site.key.detach()
+    query[..., 0], key[..., 0] = 0, 0
+    query[..., -1, 0], query[..., -2, 0], key[..., -3, 0] = 2.0**64, -(2.0**64), 2.0**65
+    return site
+
+
+def check_against_the_truth(site, only):
+    got, want = fused(site, only=only), plain(site, exact=True)
+    for name in want:
+        ours, truth = (each[name][..., 1:] if name in ("query", "key") else each[name] for each in (got, want))
+        assert got[name].isfinite().all() and error(ours, truth) < 2 * FLOORS[site.query.dtype], name
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "only", "width"),
+    [
+        ("causal", FP32, "triton", 16),
+        ("dense", BF16, "short", 64),
+        *((name, BF16, only, 64) for name in ("causal", "learned_bias", "softcap") for only in FAMILIES),
+        *(("causal", BF16, only, 64) for only in LIBRARIES),
+        *(("causal", BF16, only, 192) for only in FAMILIES[1:]),
+    ],
+)
+def test_scores_that_overflow_until_they_are_scaled(device, name, dtype, only, width):
+    site = Site.random(device, batch=(4, 1), queries=128, width=width, dtype=dtype)
+    check_against_the_truth(overflowing(VARIANTS[name](site)), only)
+
+
+@families
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_scores_that_overflow_until_a_tensor_scales_them(device, only, is_learned):
+    site = Site.random(device, batch=(2, 2), kv_batch=(2, 1), queries=64, width=32, dtype=BF16)
+    scales = torch.full((64,), 0.2, device=device, requires_grad=is_learned)
+    site.score = op.mul(SCORE, site.read(scales, COL))
+    check_against_the_truth(overflowing(site), only)
+
+
+def test_the_fix_up_mends_what_an_overflow_has_spoiled(device, monkeypatch):
+    """As after Hopper's or a library's backward, whose loops spend nothing on it."""
+    score_mod, plan_fixup = TileCode.score_mod, backward.plan_fixup
+    monkeypatch.setattr(TileCode, "score_mod", lambda self, **options: score_mod(self))
+    monkeypatch.setattr(backward, "plan_fixup", partial(plan_fixup, is_finite=False))
+    site = Site.random(device, batch=(1,), queries=272, width=16, dtype=BF16)
+    neighbourhood(site, (17, 16), (17, 3))
+    lowerings.clear_caches()
+    try:
+        check_against_the_truth(overflowing(site), "grid")
+    finally:
+        lowerings.clear_caches()
 
 
 @families

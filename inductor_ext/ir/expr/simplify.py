@@ -148,6 +148,17 @@ def peel_factor(node: Expr) -> tuple[Expr, float]:
     return node, 1.0
 
 
+def product_with_score(expr: Expr) -> Expr:
+    """The raw score times all the factors, constant or not, without which `expr` never reads it."""
+    product = SCORE
+    while len(users := [node for node in expr.walk() if product in node.args]) == 1:
+        varying = [arg.varies for arg in users[0].args]
+        if (users[0].op, varying) not in (("mul", [True, False]), ("mul", [False, True]), ("div", [True, False])):
+            break
+        product = users[0]
+    return product
+
+
 def scaled_score(expr: Expr) -> tuple[Expr, float]:
     """The one multiple of the raw score through which `expr` reads it, and its factor. It may be the score itself."""
     users = [node for node in expr.walk() if SCORE in node.args]

@@ -124,7 +124,7 @@ def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
     plan = portable.plan_preprocess(problem, accumulator) + BackwardKernel(problem, config).plan()
     if accumulator is not None and not problem.has_dq_pass:
         plan += plan_postprocess(problem, "DQ", accumulator, problem.analysis.score_scale)
-    plan += portable.plan_fixup(problem, dq=_left_as_sum(problem))
+    plan += portable.plan_fixup(problem, dq=_left_as_sum(problem), is_finite=problem.analysis.has_learned_tensors)
     if config.dbias_slot is None:
         return plan
     tables = aux_grads.dbias_tables(problem, config.dbias_slot)

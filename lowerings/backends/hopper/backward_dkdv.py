@@ -43,7 +43,8 @@ class DkDvKernel(OverKeys):
 
 def plan_backward(problem: Problem) -> LaunchPlan:
     kernel, queries = DkDvKernel(problem), portable.plan_queries(problem, portable.pass_tilings(problem, "queries")[0])
-    return queries + kernel.plan_counter() + kernel.plan() + portable.plan_fixup(problem, ["keys"])
+    fixup = portable.plan_fixup(problem, ["keys"], is_finite=problem.analysis.has_learned_tensors)
+    return queries + kernel.plan_counter() + kernel.plan() + fixup
 
 
 def choices(problem: Problem) -> list[Choice]:

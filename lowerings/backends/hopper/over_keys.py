@@ -78,7 +78,8 @@ class OverKeys(HopperKernel):
             "partial": None,
         }
         for kind in ("full", "partial") if self.is_masked or self.uneven_keys or self.uneven_queries else ("full",):
-            tile, mods = self.score_mods(code, kind, self.uneven_queries)
+            # The fix-up mends an overflow at no cost to this loop, but not in the gradients of aux tensors.
+            tile, mods = self.score_mods(code, kind, self.uneven_queries, is_finite=analysis.has_learned_tensors)
             slots = (*analysis.key_slots, *dbias_slots)
             config[kind] = {**mods, "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
         tensors: dict[str, object] = {name.lower(): name for name in _OPERANDS}

@@ -145,8 +145,14 @@ def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, own_del
     )
 
 
-def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum | None = None) -> LaunchPlan:
-    """Adds the hard rows' part to the gradients that a fast path has stored, or to the sum `dq`."""
+def plan_fixup(
+    problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum | None = None, is_finite: bool = True
+) -> LaunchPlan:
+    """Adds the hard rows' part to the gradients that a fast path has stored, or to the sum `dq`.
+
+    `is_finite` is what that path gave `TileCode.score_mod`.
+    """
+    mends_overflow = not is_finite and problem.analysis.shrink != 1
     shared, members, kv_heads = _shared_axes(problem)
     work = {
         "queries": ("QUERY", calls.backward_dq, problem.batch_heads, problem.seqlen_q, ("DQ",), ()),
@@ -156,9 +162,8 @@ def plan_fixup(problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum
     for name in passes:
         position, caller, matrices, length, gradients, summed_axes = work[name]
         tiling, targets = fixup_tiling(problem, name, length), tuple(x for x in gradients if x in problem.tensors)
-        context = context_for(
-            problem, tiling, shared=summed_axes, targets=targets, adds_to_dq32=dq is not None, is_fixup=True
-        )
+        options = {"adds_to_dq32": dq is not None, "mends_overflow": mends_overflow, "is_fixup": True}
+        context = context_for(problem, tiling, shared=summed_axes, targets=targets, **options)
         fixups[position] = caller, context, matrices * ceil_div(length, tiling.outer)
     integers, buffers = ({}, {}) if dq is None else (matrix_strides("DQ32", dq.meta), {"DQ32": dq.buffer})
     return launch_fixups(problem, fixups, {"MEMBERS": members, **integers}, buffers)

@@ -34,11 +34,7 @@ def partial_size(attention: Attention) -> int:
 def _forward_mods(context: Context, code: LoopCode, kind: str) -> Config:
     tile = code.tile(kind, context.checks_bounds(kind))
     mods = {"score_mod": tile.score_mod(), "prob_mod": tile.prob_mod(rounds=context.analysis.rounds_weights)}
-    return {
-        **context.steps(kind),
-        **mods,
-        **({"of_nan": tile.of_nan()} if kind == "careful" else {"factor": tile.factor}),
-    }
+    return {**context.steps(kind), **mods, **tile.constants, **({"of_nan": tile.of_nan()} if kind == "careful" else {})}
 
 
 def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], finishes: bool = True) -> Config:
@@ -170,8 +166,8 @@ def surrogate_output(context: Context) -> KernelCall:
 
 def backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
     tile = code.tile(kind, checks_bounds)
-    functions = {"score_mod": tile.score_mod(), "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
-    return {"factor": tile.factor, **functions}
+    functions = {"score_mod": tile.score_mod(is_finite=True), "prob_mod": tile.prob_mod()}
+    return {**tile.constants, **functions, "score_grad": tile.score_grad(slots)}
 
 
 def _backward_loops(context: Context, code: LoopCode, slots: Sequence[int]) -> dict[str, object]:
@@ -233,6 +229,8 @@ def backward_dkdv(context: Context) -> KernelCall:
     config = {"shared_axes": context.shared, "has_dk": dk is not None, "has_dv": dv is not None}
     config |= {"precise": analysis.precise, "keep_scale": analysis.keep_scale, "hoist": code.hoist}
     config |= _backward_loops(context, code, analysis.key_slots)
+    if context.is_fixup:
+        config["mends_overflow"] = context.mends_overflow
     gradients = (context.matrices(name, split=True) for name in (dk, dv))
     arguments = {
         "problem": context.problem(code, skips=not context.is_fixup),

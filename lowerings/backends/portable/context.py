@@ -51,6 +51,7 @@ class Context:
     zeroes_dq: bool = False  # the preprocessing zeroes DQ32
     own_delta: bool = False  # the main kernel works out the easy rows' delta, for which the preprocessing stores 0
     adds_to_dq32: bool = False  # the fix-up adds to that sum, and leaves out its factor
+    mends_overflow: bool = False  # the fix-up redoes the keys whose gradients an overflowed score has spoiled
     is_fixup: bool = False
 
     @property

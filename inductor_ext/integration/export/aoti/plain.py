@@ -110,10 +110,10 @@ class _Call:
         self.analysis, self.geometry, self.device = analyse(spec.attention), Geometry(spec.binding, sizes), spec.device
         score = additive(self.analysis)
         assert score is not None
-        self.score = score
+        self.score = replace(score, scale=score.scale / self.analysis.shrink)
         uses = (*(uses[0] for uses in spec.binding.reads[:3]), *spec.binding.aux)
         self.query, self.key, self.value, *self.aux = (_read(tensors[x.input], self.geometry.view(x)) for x in uses)
-        self.query = self.query.expand(*self.geometry.batch, -1, -1)
+        self.query = (self.query * self.analysis.shrink).expand(*self.geometry.batch, -1, -1)
 
     def _evaluate(self, expr: Expr, rows: Tensor, **given: Tensor) -> Tensor:
         geometry = self.geometry
@@ -156,7 +156,7 @@ class _Call:
         rows = (~easy).movedim(-2, 0).flatten(1).any(1).nonzero()[:, 0]
         rows = F.pad(rows, (0, 2))  # row 0 too, twice: Inductor must know that a product has more than one row
         scores = self.query.index_select(-2, rows).float() @ self.key.float().mT
-        logits = self._evaluate(self.analysis.logits["careful"], rows, score=scores)
+        logits = self._evaluate(self.analysis.from_shrunk(self.analysis.logits["careful"]), rows, score=scores)
         weights = aten._safe_softmax(logits, -1) if self.analysis.attention.zero_dead_rows else logits.softmax(-1)
         return out.index_copy(-2, rows, (weights @ self.value.float()).to(out.dtype))
 

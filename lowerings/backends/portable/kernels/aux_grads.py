@@ -18,6 +18,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     dot_rows,
     load_tile,
     matrix_at,
+    scores,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, record_of, row_states
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, strided_offset, unflatten
@@ -58,8 +59,9 @@ def _member_gradient(
     do = as_factor(load_tile(matrix_at(operands.do, b), config.v, i0, config.block, problem.seqlen_q), config.v)
     v = as_factor(load_tile(matrix_at(operands.v, b), config.v, j0, mods.size, problem.seqlen_k), config.v)
     rows = load_row_stats(config, mods, problem, stats, bi, i, i < problem.seqlen_q)
+    s, dp = scores(mods, q, k), dot_rows(do, v)
     # Nothing is summed across lanes, so only the loads need to know where the keys end.
-    _, _, _, aux_grads = tile_gradients(config, mods, dot_rows(q, k), dot_rows(do, v), rows, b + (bi,), closure, None)
+    _, _, _, aux_grads = tile_gradients(config, mods, s, dp, rows, b + (bi,), closure, None)
     return aux_grads[0]
 
 

@@ -87,14 +87,17 @@ def load_row_stats(
     bi: tl.tensor,
     i: tl.tensor,
     ok: tl.tensor,
+    takes_all: tl.tensor = None,
 ) -> tl.tuple:
-    """`HardRows` for the careful path, and `EasyRows` for the fast one."""
+    """`HardRows` for the careful path, which easy rows join if it `takes_all`, and `EasyRows` for the fast one."""
     if mods.kind == "careful":
         row = bi.to(tl.int64) * problem.seqlen_q
         top = tl.load(stats.row_max + row + i, mask=ok, other=0.0)
         total = tl.load(stats.row_sum + row + i, mask=ok, other=1.0)
         # A row that the forward found easy is hard too if the backward's preprocessing has taken it off the fast path.
         is_off = tl.load(plane_of(problem, stats, SHIFT, bi) + i, mask=ok, other=0.0) == float("inf")
+        if takes_all is not None:
+            is_off |= takes_all
         is_hard = (((total > 0) == 0) | (is_off & (top < float("inf")))) & (total != FLAT)
         delta = tl.load(plane_of(problem, stats, DELTA, bi) + i, mask=ok, other=0.0)
         dlse = 0.0 if stats.dlse is None else tl.load(stats.dlse + row + i, mask=ok, other=0.0)

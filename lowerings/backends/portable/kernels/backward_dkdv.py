@@ -25,10 +25,13 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     as_factor,
     dot_rows,
     load_rows,
+    load_sums,
     load_tile,
     matrix_at,
     scaled,
+    scores,
     store_rows,
+    zero_if_finite,
     zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Runs, live_tiles, over_live_tiles, own_run, own_tile
@@ -64,13 +67,14 @@ def _step(
     stats: Statistics,
     bi: tl.tensor,
     closure: tl.tuple,
+    takes_all: tl.tensor = None,
 ) -> _Sums:
     i, length = i0 + tl.arange(0, mods.size)[None, :], problem.seqlen_q if mods.checks_bounds else None
     ok = i < problem.seqlen_q if mods.checks_bounds else None
     q = as_factor(load_tile(queries, config.q, i0, mods.size, length), config.q)
     do = as_factor(load_tile(upstream, config.v, i0, mods.size, length), config.v)
-    rows = load_row_stats(config, mods, problem, stats, bi, i, ok)
-    s, dp = dot_rows(k, q, mirrored=True), dot_rows(v, do, mirrored=True)
+    rows = load_row_stats(config, mods, problem, stats, bi, i, ok, takes_all)
+    s, dp = scores(mods, k, q, mirrored=True), dot_rows(v, do, mirrored=True)
     _, weights, ds, aux_grads = tile_gradients(config, mods, s, dp, rows, (i0, i), closure, ok)
     dv = accumulate(sums.dv, weights, do, config.v) if config.has_dv else sums.dv
     dk = accumulate(sums.dk, ds, q, config.k) if config.has_dk else sums.dk
@@ -103,6 +107,7 @@ def _add_member(
     j0: tl.tensor,
     k: tl.tuple,
     v: tl.tuple,
+    takes_all: tl.tensor,
 ) -> tl.tuple:
     """The part of one batch position. A fix-up has no fast path, and adds to the aux tensors' gradients."""
     careful: tl.constexpr = config.careful
@@ -111,12 +116,14 @@ def _add_member(
     fixed = k, v, matrix_at(operands.q, b), matrix_at(operands.do, b), stats, bi, closure
     sums = _Sums(dk, dv, (tl.zeros([config.block, 1], tl.float32),) * len(aux_grads))
     hard_start, hard_end = _hard_range(problem, stats, bi)
+    if takes_all is not None:
+        hard_start, hard_end = tl.where(takes_all, 0, hard_start), tl.where(takes_all, problem.seqlen_q, hard_end)
     if config.full is not None:
         live = live_tiles(problem, b, j0, tl.minimum(j0 + config.block, problem.seqlen_k), config.full.size, True)
         sums = over_live_tiles(_step, sums, config, problem, live, 0, live.num_live, fixed)
     for n in tl.range(hard_start // careful.size, tl.cdiv(hard_end, careful.size), num_stages=careful.stages):
         i0 = n * careful.size
-        sums = _step(sums, config, careful, problem, i0, *fixed)
+        sums = _step(sums, config, careful, problem, i0, *fixed, takes_all)
     for slot in tl.static_range(len(aux_grads)):
         pointers, ok = aux_grads[slot] + bi.to(tl.int64) * problem.seqlen_k + j, j < problem.seqlen_k
         total = sums.aux[slot] + tl.load(pointers, mask=ok) if config.full is None else sums.aux[slot]
@@ -136,20 +143,23 @@ def _sum_members(
     split: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    takes_all: tl.tensor = None,
 ) -> None:
-    """Stores the gradients' sums over the group's members in `[first, end)`. A fix-up adds them."""
+    """Stores the gradients' sums over the members in `[first, end)`. A fix-up adds them, unless it `takes_all` rows."""
     j = j0 + tl.arange(0, config.block)[:, None]
     ok = j < problem.seqlen_k
     k = as_factor(load_rows(matrix_at(operands.k, b), config.k, j, ok), config.k)
     v = as_factor(load_rows(matrix_at(operands.v, b), config.v, j, ok), config.v)
     dk, dv = zeros(config.block, config.k), zeros(config.block, config.v)
     if len(config.shared_axes) == 0:
-        dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, b, j0, k, v)
+        dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, b, j0, k, v, takes_all)
     else:
         for offset in range(0, end - first):
             member = unflatten(b, first + offset, problem.batch, config.shared_axes)
-            dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, member, j0, k, v)
-    adds: tl.constexpr = config.full is None
+            dk, dv = _add_member(dk, dv, config, problem, operands, stats, gradients.aux, member, j0, k, v, takes_all)
+    adds = None
+    if config.full is None:
+        adds = ok if takes_all is None else ok & (takes_all == 0)
     if config.has_dk:
         store_rows(matrix_at(gradients.dk, (split,) + b), config.k, j, scaled(dk, config.score_scale), ok, adds)
     if config.has_dv:
@@ -186,6 +196,19 @@ def _member_of(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, member
 
 
 @triton.jit
+def _is_spoiled(
+    config: tl.constexpr, problem: DeviceProblem, gradients: Gradients, place: tl.tuple, j0: tl.tensor
+) -> tl.tensor:
+    """Whether a stored tile is not finite, as it is where a hard row's score has overflowed on the fast path."""
+    j, found = j0 + tl.arange(0, config.block)[:, None], tl.zeros([config.block, 1], tl.float32)
+    if config.has_dk:
+        found += zero_if_finite(load_sums(matrix_at(gradients.dk, place), config.k, j, j < problem.seqlen_k))
+    if config.has_dv:
+        found += zero_if_finite(load_sums(matrix_at(gradients.dv, place), config.v, j, j < problem.seqlen_k))
+    return tl.sum(found) != 0
+
+
+@triton.jit
 def backward_dkdv_fixup(
     config: tl.constexpr,
     problem: DeviceProblem,
@@ -207,4 +230,5 @@ def backward_dkdv_fixup(
             for member in range(0, members):
                 hard_ends |= _hard_range(problem, stats, _member_of(config, problem, b, zero + member))[1]
             if hard_ends != 0:
-                _sum_members(config, problem, operands, stats, gradients, b, j0, zero, zero, members)
+                takes_all = _is_spoiled(config, problem, gradients, (zero,) + b, j0) if config.mends_overflow else None
+                _sum_members(config, problem, operands, stats, gradients, b, j0, zero, zero, members, takes_all)

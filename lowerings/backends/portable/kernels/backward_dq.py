@@ -15,6 +15,7 @@ from inductor_ext.lowerings.backends.portable.kernels.backward import (
     NET_DELTA,
     SHIFT,
     EasyRows,
+    HardRows,
     Statistics,
     add_row_sums,
     any_flagged,
@@ -41,6 +42,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     matrix_at,
     row_products,
     scaled,
+    scores,
     store_rows,
     zeros,
 )
@@ -138,7 +140,8 @@ def _step(
     ok = j < problem.seqlen_k if mods.checks_bounds else None
     k = as_factor(load_tile(keys, config.k, j0, mods.size, length), config.k)
     v = as_factor(load_tile(values, config.v, j0, mods.size, length), config.v)
-    x, _, ds, aux_grads = tile_gradients(config, mods, dot_rows(q, k), dot_rows(do, v), rows, (j0, j), closure, ok)
+    s, dp = scores(mods, q, k), dot_rows(do, v)
+    x, _, ds, aux_grads = tile_gradients(config, mods, s, dp, rows, (j0, j), closure, ok)
     dq = sums.dq
     if config.has_dq:
         if mods.kind == "careful" and not config.reads_masked:
@@ -153,7 +156,7 @@ def _add_hard_rows(
     config: tl.constexpr,
     problem: DeviceProblem,
     operands: Operands,
-    stats: Statistics,
+    rows: HardRows,
     queries: Queries,
     closure: tl.tuple,
     q: tl.tuple,
@@ -161,7 +164,6 @@ def _add_hard_rows(
 ) -> _Sums:
     mods: tl.constexpr = config.careful
     keys, values = matrix_at(operands.k, queries.b), matrix_at(operands.v, queries.b)
-    rows = load_row_stats(config, mods, problem, stats, queries.bi, queries.i, queries.ok)
     for start in tl.range(0, problem.seqlen_k, mods.size, num_stages=mods.stages):
         j0 = tl.multiple_of(start, mods.size)
         sums = _step(sums, config, mods, problem, j0, q, do, keys, values, queries.ok, rows, closure)
@@ -227,7 +229,8 @@ def backward_dq(
         fixed = q, do, matrix_at(operands.k, queries.b), matrix_at(operands.v, queries.b), queries.ok, rows, closure
         sums = over_live_tiles(_step, sums, config, problem, live, 0, live.num_live, fixed)
         if any_hard:
-            sums = _add_hard_rows(sums, config, problem, operands, stats, queries, closure, q, do)
+            hard = load_row_stats(config, config.careful, problem, stats, queries.bi, queries.i, queries.ok)
+            sums = _add_hard_rows(sums, config, problem, operands, hard, queries, closure, q, do)
     if config.has_dq:
         store_rows(matrix_at(dq, queries.b), config.q, queries.i, scaled(sums.dq, config.score_scale), queries.ok)
     _store_aux_grads(queries, aux_grads, sums.aux)
@@ -257,10 +260,12 @@ def backward_dq_fixup(
                 do = as_factor(load_rows(matrix_at(operands.do, queries.b), config.v, queries.i, queries.ok), config.v)
                 aux_sums = [tl.load(each + queries.row, mask=queries.ok, other=0.0) for each in aux_grads]
                 sums = _Sums(zeros(config.block, config.q), aux_sums)
-                sums = _add_hard_rows(sums, config, problem, operands, stats, queries, closure, q, do)
+                hard = load_row_stats(config, config.careful, problem, stats, queries.bi, queries.i, queries.ok)
+                sums = _add_hard_rows(sums, config, problem, operands, hard, queries, closure, q, do)
                 if config.has_dq:
-                    part = scaled(sums.dq, config.score_scale)
-                    store_rows(matrix_at(dq, queries.b), config.q, queries.i, part, queries.ok, adds=True)
+                    # In a hard row the fast path has left zeros, or NaNs where a score overflowed.
+                    part, is_easy = scaled(sums.dq, config.score_scale), queries.ok & (hard.is_hard == 0)
+                    store_rows(matrix_at(dq, queries.b), config.q, queries.i, part, queries.ok, adds=is_easy)
                 _store_aux_grads(queries, aux_grads, sums.aux)
 
 

@@ -12,13 +12,13 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     added,
     as_factor,
     dense,
-    dot_rows,
     load_rows,
     load_seen,
     load_tile,
     matrix_at,
     operand_at,
     scaled,
+    scores,
     store_rows,
     zeros,
 )
@@ -71,7 +71,7 @@ def _step(
     mods: tl.constexpr = config.careful
     j = j0 + tl.arange(0, mods.size)[None, :]
     k = load_tile(operand_at(operands.k, config.k, queries.b), config.k, j0, mods.size, problem.seqlen_k)
-    x, closure = mods.score_mod(dot_rows(q, as_factor(k, config.k)), (j0, j), closure)
+    x, closure = mods.score_mod(scores(mods, q, as_factor(k, config.k)), (j0, j), closure)
     x = tl.where(j < problem.seqlen_k, x, float("-inf"))
     if config.reads_masked:
         v = load_tile(operand_at(operands.v, config.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)

@@ -151,7 +151,7 @@ def _add_to_queries(
         for i0 in range(start, end, config.block):
             i, is_flat, do = _upstream(config, operands, own, row_sums, i0, end)
             part = accumulate(zeros(config.block, config.q), do, factor, config.sums)
-            store_rows(matrix_at(dq, own), config.q, i, scaled(part, config.dq_scale), is_flat, adds=True)
+            store_rows(matrix_at(dq, own), config.q, i, scaled(part, config.dq_scale), is_flat, adds=is_flat)
 
 
 @triton.jit
@@ -185,12 +185,13 @@ def backward_flat_rows(
             factor = rounded_factor(moments, config.sums)
         for j0 in range(0, problem.seqlen_k, config.block):
             j = j0 + tl.arange(0, config.block)[:, None]
+            ok = j < problem.seqlen_k
             if config.has_dv:
-                store_rows(matrix_at(dv, b), config.v, j, (share,), j < problem.seqlen_k, adds=True)
+                store_rows(matrix_at(dv, b), config.v, j, (share,), ok, adds=ok)
             if config.has_dk:
                 centred = _centred(config, problem, values, mean, j0)
                 part = accumulate(zeros(config.block, config.k), centred, factor, config.sums)
                 part = scaled(part, config.dk_scale)
-                store_rows(matrix_at(dk, b), config.k, j, part, j < problem.seqlen_k, adds=True)
+                store_rows(matrix_at(dk, b), config.k, j, part, ok, adds=ok)
         if config.has_dq:
             _add_to_queries(config, problem, operands, row_sum, dq, b, members, mean)

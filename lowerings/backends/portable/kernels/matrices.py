@@ -139,11 +139,11 @@ def load_sums(matrix: Matrix, head: tl.constexpr, rows: tl.tensor, ok: tl.tensor
 
 @triton.jit
 def store_rows(
-    matrix: Matrix, head: tl.constexpr, rows: tl.tensor, tile: tl.tuple, ok: tl.tensor, adds: tl.constexpr = False
+    matrix: Matrix, head: tl.constexpr, rows: tl.tensor, tile: tl.tuple, ok: tl.tensor, adds: tl.tensor = None
 ) -> None:
-    """Rounds a float32 tile into the matrix, or its sum with what is there."""
-    if adds:
-        tile = added(tile, load_sums(matrix, head, rows, ok))
+    """Rounds a float32 tile into the matrix. In the rows where it `adds`, that is its sum with what is there."""
+    if adds is not None:
+        tile = added(tile, load_sums(matrix, head, rows, adds))
     for chunk in tl.static_range(len(tile)):
         rounded = narrow(tile[chunk], matrix.base.dtype.element_ty)
         tl.store(matrix.base + _offsets(matrix, head, chunk, rows), rounded, mask=_within(head, chunk, ok))
@@ -235,6 +235,15 @@ def dot_rows(a: tl.tuple, b: tl.tuple, mirrored: tl.constexpr = False) -> tl.ten
         return total.to(tl.float32)
     else:
         return _product(a, b, True, mirrored)
+
+
+@triton.jit
+def scores(mods: tl.constexpr, a: tl.tuple, b: tl.tuple, mirrored: tl.constexpr = False) -> tl.tensor:
+    """`dot_rows`, as the `score_mod` of these mods takes it. `a` should be the factor that a loop holds."""
+    left = a
+    if mods.kind == "careful" and mods.shrink != 1:
+        left = [scaled(parts, mods.shrink) for parts in a]
+    return dot_rows(left, b, mirrored)
 
 
 @triton.jit
