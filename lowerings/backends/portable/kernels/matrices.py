@@ -238,11 +238,17 @@ def dot_rows(a: tl.tuple, b: tl.tuple, mirrored: tl.constexpr = False) -> tl.ten
 
 
 @triton.jit
+def _shrunk(parts: tl.tuple, factor: tl.constexpr) -> tl.tuple:
+    """In float32, since Triton keeps only six decimal places of a bfloat16 constant."""
+    return [(part.to(tl.float32) * factor).to(part.dtype) for part in parts]
+
+
+@triton.jit
 def scores(mods: tl.constexpr, a: tl.tuple, b: tl.tuple, mirrored: tl.constexpr = False) -> tl.tensor:
     """`dot_rows`, as the `score_mod` of these mods takes it. `a` should be the factor that a loop holds."""
     left = a
     if mods.kind == "careful" and mods.shrink != 1:
-        left = [scaled(parts, mods.shrink) for parts in a]
+        left = [_shrunk(parts, mods.shrink) for parts in a]
     return dot_rows(left, b, mirrored)
 
 
