@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from inductor_ext.ir import PROB, Attention, Expr
+from inductor_ext.ir import PROB, SCORE, Attention, Expr
 from inductor_ext.ir.expr import apply, const, simplify
-from inductor_ext.ir.expr.simplify import number
+from inductor_ext.ir.expr.simplify import ONE, ZERO, number
 from inductor_ext.lowerings.analysis.masks import NEGLIGIBLE, OVERWHELMING, Split
 
 WIDEST = 128  # head size of a backward, whose sums are matrices that one CTA holds
@@ -21,7 +21,7 @@ WIDEST = 128  # head size of a backward, whose sums are matrices that one CTA ho
 @dataclass(frozen=True)
 class FlatRows:
     logit: float
-    slope: float  # of that logit, by the score. Under a fill it is 0
+    slope: Expr  # of that logit, by the score: one number for the whole call. Under a fill it is 0
     filled: Expr | None = None  # where the mask has that value, if it may also have others that rule a key out
 
 
@@ -33,7 +33,7 @@ def _by_fill(score: Expr) -> FlatRows | None:
         fills |= {number(arg) for arg in score.args[1:] if not arg.varies}
         score = rest[0]
     fill = fills.pop() if len(fills) == 1 else None
-    return FlatRows(simplify.rounded(fill), 0.0) if fill is not None and -math.inf < fill <= NEGLIGIBLE else None
+    return FlatRows(simplify.rounded(fill), ZERO) if fill is not None and -math.inf < fill <= NEGLIGIBLE else None
 
 
 def _values(mask: Expr) -> set[float | None]:
@@ -44,7 +44,7 @@ def _by_sum(attention: Attention, score: Expr) -> FlatRows | None:
     """The mask must swallow the score. A stored one is taken to be at its type's `finfo.min`."""
     dtype = score.value if score.op == "round_if_masked" else torch.float32
     total = simplify.without_rounding(score)
-    scaled, slope = simplify.scaled_score(total)
+    scaled = simplify.product_with_score(total)
     if total.op != "add" or scaled not in total.args or (mask := total.args[total.args[0] == scaled]).varies:
         return None
     values = _values(mask)
@@ -54,7 +54,7 @@ def _by_sum(attention: Attention, score: Expr) -> FlatRows | None:
         logit = min((number(node) or 0.0 for node in mask.walk()), default=0.0)
     if not -math.inf < simplify.rounded(logit) == simplify.rounded(logit, dtype) <= OVERWHELMING:
         return None
-    is_all = values <= {logit, 0.0}
+    is_all, slope = values <= {logit, 0.0}, simplify.substitute(scaled, {SCORE: ONE})
     return FlatRows(simplify.rounded(logit), slope, None if is_all else apply("eq", mask, const(logit)))
 
 
@@ -72,6 +72,6 @@ def flat_rows_of(attention: Attention, score: Expr, split: Split, exact: bool) -
         return None
     if attention.needs_grad and not _has_plain_backward(attention, exact):
         return None
-    if split.plain.symbols or any(node.op == "load" for node in split.plain.walk()):  # it has a bias
+    if split.plain.symbols:  # it has a bias
         return None
     return _by_fill(simplify.without_rounding(score)) or _by_sum(attention, score)

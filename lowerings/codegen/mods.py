@@ -118,12 +118,14 @@ class LoopCode:
         first, last = scope.emit(found.first), scope.emit(found.last)
         return self.hoist.then({}, scope.take(), first, last)
 
-    def sink(self) -> Function | None:
-        if self.analysis.sink is None:
-            return None
+    def invariant(self, expr: Expr) -> Function:
+        """Returns something that does not vary along the loop."""
         scope = self.printer.fork()
-        logit = scope.emit(self.analysis.sink)
-        return self.hoist.then({}, scope.take(), logit)
+        name = scope.emit(expr)
+        return self.hoist.then({}, scope.take(), name)
+
+    def sink(self) -> Function | None:
+        return None if self.analysis.sink is None else self.invariant(self.analysis.sink)
 
     def sink_grad(self, slots: Sequence[int]) -> Function | None:
         if self.analysis.sink is None or not self.analysis.sink_slots:

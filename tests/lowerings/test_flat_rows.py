@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from inductor_ext.ir import SCORE
 from inductor_ext.ir.expr import index
 from tests.lowerings.harness import B0, BF16, COL, FP16, FP32, ROW, Driver, Site, absorb, check, op
 from tests.lowerings.variants import VARIANTS, keep_only, left_padded_keep
@@ -20,6 +21,12 @@ def is_kept(site):
 
 def inlined(site):
     site.score = absorb(op.add(site.score, op.where(is_kept(site), 0.0, MIN)), BF16)
+
+
+def scaled_by_a_tensor(site):
+    """As a module's scale is under `dynamic=True`."""
+    site.score = op.mul(SCORE, site.read(torch.tensor(0.3, device=site.query.device)))
+    VARIANTS["left_padding"](site)
 
 
 def filled(site):
@@ -39,7 +46,9 @@ def flat_rows(site):
     return outputs["SUM"].isneginf().any(1).flatten().nonzero().flatten().tolist()
 
 
-@pytest.mark.parametrize(("edit", "dtype"), [(VARIANTS["left_padding"], BF16), (inlined, BF16), (filled, FP16)])
+@pytest.mark.parametrize(
+    ("edit", "dtype"), [(VARIANTS["left_padding"], BF16), (inlined, BF16), (scaled_by_a_tensor, BF16), (filled, FP16)]
+)
 def test_outputs_and_gradients(device, edit, dtype):
     site = padded(device, edit, dtype)
     site.value.data += 3  # the gradients must not feel an offset

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from inductor_ext.ir import PROB, Attention
+from inductor_ext.ir.expr.simplify import ZERO
 from inductor_ext.lowerings.backends.portable.configs import (
     head_chunks,
     padded,
@@ -80,6 +81,8 @@ def _forward_call(context: Context, function: str, kinds: Sequence[str], **argum
     config = _forward_config(context, code, kinds, finishes="outputs" in arguments)
     if "splits" in arguments:
         config = {**config, "partial_size": partial_size(context.analysis.attention)}
+    if context.is_fixup:
+        config = {**config, "flat": _flat_rows(context, code)}
     if kinds and context.analysis.attention.writes:
         writes, arguments["new_rows"] = context.writes()
         config = {**config, **writes}
@@ -109,15 +112,18 @@ def _mean_rows(context: Context) -> int:
     return rows_in(2**14 // attention.value.dtype.itemsize, padded_widths(attention)[1])
 
 
+def _flat_rows(context: Context, code: LoopCode) -> Config | None:
+    if (flat := context.analysis.flat_rows) is None or not context.spreads:
+        return None
+    described = {"logit": flat.logit, "needs_filled_blocks": bool(flat.filled), "mean_rows": _mean_rows(context)}
+    return {**described, "slope": code.invariant(flat.slope)}
+
+
 def forward_fixup(context: Context) -> KernelCall:
     arguments = {"runs": "Runs(QUERY_TILES, QUERY_RUN)", **_forward_outputs(context)}
     if context.spreads and context.analysis.masked_biases:
         arguments["bias_flags"] = "Flags(BIAS_FLAGS, NUM_FLAGS)"
-    fixup, flat = _forward_call(context, "forward_fixup", (), **arguments), context.analysis.flat_rows
-    described = None
-    if flat and context.spreads:
-        described = {"logit": flat.logit, "needs_filled_blocks": bool(flat.filled), "mean_rows": _mean_rows(context)}
-    return replace(fixup, config={**(fixup.config or {}), "flat": described})
+    return _forward_call(context, "forward_fixup", (), **arguments)
 
 
 def write_caches(context: Context) -> KernelCall:
@@ -245,20 +251,20 @@ def backward_dkdv(context: Context) -> KernelCall:
 
 
 def backward_flat_rows(context: Context) -> KernelCall:
-    analysis, key = context.analysis, context.analysis.attention.key
+    analysis, key, code = context.analysis, context.analysis.attention.key, context.loop_code()
     assert analysis.flat_rows is not None
     slope, sums = analysis.flat_rows.slope, context.head(key, head_chunks(analysis.attention)[0])
     if key.dtype == torch.float16:  # whose range sums may leave
         sums |= {"dtype": torch.float32, "parts": 1 if context.interpreted else 2}
     # The keys' moments are not yet divided by their number, so they are kept further from overflow.
     units = {"dq_unit": analysis.early_scale, "dk_unit": 1.0 if key.dtype == torch.float16 else 2.0**-16}
-    dq_scale = slope / units["dq_unit"] / (analysis.score_scale if context.adds_to_dq32 else 1.0)
-    scales = {**units, "dq_scale": dq_scale, "dk_scale": slope / units["dk_unit"]}
-    targets = {name.lower(): context.target(name) if slope or name == "DV" else None for name in ("DQ", "DK", "DV")}
+    dq_scale = 1 / units["dq_unit"] / (analysis.score_scale if context.adds_to_dq32 else 1.0)
+    scales = {**units, "dq_scale": dq_scale, "dk_scale": 1 / units["dk_unit"], "slope": code.invariant(slope)}
+    targets = {x.lower(): context.target(x) if slope != ZERO or x == "DV" else None for x in ("DQ", "DK", "DV")}
     wanted = {f"has_{name}": target is not None for name, target in targets.items()}
     config = context.config(shared_axes=context.shared, sums=sums, **scales, **wanted)
-    config = {**config, "mean_rows": _mean_rows(context)}
-    arguments: dict[str, object] = {"problem": context.problem(skips=False), "row_sum": "SUM", "members": "MEMBERS"}
+    config = {**config, "mean_rows": _mean_rows(context), "stages": context.tiling.stages, "hoist": code.hoist}
+    arguments: dict[str, object] = {"problem": context.problem(code, False), "row_sum": "SUM", "members": "MEMBERS"}
     arguments["operands"] = context.operands("Q", "K", "V", "DO")
     arguments |= {name: context.matrices(target) for name, target in targets.items()}
     return KernelCall(f"{KERNELS}.flat_rows", "backward_flat_rows", config, arguments)

@@ -46,7 +46,7 @@ from inductor_ext.lowerings.device_code.static import constant
 
 FLAT = constant(float("-inf"))  # what the forward leaves as such a row's sum
 _EMPTY = constant(layout.EMPTY)
-_LARGEST_SQUARE = constant(2.0**40)  # of a query whose scores any mask swallows
+_LARGEST_SQUARE = constant(2.0**40)  # of a scaled query whose scores any mask swallows
 
 
 @triton.jit
@@ -65,7 +65,8 @@ def find_flat_rows(
             blocks = first + tl.arange(0, 128)
             states = tl.load(row_states(problem, record, line) + blocks, blocks * BLOCK < problem.seqlen_k, _EMPTY + 1)
             may_have &= tl.max((states == _EMPTY).to(tl.int32)) == 0
-    is_flat = ok & may_have & (row_products(q, q) < _LARGEST_SQUARE)
+    slope = config.flat.slope(closure)
+    is_flat = ok & may_have & (row_products(q, q) * (slope * slope) < _LARGEST_SQUARE)
     for n in range(0, tl.where(may_have, count * (BLOCK // size), 0)):
         j0 = tl.load(listed + BLOCKS + n // (BLOCK // size)) * BLOCK + n % (BLOCK // size) * size
         j = j0 + tl.arange(0, size)[None, :]
@@ -111,13 +112,19 @@ def _member(
 
 
 @triton.jit
+def _where_flat(matrix: Matrix, head: tl.constexpr, i: tl.tensor, end: tl.tensor, is_flat: tl.tensor) -> tl.tuple:
+    """A load that waited for `is_flat` could not be pipelined."""
+    return [tl.where(is_flat, chunk, tl.zeros_like(chunk)) for chunk in load_rows(matrix, head, i, i < end)]
+
+
+@triton.jit
 def _upstream(
     config: tl.constexpr, operands: Operands, b: tl.tuple, row_sums: tl.tensor, i0: tl.tensor, end: tl.tensor
 ) -> tl.tuple:
     """A tile's rows, which of them are flat, and the DO of those."""
     i = i0 + tl.arange(0, config.block)[:, None]
     is_flat = tl.load(row_sums + i, mask=i < end, other=0.0) == FLAT
-    return i, is_flat, load_rows(matrix_at(operands.do, b), config.v, i, is_flat)[0].to(tl.float32)
+    return i, is_flat, _where_flat(matrix_at(operands.do, b), config.v, i, end, is_flat)[0].to(tl.float32)
 
 
 @triton.jit
@@ -129,7 +136,7 @@ def _centred(config: tl.constexpr, problem: DeviceProblem, values: Matrix, mean:
 
 
 @triton.jit
-def _add_to_queries(
+def _store_dq(
     config: tl.constexpr,
     problem: DeviceProblem,
     operands: Operands,
@@ -138,9 +145,11 @@ def _add_to_queries(
     b: tl.tuple,
     members: tl.tensor,
     mean: tl.tensor,
+    slope: tl.tensor,
 ) -> None:
+    """The fast path has left zeros in these rows."""
     keys, values, moments = matrix_at(operands.k, b), matrix_at(operands.v, b), zeros(config.v.chunks[0], config.k)
-    for j0 in range(0, problem.seqlen_k, config.block):
+    for j0 in tl.range(0, problem.seqlen_k, config.block, num_stages=config.stages):
         k = load_tile(keys, config.k, j0, config.block, problem.seqlen_k)
         centred = tl.trans(_centred(config, problem, values, mean, j0) * config.dq_unit)
         moments = accumulate(moments, centred, rounded_factor(k, config.sums), config.sums)
@@ -148,10 +157,10 @@ def _add_to_queries(
     for number in range(0, members):
         own, row_sums = _member(config, problem, row_sum, b, number)
         start, end = _flat_range(problem, row_sums)
-        for i0 in range(start, end, config.block):
+        for i0 in tl.range(start, end, config.block, num_stages=config.stages):
             i, is_flat, do = _upstream(config, operands, own, row_sums, i0, end)
             part = accumulate(zeros(config.block, config.q), do, factor, config.sums)
-            store_rows(matrix_at(dq, own), config.q, i, scaled(part, config.dq_scale), is_flat, adds=is_flat)
+            store_rows(matrix_at(dq, own), config.q, i, scaled(part, slope * config.dq_scale), is_flat)
 
 
 @triton.jit
@@ -172,18 +181,19 @@ def backward_flat_rows(
     for number in range(0, members):
         own, row_sums = _member(config, problem, row_sum, b, number)
         start, end = _flat_range(problem, row_sums)
-        for i0 in range(start, end, config.block):
+        for i0 in tl.range(start, end, config.block, num_stages=config.stages):
             i, is_flat, do = _upstream(config, operands, own, row_sums, i0, end)
             total, has_gradient = total + do * _per_key(problem), has_gradient | (do != 0)
             if config.has_dk:
-                q = as_factor(load_rows(matrix_at(operands.q, own), config.q, i, is_flat), config.q)
+                q = as_factor(_where_flat(matrix_at(operands.q, own), config.q, i, end, is_flat), config.q)
                 moments = accumulate(moments, tl.trans(do * config.dk_unit), q, config.q)
     if tl.max(has_gradient.to(tl.int32)) > 0:  # padding seldom has any
+        slope = config.slope(config.hoist(b, (0, 0, 0), problem.aux))
         values, share = matrix_at(operands.v, b), tl.sum(total, 0, keep_dims=True) + tl.zeros_like(total)
         if config.has_dq or config.has_dk:
             mean = mean_value(problem, values, config.v, config.mean_rows)[0]
             factor = rounded_factor(moments, config.sums)
-        for j0 in range(0, problem.seqlen_k, config.block):
+        for j0 in tl.range(0, problem.seqlen_k, config.block, num_stages=config.stages):
             j = j0 + tl.arange(0, config.block)[:, None]
             ok = j < problem.seqlen_k
             if config.has_dv:
@@ -191,7 +201,7 @@ def backward_flat_rows(
             if config.has_dk:
                 centred = _centred(config, problem, values, mean, j0)
                 part = accumulate(zeros(config.block, config.k), centred, factor, config.sums)
-                part = scaled(part, config.dk_scale)
+                part = scaled(part, slope * config.dk_scale)
                 store_rows(matrix_at(dk, b), config.k, j, part, ok, adds=ok)
         if config.has_dq:
-            _add_to_queries(config, problem, operands, row_sum, dq, b, members, mean)
+            _store_dq(config, problem, operands, row_sum, dq, b, members, mean, slope)
