@@ -28,7 +28,7 @@ _IMPORTS = {
 # What any generated code may call, by module.
 _SHARED = {
     f"{DEVICE_CODE}.addressing": ("DeviceProblem",),
-    f"{DEVICE_CODE}.columns": ("side_by_side", "swap_pairs"),
+    f"{DEVICE_CODE}.columns": ("piece_of", "side_by_side", "swap_pairs"),
     f"{DEVICE_CODE}.floats": ("narrow", "widen"),
     f"{DEVICE_CODE}.scheduling": ("Order",),
     f"{DEVICE_CODE}.softmax": ("RowOutputs",),
@@ -101,6 +101,11 @@ class Function:
                 lines.append(statement)
                 wanted = wanted - assigned | free_names(statement)
         return lines[::-1], wanted
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The parameters and other names that its results depend on."""
+        return self._live[1]
 
     @cached_property
     def needs(self) -> list[str]:

@@ -26,6 +26,8 @@ INFIX |= {"trunc_divide": "//", "fmod": "%", "shift_left": "<<", "shift_right": 
 # Triton, Gluon and the interpreter all have these, under the same names.
 FUNCTIONS = {"abs", "floor", "ceil", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "where"}
 EXTREMES = {"maximum": "maximum", "clamp_min": "maximum", "minimum": "minimum", "clamp_max": "minimum"}
+# Half the instructions of `exp` and a division, which take care of subnormal numbers. 0fBFB8AA3B is -log2(e).
+_SIGMOID = "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
 STARTS = {
     QUERY: sympy.Symbol("i0", integer=True, nonnegative=True),
     KEY: sympy.Symbol("j0", integer=True, nonnegative=True),
@@ -139,6 +141,8 @@ class Printer:
     def _print(self, node: Expr) -> str:
         if node.op == "tanh" and self.dialect.fast_tanh:
             return self.let(self.dialect.assembly("tanh.approx.f32 $0, $1;", "=f,f", [self.emit(node.args[0])]))
+        if node.op == "sigmoid" and self.dialect.fast_tanh:
+            return self.let(self.dialect.assembly(_SIGMOID, "=f,f", [self.emit(node.args[0])]))
         if (simpler := spelled_out(node)) is not None:
             return self.emit(simpler)
         if node.op in ("score", "prob"):

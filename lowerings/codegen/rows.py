@@ -7,7 +7,7 @@ choices are then settled and the loads contiguous, and pieces share the loads th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sympy
@@ -95,6 +95,9 @@ class RowPrinter(Printer):
     tensors: Sequence[RowTensor] = ()
     row: str = "i"
     sum_pieces: dict[int, int] = field(default_factory=dict)  # by a row's size: the width of its pieces
+    # By slot: the chunks of a tile of these rows that the kernel gives as `source0` and so on.
+    given: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    narrowest: int = 1  # of the pieces that a thread can cut from such a tile by itself
     _pieces: dict[sympy.Symbol, Piece] = field(default_factory=dict)
     _unwidened: dict[Expr, str] = field(default_factory=dict)
 
@@ -159,6 +162,19 @@ class RowPrinter(Printer):
                 conditions += [f"({at} >= 0)", f"({at} < {tensor.name}_n{dim})"]
         return self.let(f"(ok == 0) | ({' & '.join(dict.fromkeys(conditions)) or 'ok'})")
 
+    def _from_given(self, node: Expr) -> str | None:
+        """A load as a piece of a given tile, if it is one."""
+        lanes = next(iter(node.args[-1].symbols), None) if node.value in self.given else None
+        if lanes is None or not (start := node.args[-1].value - lanes).is_Integer:
+            return None
+        width = self._pieces[lanes].width
+        for number, chunk in enumerate(self.given[node.value]):
+            if width >= self.narrowest and start % width == 0 and 0 <= start <= chunk - width:
+                piece = f"piece_of(source{node.value}[{number}], {start}, {width})"
+                return f"gl.convert_layout({piece}, {self.row}.type.layout)"
+            start -= chunk
+        return None
+
     def _raw_load(self, node: Expr) -> str:
         """In the tensor's own type. The other column of each pair is loaded as a vector, and swapped in registers."""
         if node in self._unwidened:
@@ -170,6 +186,8 @@ class RowPrinter(Printer):
             loaded = self._raw_load(Expr("load", node.dtype, (*node.args[:-1], index(lanes + offset)), node.value))
             text = f"swap_pairs({loaded})"
             text = f"gl.convert_layout({text}, {loaded}.type.layout)" if self.dialect.ns == "gl" else text
+        elif piece := self._from_given(node):
+            text = piece
         else:
             pointer, conditions = self.row_address(node)
             mask = f", mask={' & '.join(conditions)}, other=0" if conditions else ""
@@ -236,11 +254,23 @@ def row_dialect(mod: RowMod, ns: str, interpreted: bool = False, int64_index: bo
 
 
 class RowCode:
-    """The functions that apply one mod inside an attention kernel. Each takes the closure of `hoist(b, aux)`."""
+    """The functions that apply one mod inside an attention kernel. Each takes the closure of `hoist(b, aux)`.
+
+    A Gluon kernel also passes the `sources` whose tiles it holds. `given` has their chunks, by slot.
+    """
 
     def __init__(
-        self, mod: RowMod, names: Sequence[str], row: str, rank: int, dialect: Dialect, ones: Sequence[str] = ()
+        self,
+        mod: RowMod,
+        names: Sequence[str],
+        row: str,
+        rank: int,
+        dialect: Dialect,
+        ones: Sequence[str] = (),
+        given: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
+        self.given = given or {}
+        self._sources = {} if given is None else {"sources": tuple_of(f"source{slot}" for slot in given)}
         self.mod, self.row, self.dialect, self.tensors = mod, row, dialect, sources_of(mod, names)
         self.hoist = Function({"b": batch_position(rank)}, [f"{name} = 1" for name in ones], [CLOSURE])
 
@@ -249,23 +279,22 @@ class RowCode:
         """The argument of `hoist`. Ask only once all functions are made."""
         return tuple_of(self.hoist.needs)
 
-    def _printer(self) -> RowPrinter:
-        return RowPrinter(self.dialect, (), tensors=self.tensors, row=self.row)
+    def _printer(self, narrowest: int = 1) -> RowPrinter:
+        return RowPrinter(self.dialect, (), tensors=self.tensors, row=self.row, given=self.given, narrowest=narrowest)
 
     def width_of_pieces(self, size: int, chunks: Sequence[int]) -> int:
         return min(piece_width([self.mod.expr], size, power_of_two(sum(chunks))), *chunks)
 
     def operand(self, size: int, chunks: Sequence[int]) -> Function:
         """Takes the rows, any one of each row's block, and `ok`. Returns the tile, in chunks of these widths."""
-        printer, width, names = self._printer(), self.width_of_pieces(size, chunks), []
-        is_cut = width < min(chunks)
+        width = self.width_of_pieces(size, chunks)
+        printer, is_cut, names = self._printer(width), width < min(chunks), []
         printer.sum_pieces = {size: width} if is_cut else {}
         for number, chunk in enumerate(chunks):
             pieces = pieces_of(size, sum(chunks[:number]), chunk, width if is_cut else chunk)
             names.append(printer.side_by_side([printer.tile(self.mod.expr, each, self.mod.dtype) for each in pieces]))
-        return self.hoist.then(
-            {name: name for name in (self.row, f"{self.row}0", "ok")}, printer.take(), tuple_of(names)
-        )
+        rows = {name: name for name in (self.row, f"{self.row}0", "ok")}
+        return self.hoist.then(rows | self._sources, printer.take(), tuple_of(names))
 
     def in_range(self, *others: Expr) -> Function | None:
         """Takes the rows and `ok`. Returns whether the user's indices are, here and in `others`."""
@@ -283,25 +312,24 @@ class RowCode:
 
     def output(self, size: int, chunks: Sequence[int]) -> Function:
         """Takes the attention's own result in such chunks too. Returns the site's, in float32."""
-        printer, given, names = self._printer(), [f"{OUTPUT}{number}" for number in range(len(chunks))], []
+        printer, results, names = self._printer(), [f"{OUTPUT}{number}" for number in range(len(chunks))], []
         for number, chunk in enumerate(chunks):
-            expr = simplify.substitute(self.mod.expr, {simplify.variable(OUTPUT): simplify.variable(given[number])})
+            expr = simplify.substitute(self.mod.expr, {simplify.variable(OUTPUT): simplify.variable(results[number])})
             (piece,) = pieces_of(size, sum(chunks[:number]), chunk, chunk)
             names.append(printer.emit(printer.placed(expr, piece)))
-        return self.hoist.then(
-            {"tile": tuple_of(given), "i": "i", "ok": "ok"}, ["i0 = i", *printer.take()], tuple_of(names)
-        )
+        parameters = {"tile": tuple_of(results), "i": "i", "ok": "ok", **self._sources}
+        return self.hoist.then(parameters, ["i0 = i", *printer.take()], tuple_of(names))
 
-    def _streamed(self, axes: frozenset[sympy.Symbol]) -> Iterator[Expr]:
+    def _streamed(self, axes: frozenset[sympy.Symbol], early: Collection[int]) -> Iterator[Expr]:
         """A load of the first element of each cache line in the rows that no other batch position reads."""
         for read in {read.value: read for read in columns.loads_in([self.mod.expr])}.values():
             tensor, rows = self.tensors[read.value], read.args[:-1]
-            if len(tensor.widths) == 1 and axes <= read.symbols and not tensor.computed:
+            if len(tensor.widths) == 1 and axes <= read.symbols and not (tensor.computed or read.value in early):
                 starts = range(0, tensor.widths[0], _LINE_BYTES // tensor.dtype.itemsize)
                 yield from (Expr("load", read.dtype, (*rows, index(start)), read.value) for start in starts)
 
-    def cache_lines(self, axes: frozenset[sympy.Symbol]) -> Function:
-        """Takes real rows. Returns pointers to the lines that the mod will read from memory, for a prefetch."""
+    def cache_lines(self, axes: frozenset[sympy.Symbol], early: Collection[int]) -> Function:
+        """Takes real rows. Returns pointers to the lines worth a prefetch: not those of slots that are read `early`."""
         printer = self._printer()
-        pointers = [printer.let(printer.row_address(read)[0]) for read in self._streamed(axes)]
+        pointers = [printer.let(printer.row_address(read)[0]) for read in self._streamed(axes, early)]
         return self.hoist.then({self.row: self.row}, printer.take(), tuple_of(pointers))

@@ -10,6 +10,17 @@ def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def piece_of(tile: tl.tensor, start: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    """So many columns, from a multiple of their number."""
+    half: tl.constexpr = tile.shape[1] // 2
+    if half < width:
+        return tile
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, half]), (0, 2, 1)))
+        return piece_of(left if start < half else right, start % half, width)
+
+
+@triton.jit
 def swap_pairs(tile: tl.tensor) -> tl.tensor:
     """Column `d ^ 1` in each column `d`."""
     even, odd = tl.split(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 2, 2]))

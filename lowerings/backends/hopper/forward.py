@@ -6,19 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from inductor_ext.ir import QUERY, batch_axis
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
+from inductor_ext.lowerings.backends.hopper.mods import ForwardMod
 from inductor_ext.lowerings.backends.hopper.tiles import Tiles, key_chunks, operand_tiles, padded_width, segment_tiles
 from inductor_ext.lowerings.backends.portable.calls import TAINT
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.block_mask.layout import record_size, records
-from inductor_ext.lowerings.call import output_name, source_names
+from inductor_ext.lowerings.call import output_name
 from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import Code, Config, call, tuple_of
-from inductor_ext.lowerings.codegen.rows import RowCode, row_dialect
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import Integer, aux_strides
@@ -77,6 +76,7 @@ class ForwardKernel(HopperKernel):
             self.stages = Stages(step=3)
         self._map_chunks()
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width)
+        self._map_mods({"query": self.chunks, "output": (value_width,)})
         stages_output = value_width <= 128 and (width <= 128 or self.step_size < 128)
         if stages_output:
             self.tiles["OUT"] = operand_tiles(self.out, tensors[self.out], 64, value_width)
@@ -87,8 +87,7 @@ class ForwardKernel(HopperKernel):
         # Longer sections even out better, but wide heads then overflow L2, which short work tiles feel most.
         waves = 2 if self.is_narrow else 0.5 if width > 128 and hint(problem.seqlen_q) <= SHORT else 1
         self.schedule(ceil_div(problem.seqlen_q, 64 * self.warpgroups), problem.batch_heads, waves)
-        # A consumer that works out its own queries has no use for a second stage of them.
-        self.fit(("aux", "step", *(() if problem.attention.query.mod else ("work",)), "step", "aux"))
+        self.fit(("aux", "step", *(("work",) if self.loads_queries else ()), "step", "aux"))
 
     def _map_chunks(self) -> None:
         """Q0, K0 and so on. Joined keys are read from their segments."""
@@ -101,6 +100,24 @@ class ForwardKernel(HopperKernel):
                 )
                 self.tiles[own] = joined or replace(whole, name=own, column=sum(self.chunks[:number]))
 
+    def _map_mods(self, chunks: Mapping[str, tuple[int, ...]]) -> None:
+        rooms = self.tiles["K0"].bytes, self.tiles["V"].bytes
+        roles = (role for role in chunks if role in self.problem.attention.mods)
+        self.mods = {role: ForwardMod(self.problem, role, chunks[role], self.warpgroups, rooms) for role in roles}
+        self.loads_queries = "query" not in self.mods
+        for mod in self.mods.values():
+            self.sources += mod.staged.values()
+            for source in mod.in_place.values():
+                tensor = {name: getattr(source, name) for name in ("tensor", "shape", "strides", "axes")}
+                self.tiles |= {chunk.name: replace(chunk, **tensor) for chunk in self._chunks_of("Q")}
+                self.loads_queries = True
+
+    def _describe_mod(self, mod: ForwardMod) -> tuple[Config, str]:
+        # Its loads are vectors only if their strides are known to be aligned.
+        strides = (pair for name in mod.names for pair in aux_strides(name, self.problem.tensors[name]).items())
+        self.integers |= {name: replace(stride, unit=False) for name, stride in strides}
+        return mod.describe(self.unit_strides(mod.names), 1 if self.is_narrow else 2, self.stages.work)
+
     def _chunks_of(self, name: str) -> list[Tiles]:
         return [self.tiles[f"{name}{number}"] for number in range(len(self.chunks))]
 
@@ -110,26 +127,6 @@ class ForwardKernel(HopperKernel):
         staged = size.get("OUT", 0) + (size["OUT32"] if self.stages_out32 else 0)
         return self.warpgroups * (stages.work * size["Q"] + staged) + stages.step * (size["K"] + size["V"])
 
-    def _describe_mod(self, role: str) -> tuple[Config, str]:
-        """Its config, and its arguments."""
-        attention, problem = self.analysis.attention, self.problem
-        mod, names = attention.mods[role], source_names(attention, role)
-        # Its loads are vectors only if their strides are known to be aligned.
-        self.integers |= {
-            key: replace(each, unit=False) for x in names for key, each in aux_strides(x, problem.tensors[x]).items()
-        }
-        code = RowCode(mod, names, "i", attention.batch_rank, row_dialect(mod, "gl"), self.unit_strides(names))
-        axes = frozenset({QUERY, *map(batch_axis, range(attention.batch_rank))})
-        config: dict[str, object] = {"hoist": code.hoist, "cache_lines": code.cache_lines(axes)}
-        if role == "output":
-            config["mod"] = code.output(attention.value.head_dim, self.tiles["V"].block[1:])
-        else:
-            head = attention.query.head_dim, self.chunks
-            lanes = min(code.width_of_pieces(*head) // 8, 16)  # each loads 16 bytes of a row
-            layout = Code(f"gl.BlockedLayout([1, 8], [{32 // lanes}, {lanes}], [4, 1], [1, 0])")
-            config |= {"layout": layout, "mod": code.operand(*head)}
-        return config, code.aux
-
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
         problem, analysis, code = self.problem, self.analysis, self.loop_code(checks_outer=True)
         kinds = ("full", "partial") if self.is_masked or self.is_uneven else ("full",)
@@ -138,7 +135,7 @@ class ForwardKernel(HopperKernel):
             "stages_out32": self.stages_out32,
             "head_dim": analysis.attention.value.head_dim,
             **{name: getattr(analysis, name) for name in ("floor", "ceiling", "keep_scale", "has_exact_sum")},
-            **dict.fromkeys(("out", "out32", "partial")),
+            **dict.fromkeys(("out", "out32", "partial", "query_mod", "output_mod")),
             **{name.lower(): tiles.config for name, tiles in self.tiles.items()},
             **{kind: self.score_mods(code, kind, self.is_uneven)[1] for kind in kinds},
             # One copy serves both kinds of step.
@@ -158,10 +155,10 @@ class ForwardKernel(HopperKernel):
             "out32": "OUT32" if "OUT32" in problem.tensors else None,
             "rows": call("RowOutputs", "MAX", "SUM", **rows, **(TAINT if problem.spreads else {})),
         }
-        for role, name, argument in (("query", "query_mod", "q"), ("output", "output_mod", "out_aux")):
-            config[name] = None
-            if role in analysis.attention.mods:
-                config[name], tensors[argument] = self._describe_mod(role)
+        if not self.loads_queries:
+            tensors["q"] = "()"
+        for role, mod in self.mods.items():
+            config[f"{role}_mod"], tensors[f"{role}_mod"] = self._describe_mod(mod)
         if analysis.mask and analysis.mask.packed:
             self.integers["BITS"] = Integer(records(analysis.mask, problem.batch) * record_size(*problem.lengths))
             config["mask_axes"], tensors["bits"] = tuple(analysis.mask.axes), "BLOCK_MASK + BITS"

@@ -56,6 +56,7 @@ class HopperKernel:
         self.problem, self.analysis, self.warpgroups, self.step_size = problem, problem.analysis, warpgroups, step_size
         self.is_masked = bool(self.analysis.mask or self.analysis.band)
         self.tiles: dict[str, Tiles] = {}
+        self.sources: list[Tiles] = []  # of mods. They take no shared memory of their own
         self.buffers: dict[str, Buffer] = {}
         self.integers = {name: Integer(each.value) for name, each in problem.integers.items()}  # none is specialised on
         self.aux_readers = aux_readers or warpgroups
@@ -176,6 +177,7 @@ class HopperKernel:
         }
         types = {
             f"{KERNELS}.copies": ["Rows"],
+            f"{KERNELS}.mods": ["ModInputs"],
             f"{KERNELS}.scheduler": ["Schedule"],
             f"{KERNELS}.{self.tensors_module}": ["Tensors"],
         }
@@ -185,6 +187,9 @@ class HopperKernel:
         return replace(body, max_registers=512 // (self.warpgroups + 1) // 8 * 8)
 
     def plan(self) -> LaunchPlan:
-        maps = [tiles.tensor_map for tiles in (*self.tiles.values(), *(fetch.tiles for fetch in self.fetches))]
+        maps = [
+            tiles.tensor_map
+            for tiles in (*self.tiles.values(), *self.sources, *(fetch.tiles for fetch in self.fetches))
+        ]
         grid = smallest(self.work_tiles, self.problem.device.num_sms)
         return launch(self.problem, self.body(), grid, self.integers, self.buffers, maps)

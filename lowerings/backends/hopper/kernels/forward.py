@@ -5,13 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from inductor_ext.lowerings.backends.hopper.kernels.copies import (
     AuxTiles,
@@ -23,6 +17,14 @@ from inductor_ext.lowerings.backends.hopper.kernels.copies import (
     release_aux,
     store_rows,
     store_tile,
+)
+from inductor_ext.lowerings.backends.hopper.kernels.mods import (
+    KeyValueStages,
+    ModInputs,
+    make_queries,
+    modded_output,
+    prefetch_sources,
+    stage_sources,
 )
 from inductor_ext.lowerings.backends.hopper.kernels.pipeline import (
     Pipeline,
@@ -40,13 +42,11 @@ from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     left_factor,
     pinned,
     pinned_position,
-    prefetch,
     reinterpret,
     rows_of,
     specialize,
     start_row_products,
     to_half,
-    warpgroup_barrier,
 )
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
     Mailbox,
@@ -78,14 +78,15 @@ _LANES = gl.constexpr(
 class Tensors(NamedTuple):
     """Tensor maps, but for outputs that the config has no tile for."""
 
-    q: gl.tuple  # one for each chunk of the head, or else the arguments of its mod
+    q: gl.tuple  # one for each chunk of the head. With a mod, none or those of one source
     k: gl.tuple
     v: gl.base_value
     out: gl.base_value
     out32: gl.base_value
     rows: RowOutputs
     bits: gl.tensor = None  # of a bit-packed block mask
-    out_aux: gl.tuple = None  # the arguments of the output's mod
+    query_mod: ModInputs = None
+    output_mod: ModInputs = None
 
 
 class _Shared(NamedTuple):
@@ -95,7 +96,7 @@ class _Shared(NamedTuple):
     staging: gl.tuple  # for the outputs that have a buffer
     mailbox: Mailbox
     aux: AuxTiles
-    query_pipeline: gl.tuple  # a `Pipeline`, or empty if the queries have a mod
+    query_pipeline: gl.tuple  # a `Pipeline`, or empty if TMA brings nothing into their buffers
     key_pipeline: Pipeline
     value_pipeline: Pipeline  # for narrow heads, the keys' own
 
@@ -137,36 +138,27 @@ def _keys_of(shared: _Shared, step: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _release_queries(config: gl.constexpr, shared: _Shared, use: gl.tensor) -> None:
-    if config.query_mod is None:
+def _release_queries(shared: _Shared, use: gl.tensor) -> None:
+    if len(shared.query_pipeline) > 0:
         release(shared.query_pipeline, use)
 
 
 @gluon.jit
-def _make_queries(
-    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, buffers: gl.tuple
-) -> None:
-    """A consumer applies the mod to its own 64 queries."""
-    i = i0 + rows_of(mod.layout)[:, None]
-    tile = mod.mod(i, i, i < problem.seqlen_q, mod.hoist(b, aux))
-    warpgroup_barrier()  # another warp's last product may still read the buffers
-    for n in gl.static_range(len(tile)):
-        buffers[n].store(tile[n])
-    fence_async_shared()
-    warpgroup_barrier()
+def _stages(config: gl.constexpr, shared: _Shared) -> KeyValueStages:
+    pipelines = (shared.key_pipeline,) if config.is_narrow else (shared.key_pipeline, shared.value_pipeline)
+    return KeyValueStages((shared.k[0], shared.v), pipelines)
 
 
 @gluon.jit
-def _prefetch(
-    mod: gl.constexpr, problem: DeviceProblem, aux: gl.tuple, b: gl.tuple, i0: gl.tensor, rows: gl.constexpr
-) -> None:
-    """The producer is ahead, so what it asks for now the consumers will find in the L2 cache."""
-    closure = mod.hoist(b, aux)
-    for first in range(0, rows, 32):
-        i = i0 + first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-        lines = mod.cache_lines(gl.minimum(i, problem.seqlen_q - 1), closure)
-        for n in gl.static_range(len(lines)):
-            prefetch(lines[n])
+def _load_queries(config: gl.constexpr, tensors: Tensors, shared: _Shared, work: Work, use: gl.tensor) -> None:
+    arrived = acquire(shared.query_pipeline, use)
+    if work.count > 0:
+        mbarrier.expect(arrived, config.warpgroups * config.q_bytes)
+        for warpgroup in gl.static_range(config.warpgroups):
+            i0, buffers = (work.tile * config.warpgroups + warpgroup) * 64, _own_queries(config, shared, use, warpgroup)
+            load_chunks(config.q, tensors.q, work.b, i0, arrived, buffers)
+    else:
+        mbarrier.arrive(arrived)
 
 
 @gluon.jit
@@ -174,7 +166,7 @@ def _produce(
     config: gl.constexpr, problem: DeviceProblem, schedule: Schedule, tensors: Tensors, shared: _Shared
 ) -> None:
     rows: gl.constexpr = 64 * config.warpgroups
-    number, use, step, aux_use = gl.program_id(0), 0, 0, 0
+    number, use, step, aux_use, stages = gl.program_id(0), 0, 0, 0, _stages(config, shared)
     while number < schedule.count:
         b, tile = locate_work(config, problem, schedule, number)
         listed = None if problem.block_mask is None else row_list(problem, record_of(problem, b), tile)
@@ -183,16 +175,14 @@ def _produce(
         )
         work = Work(tile, first, count, b)
         post_work(shared.mailbox, use, work)
-        if config.query_mod is None:
-            arrived = acquire(shared.query_pipeline, use)
-            mbarrier.expect(arrived, config.warpgroups * config.q_bytes)
-            for warpgroup in gl.static_range(config.warpgroups):
-                buffers = _own_queries(config, shared, use, warpgroup)
-                load_chunks(config.q, tensors.q, b, tile * rows + 64 * warpgroup, arrived, buffers)
-        else:
-            _prefetch(config.query_mod, problem, tensors.q, b, tile * rows, rows)
+        if config.query_mod is not None:
+            prefetch_sources(config, config.query_mod, problem, tensors.query_mod, b, tile * rows)
+        if len(tensors.q) > 0:
+            _load_queries(config, tensors, shared, work, use)
+        if config.query_mod is not None:
+            step = stage_sources(config, config.query_mod, tensors.query_mod, stages, b, tile * rows, step)
         if config.output_mod is not None:
-            _prefetch(config.output_mod, problem, tensors.out_aux, b, tile * rows, rows)
+            prefetch_sources(config, config.output_mod, problem, tensors.output_mod, b, tile * rows)
         for n in range(count):
             j0 = start_of_step(config, work, listed, n)
             filled = acquire(shared.key_pipeline, step)
@@ -210,6 +200,8 @@ def _produce(
             step += 1
         use += 1
         number = next_work(schedule, number)
+        if config.output_mod is not None:
+            step = stage_sources(config, config.output_mod, tensors.output_mod, stages, b, tile * rows, step)
     post_end(shared.mailbox, use)
 
 
@@ -371,7 +363,7 @@ def _wide_steps(
         weights = _as_factor(config, p)
         step += 1
     last = _start_values(shared, acc, shrink, weights, step - 1)
-    _release_queries(config, shared, queries.use)
+    _release_queries(shared, queries.use)
     acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.value_pipeline, step - 1)
     return softmax, acc, step, aux_use
@@ -410,7 +402,7 @@ def _narrow_steps(
         acc = _scaled(acc, shrink)
         step += 1
     last = warpgroup_mma(weights, stage_of(shared.v, step - 1), acc, is_async=True)
-    _release_queries(config, shared, queries.use)
+    _release_queries(shared, queries.use)
     acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.key_pipeline, step - 1)
     return softmax, acc, step, aux_use
@@ -443,6 +435,42 @@ def _skip(
 
 
 @gluon.jit
+def _store_output(
+    config: gl.constexpr,
+    problem: DeviceProblem,
+    tensors: Tensors,
+    shared: _Shared,
+    queries: _Queries,
+    result: gl.tensor,
+    out: gl.tensor,
+    warpgroup: gl.constexpr,
+) -> None:
+    """The site's result, and for a backward the attention's own in float32."""
+    padded: gl.constexpr = config.v.shape[1]
+    has_two_buffers: gl.constexpr = len(shared.staging) == 2
+    b, i0 = queries.work.b, queries.i0
+    if config.out is None:
+        store_rows(tensors.out, config.head_dim, b, i0, problem.seqlen_q, result)
+    else:
+        buffer = shared.staging[0].index(warpgroup)
+        store_tile(tensors.out, b, i0, 0, buffer, result.to(config.v.dtype), 1 if has_two_buffers else 0)
+    if has_two_buffers:
+        store_tile(tensors.out32, b, i0, 0, shared.staging[1].index(warpgroup), out, 1)
+    elif config.out32 is not None:  # it goes through the output's buffer, in two halves
+        staged = reinterpret(buffer, gl.float32, config.out32.shape, config.out32.layout)
+        left, right = gl.split(out.reshape([64, 2, padded // 2]).permute((0, 2, 1)))
+        store_tile(tensors.out32, b, i0, 0, staged, left)
+        store_tile(tensors.out32, b, i0, padded // 2, staged, right)
+    elif tensors.out32 is not None:
+        rows, columns = rows_of(out.type.layout)[:, None], columns_of(out.type.layout, padded)[None, :]
+        is_real = rows < problem.seqlen_q - i0
+        if config.head_dim < padded:
+            is_real = is_real & (columns < config.head_dim)
+        first = flatten(b, problem.batch).to(gl.int64) * problem.seqlen_q + i0
+        gl.store(tensors.out32 + (first + rows) * config.head_dim + columns, out, is_real)
+
+
+@gluon.jit
 def _store_results(
     config: gl.constexpr,
     problem: DeviceProblem,
@@ -451,11 +479,12 @@ def _store_results(
     queries: _Queries,
     softmax: _Softmax,
     acc: gl.tensor,
+    step: gl.tensor,
     warpgroup: gl.constexpr,
-) -> None:
+) -> gl.tensor:
+    """Returns the next step."""
     by_row: gl.constexpr = softmax.max.type.layout
-    padded: gl.constexpr = config.v.shape[1]
-    b, i0 = queries.work.b, queries.i0
+    b, i = queries.work.b, queries.i0 + rows_of(by_row.parent)
     row_sum = gl.convert_layout(gl.sum(softmax.sums, 1), by_row)
     row_sum += gl.convert_layout(gl.sum(acc * 0.0, 1), by_row)  # a NaN makes the row hard
     stats = RowStats(softmax.max, row_sum, gl.convert_layout(gl.sum(softmax.exact_sums, 1), by_row))
@@ -464,36 +493,15 @@ def _store_results(
         sink = gl.sum(config.sink(queries.closure) + gl.full([64, 1], 0.0, gl.float32, by_row.parent), 1)
         stats, alpha = with_sink(stats, sink)
         scale = alpha * config.keep_scale
-    out, bi = _scaled(acc, scale / stats.sum), flatten(b, problem.batch)
+    store_row_stats(config, tensors.rows, stats, flatten(b, problem.batch), i, problem.seqlen_q, i < problem.seqlen_q)
+    out = _scaled(acc, scale / stats.sum)
     result = out
     if config.output_mod is not None:
-        own = i0 + rows_of(out.type.layout)[:, None]
-        result = config.output_mod.mod(
-            (out,), own, own < problem.seqlen_q, config.output_mod.hoist(b, tensors.out_aux)
-        )[0]
-    has_two_buffers: gl.constexpr = len(shared.staging) == 2
-    if config.out is None:
-        store_rows(tensors.out, config.head_dim, b, i0, problem.seqlen_q, result)
-    else:
-        buffer = shared.staging[0].index(warpgroup)
-        store_tile(tensors.out, b, i0, 0, buffer, result.to(config.v.dtype), 1 if has_two_buffers else 0)
-    if has_two_buffers:
-        store_tile(tensors.out32, b, i0, 0, shared.staging[1].index(warpgroup), out, 1)
-    elif tensors.out32 is not None and config.out32 is None:
-        rows, columns = rows_of(out.type.layout)[:, None], columns_of(out.type.layout, padded)[None, :]
-        is_real = rows < problem.seqlen_q - i0
-        if config.head_dim < padded:
-            is_real = is_real & (columns < config.head_dim)
-        gl.store(
-            tensors.out32 + (bi.to(gl.int64) * problem.seqlen_q + i0 + rows) * config.head_dim + columns, out, is_real
-        )
-    i = i0 + rows_of(by_row.parent)
-    store_row_stats(config, tensors.rows, stats, bi, i, problem.seqlen_q, i < problem.seqlen_q)
-    if config.out32 is not None and not has_two_buffers:  # it goes through the output's buffer, in two halves
-        staged = reinterpret(buffer, gl.float32, config.out32.shape, config.out32.layout)
-        left, right = gl.split(out.reshape([64, 2, padded // 2]).permute((0, 2, 1)))
-        store_tile(tensors.out32, b, i0, 0, staged, left)
-        store_tile(tensors.out32, b, i0, padded // 2, staged, right)
+        arguments = problem, tensors.output_mod, _stages(config, shared), b, queries.i0, out, step
+        result, step = modded_output(config.output_mod, *arguments, warpgroup)
+    if config.sink is not None or queries.count > 0:  # else the rows are hard, and the fix-up writes them
+        _store_output(config, problem, tensors, shared, queries, result, out, warpgroup)
+    return step
 
 
 @gluon.jit
@@ -512,10 +520,12 @@ def _consume(
     while tile >= 0:
         work = take_work(problem, shared.mailbox, use, tile)
         i0 = (tile * config.warpgroups + warpgroup) * 64
+        q = _own_queries(config, shared, use, warpgroup)
         if config.query_mod is not None:
-            _make_queries(
-                config.query_mod, problem, tensors.q, work.b, i0, _own_queries(config, shared, use, warpgroup)
-            )
+            if len(tensors.q) > 0:
+                ready(shared.query_pipeline, use)
+            stages = _stages(config, shared)
+            step = make_queries(config.query_mod, problem, tensors.query_mod, stages, work.b, i0, q, step, warpgroup)
         fixed = flatten(work.b, problem.batch), i0, (i0 + rows_of(layout))[:, None]
         closure = config.hoist(work.b, fixed, problem.aux)
         first, count = (0, work.count) if problem.band is None else band_steps(config, problem, i0, 64, False)
@@ -523,7 +533,7 @@ def _consume(
         if problem.band is not None:
             lead = gl.where(count > 0, first - work.first, 0)
             step, aux_use = _skip(config, shared, work, 0, lead, step, aux_use)
-        queries = _Queries(work, use, _own_queries(config, shared, use, warpgroup), i0, first, count, closure)
+        queries = _Queries(work, use, q, i0, first, count, closure)
         sums = gl.zeros([64, 4], gl.float32, _LANES)
         softmax = _Softmax(gl.full([64], config.floor, gl.float32, gl.SliceLayout(1, layout)), sums, sums)
         acc = gl.zeros([64, config.v.shape[1]], gl.float32, accumulator(config.v.shape[1]))
@@ -534,9 +544,9 @@ def _consume(
                 config, problem, tensors.bits, shared, queries, softmax, acc, step, aux_use, warpgroup
             )
         else:
-            _release_queries(config, shared, use)
+            _release_queries(shared, use)
         step, aux_use = _skip(config, shared, work, lead + count, work.count, step, aux_use)
-        _store_results(config, problem, tensors, shared, queries, softmax, acc, warpgroup)
+        step = _store_results(config, problem, tensors, shared, queries, softmax, acc, step, warpgroup)
         use += 1
         tile = await_tile(shared.mailbox, use)
     tma.store_wait(0)
@@ -555,7 +565,7 @@ def forward(
     if config.stages_out32:
         staging += (new_buffers(config.out32, config.warpgroups),)
     mailbox, aux = new_mailbox(config, problem), new_aux_tiles(config, aux_maps)
-    query_pipeline = new_pipeline(config.work_stages, config.warpgroups) if config.query_mod is None else ()
+    query_pipeline = new_pipeline(config.work_stages, config.warpgroups) if len(tensors.q) > 0 else ()
     key_pipeline = new_pipeline(config.step_stages, config.warpgroups)
     value_pipeline = key_pipeline if config.is_narrow else new_pipeline(config.step_stages, config.warpgroups)
     shared = _Shared(queries, keys, values, staging, mailbox, aux, query_pipeline, key_pipeline, value_pipeline)
