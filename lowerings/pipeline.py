@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,6 +19,7 @@ from inductor_ext.lowerings.backends.portable import aux_grads, backward, forwar
 from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
 from inductor_ext.lowerings.backends.portable.configs import loads_segments
 from inductor_ext.lowerings.call import input_names
+from inductor_ext.lowerings.compaction import plans as compaction
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.pruning import plans as pruning
@@ -146,19 +147,29 @@ class _Passes:
             ours.sort(key=lambda choice: not choice.split_kv)
         return [*ours, *libraries]
 
+    def _twins(self, problem: Problem, name: str, complete: Callable[[LaunchPlan], LaunchPlan]) -> list[Choice]:
+        """The line-up once more, for a problem that other launches turn this one into."""
+
+        def twin(choice: Choice) -> Choice:
+            return replace(choice, name=f"{choice.name}, {name}", make_plan=lambda: complete(choice.plan))
+
+        passes = _Passes(problem, self.tuner, self.trial)
+        return [*map(twin, passes._line_up(PORTABLE.choices(problem)))]
+
     def _pruned(self) -> list[Choice]:
-        """The line-up once more, after the launches that find the blocks whose weights underflow."""
         if not pruning.may_pay(self.problem):
             return []
-        before, passes = pruning.plan_pruning(self.problem), _Passes(self.problem.pruned(), self.tuner, self.trial)
+        before = pruning.plan_pruning(self.problem)
+        return self._twins(self.problem.pruned(), "pruned", lambda plan: before + plan)
 
-        def after_pruning(choice: Choice) -> Choice:
-            return replace(choice, name=f"{choice.name}, pruned", make_plan=lambda: before + choice.plan)
-
-        return [*map(after_pruning, passes._line_up(PORTABLE.choices(passes.problem)))]
+    def _compacted(self) -> list[Choice]:
+        if not compaction.may_pay(self.problem):
+            return []
+        copies = compaction.Compaction(self.problem)
+        return self._twins(copies.sorted, "compacted", copies.around)
 
     def choose_kernel(self, portable: Sequence[Choice]) -> Choice:
-        problem, choices = self.problem, [*self._line_up(portable), *self._pruned()]
+        problem, choices = self.problem, [*self._line_up(portable), *self._pruned(), *self._compacted()]
         fallbacks = [] if self.options.backend else [portable[0], *PORTABLE.choices(problem, fallbacks=True)]
         choices, fallbacks = ([*map(self._completed, each)] for each in (choices, fallbacks))
         chosen = self._pick(problem.direction, choices, fallbacks, self.lowering.plan)

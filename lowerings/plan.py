@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -130,6 +130,20 @@ class LaunchPlan:
         limits = tuple(dict.fromkeys(self.limits + other.limits))
         preferences = tuple(dict.fromkeys(self.preferences + other.preferences))
         return LaunchPlan(self.nodes + other.nodes, tuple(buffers.values()), preconditions, limits, preferences)
+
+    def redirected(self, buffers: Mapping[str, Buffer]) -> LaunchPlan:
+        """The same launches, with these buffers in place of the tensors that they are listed under."""
+
+        def argument(each: Argument) -> Argument:
+            if isinstance(each, Scalar) or each.tensor not in buffers:
+                return each
+            return replace(each, tensor=buffers[each.tensor].name)
+
+        def launch(node: Launch | AtenCall) -> Launch:
+            assert isinstance(node, Launch)
+            return replace(node, arguments=tuple(map(argument, node.arguments)))
+
+        return replace(self, nodes=tuple(map(launch, self.nodes))) + LaunchPlan(buffers=tuple(buffers.values()))
 
     def outline(self) -> list[tuple[str, str]]:
         """Each node's name, and its grid if it has one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -84,6 +84,15 @@ class Problem(Shapes):
         rest = copy.copy(self)
         rest.analysis, rest.integers = self.analysis.pruned, dict(self.integers)
         rest._describe_workspace()  # noqa: SLF001
+        return rest
+
+    def with_contiguous(self, shapes: Mapping[str, Sequence[Int]]) -> Problem:
+        """The same pass, were these tensors contiguous copies."""
+        rest = copy.copy(self)
+        rest.tensors, rest.integers = dict(self.tensors), dict(self.integers)
+        for name, shape in shapes.items():
+            rest.tensors[name] = meta = TensorMeta.contiguous(shape, self.tensors[name].dtype)
+            rest.integers |= (matrix_strides if name in MATRICES else aux_strides)(name, meta)
         return rest
 
     @property

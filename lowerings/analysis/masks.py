@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -34,6 +35,10 @@ class Mask:
     packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
     filled: Expr | None = None  # if set, empty blocks in all of which it holds get a state of their own
     is_pruned: bool = False  # it stands for the blocks that `lowerings.pruning` leaves, which go by the operands
+
+    def in_site(self, condition: Expr) -> Expr:
+        """One of its conditions, with the slots of the site."""
+        return _renumbered(condition, dict(enumerate(self.slots)))
 
     @cached_property
     def per_head(self) -> bool:
@@ -240,13 +245,13 @@ def band_of(split: Split) -> Band | None:
     return Band(tuple(lows), tuple(highs))
 
 
+def _renumbered(expr: Expr, slots: Mapping[int, int]) -> Expr:
+    return expr.rewrite(lambda x: Expr("load", x.dtype, x.args, slots[x.value]) if x.op == "load" else x)
+
+
 def mask_from(attention: Attention, split: Split, filled: Expr | None) -> Mask:
     loads = (node for expr in (split.masked, split.clear) for node in expr.walk() if node.op == "load")
     slots = tuple(dict.fromkeys(node.value for node in loads))
-
-    def renumber(node: Expr) -> Expr:
-        return Expr("load", node.dtype, node.args, slots.index(node.value)) if node.op == "load" else node
-
-    dtypes = tuple(attention.aux[slot].dtype for slot in slots)
-    masked, clear = split.masked.rewrite(renumber), split.clear.rewrite(renumber)
-    return Mask(masked, clear, dtypes, attention.batch_rank, slots, filled=filled and filled.rewrite(renumber))
+    dtypes, numbers = tuple(attention.aux[slot].dtype for slot in slots), {slot: n for n, slot in enumerate(slots)}
+    masked, clear = _renumbered(split.masked, numbers), _renumbered(split.clear, numbers)
+    return Mask(masked, clear, dtypes, attention.batch_rank, slots, filled=filled and _renumbered(filled, numbers))

@@ -13,6 +13,7 @@ from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.lowerings import caches, kernels, problem
 from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.lowerings.backends.base import Kind
+from inductor_ext.lowerings.compaction import plans as compaction
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.pruning import plans as pruning
 from inductor_ext.runtime import launcher, runner
@@ -97,6 +98,7 @@ class Choices:
             (tuner.Tuner, "pick", lambda _, *args: self._pick(pick, *args)),
             (problem.Problem, "is_tiny", False),
             (pruning, "SHORTEST", 257),
+            (compaction, "SHORTEST", 129),
             (kernels, "_shared", functools.cache(lambda *args: kernels._Shared(plans=ForEachChoice()))),
             (launcher, "BoundedCache", ForEachChoice),
             (runner.SiteRunner, "reset", start_unguarded),
