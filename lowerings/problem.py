@@ -149,6 +149,8 @@ class Problem(Shapes):
         # A gradient for each row or for each key, of the aux tensors that vary with at most one of them.
         lines = [Buffer(f"G{slot}", rows) for slot in (*analysis.row_slots, *analysis.sink_slots)]
         lines += [Buffer(f"G{slot}", (*self.batch, self.seqlen_k)) for slot in analysis.key_slots]
+        if self.attention.output_mod is not None:  # its pass has the output and its gradient at hand
+            lines.append(Buffer("DELTAS", (*rows, 1)))
         return [counter, Buffer("STATS", (STATS_PLANES, self.batch_heads, padded_queries)), *lines]
 
     @property

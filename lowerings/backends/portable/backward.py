@@ -134,8 +134,9 @@ def dq_sum(problem: Problem) -> UnscaledSum:
 
 def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, own_delta: bool = False) -> LaunchPlan:
     """Fills STATS with each row's shift and delta for another backend, and zeroes COUNTER and the accumulator."""
-    tiling = Tiling(rows_in(8192, padded_widths(problem.attention)[1]) if own_delta else 32, 16, 4, 1)
-    context = context_for(problem, tiling, zeroes_dq=accumulator is not None, own_delta=own_delta)
+    has_deltas = "DELTAS" in problem.workspace
+    tiling = Tiling(rows_in(8192, padded_widths(problem.attention)[1]) if own_delta or has_deltas else 32, 16, 4, 1)
+    context = context_for(problem, tiling, zeroes_dq=bool(accumulator), own_delta=own_delta, has_deltas=has_deltas)
     integers: dict[str, Int] = tile_order(problem, problem.batch_heads, ("K", "V"))
     if accumulator is not None:
         integers["DQ32_s0"] = Integer(accumulator.shape[-1], aligns=True)

@@ -203,6 +203,8 @@ def backward_preprocess(context: Context) -> KernelCall:
     config, arguments = _preprocessing(context, code)
     arguments |= {"do": context.matrices("DO"), "counter": "COUNTER"}
     config["own_delta"] = context.own_delta
+    if context.has_deltas:
+        arguments["deltas"] = "DELTAS"
     if context.zeroes_dq:
         arguments |= {"dq32": "DQ32", "dq32_stride": "DQ32_s0"}
     problem = problem_argument(len(context.axes), aux=code.aux)

@@ -50,6 +50,7 @@ class Context:
     bias_target: BiasTarget = BiasTarget.GRADIENT
     zeroes_dq: bool = False  # the preprocessing zeroes DQ32
     own_delta: bool = False  # the main kernel works out the easy rows' delta, for which the preprocessing stores 0
+    has_deltas: bool = False  # an earlier pass has left them in DELTAS
     adds_to_dq32: bool = False  # the fix-up adds to that sum, and leaves out its factor
     mends_overflow: bool = False  # the fix-up redoes the keys whose gradients an overflowed score has spoiled
     is_fixup: bool = False

@@ -189,13 +189,16 @@ def plan_output(problem: Problem) -> LaunchPlan:
 
 
 def plan_output_gradients(problem: Problem) -> LaunchPlan:
-    """From DY to DO, and to the gradients of the mod's sources."""
+    """From DY to DO and each row's delta, and to the gradients of the mod's sources."""
     if problem.attention.output_mod is None:
         return LaunchPlan()
     rows = _Rows(problem, "output")
     found, saved = source_gradients(rows.mod, rows.width, rows.matrix("DY")), rows.matrix("OUT32")
     found = {key: simplify.substitute(expr, {simplify.variable(OUTPUT): saved}) for key, expr in found.items()}
     rows.stores.append(_Store(rows.matrix("DO"), found[OUTPUT]))
+    rounded = Expr("round_to", FLOAT, (found[OUTPUT],), problem.tensors["DO"].dtype)
+    deltas = rows.matrix("DELTAS", TensorMeta.contiguous(problem.workspace["DELTAS"].shape))
+    rows.stores.append(_Store(deltas, columns.row_sum(simplify.mul(simplify.fold_node(rounded), saved), rows.width)))
     for slot in _learned(rows):
         rows.store_gradient(slot, found.get(slot, simplify.ZERO))
     return rows.plan("output_mod_backward")

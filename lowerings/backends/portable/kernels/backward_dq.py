@@ -87,21 +87,22 @@ def _store_stats(
 
 
 @triton.jit
+def _delta(config: tl.constexpr, queries: Queries, do: tl.tuple, out32: tl.tensor, ok: tl.tensor) -> tl.tensor:
+    return row_products(do, load_sums(dense(out32, config.v.size), config.v, queries.row, ok))
+
+
+@triton.jit
 def _preprocess(
     config: tl.constexpr,
     problem: DeviceProblem,
     stats: Statistics,
     queries: Queries,
     closure: tl.tuple,
-    do: tl.tuple,
-    out32: tl.tensor,
-    needs_delta: tl.tensor,
+    delta: tl.tensor,
 ) -> tl.tuple:
     """Fills the rows' statistics. Returns them, whether any row is hard, and the sink's part of each aux gradient."""
-    out = load_sums(dense(out32, config.v.size), config.v, queries.row, needs_delta)
     row_max = tl.load(stats.row_max + queries.row, mask=queries.ok, other=0.0)
     row_sum = tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0)
-    delta = row_products(do, out)
     net_delta = delta if stats.dlse is None else delta - tl.load(stats.dlse + queries.row, mask=queries.ok, other=0.0)
     is_easy = queries.ok & (row_sum > 0) & (row_max < float("inf"))
     any_hard = tl.max(((row_sum > 0) | (row_sum == FLAT)).to(tl.int32) ^ 1)
@@ -188,6 +189,7 @@ def backward_preprocess(
     counter: tl.tensor,
     dq32: tl.tensor = None,
     dq32_stride: tl.tensor = None,
+    deltas: tl.tensor = None,
 ) -> None:
     """For another backend's kernel. Also zeroes its counter, and the sum of dQ that it adds to."""
     queries = own_queries(config, problem, tl.program_id(0), order)
@@ -195,8 +197,12 @@ def backward_preprocess(
     needs_delta = queries.ok
     if config.own_delta:
         needs_delta &= (tl.load(stats.row_sum + queries.row, mask=queries.ok, other=1.0) > 0) == 0
-    upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, needs_delta)
-    _, _, sums = _preprocess(config, problem, stats, queries, closure, upstream, out32, needs_delta)
+    if deltas is None:
+        upstream = load_rows(matrix_at(do, queries.b), config.v, queries.i, needs_delta)
+        delta = _delta(config, queries, upstream, out32, needs_delta)
+    else:
+        delta = tl.load(deltas + queries.row, mask=needs_delta, other=0.0)
+    _, _, sums = _preprocess(config, problem, stats, queries, closure, delta)
     if dq32 is not None:
         tl.debug_barrier()  # it may lie over `out32`
         store_rows(dense(dq32, dq32_stride), config.q, queries.row, zeros(config.block, config.q), queries.ok)
@@ -221,7 +227,8 @@ def backward_dq(
     if config.full is not None:
         q = as_factor(load_rows(matrix_at(operands.q, queries.b), config.q, queries.i, queries.ok), config.q)
     upstream = load_rows(matrix_at(operands.do, queries.b), config.v, queries.i, queries.ok)
-    rows, any_hard, aux_sums = _preprocess(config, problem, stats, queries, closure, upstream, out32, queries.ok)
+    delta = _delta(config, queries, upstream, out32, queries.ok)
+    rows, any_hard, aux_sums = _preprocess(config, problem, stats, queries, closure, delta)
     sums = _Sums(zeros(config.block, config.q), aux_sums)
     if config.full is not None:
         do = as_factor(upstream, config.v)
