@@ -106,6 +106,11 @@ def test_large_heads(name, sizes):
     check_on_hopper(make_site(name, "cuda", **{"width": 256, **sizes}))
 
 
+@pytest.mark.parametrize(("width", "value_width"), [(72, 72), (96, 40), (128, 88)])
+def test_heads_that_are_multiplied_without_their_padding(width, value_width):
+    check_on_hopper(make_site("causal", "cuda", width=width, value_width=value_width))
+
+
 @pytest.mark.parametrize(("width", "queries", "keys"), [(128, 512, 512), (64, 333, 401)])
 def test_a_stored_mask_is_read_as_bits(width, queries, keys):
     site = make_site("dense", "cuda", queries=queries, keys=keys, width=width)
