@@ -39,7 +39,8 @@ def sort_keys(
     num_clear, num_live = tl.program_id(0) * 0, tl.program_id(0) * 0
     for j0 in range(0, problem.seqlen_k, config.run):
         _, kind = _kinds(config, problem, b, j0)
-        num_clear, num_live = num_clear + tl.sum(kind == FULL), num_live + tl.sum(kind > EMPTY)
+        num_clear += tl.sum((kind == FULL).to(tl.int32))
+        num_live += tl.sum((kind > EMPTY).to(tl.int32))
     next_clear, next_live, next_masked = num_clear * 0, num_clear, num_live
     for j0 in range(0, problem.seqlen_k, config.run):
         j, kind = _kinds(config, problem, b, j0)
