@@ -48,7 +48,7 @@ def sort_keys(
         among_live = tl.where(kind == FULL, next_clear + clear_so_far, next_live + live_so_far - clear_so_far) - 1
         place = tl.where(kind == EMPTY, next_masked + (j - j0) - live_so_far, among_live)
         tl.store(places + record * problem.seqlen_k + j, place, mask=kind >= EMPTY)
-        for n in tl.static_range(len(pairs)):
+        for n in tl.static_range(config.num_pairs):
             _move(pairs[n][0], pairs[n][1], b, (j, place), kind >= EMPTY, 1)
         clear, live = tl.max(clear_so_far), tl.max(live_so_far)
         next_clear, next_live = next_clear + clear, next_live + live - clear
@@ -70,7 +70,7 @@ def move_keys(config: tl.constexpr, problem: DeviceProblem, places: tl.tensor, p
     j = tl.program_id(0) % tiles * config.block + tl.arange(0, config.block)[:, None]
     ok, record = j < problem.seqlen_k, flatten(b, problem.batch, config.mask_axes).to(tl.int64)
     place = tl.load(places + record * problem.seqlen_k + j, mask=ok)
-    for n in tl.static_range(len(pairs)):
+    for n in tl.static_range(len(config.head_dims)):
         if config.goes_back:
             _move(pairs[n][1], pairs[n][0], b, (place, j), ok, config.head_dims[n])
         else:

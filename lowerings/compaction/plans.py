@@ -99,7 +99,7 @@ class Compaction:
         problem, analysis = self.problem, self.problem.analysis
         code = LoopCode(analysis, dialect_for(analysis, "tl", problem.device.interpreted), "j", ["j"])
         conditions = {name: code.invariant(self.mask.in_site(getattr(self.mask, name))) for name in ("masked", "clear")}
-        config = {"run": 1024, "hoist": code.hoist, **conditions}
+        config = {"run": 1024, "num_pairs": len(self.aux), "hoist": code.hoist, **conditions}
         sort = self._launch("sort_keys", config, self.aux, self.records, code.aux, block_mask=self.block_mask.name)
         lines = self.records * sum(ceil_div(length, BLOCK) for length in problem.lengths)
         return sort + plan_lists(problem, lines, self.block_mask)

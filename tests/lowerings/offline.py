@@ -12,9 +12,11 @@ from inductor_ext.lowerings.backends.library.sdpa import LIBRARIES
 from inductor_ext.lowerings.backends.portable import backward, forward
 from inductor_ext.lowerings.block_mask.builder import plan_classifier
 from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.compaction.plans import Compaction
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.peaks.plans import PEAKS, plan_peaks
 from inductor_ext.lowerings.pipeline import lower
+from inductor_ext.lowerings.plan import LaunchPlan
 from tests.lowerings.harness import BF16, CARDS, FP16, FP32, Site
 from tests.lowerings.variants import VARIANTS
 
@@ -52,6 +54,7 @@ def compile_site(site, capability, fixups=False, general=False):
         elif fixups:
             plans.append(library.plan_backward(problem, LIBRARIES[0]))
             plans.append(backward.plan_preprocess(problem, backward.dq_accumulator(problem)))
+            plans.append(Compaction(problem).around(LaunchPlan()))
         for plan in plans:
             CompiledPlan(plan, card)
     return timings
