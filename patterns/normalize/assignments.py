@@ -1,4 +1,4 @@
-"""Rewrites an assignment to a part of the scores, as in `s[..., 1:, 1:] += bias`, as a new tensor.
+"""Rewrites assignments to parts of a tensor as a new tensor: `s[..., 1:, 1:] += bias`, or a head filled in pieces.
 
 The trace only knows that such a tensor was written to. Only the ATen graph changes.
 """
@@ -168,8 +168,37 @@ def _after(writes: Writes, extension: Extension, reread: fx.Node) -> Tensor:
     return whole
 
 
+def _pieces(reread: fx.Node) -> list[fx.Node]:
+    """If an empty tensor was filled by one copy into each run of its last dimension, those copies in order."""
+    whole, writes = reread, Writes()
+    while _is_reread(whole) and (own := _writes(whole)):
+        whole, writes = first(whole), own + writes
+    if packet(whole) is not aten.empty or not rank(whole) or not shape(whole)[-1].is_Integer:
+        return []
+    columns, runs = range(int(shape(reread)[-1])), {}
+    for write, steps in writes:
+        cuts = [step for step in steps if not (packet(step) is aten.slice and views.keeps_all(step))]
+        if packet(write) is not aten.copy or [packet(cut) for cut in cuts] != [aten.slice]:
+            return []
+        dim, start, end = arg(cuts[0], 1, "dim", 0), arg(cuts[0], 2, "start"), arg(cuts[0], 3, "end")
+        if dim % rank(reread) != rank(reread) - 1 or not all(isinstance(x, int | None) for x in (start, end)):
+            return []
+        runs[write] = columns[start:end]
+    ordered = sorted(runs, key=lambda write: runs[write].start)
+    is_tiled = len(ordered) > 1 and [column for write in ordered for column in runs[write]] == [*columns]
+    return ordered if is_tiled else []
+
+
+def _joined(pieces: list[fx.Node], extension: Extension, reread: fx.Node) -> Tensor:
+    return torch.cat([_copy(extension, piece) for piece in pieces], -1)
+
+
 def _respell(
-    aten_graph: AtenGraph, node: fx.Node, call: fx.Node, spell: Callable[[Extension, fx.Node], Tensor]
+    aten_graph: AtenGraph,
+    node: fx.Node,
+    call: fx.Node,
+    spell: Callable[[Extension, fx.Node], Tensor],
+    must_materialize: bool = True,
 ) -> None:
     before = node.prev
     # With sizes that cannot be read, or that the data decides, the write stays as it is.
@@ -180,11 +209,15 @@ def _respell(
         while (before := before.next) is not node:
             info(before).time = time(node) - 1 / time(before)  # in order, and just before the result
         node.target, node.args, node.kwargs = aten.alias.default, (result,), {}
-        info(node).must_materialize = True  # as an operand or a bias, it is there to be read
+        info(node).must_materialize |= must_materialize  # as an operand or a bias, it is there to be read
 
 
 def spell_out_assignments(aten_graph: AtenGraph) -> None:
     """The pass."""
+    for node in [*filter(_is_reread, aten_graph.module.graph.nodes)]:
+        if pieces := _pieces(node):
+            _respell(aten_graph, node, origin(max(pieces, key=time)), partial(_joined, pieces), must_materialize=False)
+    aten_graph.drop_unused()
     nodes = _after_products(aten_graph)
     rereads = {node: writes for node in filter(_is_reread, nodes) if (writes := _writes(node))}
     for node, writes in rereads.items():

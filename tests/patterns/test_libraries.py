@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import inductor_ext
 from tests.attention import DEVICE, assert_fused, compiled, rand, without_codegen
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,13 @@ def test_a_diffusers_vae(is_written_out):
     if is_written_out:
         model.set_default_attn_processor()
     assert_trains_fused(model, rand(1, 3, 8, 8), 2, lambda out: out.sample)
+
+
+def test_a_flux_block_has_its_norms_and_rope_taken_in():
+    block = pytest.importorskip("diffusers.models.transformers.transformer_flux").FluxTransformerBlock(128, 4, 32)
+    image, text, rope = torch.randn(2, 48, 128), torch.randn(2, 16, 128), tuple(torch.randn(2, 64, 32))
+    (site,) = inductor_ext.explain(block, image, text, torch.randn(2, 128), rope).sites
+    assert "row_sum" in site.formula["query mod"]
 
 
 def test_the_default_decoder_of_x_transformers():

@@ -211,6 +211,25 @@ def test_keys_joined_along_the_head(width, turned, passes):
     assert launches.count("attention_key_mod") == passes
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "grad", "mods"),
+    [
+        (slice(32, None), slice(None, 32), False, {"key"}),
+        (slice(32, None), slice(None, 32), True, set()),
+        (slice(None, 32), slice(16, None), False, set()),  # the second writes over some of the first
+    ],
+)
+def test_keys_that_are_copied_into_an_empty_tensor(first, second, grad, mods):
+    def layer(q, a, b, v):
+        k = q.new_empty(q.shape)
+        k[..., first].copy_(a)
+        k[..., second] = b
+        return plain(q, k, v)
+
+    a, b = (rand(2, count, 40, len(range(48)[part]), grad=grad) for count, part in ((1, first), (2, second)))
+    assert mods_of(check(layer, rand(2, 2, 40, 48, grad=grad), a, b, rand(2, 2, 40, 16, grad=grad))) == mods
+
+
 def paged(q, keys, values, table, lengths):
     k, v = (each[table].flatten(1, 2).transpose(1, 2).repeat_interleave(2, 1) for each in (keys, values))
     is_unused = torch.arange(k.shape[2], device=DEVICE) >= lengths[:, None, None, None]

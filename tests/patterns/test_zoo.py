@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+import inductor_ext
 from tests.attention import DEVICE, FULL_ZOO, assert_fused, compiled, sites, without_codegen
 from tests.patterns import zoo
 
@@ -67,6 +68,19 @@ def run(model, fn, inputs, train, narrow):
 
 def error(got, want):
     return float((got.double() - want).norm())
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("name", "has_norm", "joins_keys"),
+    [("llama", False, False), ("qwen3", True, False), ("gemma3", True, False), ("deepseek_v3", False, True)],
+)
+def test_the_work_around_attention_is_taken_in(name, has_norm, joins_keys, attention):
+    model, inputs, count = zoo.build(name, attention)
+    with torch.no_grad():
+        formulas = [site.formula for site in inductor_ext.explain(model.bfloat16(), **inputs).sites]
+    found = [("row_sum" in each["query mod"], "key mod" in each) for each in formulas]
+    assert found == [(has_norm, joins_keys)] * count
 
 
 @pytest.mark.parametrize("name, attention, train, narrow", list(cases()))

@@ -124,6 +124,8 @@ ZOO = {
     "mistral": ("mistral", causal, 1, GQA | dict(sliding_window=16)),
     "phi3": ("phi3", causal, 1, TEXT),
     "gemma2": ("gemma2", causal, 2, HYBRID),
+    "gemma3": ("gemma3_text", causal, 2, HYBRID),
+    "qwen3": ("qwen3", causal, 1, GQA),
     "gpt_oss": ("gpt_oss", causal, 2, HYBRID | dict(num_local_experts=2, num_experts_per_tok=1)),
     "deepseek_v3": (
         "deepseek_v3",
