@@ -159,22 +159,23 @@ class TileCode:
         self._last = self._last.then(parameters, self.printer.take(), *results)
         return self._last
 
-    def _read_score(self, is_finite: bool) -> None:
-        """Names the nodes that do not take the argument `s` as it is."""
-        printer, analysis, score = self.printer, self.analysis, variable("s")
-        if analysis.shrink == 1:
-            return
-        if self.kind == "careful":
-            product = simplify.product_with_score(self.score)
-            printer.names[product] = printer.emit(simplify.substitute(analysis.from_shrunk(product), {SCORE: score}))
-            score, is_finite = simplify.mul(score, const(1 / analysis.shrink)), analysis.has_learned_tensors
-        if is_finite:
-            printer.names[SCORE] = printer.let(printer.dialect.finite(printer.emit(score)))
+    def _name_shrunk_score(self) -> None:
+        """Its product with its factors is made from the argument `s`, and never from the score, which may overflow."""
+        printer, analysis, shrunk = self.printer, self.analysis, variable("s")
+        product = simplify.product_with_score(self.score)
+        printer.names[product] = printer.emit(simplify.substitute(analysis.from_shrunk(product), {SCORE: shrunk}))
+        if analysis.has_learned_tensors:  # the gradient of a factor is the score times a number that may be 0
+            self._clamp_score(printer.emit(simplify.mul(shrunk, const(1 / analysis.shrink))))
+        else:
+            printer.names[SCORE] = f"(s * {1 / analysis.shrink})"
 
-    def score_mod(self, loaded: Sequence[int] | None = None, is_finite: bool = False) -> Function:
+    def _clamp_score(self, name: str) -> None:
+        self.printer.names[SCORE] = self.printer.let(self.printer.dialect.finite(name))
+
+    def score_mod(self, loaded: Sequence[int] | None = None, clamps: bool = False) -> Function:
         """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any.
 
-        With `is_finite` a score that has overflowed counts as the largest float, which a hard row's shift rules out.
+        If a fast path `clamps`, an overflowed score counts as the largest float, which a hard row's shift rules out.
         """
         parameters = {"s": "s", "positions": self.loop.positions}
         if loaded is not None:
@@ -183,7 +184,10 @@ class TileCode:
         for slot in loaded or ():
             dtype = self.analysis.attention.aux[slot].dtype
             self.printer.names[self.analysis.loads[slot]] = self.printer.held(f"tile{slot}", dtype)
-        self._read_score(is_finite)
+        if self.analysis.shrink != 1 and self.kind == "careful":
+            self._name_shrunk_score()
+        elif self.analysis.shrink != 1 and clamps:
+            self._clamp_score("s")
         logits = self.printer.emit(self.unscaled)
         if not any(node.op == "score" for node in self.unscaled.walk()):
             logits = self.printer.let(f"{logits} + {self.printer.dialect.ns}.zeros_like(s)")

@@ -48,7 +48,8 @@ def may_pay(problem: Problem) -> bool:
     if attention.dropout or analysis.key_slots or attention.key.mod or attention.value.mod or attention.value_in_key:
         return False
     has_own_keys = attention.key.spans == attention.value.spans and all(attention.key.spans[x] for x in mask.axes)
-    return has_own_keys and QUERY not in mask.masked.symbols | mask.clear.symbols and _is_order_free(analysis, mask)
+    is_on_keys = (mask.masked.symbols | mask.clear.symbols) & {QUERY, KEY} == {KEY}
+    return has_own_keys and is_on_keys and _is_order_free(analysis, mask)
 
 
 class Compaction:

@@ -156,11 +156,18 @@ def test_scores_that_overflow_until_a_tensor_scales_them(device, only, is_learne
     check_against_the_truth(overflowing(site), only)
 
 
+def test_a_derivative_that_reads_the_raw_score_of_a_hard_row(device):
+    site = Site.random(device, batch=(1,))
+    site.query.detach().abs_(), site.key.detach().abs_()
+    site.score = op.sub(op.log2(site.score), 2000.0)
+    check(site)
+
+
 def test_the_fix_up_mends_what_an_overflow_has_spoiled(device, monkeypatch):
     """As after Hopper's or a library's backward, whose loops spend nothing on it."""
     score_mod, plan_fixup = TileCode.score_mod, backward.plan_fixup
     monkeypatch.setattr(TileCode, "score_mod", lambda self, **options: score_mod(self))
-    monkeypatch.setattr(backward, "plan_fixup", partial(plan_fixup, is_finite=False))
+    monkeypatch.setattr(backward, "plan_fixup", partial(plan_fixup, clamps=False))
     site = Site.random(device, batch=(1,), queries=272, width=16, dtype=BF16)
     neighbourhood(site, (17, 16), (17, 3))
     lowerings.clear_caches()

@@ -131,10 +131,11 @@ def _left_as_sum(problem: Problem) -> UnscaledSum | None:
 
 def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
     accumulator = portable.dq_accumulator(problem) if "DQ" in problem.tensors else None
-    plan = portable.plan_preprocess(problem, accumulator) + BackwardKernel(problem, config).plan()
+    kernel = BackwardKernel(problem, config)
+    plan = portable.plan_preprocess(problem, accumulator) + kernel.plan()
     if accumulator is not None and not problem.has_dq_pass:
         plan += plan_postprocess(problem, "DQ", accumulator, problem.analysis.score_scale)
-    plan += portable.plan_fixup(problem, dq=_left_as_sum(problem), is_finite=problem.analysis.has_learned_tensors)
+    plan += portable.plan_fixup(problem, dq=_left_as_sum(problem), clamps=kernel.clamps)
     if config.dbias_slot is None:
         return plan
     tables = aux_grads.dbias_tables(problem, config.dbias_slot)

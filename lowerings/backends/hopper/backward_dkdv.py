@@ -43,7 +43,7 @@ class DkDvKernel(OverKeys):
 
 def plan_backward(problem: Problem) -> LaunchPlan:
     kernel, queries = DkDvKernel(problem), portable.plan_queries(problem, portable.pass_tilings(problem, "queries")[0])
-    fixup = portable.plan_fixup(problem, ["keys"], is_finite=problem.analysis.has_learned_tensors)
+    fixup = portable.plan_fixup(problem, ["keys"], clamps=kernel.clamps)
     return queries + kernel.plan_counter() + kernel.plan() + fixup
 
 

@@ -133,14 +133,14 @@ class HopperKernel:
         return LoopCode(self.analysis, dialect_for(self.analysis, "gl"), self.outer, checked, ones=ones)
 
     def score_mods(
-        self, code: LoopCode, kind: str, is_uneven: bool, is_finite: bool = False
+        self, code: LoopCode, kind: str, is_uneven: bool, clamps: bool = False
     ) -> tuple[TileCode, dict[str, object]]:
         """The start of the mods for "full" or "partial" steps. Only partial ones cross an edge."""
         tile = code.tile(self.edge, is_uneven) if kind == "partial" else code.tile(kind)
         slots = [fetch.slot for fetch in self.fetched(kind)]
         facts = {"kind": tile.kind, "checks_bounds": tile.is_real is not None, "fetches": len(slots)}
         facts |= {"fetched_bytes": sum(fetch.bytes for fetch in self.fetched(kind))} if slots else {}
-        return tile, {**facts, **tile.constants, "score_mod": tile.score_mod(slots, is_finite)}
+        return tile, {**facts, **tile.constants, "score_mod": tile.score_mod(slots, clamps)}
 
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
         """Its functions, its own part of the config, and the fields of its `Tensors`."""

@@ -29,6 +29,11 @@ class OverKeys(HopperKernel):
     tensors_module, outer, registers = "over_keys", "j", (240, 24)
     keys: int
 
+    @property
+    def clamps(self) -> bool:
+        """The fix-up mends an overflowed score at no cost to the loop, but not in the gradients of aux tensors."""
+        return self.analysis.has_learned_tensors
+
     def map_operands(self, key_width: int, value_width: int, columns: Mapping[str, int] | None = None) -> None:
         """An operand that has `columns` can be sliced at their multiples."""
         problem, tensors = self.problem, self.problem.tensors
@@ -79,8 +84,7 @@ class OverKeys(HopperKernel):
             "partial": None,
         }
         for kind in ("full", "partial") if self.is_masked or self.uneven_keys or self.uneven_queries else ("full",):
-            # The fix-up mends an overflow at no cost to this loop, but not in the gradients of aux tensors.
-            tile, mods = self.score_mods(code, kind, self.uneven_queries, is_finite=analysis.has_learned_tensors)
+            tile, mods = self.score_mods(code, kind, self.uneven_queries, self.clamps)
             slots = (*analysis.key_slots, *dbias_slots)
             config[kind] = {**mods, "prob_mod": tile.prob_mod(), "score_grad": tile.score_grad(slots)}
         tensors: dict[str, object] = {name.lower(): name for name in _OPERANDS}

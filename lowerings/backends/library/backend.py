@@ -90,7 +90,7 @@ def plan_backward(problem: Problem, library: sdpa.Library) -> LaunchPlan:
     constants = _constants(problem, library) | {"early_scale": problem.analysis.early_scale}
     fast = LaunchPlan((AtenCall(sdpa.library_backward, tensors, constants=constants),))
     surrogate = _by_rows(problem, calls.surrogate_output, {"LSE": lse})
-    return backward.plan_preprocess(problem) + surrogate + fast + backward.plan_fixup(problem, is_finite=False)
+    return backward.plan_preprocess(problem) + surrogate + fast + backward.plan_fixup(problem, clamps=False)
 
 
 class Libraries:

@@ -147,13 +147,13 @@ def plan_preprocess(problem: Problem, accumulator: Buffer | None = None, own_del
 
 
 def plan_fixup(
-    problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum | None = None, is_finite: bool = True
+    problem: Problem, passes: Sequence[str] = PASSES, dq: UnscaledSum | None = None, clamps: bool = True
 ) -> LaunchPlan:
     """Adds the hard rows' part to the gradients that a fast path has stored, or to the sum `dq`.
 
-    `is_finite` is what that path gave `TileCode.score_mod`.
+    `clamps` is what that path gave `TileCode.score_mod`.
     """
-    mends_overflow = not is_finite and problem.analysis.shrink != 1
+    mends_overflow = not clamps and problem.analysis.shrink != 1
     shared, members, kv_heads = _shared_axes(problem)
     work = {
         "queries": ("QUERY", calls.backward_dq, problem.batch_heads, problem.seqlen_q, ("DQ",), ()),

@@ -172,7 +172,7 @@ def surrogate_output(context: Context) -> KernelCall:
 
 def backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
     tile = code.tile(kind, checks_bounds)
-    functions = {"score_mod": tile.score_mod(is_finite=True), "prob_mod": tile.prob_mod()}
+    functions = {"score_mod": tile.score_mod(clamps=True), "prob_mod": tile.prob_mod()}
     return {**tile.constants, **functions, "score_grad": tile.score_grad(slots)}
 
 
