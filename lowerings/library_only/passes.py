@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_ext.ir import batch_axis
-from inductor_ext.ir.expr.simplify import ZERO
+from inductor_ext.ir.expr.simplify import ONE, ZERO
 from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.lowerings.analysis.score import HIGHEST_PRECISE_MAX, LOWEST_MAX, ScoreAnalysis
 from inductor_ext.lowerings.library_only import careful
@@ -38,6 +38,10 @@ class Recipe:
     def __str__(self) -> str:
         mask = "causal" if self.causal else "no bias" if self.score.bias == ZERO else "with a bias"
         return f"{self.library.name} in {self.dtype}, {mask}"
+
+    def scale(self, whole: Region) -> float:
+        factor = self.score.factor
+        return self.score.scale if factor == ONE else self.score.scale * float(whole.evaluate(factor))
 
     def pieces(self, whole: Region) -> Iterator[tuple[Region, Tensor | None]]:
         """Parts of the call, each with its bias. Eager need not have built the sum of its masks for every head."""
@@ -84,10 +88,12 @@ def _is_capturing(tensor: Tensor) -> bool:
 
 
 def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], out: Tensor, lse: Tensor) -> bool:
-    """Returns whether it met only finite numbers."""
+    """Returns whether it met only finite numbers, and a scale that libraries take."""
+    if not 0 < (scale := recipe.scale(whole)) < math.inf:
+        return False
     for region, bias in recipe.pieces(whole):
         heads = (recipe.as_heads(each, region) for each in operands)
-        found, sums = recipe.library.forward(*heads, bias, recipe.causal, recipe.score.scale)
+        found, sums = recipe.library.forward(*heads, bias, recipe.causal, scale)
         region.of(out).copy_(_from_heads(found, region, out.shape[-1]))
         region.of(lse).copy_(sums.reshape(*region.batch, -1))
     # A key that a causal kernel skips may still be a NaN to eager.
@@ -140,7 +146,7 @@ def _library_backward(
     for region, bias in recipe.pieces(whole):
         *heads, out = (recipe.as_heads(each, region) for each in given)
         sums = region.of(lse).reshape(out.shape[:-1])
-        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, recipe.score.scale)
+        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, recipe.scale(whole))
         for total, part in zip(map(region.of, totals), found, strict=True):
             total += _from_heads(part, region, total.shape[-1]).sum_to_size(total.shape)
     return _are_finite(*totals)

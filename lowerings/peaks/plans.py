@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir.shapes import contiguous
+from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.codegen.launches import launch
@@ -24,6 +25,8 @@ _PARTS = 128  # about one for each SM
 PEAKS = contiguous((2, _PARTS), torch.float32)
 _ROW_STEP = 7  # between the output's rows that are read; odd, so that they lie at every place in a tile
 _TILE = 4096  # elements
+
+_latest: BoundedCache[CompiledPlan] = BoundedCache()
 
 
 def _peaks_by_torch(row_max: Tensor, out: Tensor, peaks: Tensor) -> None:
@@ -49,7 +52,17 @@ def plan_peaks(call: Call, device: Device) -> LaunchPlan:
         "peaks": "PEAKS",
     }
     body = calling("attention_peaks", [KernelCall(f"{__package__}.kernels", "find_peaks", config, arguments)])
-    return launch(shapes, body, ctas, sizes | strides | integers)
+    return shapes.finish(launch(shapes, body, ctas, sizes | strides | integers))
+
+
+def _compiled(call: Call) -> CompiledPlan:
+    """The latest such plan serves again if it can: under a growing cache, each call has new sizes."""
+    key = call.signature, call.views["OUT"].dtype, call.views["OUT"].shape[-1], len(call.views["MAX"].shape)
+    if (found := _latest.get(key)) is None or not found.can_run(call):
+        with compiler.building():
+            found = CompiledPlan(plan_peaks(call, device_of(call.device)), device_of(call.device))
+        _latest.add(key, found)
+    return found
 
 
 def bind_peaks(row_max: Placement, out: Placement, device: torch.device, has_kernels: bool) -> BoundPlan:
@@ -66,8 +79,7 @@ def bind_peaks(row_max: Placement, out: Placement, device: torch.device, has_ker
     }
     call = Call(tuple(batch), rows, rows, (), views, device)
     if has_kernels:
-        with compiler.building():
-            compiled = CompiledPlan(plan_peaks(call, device_of(device)), device_of(device))
+        compiled = _compiled(call)
     else:
         node = AtenCall(_peaks_by_torch, {"row_max": "MAX", "out": "OUT", "peaks": "PEAKS"})
         compiled = CompiledPlan(LaunchPlan((node,)), Device.without_kernels(device))

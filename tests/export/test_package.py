@@ -67,6 +67,17 @@ def test_sdpa_keeps_eagers_meaning(enabled):
         assert [each.isnan().sum() for each in got] == [each.isnan().sum() for each in want]
 
 
+@pytest.mark.slow
+def test_sdpa_takes_a_scale_from_a_tensor():
+    def scaled(q, k, v, keep):
+        return (q @ k.mT * v.std()).masked_fill(~keep[:, None, None], -1e30).softmax(-1) @ v
+
+    module, model = packaged(inductor_ext.fuse(exported(scaled))), Calls(scaled)
+    assert [(site.status, site.kernel) for site in sites()] == [("fused", "sdpa")]
+    for args in [*hard_inputs(2, 20)][:2]:
+        assert_agrees(module(*args), model(*args), evaluate(model, args, wide=True))
+
+
 def test_the_guard_sees_what_is_packaged(monkeypatch):
     program, sdpa = inductor_ext.fuse(exported(programs.filled)), plain.F.scaled_dot_product_attention
     monkeypatch.setattr(plain.F, "scaled_dot_product_attention", lambda *args, **named: sdpa(*args, **named) * 1.01)

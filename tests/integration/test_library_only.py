@@ -111,6 +111,18 @@ def test_scores_that_overflow_unless_the_query_is_scaled_first(quick):
     agrees_with_eager(compiled(scaled_first, guard="off"), scaled_first, q, k, v)
 
 
+def test_a_scale_that_changes_between_calls(quick):
+    """Under `dynamic=True` it is a tensor, as any module's is."""
+
+    def scaled(q, k, v, mask, scale):
+        return (q @ k.mT * scale + mask).softmax(-1) @ v
+
+    function = compiled(scaled, dynamic=True)
+    for scale in (0.25, 0.4, -0.3):
+        agrees_with_eager(function, scaled, *qkv(B, H, T, D), left_padded(MIN), scale)
+    assert "t0" in sites()[0].formula["score"].split("+")[0]
+
+
 def test_a_bias_for_each_head_is_built_in_parts(monkeypatch, quick):
     def grouped(q, k, v, slopes, mask):
         k, v = (each.repeat_interleave(2, 1) for each in (k, v))

@@ -21,7 +21,7 @@ from inductor_ext.integration import ops
 from inductor_ext.ir import reference
 from inductor_ext.ir.expr import Expr
 from inductor_ext.ir.expr.interpret import evaluate, positions
-from inductor_ext.ir.expr.simplify import ZERO
+from inductor_ext.ir.expr.simplify import ONE, ZERO
 from inductor_ext.ir.index import evaluator
 from inductor_ext.ir.shapes import Geometry, StridedView
 from inductor_ext.ir.spec import SiteSpec
@@ -108,12 +108,17 @@ class _Call:
 
     def __init__(self, spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> None:
         self.analysis, self.geometry, self.device = analyse(spec.attention), Geometry(spec.binding, sizes), spec.device
-        score = additive(self.analysis)
+        score, shrink = additive(self.analysis), self.analysis.shrink
         assert score is not None
-        self.score = replace(score, scale=score.scale / self.analysis.shrink)
         uses = (*(uses[0] for uses in spec.binding.reads[:3]), *spec.binding.aux)
         self.query, self.key, self.value, *self.aux = (_read(tensors[x.input], self.geometry.view(x)) for x in uses)
-        self.query = (self.query * self.analysis.shrink).expand(*self.geometry.batch, -1, -1)
+        self.query = self.query.expand(*self.geometry.batch, -1, -1)
+        # A score is the product of `scaled` with a key, times the scale. SDPA cannot take that from a tensor.
+        if score.factor == ONE:
+            self.scaled, self.score = self.query * shrink, replace(score, scale=score.scale / shrink)
+        else:
+            factor = self._evaluate(score.factor, torch.arange(1, device=self.device))
+            self.scaled, self.score = self.query * factor.reshape(()), score
 
     def _evaluate(self, expr: Expr, rows: Tensor, **given: Tensor) -> Tensor:
         geometry = self.geometry
@@ -136,7 +141,7 @@ class _Call:
     def _sdpa(self, bias: Tensor | None, causal: bool, dtype: torch.dtype) -> Tensor:
         batch, alignment = self.geometry.batch, LIBRARIES[self.device.type].alignment
         width = math.ceil(max(self.query.shape[-1], self.value.shape[-1]) / alignment) * alignment
-        padded = (F.pad(x.to(dtype), (0, width - x.shape[-1])) for x in (self.query, self.key, self.value))
+        padded = (F.pad(x.to(dtype), (0, width - x.shape[-1])) for x in (self.scaled, self.key, self.value))
         q, k, v = (self._as_heads(x if surely(x.stride(-1) == 1) else x.contiguous(), batch) for x in padded)
         if bias is not None:
             is_shared = all(surely(size == 1) for size in bias.shape[1:-2])
@@ -147,7 +152,7 @@ class _Call:
 
     def _scores_with(self, keys: Tensor) -> Tensor:
         """Of each query with one key."""
-        return (self.query.float() * keys.float()).sum(-1, keepdim=True) * self.score.scale
+        return (self.scaled.float() * keys.float()).sum(-1, keepdim=True) * self.score.scale
 
     def _redo(self, out: Tensor, easy: Tensor) -> Tensor:
         """Works out the rows that are not easy in every head, with the score as described. Waits for the device."""
@@ -155,14 +160,14 @@ class _Call:
         easy = easy & self.key.isfinite().all() & self.value.isfinite().all()
         rows = (~easy).movedim(-2, 0).flatten(1).any(1).nonzero()[:, 0]
         rows = F.pad(rows, (0, 2))  # row 0 too, twice: Inductor must know that a product has more than one row
-        scores = self.query.index_select(-2, rows).float() @ self.key.float().mT
+        scores = self.query.index_select(-2, rows).float() * self.analysis.shrink @ self.key.float().mT
         logits = self._evaluate(self.analysis.from_shrunk(self.analysis.logits["careful"]), rows, score=scores)
         weights = aten._safe_softmax(logits, -1) if self.analysis.attention.zero_dead_rows else logits.softmax(-1)
         return out.index_copy(-2, rows, (weights @ self.value.float()).to(out.dtype))
 
     def _unmasked(self, dtype: torch.dtype) -> Tensor:
         """Here SDPA differs only in rows where eager gives NaN. Those show without a wait for the device."""
-        out, query = self._sdpa(None, False, dtype), self.query.float()
+        out, query = self._sdpa(None, False, dtype), self.scaled.float()
         extremes = self.key.amax(-2, keepdim=True), self.key.amin(-2, keepdim=True)
         # A score is NaN or +inf if one of its terms is.
         is_nan = ~(torch.maximum(query * extremes[0], query * extremes[1]) < math.inf).all(-1, keepdim=True)
