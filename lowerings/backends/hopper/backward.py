@@ -92,7 +92,7 @@ class BackwardKernel(OverKeys):
         dq_width = width if self.step_size == 128 else width // 2
         self.slices = slices_of(max(problem.attention.query.head_dim, problem.attention.value.head_dim))
         columns = dict.fromkeys(("Q", "V", "DO"), self.slices[-1])
-        self.map_operands(width, width, {**columns, "K": min(self.slices[-1], dq_width)})
+        self.map_operands(width, width, columns={**columns, "K": min(self.slices[-1], dq_width)})
         self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step_size), 64)
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in problem.tensors:

@@ -34,7 +34,7 @@ class OverKeys(HopperKernel):
         """The fix-up mends an overflowed score at no cost to the loop, but not in the gradients of aux tensors."""
         return self.analysis.has_learned_tensors
 
-    def map_operands(self, key_width: int, value_width: int, columns: Mapping[str, int] | None = None) -> None:
+    def map_operands(self, key_width: int, value_width: int, *, columns: Mapping[str, int] | None = None) -> None:
         """An operand that has `columns` can be sliced at their multiples."""
         problem, tensors = self.problem, self.problem.tensors
         self.uneven_keys = not is_multiple(problem.seqlen_k, self.keys)
