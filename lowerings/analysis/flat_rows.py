@@ -37,7 +37,10 @@ def _by_fill(score: Expr) -> FlatRows | None:
 
 
 def _values(mask: Expr) -> set[float | None]:
-    return _values(mask.args[1]) | _values(mask.args[2]) if mask.op == "where" else {number(mask)}
+    """A number in a tensor counts as 0, since no block is skipped for it. On a card `torch.tensor(0.0)` is one."""
+    if mask.op == "where":
+        return _values(mask.args[1]) | _values(mask.args[2])
+    return {0.0 if mask.op == "load" and not mask.symbols else number(mask)}
 
 
 def _by_sum(attention: Attention, score: Expr) -> FlatRows | None:

@@ -250,7 +250,7 @@ def _renumbered(expr: Expr, slots: Mapping[int, int]) -> Expr:
 
 
 def mask_from(attention: Attention, split: Split, filled: Expr | None) -> Mask:
-    loads = (node for expr in (split.masked, split.clear) for node in expr.walk() if node.op == "load")
+    loads = (node for expr in (split.masked, split.clear, filled or TRUE) for node in expr.walk() if node.op == "load")
     slots = tuple(dict.fromkeys(node.value for node in loads))
     dtypes, numbers = tuple(attention.aux[slot].dtype for slot in slots), {slot: n for n, slot in enumerate(slots)}
     masked, clear = _renumbered(split.masked, numbers), _renumbered(split.clear, numbers)

@@ -1,6 +1,7 @@
 """The padding rows of a left-padded batch get eager's values, without the careful path."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,12 @@ def scaled_by_a_tensor(site):
     VARIANTS["left_padding"](site)
 
 
+def with_its_zero_in_a_tensor(site, factor=1.0):
+    """As transformers' masks are on a card."""
+    zero = site.read(torch.zeros((), device=site.query.device))
+    site.score = absorb(op.add(site.score, op.where(is_kept(site), op.mul(zero, factor), MIN)), BF16)
+
+
 def filled(site):
     keep_only(site, site.read(left_padded_keep(site), B0, ROW, COL), -1e4)
 
@@ -47,7 +54,12 @@ def flat_rows(site):
 
 
 @pytest.mark.parametrize(
-    ("edit", "dtype"), [(VARIANTS["left_padding"], BF16), (inlined, BF16), (scaled_by_a_tensor, BF16), (filled, FP16)]
+    ("edit", "dtype"),
+    [
+        *((edit, BF16) for edit in (VARIANTS["left_padding"], inlined, scaled_by_a_tensor, with_its_zero_in_a_tensor)),
+        (partial(with_its_zero_in_a_tensor, factor=2.0), BF16),
+        (filled, FP16),
+    ],
 )
 def test_outputs_and_gradients(device, edit, dtype):
     site = padded(device, edit, dtype)
