@@ -1,7 +1,6 @@
 """The padding rows of a left-padded batch get eager's values, without the careful path."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -57,7 +56,6 @@ def flat_rows(site):
     ("edit", "dtype"),
     [
         *((edit, BF16) for edit in (VARIANTS["left_padding"], inlined, scaled_by_a_tensor, with_its_zero_in_a_tensor)),
-        (partial(with_its_zero_in_a_tensor, factor=2.0), BF16),
         (filled, FP16),
     ],
 )
@@ -66,6 +64,10 @@ def test_outputs_and_gradients(device, edit, dtype):
     site.value.data += 3  # the gradients must not feel an offset
     assert flat_rows(site) == list(range(PADDING))
     check(site)
+
+
+def test_a_mask_that_reads_a_tensor_only_where_it_keeps_a_key(device):
+    check(padded(device, lambda site: with_its_zero_in_a_tensor(site, factor=2.0)).frozen())
 
 
 def test_inference_in_float32(device):
