@@ -47,7 +47,9 @@ class DecoderBench:
             self.ids, prompts = (torch.randint(VOCABULARY, shape) for shape in ((2, tokens), (sequences, tokens // 2)))
         self.cache, self.token = transformers.StaticCache(config, tokens), prompts[:, -1:].contiguous()
         with torch.no_grad():
-            self.model(prompts, past_key_values=self.cache, logits_to_keep=1)
+            # In chunks: uncompiled, the whole prompt's scores would take several times STEP_BYTES.
+            for chunk in prompts.chunk(8, dim=1):
+                self.model(chunk, past_key_values=self.cache, logits_to_keep=1)
         self.lengths = [layer.cumulative_length for layer in self.cache.layers]  # type: ignore[attr-defined]
         self.filled = [length.clone() for length in self.lengths]
         self.function = self.model if side == "eager" else compiled(self.model, side)
