@@ -81,7 +81,7 @@ def test_wrong_scale_and_the_wording_of_the_warning(plant):
 
 
 def test_delta_from_a_rounded_output(plant):
-    plant(r"row_products\(do, out\)", "row_products(do, [x.to(tl.bfloat16) for x in out])")
+    plant(r"row_products\(do, (load_sums\(.*\))\)", r"row_products(do, [x.to(tl.bfloat16) for x in \1])")
     args = rand(1, 1, 512, 64, dtype=BF16, std=0.5), *(rand(1, 1, 512, 64, dtype=BF16, mean=8) for _ in range(2))
     assert_rejected(plain, args, "grad_")
 

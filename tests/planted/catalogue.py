@@ -19,7 +19,7 @@ class Fault:
 WEIGHTS = "tl.exp2(shifted(x, mods.factor, row_max))"
 OUTPUT_SCALE = "scale / stats.sum"
 DQ_SCALE = "sums.dq, config.score_scale), queries.ok"
-DELTA = "row_products(do, out)"
+DELTA = "net_delta = delta if"  # its first use, whichever pass worked it out
 IS_LARGE = "stats.max > 20"
 HAS_LARGE_VALUES = "tl.max(acc[0] / stats.sum) > 4.5"
 
@@ -49,8 +49,8 @@ FORWARD = [
     Fault("another dropout mask", dropout, "tl.load(SEED)", "(@ + 1)"),
 ]
 BACKWARD = [
-    Fault("delta left out", causal, DELTA, "@ * 0.0"),
-    Fault("delta 10% off", causal, DELTA, "@ * 1.1"),
+    Fault("delta left out", causal, DELTA, "delta *= 0.0; @"),
+    Fault("delta 10% off", causal, DELTA, "delta *= 1.1; @"),
     Fault("dQ 3% off", causal, DQ_SCALE, dq_times(1.03)),
     Fault("dQ wrong in the last tile", causal, DQ_SCALE, dq_times("tl.where(queries.i >= 128, 0.8, 1.0)")),
     Fault("dK not scaled", causal, "scaled(dk, config.score_scale)", "dk"),
@@ -79,7 +79,7 @@ BLOCKS = [
 LATE = [
     Fault("logits clamped", causal, "s = dot_rows(q, k)", "s = tl.minimum(dot_rows(q, k), 64.0)", drift="logits"),
     Fault("large rows 10% off", causal, OUTPUT_SCALE, f"tl.where({IS_LARGE}, 0.9, 1.0) * @", drift="logits"),
-    Fault("large rows' delta lost", causal, DELTA, "tl.where(row_max > 20, 0.0, @)", drift="logits"),
+    Fault("large rows' delta lost", causal, DELTA, "delta = tl.where(row_max > 20, 0.0, delta); @", drift="logits"),
     Fault(
         "NaN at large values",
         causal,
@@ -90,7 +90,7 @@ LATE = [
     Fault(
         "5% off at large values", causal, OUTPUT_SCALE, f"tl.where({HAS_LARGE_VALUES}, 0.95, 1.0) * @", drift="values"
     ),
-    Fault("large deltas saturate", causal, DELTA, "tl.minimum(@, 64.0)", drift="gradients"),
+    Fault("large deltas saturate", causal, DELTA, "delta = tl.minimum(delta, 64.0); @", drift="gradients"),
     Fault(
         "large dQ overflows",
         causal,
