@@ -80,7 +80,7 @@ def reached_by(fn: Any) -> list[object]:
     return [fn]
 
 
-class _Snapshot:
+class _UndoLog:
     def __init__(self) -> None:
         self.undo = contextlib.ExitStack()
         self._seen: dict[int, object] = {}
@@ -130,10 +130,10 @@ class _Snapshot:
 
 @contextlib.contextmanager
 def rolled_back(fn: Callable[..., Any], *arguments: object) -> Iterator[None]:
-    snapshot = _Snapshot()
-    snapshot.add((reached_by(fn), arguments))
+    log = _UndoLog()
+    log.add((reached_by(fn), arguments))
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with snapshot.undo as undo, torch.random.fork_rng(cards, device_type="cuda"):
+    with log.undo as undo, torch.random.fork_rng(cards, device_type="cuda"):
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
         yield

@@ -295,10 +295,10 @@ def _logits(
 
 
 @gluon.jit
-def _add_lane_sums(sums: gl.tensor, shrink: gl.tensor, p: gl.tensor) -> gl.tensor:
-    shrunk = sums * gl.convert_layout(shrink, gl.SliceLayout(1, _LANES))[:, None]
+def _add_lane_sums(sums: gl.tensor, alpha: gl.tensor, p: gl.tensor) -> gl.tensor:
+    earlier = sums * gl.convert_layout(alpha, gl.SliceLayout(1, _LANES))[:, None]
     own = gl.sum(gl.sum(p.reshape([64, p.shape[1] // 8, 4, 2]), 1), 2)
-    return shrunk + gl.convert_layout(own, _LANES, assert_trivial=True)
+    return earlier + gl.convert_layout(own, _LANES, assert_trivial=True)
 
 
 @gluon.jit
@@ -306,10 +306,10 @@ def _exponentiate(config: gl.constexpr, softmax: _Softmax, logits: _Logits, clos
     """The new state, the weights, and the factor by which earlier sums fall."""
     p = gl.exp2(gl.fma(logits.x, logits.factor, logits.max[:, None] * -1.0))
     weights, counted, _ = config.prob_mod(p, logits.keys, closure)
-    shrink = gl.exp2(softmax.max - logits.max)
-    sums = _add_lane_sums(softmax.sums, shrink, counted)
-    exact_sums = _add_lane_sums(softmax.exact_sums, shrink, p) if config.has_exact_sum else softmax.exact_sums
-    return _Softmax(logits.max, sums, exact_sums), weights, shrink
+    alpha = gl.exp2(softmax.max - logits.max)
+    sums = _add_lane_sums(softmax.sums, alpha, counted)
+    exact_sums = _add_lane_sums(softmax.exact_sums, alpha, p) if config.has_exact_sum else softmax.exact_sums
+    return _Softmax(logits.max, sums, exact_sums), weights, alpha
 
 
 @gluon.jit
@@ -338,10 +338,10 @@ def _values_of(config: gl.constexpr, shared: _Shared, step: gl.tensor) -> gl.tup
 
 @gluon.jit
 def _start_values(
-    config: gl.constexpr, shared: _Shared, acc: gl.tuple, shrink: gl.tensor, weights: gl.tensor, step: gl.tensor
+    config: gl.constexpr, shared: _Shared, acc: gl.tuple, alpha: gl.tensor, weights: gl.tensor, step: gl.tensor
 ) -> gl.tuple:
-    shrink = pinned(shrink)
-    acc = [_scaled(each, shrink) for each in acc]
+    alpha = pinned(alpha)
+    acc = [_scaled(each, alpha) for each in acc]
     ready(shared.value_pipeline, step)
     return start_sums(weights, _values_of(config, shared, step), acc)
 
@@ -362,21 +362,21 @@ def _wide_steps(
     """Wide heads are bound by the tensor cores: a step's whole softmax runs during the last step's product with V."""
     s = warpgroup_mma_wait(0, deps=[_start_scores(config, shared, queries.q, step)])
     logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, 0, step, aux_use, warpgroup)
-    softmax, p, shrink = _exponentiate(config, softmax, logits, queries.closure)
+    softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
     weights = _as_factor(config, p)
     step += 1
     for n in range(1, queries.count):
         scores = _start_scores(config, shared, queries.q, step)
-        product = _start_values(config, shared, acc, shrink, weights, step - 1)
+        product = _start_values(config, shared, acc, alpha, weights, step - 1)
         s = warpgroup_mma_wait(len(product), deps=[scores])
         logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, n, step, aux_use, warpgroup)
-        softmax, p, shrink = _exponentiate(config, softmax, logits, queries.closure)
+        softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
         ready(shared.value_pipeline, step - 1)  # long true, but ptxas cannot lift the next wait over it and the softmax
         acc = await_sums(product, weights)
         release(shared.value_pipeline, step - 1)
         weights = _as_factor(config, p)
         step += 1
-    last = _start_values(config, shared, acc, shrink, weights, step - 1)
+    last = _start_values(config, shared, acc, alpha, weights, step - 1)
     _release_queries(shared, queries.use)
     acc = await_sums(last, weights)
     release(shared.value_pipeline, step - 1)
@@ -411,9 +411,9 @@ def _narrow_steps(
             ready(shared.key_pipeline, step)  # long true, but ptxas cannot lift the next wait over it
         acc = await_sums(product, weights)
         mbarrier.arrive(stage_of(shared.key_pipeline.empty, step - 1), pred=n > 0)
-        softmax, p, shrink = _exponentiate(config, softmax, logits, queries.closure)
+        softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
         weights = _as_factor(config, p)
-        acc = [_scaled(each, shrink) for each in acc]
+        acc = [_scaled(each, alpha) for each in acc]
         step += 1
     last = start_sums(weights, _values_of(config, shared, step - 1), acc)
     _release_queries(shared, queries.use)
