@@ -8,9 +8,9 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
 from unittest import mock
 
@@ -158,11 +158,20 @@ class Skipped:
     code: CodeType
     cause: Limit | Break
     call: tuple[str, int] | None = None  # for one of torch's own attention layers, the user's file and line
+    callees: tuple[tuple[str, str], ...] = ()  # for each function that it can reach by a name, that name and its own
 
     @property
     def function(self) -> str:
         name = self.code.co_name
         return name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")[0] or name
+
+
+def _callees(code: CodeType, outer: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Among globals, arguments, enclosing variables and the attributes of `self`."""
+    attributes = getattr(own.get("self"), "__dict__", {})
+    named = [(name, scope[name]) for scope in (outer, attributes) for name in code.co_names if name in scope]
+    named += own.items()
+    return tuple((name, value.__name__) for name, value in named if type(value) in (FunctionType, BuiltinFunctionType))
 
 
 def _skipped_layer(code: CodeType) -> Skipped | None:
@@ -192,12 +201,12 @@ def watching_skips(on_skip: Callable[[Skipped], None]) -> Iterator[None]:
             on_skip(Skipped(frame.f_locals["code"], Limit(setting, getattr(config, setting))))
         return exceeded, setting
 
-    def watched_frame(code: CodeType, *arguments: Any, **named: Any) -> Any:
+    def watched_frame(code: CodeType, outer: Any, own: Any, *arguments: Any, **named: Any) -> Any:
         try:
-            return compile_frame(code, *arguments, **named)
+            return compile_frame(code, outer, own, *arguments, **named)
         except exc.Unsupported as error:
             if error.skip_frame and (stack := getattr(error, "real_stack", None)):
-                on_skip(Skipped(code, Break(error.msg, _places(stack))))
+                on_skip(Skipped(code, Break(error.msg, _places(stack)), callees=_callees(code, outer, own)))
             raise
 
     for code in _ATTENTION_LAYERS:

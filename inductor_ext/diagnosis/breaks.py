@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 from collections.abc import Sequence
-from types import CodeType
 
 import torch
 from torch import fx
@@ -21,7 +20,7 @@ from inductor_ext.reporting.groups import short_path
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PRODUCT = re.compile(r"\S *@|\b(?:matmul|mm|bmm|baddbmm|einsum)\(")
-_LIBRARY_CALL = re.compile(r"\b(?:scaled_dot_product_attention|flex_attention)\(")
+_LIBRARY_FUNCTIONS = ("scaled_dot_product_attention", "flex_attention")
 # Torch's names for breaks that come without a message.
 _TERSE = {
     "generic_jump": "a branch on a tensor's value",
@@ -82,19 +81,22 @@ def _blame(site: Site, cause: frames.Break, effect: str) -> None:
     site.advice = "remove the graph break; fullgraph=True makes torch explain it in full"
 
 
-def _line_of_attention(code: CodeType) -> int | None:
+def _line_of_attention(skipped: frames.Skipped) -> int | None:
     """By its text, since no graph is made of it. A resumed function still holds the lines that ran before."""
+    code = skipped.code
+    names = "|".join([*_LIBRARY_FUNCTIONS, *(alias for alias, name in skipped.callees if name in _LIBRARY_FUNCTIONS)])
+    library = re.compile(rf"\b(?:{names})\(|=\s*(?:\w+\.)*(?:{names})\s*$")  # called, or given a local name
     numbers = sorted({number for *_, number in code.co_lines() if number and number >= code.co_firstlineno})
     lines = {number: linecache.getline(code.co_filename, number).partition("#")[0] for number in numbers}
     has_products = len(_PRODUCT.findall("".join(lines.values()))) >= 2
-    found = (n for n, line in lines.items() if _LIBRARY_CALL.search(line) or (has_products and "softmax(" in line))
+    found = (n for n, line in lines.items() if library.search(line) or (has_products and "softmax(" in line))
     return next(found, None)
 
 
 def uncompiled(skipped: frames.Skipped, settings: Settings) -> Site | None:
     """Stands for attention that no backend gets to see. After a break, torch still compiles the callees."""
     cause = skipped.cause
-    first = skipped.code.co_firstlineno if isinstance(cause, frames.Limit) else _line_of_attention(skipped.code)
+    first = skipped.code.co_firstlineno if isinstance(cause, frames.Limit) else _line_of_attention(skipped)
     file, line = skipped.call or (skipped.code.co_filename, first)
     if line is None:
         return None

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
@@ -271,6 +272,53 @@ def test_attention_in_a_function_that_torch_gives_up_is_reported():
     assert (site.status, site.stopped_code) == ("declined", 'print(end="")') and "softmax" in site.code
     assert "makes torch run all of `chunked` uncompiled" in site.reason
     assert [site.status for site in inductor_ext.explain(sampled, tokens()).sites] == ["matched"]
+
+
+global_alias = F.scaled_dot_product_attention
+
+
+def by_global_alias(x):
+    for _ in range(2):
+        print(end="")
+        x = global_alias(x, x, x)
+    return x
+
+
+def by_argument(x, attend=F.scaled_dot_product_attention):
+    for _ in range(2):
+        print(end="")
+        x = attend(x, x, x)
+    return x
+
+
+def by_local_alias(x):
+    attend = F.scaled_dot_product_attention
+    for _ in range(2):
+        print(end="")
+        x = attend(x, x, x)
+    return x
+
+
+class ByAttribute(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend = F.scaled_dot_product_attention
+
+    def forward(self, x):
+        for _ in range(2):
+            print(end="")
+            x = self.attend(x, x, x)
+        return x
+
+
+@pytest.mark.parametrize("fn", [by_global_alias, by_argument, by_local_alias, ByAttribute()])
+def test_sdpa_under_another_name_in_a_function_that_torch_gives_up_is_reported(fn):
+    (site,) = inductor_ext.explain(fn, tokens()).sites
+    assert (site.status, site.kind, site.stopped_code) == ("declined", "uncompiled", 'print(end="")')
+
+
+def test_another_function_under_that_name_is_not_reported():
+    assert not inductor_ext.explain(by_argument, tokens(), torch.addcmul).sites
 
 
 @pytest.mark.parametrize("is_compiled_itself", [False, pytest.param(True, marks=pytest.mark.slow)])
