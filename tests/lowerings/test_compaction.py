@@ -5,9 +5,7 @@ import math
 import pytest
 import torch
 
-from inductor_ext import lowerings
 from inductor_ext.ir import PROB
-from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.compaction import plans
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
@@ -19,16 +17,9 @@ KEYS = 400
 
 
 @pytest.fixture
-def compacts_when_it_may(monkeypatch):
-    def pick(tuner, problem, trial, part, choices, fallbacks, before):
-        return original(tuner, problem, trial, part, [x for x in choices if "compacted" in x.name][:1], [], before)
-
-    original = Tuner.pick
+def compacts_when_it_may(monkeypatch, pick_only):
     monkeypatch.setattr(plans, "SHORTEST", 40)
-    monkeypatch.setattr(Tuner, "pick", pick)
-    lowerings.clear_caches()
-    yield
-    lowerings.clear_caches()
+    pick_only("compacted")
 
 
 def scattered(site):

@@ -5,11 +5,9 @@ import math
 import pytest
 import torch
 
-from inductor_ext import lowerings
 from inductor_ext.ir import KEY, QUERY, batch_axis
 from inductor_ext.ir.expr import index
 from inductor_ext.ir.expr.interpret import evaluate, positions
-from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.pruning import plans
@@ -20,16 +18,9 @@ HEAD, ROW, COL = index(batch_axis(1)), index(QUERY), index(KEY)
 
 
 @pytest.fixture(autouse=True)
-def prunes_when_it_may(monkeypatch):
-    def pick(tuner, problem, trial, part, choices, *rest):
-        return original(tuner, problem, trial, part, [x for x in choices if x.name.endswith("pruned")][:1], [])
-
-    original = Tuner.pick
+def prunes_when_it_may(monkeypatch, pick_only):
     monkeypatch.setattr(plans, "SHORTEST", 200)
-    monkeypatch.setattr(Tuner, "pick", pick)
-    lowerings.clear_caches()
-    yield
-    lowerings.clear_caches()
+    pick_only("pruned")
 
 
 def slopes(site):
