@@ -143,10 +143,11 @@ def _library_backward(
     recipe: Recipe, whole: Region, given: Sequence[Tensor], lse: Tensor, totals: Sequence[Tensor]
 ) -> bool:
     """`given` are the incoming gradient, the operands and the output. Returns whether it met only finite numbers."""
+    scale = recipe.scale(whole)
     for region, bias in recipe.pieces(whole):
         *heads, out = (recipe.as_heads(each, region) for each in given)
         sums = region.of(lse).reshape(out.shape[:-1])
-        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, recipe.scale(whole))
+        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, scale)
         for total, part in zip(map(region.of, totals), found, strict=True):
             total += _from_heads(part, region, total.shape[-1]).sum_to_size(total.shape)
     return _are_finite(*totals)

@@ -69,11 +69,8 @@ class ForwardMod:
     def describe(self, ones: Sequence[str], pipelines: int, work_stages: int) -> tuple[Config, str]:
         """Its config, and its `ModInputs`. The strides in `ones` are compiled in."""
         given = dict.fromkeys(self.in_place, self.chunks) | {slot: x.block[1:] for slot, x in self.staged.items()}
-        code, staged, early = (
-            self._code(given, ones),
-            [*self.staged.values()],
-            given if work_stages > 1 else self.staged,
-        )
+        code, staged = self._code(given, ones), [*self.staged.values()]
+        early = given if work_stages > 1 else self.staged
         axes = frozenset({QUERY, *map(batch_axis, range(len(self.problem.batch)))})
         sizes = [self.warpgroups * tiles.bytes for tiles in staged] + [0] * (2 - len(staged))
         config: dict[str, object] = {"hoist": code.hoist, "cache_lines": code.cache_lines(axes, early)}
