@@ -20,6 +20,7 @@ from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
 from inductor_ext.lowerings.backends.portable.configs import loads_segments
 from inductor_ext.lowerings.call import input_names
 from inductor_ext.lowerings.compaction import plans as compaction
+from inductor_ext.lowerings.dense_bias import plans as dense_bias
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.pruning import plans as pruning
@@ -60,14 +61,16 @@ def lower(problem: Problem, tuner: Tuner, trial: Trial) -> Lowering:
         redone = {"value"} if loads_segments(problem.attention) else {"key", "value"}  # by each tile of queries
         if redone & problem.attention.mods.keys() and problem.seqlen_q > FEW_QUERIES:
             passes.apply_apart(redone)
+        passes.copy_biases()
         passes.add(forward.plan_score_bound(passes.problem))
         passes.choose_kernel(PORTABLE.choices(passes.problem))
     else:
         passes.add(rows.plan_output_gradients(problem))
         passes.apply_apart(ROLES)
+        taking_back = passes.copy_biases()
         chosen = passes.choose_kernel(passes.portable_backwards())
-        passes.choose_bias_kernels(done=chosen.dbias_slot)
-        passes.add(aux_grads.plan_lines(passes.problem))
+        passes.choose_bias_kernels(done=chosen.dbias_slots)
+        passes.add(aux_grads.plan_lines(passes.problem) + taking_back)
     passes.lowering.plan = problem.finish(passes.lowering.plan)
     return passes.lowering
 
@@ -90,6 +93,15 @@ class _Passes:
     def apply_apart(self, roles: Collection[str]) -> None:
         self.add(rows.plan_operands(self.problem, roles))
         self.problem = self.problem.apart(roles)
+
+    def copy_biases(self) -> LaunchPlan:
+        """Makes dense those for which it pays. Returns what takes their gradients back, once they are complete."""
+        if not (slots := dense_bias.worth_copying(self.problem)):
+            return LaunchPlan()
+        copies = dense_bias.DenseBiases(self.problem, slots)
+        self.add(copies.plan_before())
+        self.problem = copies.rest
+        return copies.plan_after()
 
     def _between_mods(self, choice: Choice) -> Choice:
         """A forward of the problem without its mods, between their passes."""
@@ -193,11 +205,11 @@ class _Passes:
             before += chosen.plan
         return [backward.both_passes(problem, *best)]
 
-    def choose_bias_kernels(self, done: int | None) -> None:
+    def choose_bias_kernels(self, done: Collection[int]) -> None:
         """One for each learned tensor that varies with both the query and the key."""
         problem = self.problem
         for slot in problem.analysis.tile_slots:
-            if f"DT{slot}" in problem.tensors and slot != done:
+            if f"DT{slot}" in problem.tensors and slot not in done:
                 choices, fallbacks = (aux_grads.dbias_choices(problem, slot, smaller) for smaller in (False, True))
                 self.add(self._pick(f"backward t{slot}", self._few(choices, 1), fallbacks, self.lowering.plan).plan)
 

@@ -47,7 +47,6 @@ class Problem(Shapes):
         self.direction, self.options = direction, options
         if options.deterministic:  # hints decide the order of sums, which must not depend on earlier calls
             self.conditions.limits |= dict.fromkeys(f"{name} == {value}" for name, value in call.values.items())
-        self.aux_names = tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
         self.source_names = [name for role in ROLES for name in source_names(self.attention, role)]
         # Whether a pass after the backward reads dQ, so that a kernel may leave it as an `UnscaledSum`.
         self.has_dq_pass = self.attention.query.mod is not None
@@ -72,24 +71,36 @@ class Problem(Shapes):
         if self.analysis.is_pruned:
             self.workspace["BLOCK_MASK"] = self.pruned_block_mask
 
+    def with_analysis(self, analysis: ScoreAnalysis) -> Problem:
+        """A copy, whose tensors and workspace may be changed."""
+        rest = copy.copy(self)
+        rest.analysis, rest.attention = analysis, analysis.attention
+        rest.tensors, rest.integers, rest.workspace = dict(self.tensors), dict(self.integers), dict(self.workspace)
+        return rest
+
+    @property
+    def aux_names(self) -> tuple[str, ...]:
+        return tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
+
     def apart(self, roles: Collection[str] = ROLES) -> Problem:
         """What is left once the mods of these roles have passes of their own."""
-        rest = copy.copy(self)
         analysis = analyse(self.attention.without_mods(roles), self.analysis.exact)
-        rest.analysis, rest.attention = analysis.pruned if self.analysis.is_pruned else analysis, analysis.attention
-        return rest
+        return self.with_analysis(analysis.pruned if self.analysis.is_pruned else analysis)
 
     def pruned(self) -> Problem:
         """The same pass over the blocks that `lowerings.pruning` leaves."""
-        rest = copy.copy(self)
-        rest.analysis, rest.integers = self.analysis.pruned, dict(self.integers)
+        rest = self.with_analysis(self.analysis.pruned)
         rest._describe_workspace()  # noqa: SLF001
         return rest
 
+    def add_aux_copy(self, buffer: Buffer, layout: TensorMeta) -> None:
+        """Workspace that kernels take for an aux tensor, or for the gradient of one."""
+        self.workspace[buffer.name], self.tensors[buffer.name] = buffer, layout
+        self.integers |= aux_strides(buffer.name, layout)
+
     def with_contiguous(self, shapes: Mapping[str, Sequence[Int]]) -> Problem:
         """The same pass, were these tensors contiguous copies."""
-        rest = copy.copy(self)
-        rest.tensors, rest.integers = dict(self.tensors), dict(self.integers)
+        rest = self.with_analysis(self.analysis)
         for name, shape in shapes.items():
             rest.tensors[name] = meta = TensorMeta.contiguous(shape, self.tensors[name].dtype)
             rest.integers |= (matrix_strides if name in MATRICES else aux_strides)(name, meta)

@@ -188,7 +188,7 @@ def _gradients_of_total(spec: str, tensors: Sequence[Tensor], *arguments: Any) -
 
 
 class _WeightSums(torch.autograd.Function):
-    """The weights, summed along some axes or none, from a site that multiplies them with a probe and values of one.
+    """The weights, summed along some axes or none, from a site that multiplies them with a probe and constant values.
 
     That site's total is linear in the probe, and its gradient there is the sums. With the sums' own gradient as the
     probe, the total has the gradients that the sums pass on. `gradient_spec` is the site that gives those.

@@ -16,6 +16,7 @@ from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
 from inductor_ext.lowerings.analysis.flat_rows import FlatRows, flat_rows_of
 from inductor_ext.lowerings.analysis.key_range import KeyRange, key_range_of
+from inductor_ext.lowerings.analysis.row_tables import RowTable, row_tables_in
 from inductor_ext.lowerings.sizes import Int, largest, smallest
 
 LOG2E = math.log2(math.e)
@@ -117,6 +118,10 @@ class ScoreAnalysis:
     @cached_property
     def masked_biases(self) -> tuple[tuple[int, int], ...]:
         return masks.masked_biases(self.attention, self.logits["partial"])
+
+    @cached_property
+    def row_tables(self) -> list[RowTable]:
+        return row_tables_in(self.attention, self.logits["partial"])
 
     @cached_property
     def operations(self) -> int:

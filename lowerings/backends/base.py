@@ -40,7 +40,7 @@ class Choice:
     kind: Kind = Kind.PORTABLE
     split_kv: bool = False
     contested: bool = False  # a portable kernel may be faster than this native one, and is worth timing beside it
-    dbias_slot: int | None = None  # of a bias whose gradient this backward makes too
+    dbias_slots: tuple[int, ...] = ()  # of the biases whose gradients this backward makes too
     dq: UnscaledSum | None = None  # what this backward leaves in place of DQ: see `Problem.has_dq_pass`
 
     @cached_property

@@ -21,11 +21,12 @@ from typing import Literal
 import torch
 
 from inductor_ext.ir import PROB, SCORE, Expr
-from inductor_ext.ir.expr import BOOL, apply, const, simplify
+from inductor_ext.ir.expr import BOOL, INT, apply, const, simplify
 from inductor_ext.ir.expr.autodiff import gradients
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.expr.simplify import ZERO, variable
 from inductor_ext.lowerings.analysis.masks import without_fill
+from inductor_ext.lowerings.analysis.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
 from inductor_ext.lowerings.codegen import dropout
 from inductor_ext.lowerings.codegen.module import CLOSURE, Function, call, tuple_of
@@ -64,7 +65,8 @@ class LoopCode:
     """The functions of one kernel, whose CTAs own a tile of the position `outer`.
 
     Its loop runs over tiles of the other position, or else with one tile of that over the `batch_axes`. Loads along a
-    position in `checked` are masked by its length. The integers in `ones` are known to be 1.
+    position in `checked` are masked by its length. The integers in `ones` are known to be 1. The fast path reads the row
+    `tables` by products, and each comes with a power of two that its width does not exceed.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class LoopCode:
         checked: Sequence[Position] = (),
         batch_axes: Sequence[int] | None = None,
         ones: Sequence[str] = (),
+        tables: Sequence[tuple[RowTable, int]] = (),
     ) -> None:
         self.analysis, self.outer, self.inner = analysis, outer, "j" if outer == "i" else "i"
         attention, b = analysis.attention, batch_position(analysis.attention.batch_rank)
@@ -92,6 +95,8 @@ class LoopCode:
                 tuple_of([*(f"b{axis}" for axis in range(attention.batch_rank)), "bi"]),
             )
             self._hoist({f"b{axis}" for axis in batch_axes})
+        self.tables = dict(tables)
+        self.held_factors = {table: self.table_factor(self.printer, table, outer) for table in self.tables}
         self.hoist = Function({"b": b, "fixed": fixed}, self.printer.take(), [CLOSURE])
 
     def _hoist(self, changing: set[str]) -> None:
@@ -99,6 +104,16 @@ class LoopCode:
             for node in expr.walk():
                 if node.op not in ("const", "index") and not node.varies and not changing & names_in(node):
                     self.printer.emit(node)
+
+    def table_factor(self, scope: Printer, table: RowTable, position: str) -> str:
+        """Of the two whose product is the table's tile, the one that varies with `position`."""
+        count = 2 * self.tables[table]
+        lanes = scope.let(f"tl.arange(0, {count})[{'None, :' if position == self.outer else ':, None'}]", count)
+        if position == "j":
+            return scope.let(f"one_hot({scope.emit(table.column)}, {lanes})")
+        columns = variable(scope.let(f"{lanes} // 2", count), INT)
+        pointers, is_real = scope.address(table.at(columns), f"T{table.slot}")
+        return scope.let(f"entry_bytes(tl.load({pointers}, mask={is_real}, other=0), {lanes})")
 
     @property
     def aux(self) -> str:
@@ -172,6 +187,11 @@ class TileCode:
     def _clamp_score(self, name: str) -> None:
         self.printer.names[SCORE] = self.printer.let(self.printer.dialect.finite(name))
 
+    def _look_up(self, table: RowTable) -> None:
+        loop, dtype = self.loop, self.analysis.attention.aux[table.slot].dtype
+        factors = loop.held_factors[table], loop.table_factor(self.printer, table, loop.inner)
+        self.printer.names[table.load] = self.printer.held(call("looked_up", *factors, f"tl.{type_name(dtype)}"), dtype)
+
     def score_mod(self, loaded: Sequence[int] | None = None, clamps: bool = False) -> Function:
         """A kernel that loads the tiles of some slots itself passes them, and the mask's bits if it has any.
 
@@ -184,6 +204,8 @@ class TileCode:
         for slot in loaded or ():
             dtype = self.analysis.attention.aux[slot].dtype
             self.printer.names[self.analysis.loads[slot]] = self.printer.held(f"tile{slot}", dtype)
+        for table in () if self.kind == "careful" else self.loop.tables:
+            self._look_up(table)
         if self.analysis.shrink != 1 and self.kind == "careful":
             self._name_shrunk_score()
         elif self.analysis.shrink != 1 and clamps:
@@ -240,7 +262,7 @@ class TileCode:
         return self._function({}, self._real(simplify.substitute(self.analysis.weight, {PROB: const(torch.nan)}), True))
 
     def score_grad(self, slots: Sequence[int] = ()) -> Function:
-        """The scores' gradient leaves out `analysis.score_scale`."""
+        """The scores' gradient leaves out `analysis.score_scale`. That of a row table is summed by its columns."""
         analysis, early = self.analysis, self.analysis.early_scale
         dp = simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale * early))
         factor = const(early if self.kind == "careful" else 1.0)
@@ -261,8 +283,14 @@ class TileCode:
         for slot in slots:
             total = simplify.add(*(found.get(analysis.loads[slot], ZERO) for found in (of_score, of_weight)))
             total = simplify.mul(PROB, ZERO) if total == ZERO else simplify.mul(total, const(1 / early))
-            aux_grads.append(self._real(total, True))
+            aux_grads.append(self._summed_if_table(self._real(total, True), slot))
         return self._function({each: each for each in ("dp", "delta", "dlse")}, name, tuple_of(aux_grads))
+
+    def _summed_if_table(self, tile: str, slot: int) -> str:
+        for table, width in self.loop.tables.items():
+            if table.slot == slot:
+                return self.printer.let(call("sums_by_column", tile, self.printer.emit(table.column), width))
+        return tile
 
 
 def dialect_for(analysis: ScoreAnalysis, ns: str, interpreted: bool = False, int64_index: bool = False) -> Dialect:

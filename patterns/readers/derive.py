@@ -1,7 +1,7 @@
 """Writes each reader as attention, so that the usual kernels compute it and the usual guard checks it.
 
-- A statistic of other scores than the softmax's is that of a site on those scores, whose values are ones.
-- The weights, or sums of them, are the gradient of `sum((weights * probe) @ ones)` for a `probe` of their shape.
+- A statistic of other scores than the softmax's is that of a site on those scores, whose values add up to 1.
+- The weights, or sums of them, are the gradient of `sum((weights * probe) @ values)` for a `probe` of their shape.
 - The sum of `p * log(p)` is `1 - sum(p * (1 - log(p)))`, whose positive terms are the exponentials of new scores.
 """
 
@@ -41,6 +41,7 @@ aten = torch.ops.aten
 
 # Kernels round as eager does only in rows whose scores all lie far below zero. Shifted rows are kept down there.
 _MASKED_ROW, _KEPT_DOWN = -1000.0, 2048.0
+_VALUE_COLUMNS = 8  # the fewest 16-bit numbers that TMA takes as a row
 
 
 @dataclass(frozen=True)
@@ -118,15 +119,15 @@ class Derivation:
         return self._same[-1] if node in self._same else node, node, steps
 
     def _chain(self, extension: Extension, softmax: SoftmaxMatch, weights: Tensor, like: fx.Node) -> Chain:
-        """Multiplies `weights`, which are laid out as `like`, with values of one."""
+        """Multiplies `weights`, which are laid out as `like`, with values that add up to 1 in each row."""
         keys = self.keys[like]
         others = [dim for dim in range(weights.dim()) if dim != keys]
         queries = self.readers.queries.get(like)
         others.append(others.pop(others.index(queries) if queries in others else -1))
         *batch, rows, length = (weights.shape[dim] for dim in (*others, keys))
         matrices = weights.permute(*others, keys).reshape(math.prod(batch), rows, length)
-        ones = torch.ones((1, length, 1), dtype=weights.dtype, device=weights.device)
-        pv = extension.read(torch.bmm(matrices, ones.expand(math.prod(batch), length, 1)))
+        values = torch.full((1, length, _VALUE_COLUMNS), 1 / _VALUE_COLUMNS, dtype=weights.dtype, device=weights.device)
+        pv = extension.read(torch.bmm(matrices, values.expand(math.prod(batch), -1, -1)))
         return chain_between(self.aten_graph, softmax, self.qk, pv)
 
     def _results(self, extension: Extension, scores: fx.Node, dim: int, requires_grad: bool) -> RowStatistics:

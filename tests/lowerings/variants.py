@@ -242,3 +242,19 @@ def clamped_mask(site):
 def rounded_bias(site):
     bias = op.mul(site.learned((site.lengths[1],), COL, dtype=FP32), 1.0 / 3)
     site.score = op.add(site.score, Expr("round_to", FLOAT, (bias,), torch.bfloat16))
+
+
+@variant
+def rows_and_columns(site, side=7):
+    """Each query has a learned bias for each row and each column of a grid of keys."""
+    rows = (*site.batch[:2], site.lengths[0])
+    by_row = site.learned((*rows, 40), B0, B1, ROW, index(Mod(FloorDiv(KEY, side), 40)))
+    site.score = op.add(op.add(site.score, by_row), site.learned((*rows[1:], side), B1, ROW, index(Mod(KEY, side))))
+
+
+@variant
+def shifted_bias(site):
+    """The first query and the first key have none."""
+    queries, keys = (max(length - 1, 1) for length in site.lengths)
+    bias = site.learned((site.batch[1], queries, keys), B1, index(Mod(QUERY - 1, queries)), index(Mod(KEY - 1, keys)))
+    site.score = op.where(op.and_(op.ge(ROW, 1), op.ge(COL, 1)), op.add(site.score, bias), site.score)

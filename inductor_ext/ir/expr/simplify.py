@@ -97,13 +97,23 @@ def tame(value: float) -> bool:
     return math.isfinite(value) and 1e-12 < abs(value) < 1e12
 
 
+@lru_cache(maxsize=4096)
+def _given(node: Expr, condition: Expr, holds: bool) -> Expr:
+    """Nested choices, without those that the condition settles. An assignment to a slice leaves many."""
+    if node.op != "where":
+        return node
+    own, a, b = node.args[0], *(_given(arg, condition, holds) for arg in node.args[1:])
+    return (a if holds else b) if own == condition or a == b else apply("where", own, a, b)
+
+
 def fold_node(node: Expr) -> Expr:
     if node.op in ("add", "sub", "mul", "div") and node.dtype == FLOAT:
         return {"add": add, "sub": sub, "mul": mul, "div": div}[node.op](*node.args)
     if node.op in ("and", "or", "not") and node.dtype == BOOL:
         return negate(*node.args) if node.op == "not" else (both if node.op == "and" else either)(*node.args)
     if node.op == "where":
-        return where(*node.args)
+        condition, a, b = node.args
+        return where(condition, _given(a, condition, True), _given(b, condition, False))
     return fold_constants(node) if node.op in ("cast", "round_to") else node
 
 

@@ -41,6 +41,10 @@ class BackwardConfig:
     dbias_slot: int | None = None  # of a bias whose gradient is summed too
 
     @property
+    def dbias_slots(self) -> tuple[int, ...]:
+        return () if self.dbias_slot is None else (self.dbias_slot,)
+
+    @property
     def name(self) -> str:
         return f"hopper {self.step_size}x{KEYS}{'' if self.dbias_slot is None else ' with bias'}"
 
@@ -102,7 +106,7 @@ class BackwardKernel(OverKeys):
             )
             shape = (problem.batch_heads, problem.seqlen_q, problem.attention.query.head_dim)
             self.tiles["DQ32"] = make_tiles("DQ32", "DQ32", half, shape, (problem.seqlen_q * stride, stride, 1))
-        self.dbias_slot = config.dbias_slot
+        self.dbias_slot, self.dbias_slots = config.dbias_slot, config.dbias_slots
         if self.dbias_slot is not None and (dbias := _dbias_tiles(problem, self.dbias_slot)):
             self.tiles["DBIAS32"] = dbias
         self.fit(("work", "aux", "step", "step", "aux") if width <= 64 else ("step", "aux"))
@@ -115,7 +119,7 @@ class BackwardKernel(OverKeys):
         return self.operand_bytes(stages) + 2 * (self.ds.bytes + self.staging.bytes + dbias)
 
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
-        code, config, tensors = self.describe_shared(() if self.dbias_slot is None else (self.dbias_slot,))
+        code, config, tensors = self.describe_shared(self.dbias_slots)
         config |= {"releases_do_apart": False, "ds": self.ds.config, "staging": self.staging.config}
         width = backward_width(self.problem)
         config |= {"slices": self.slices, "gradient_layout": Block(self.ds.dtype, (64, width), width).layout}
@@ -145,6 +149,6 @@ def plan_backward(problem: Problem, config: BackwardConfig) -> LaunchPlan:
 def choices(problem: Problem) -> list[Choice]:
     dq = _left_as_sum(problem)
     return [
-        Choice(each.name, partial(plan_backward, problem, each), Kind.NATIVE, dbias_slot=each.dbias_slot, dq=dq)
+        Choice(each.name, partial(plan_backward, problem, each), Kind.NATIVE, dbias_slots=each.dbias_slots, dq=dq)
         for each in backward_configs(problem)
     ]

@@ -20,6 +20,7 @@ from inductor_ext.lowerings.backends.hopper.tiles import (
     slices_of,
 )
 from inductor_ext.lowerings.backends.portable.calls import TAINT
+from inductor_ext.lowerings.backends.portable.configs import multiplied_tables
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.block_mask.layout import record_size, records
 from inductor_ext.lowerings.call import output_name
@@ -183,7 +184,7 @@ def plan_forward(problem: Problem, config: ForwardConfig) -> LaunchPlan:
 
 
 def choices(problem: Problem) -> list[Choice]:
-    contested = problem.attention.query.head_dim <= 64
+    contested = problem.attention.query.head_dim <= 64 or bool(multiplied_tables(problem))
     return [
         with_fixup(problem, Choice(each.name, partial(plan_forward, problem, each), Kind.NATIVE, contested=contested))
         for each in forward_configs(problem)

@@ -9,8 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inductor_ext.ir import Expr, batch_axis
+from inductor_ext.ir import KEY, Expr, batch_axis
+from inductor_ext.ir.expr import index
 from inductor_ext.ir.expr.interpret import evaluate, positions
+from inductor_ext.lowerings.analysis.row_tables import RowTable
+from inductor_ext.lowerings.analysis.score import direct_axes
 from inductor_ext.lowerings.backends.base import Choice
 from inductor_ext.lowerings.backends.portable import calls
 from inductor_ext.lowerings.backends.portable.configs import Tiling, fallback_tilings, fixup_tiling, tilings
@@ -27,26 +30,30 @@ CHUNK_ELEMENTS = 2**24  # values for pairs that the reproducible path holds at o
 COPY_ELEMENTS = 2**20  # small tables are summed in many copies, so that atomics rarely meet
 
 
-def _covering_axes(problem: Problem, slot: int) -> tuple[str | None, ...] | None:
-    """The load's axes, if it reads each element of its tensor at exactly one place along them."""
-    axes, shape = problem.analysis.direct_axes(slot), problem.tensors[f"T{slot}"].shape
-    covers = axes is not None and shape == tuple(problem.extents[axis] if axis else 1 for axis in axes)
-    return axes if covers else None
+class Reading:
+    """How a load reads its tensor, along positions that have these `extents`."""
 
+    def __init__(self, problem: Problem, load: Expr, extents: Mapping[str, Int] | None = None) -> None:
+        self.problem, self.load, self.extents = problem, load, extents or problem.extents
+        self.name, self.gradient = f"DT{load.value}", problem.tensors[f"DT{load.value}"]
 
-def _read_shape(problem: Problem, slot: int) -> tuple[Int, ...]:
-    """`[*batch, queries, keys]`, with 1 along the positions that the load ignores."""
-    read = {symbol.name for symbol in problem.analysis.loads[slot].symbols}
-    return tuple(size if name in read else 1 for name, size in problem.extents.items())
+    @property
+    def covers(self) -> bool:
+        """Whether it reads each element at exactly one place along its axes."""
+        axes, shape = direct_axes(self.load), self.gradient.shape
+        return axes is not None and shape == tuple(self.extents[axis] if axis else 1 for axis in axes)
 
+    @property
+    def shape(self) -> tuple[Int, ...]:
+        """`[*batch, queries, keys]`, with 1 along the positions that it ignores."""
+        read = {symbol.name for symbol in self.load.symbols}
+        return tuple(size if name in read else 1 for name, size in self.extents.items())
 
-def _placed(problem: Problem, slot: int, buffer: Buffer, values: TensorMeta) -> LaunchPlan:
-    """Sums the buffer into the gradient of a tensor that the load covers."""
-    axes, gradient = _covering_axes(problem, slot), problem.tensors[f"DT{slot}"]
-    assert axes is not None
-    stride = dict(zip(axes, gradient.strides, strict=True))
-    strides = tuple(stride.get(axis, 0) for axis in problem.extents)
-    return summed(problem, buffer, values, f"DT{slot}", TensorMeta(gradient.dtype, _read_shape(problem, slot), strides))
+    def placed(self, buffer: Buffer, values: TensorMeta) -> LaunchPlan:
+        """Sums the buffer into the gradient, which the load covers."""
+        stride = dict(zip(direct_axes(self.load) or (), self.gradient.strides, strict=True))
+        target = TensorMeta(self.gradient.dtype, self.shape, tuple(stride.get(axis, 0) for axis in self.extents))
+        return summed(self.problem, buffer, values, self.name, target)
 
 
 def scatter_add(
@@ -64,11 +71,11 @@ def scatter_add(
     """Adds values of `shape`, cut and summed to `read_shape`, to a contiguous total where the load reads them."""
     device, (*_, rows, keys) = values.device, read_shape
     values = values.view(shape)
-    values = (values[..., :rows, :] if rows > 1 or keys > 1 else values).sum_to_size(read_shape)
+    values = (values[..., :rows, :keys] if rows > 1 or keys > 1 else values).sum_to_size(read_shape)
     names = positions(batch, torch.arange(rows, device=device) + first_row, torch.arange(keys, device=device), params)
     offsets = torch.zeros((), dtype=torch.int64, device=device)
-    for index, size, stride in zip(load.args, total.shape, total.stride(), strict=True):
-        offsets = offsets + evaluate(index, names, aux, device).clamp(0, size - 1) * stride
+    for at, size, stride in zip(load.args, total.shape, total.stride(), strict=True):
+        offsets = offsets + evaluate(at, names, aux, device).clamp(0, size - 1) * stride
     offsets, values = offsets.expand(read_shape).reshape(-1), values.reshape(-1)
     if deterministic:  # this one sorts the offsets, whatever torch's own switch says
         total.view(-1).index_put_((offsets,), values, accumulate=True)
@@ -87,9 +94,9 @@ def copy(target: Tensor, values: Tensor) -> None:
 class _Gathered:
     """The gradient of a tensor that the load does not cover, by torch's own scatter."""
 
-    def __init__(self, problem: Problem, slot: int) -> None:
-        self.problem, self.slot = problem, slot
-        self.total = Buffer(f"TOTAL{slot}", problem.tensors[f"DT{slot}"].shape)
+    def __init__(self, reading: Reading) -> None:
+        self.problem, self.reading = reading.problem, reading
+        self.total = Buffer(f"TOTAL{reading.load.value}", reading.gradient.shape)
 
     def add(self, values: Buffer, shape: Sequence[Int], read_shape: Sequence[Int], first_row: int = 0) -> LaunchPlan:
         problem = self.problem
@@ -100,24 +107,35 @@ class _Gathered:
             "batch": problem.batch,
             "params": problem.params,
         }
-        load, deterministic = problem.analysis.loads[self.slot], problem.options.deterministic
-        constants = {"first_row": first_row, "load": load, "deterministic": deterministic}
+        constants = {"first_row": first_row, "load": self.reading.load, "deterministic": problem.options.deterministic}
         return LaunchPlan((AtenCall(scatter_add, tensors, sizes, constants),), (values,))  # type: ignore[arg-type]
 
     def around(self, additions: LaunchPlan) -> LaunchPlan:
         start = LaunchPlan((AtenCall(zero, {"tensor": self.total.name}),), (self.total,))
-        end = LaunchPlan((AtenCall(copy, {"target": f"DT{self.slot}", "values": self.total.name}),))
+        end = LaunchPlan((AtenCall(copy, {"target": self.reading.name, "values": self.total.name}),))
         return start + additions + end
+
+
+def _finished(reading: Reading, buffer: Buffer, shape: Sequence[Int], columns: Int) -> LaunchPlan:
+    """From the first `columns` of a buffer with this shape to the gradient."""
+    if reading.covers:
+        return reading.placed(buffer, replace(TensorMeta.contiguous(shape), shape=(*shape[:-1], columns)))
+    gathered = _Gathered(reading)
+    return gathered.around(gathered.add(buffer, shape, reading.shape))
 
 
 def _plan_line(problem: Problem, slot: int) -> LaunchPlan:
     """Finishes a gradient that a pass has left for each row or for each key."""
     buffer, along_keys = problem.workspace[f"G{slot}"], slot in problem.analysis.key_slots
     shape = (*problem.batch, *((1, problem.seqlen_k) if along_keys else (problem.seqlen_q, 1)))
-    if _covering_axes(problem, slot) is not None:
-        return _placed(problem, slot, buffer, TensorMeta.contiguous(shape))
-    gathered = _Gathered(problem, slot)
-    return gathered.around(gathered.add(buffer, shape, _read_shape(problem, slot)))
+    return _finished(Reading(problem, problem.analysis.loads[slot]), buffer, shape, shape[-1])
+
+
+def plan_table(problem: Problem, table: RowTable, by_row: Buffer) -> LaunchPlan:
+    """Finishes the gradient of a row table, which a pass has left for each row and each of its padded columns."""
+    columns = problem.tensors[f"T{table.slot}"].shape[table.dim]
+    reading = Reading(problem, table.at(index(KEY)), {**problem.extents, KEY.name: columns})
+    return _finished(reading, by_row, by_row.shape, columns)
 
 
 def plan_lines(problem: Problem) -> LaunchPlan:
@@ -141,7 +159,8 @@ class _DBias:
 
     def __init__(self, problem: Problem, slot: int, tiling: Tiling, is_fixup: bool = False) -> None:
         self.problem, self.slot, self.tiling, self.name = problem, slot, tiling, f"DT{slot}"
-        self.gradient, symbols = problem.tensors[self.name], problem.analysis.loads[slot].symbols
+        self.reading = Reading(problem, problem.analysis.loads[slot])
+        self.gradient, symbols = self.reading.gradient, self.reading.load.symbols
         self.shared = tuple(axis for axis in range(len(problem.batch)) if batch_axis(axis) not in symbols)
         self.context = context_for(problem, tiling, shared=self.shared, slot=slot, is_fixup=is_fixup)
         self.members = product(problem.batch[axis] for axis in self.shared)
@@ -171,18 +190,17 @@ class _DBias:
         return self._launch(BiasTarget.GRADIENT, self.rows, 1, aux_strides(self.name, self.gradient), {})
 
     def _dense(self, rows: Int, num_splits: int) -> Buffer:
-        batch = _read_shape(self.problem, self.slot)[:-2]
-        return Buffer(f"DBIAS{self.slot}", (num_splits, *batch, rows, self.problem.seqlen_k))
+        return Buffer(f"DBIAS{self.slot}", (num_splits, *self.reading.shape[:-2], rows, self.problem.seqlen_k))
 
     def in_splits(self) -> LaunchPlan:
         dense = self._dense(self.rows, self.num_splits)
         values = replace(TensorMeta.contiguous(dense.shape), shape=(*dense.shape[:-2], *self.problem.lengths))
         fill = self._launch(BiasTarget.DENSE, self.rows, self.num_splits, {}, {"DBIAS": dense})
-        return fill + _placed(self.problem, self.slot, dense, values)
+        return fill + self.reading.placed(dense, values)
 
     def in_chunks(self) -> LaunchPlan:
         """Reproducible, in memory linear in the length: torch sorts the indices of each chunk of rows."""
-        problem, outer, gathered = self.problem, self.tiling.outer, _Gathered(self.problem, self.slot)
+        problem, outer, gathered = self.problem, self.tiling.outer, _Gathered(self.reading)
         tiles = max(1, CHUNK_ELEMENTS // (hint(self.matrices * problem.seqlen_k) * outer))
         rows = min(hint(self.rows), tiles * outer)
         dense, chunks = self._dense(rows, 1), fixed(ceil_div(problem.seqlen_q, rows))
@@ -211,7 +229,7 @@ class _DBias:
 
 def plan_dbias(problem: Problem, slot: int, tiling: Tiling) -> LaunchPlan:
     dbias = _DBias(problem, slot, tiling)
-    if _covering_axes(problem, slot) is not None:
+    if dbias.reading.covers:
         return dbias.direct() if dbias.num_splits == 1 else dbias.in_splits()
     return dbias.in_chunks() if problem.options.deterministic else dbias.by_atomics()
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from inductor_ext.lowerings.backends.base import Choice, UnscaledSum
-from inductor_ext.lowerings.backends.portable import calls
+from inductor_ext.lowerings.backends.portable import aux_grads, calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
     fixup_tiling,
+    multiplied_tables,
     padded_widths,
     rows_in,
     tilings,
@@ -52,10 +53,16 @@ class Targets:
 
 def plan_queries(problem: Problem, tiling: Tiling) -> LaunchPlan:
     targets = Targets(problem, ["DQ"], problem.batch)
-    context = context_for(problem, tiling, problem.seqlen_k, targets=tuple(targets.names))
+    tables = multiplied_tables(problem)
+    context = context_for(problem, tiling, problem.seqlen_k, targets=tuple(targets.names), tables=tables)
     integers = {**tile_order(problem, problem.batch_heads, ("K", "V")), **targets.integers}
     grid = problem.batch_heads * ceil_div(problem.seqlen_q, tiling.outer)
-    return launch_kernel(problem, calls.backward_dq, context, grid, integers, targets.buffers) + targets.sums
+    buffers, sums = dict(targets.buffers), targets.sums
+    for table, width in tables:
+        if table.slot in context.learned_tables:
+            by_row = buffers[f"G{table.slot}"] = Buffer(f"G{table.slot}", (*problem.batch, problem.seqlen_q, width))
+            sums += aux_grads.plan_table(problem, table, by_row)
+    return launch_kernel(problem, calls.backward_dq, context, grid, integers, buffers) + sums
 
 
 def _shared_axes(problem: Problem) -> tuple[tuple[int, ...], Int, Int]:
@@ -84,7 +91,8 @@ def _plan_keys(problem: Problem, tiling: Tiling, gradients: Sequence[str]) -> La
     num_splits = min(hint(members), 1 << max(wanted // hint(tiles), 1).bit_length() - 1)
     batch = [1 if axis in shared else size for axis, size in enumerate(problem.batch)]
     targets = Targets(problem, gradients, batch, num_splits)
-    context = context_for(problem, tiling, problem.seqlen_q, shared=shared, targets=tuple(targets.names))
+    fields = {"shared": shared, "targets": tuple(targets.names), "tables": multiplied_tables(problem)}
+    context = context_for(problem, tiling, problem.seqlen_q, **fields)
     integers = {
         **tile_order(problem, kv_heads, ("Q", "DO")),
         "MEMBERS": members,
@@ -107,7 +115,11 @@ def one_pass(problem: Problem, name: str, tiling: Tiling) -> Choice:
 
 
 def both_passes(problem: Problem, queries: Tiling, keys: Tiling) -> Choice:
-    return Choice(f"triton {queries} + {keys}", lambda: plan_queries(problem, queries) + plan_keys(problem, keys))
+    def plan() -> LaunchPlan:
+        return plan_queries(problem, queries) + plan_keys(problem, keys)
+
+    slots = tuple(table.slot for table, _ in multiplied_tables(problem))
+    return Choice(f"triton {queries} + {keys}", plan, dbias_slots=slots)
 
 
 def why_no_fixup(problem: Problem) -> str | None:

@@ -191,8 +191,9 @@ def _aux_grads(slots: Sequence[int]) -> str:
 def _preprocessing(context: Context, code: LoopCode) -> tuple[dict[str, object], dict[str, object]]:
     """Its part of a config, and of the arguments."""
     analysis = context.analysis
-    slots = list(dict.fromkeys(analysis.row_slots + analysis.sink_slots))
-    config: dict[str, object] = {"precise": analysis.precise, "num_aux_grads": len(slots), "hoist": code.hoist}
+    slots = list(dict.fromkeys((*analysis.row_slots, *context.learned_tables, *analysis.sink_slots)))
+    widths = tuple(context.learned_tables.get(slot, 1) for slot in slots)
+    config: dict[str, object] = {"precise": analysis.precise, "aux_widths": widths, "hoist": code.hoist}
     config["early_scale"] = analysis.early_scale
     config |= {"sink": code.sink() if analysis.sink_slots else None, "sink_grad": code.sink_grad(slots)}
     return config, {"order": ORDER, "out32": "OUT32", "stats": context.statistics, "aux_grads": _aux_grads(slots)}
@@ -221,8 +222,8 @@ def backward_dq(context: Context) -> KernelCall:
         arguments["aux_grads"] = _aux_grads(analysis.row_slots)
     else:
         config, arguments = _preprocessing(context, code)
-    has_loops = target or analysis.row_slots or context.is_fixup
-    config |= _backward_loops(context, code, analysis.row_slots) if has_loops else {"full": None}
+    slots = (*analysis.row_slots, *context.learned_tables)
+    config |= _backward_loops(context, code, slots) if target or slots or context.is_fixup else {"full": None}
     config |= {"has_dq": target is not None, "reads_masked": analysis.attention.reads_masked}
     if context.adds_to_dq32:
         config["score_scale"] = 1.0

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from inductor_ext.ir import PROB, Attention
 from inductor_ext.ir.expr import simplify
+from inductor_ext.lowerings.analysis.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.analysis.segments import key_segments
+from inductor_ext.lowerings.codegen.printer import names_in
 from inductor_ext.lowerings.problem import Problem
-from inductor_ext.lowerings.sizes import Int, ceil_div, hint
+from inductor_ext.lowerings.sizes import Int, allows, ceil_div, hint
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Tiling:
 
 # The score's operations times the scores that a thread holds. Past this, ptxas's time grows faster than their number.
 UNROLLED_OPERATIONS = 1600
+WIDEST_TABLE = 64  # columns; the product with a wider row table costs more than the attention's own
 
 
 def _table(text: str) -> list[Tiling]:
@@ -113,6 +117,21 @@ def padded_widths(attention: Attention) -> tuple[int, int]:
     return sum(key), sum(value)
 
 
+def multiplied_tables(problem: Problem) -> tuple[tuple[RowTable, int], ...]:
+    """The row tables that are read by products, each with its padded width."""
+    found = []
+    for table in () if problem.has_few_queries else problem.analysis.row_tables:
+        columns = problem.tensors[f"T{table.slot}"].shape[table.dim]
+        width, is_tile = padded(hint(columns)), {"i", "j"} <= names_in(table.load)
+        if is_tile and width <= WIDEST_TABLE and allows(columns, partial(_lies_within, 2, width)):
+            found.append((table, width))
+    return tuple(found)
+
+
+def _lies_within(least: int, most: int, size: Int) -> bool:
+    return bool(least <= size <= most)
+
+
 def why_not_simple(analysis: ScoreAnalysis) -> str | None:
     """For backends whose kernels have only narrow 16-bit heads and a plain softmax."""
     attention = analysis.attention
@@ -177,6 +196,8 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 
 def _fitted(problem: Problem, name: str, tiling: Tiling) -> Tiling:
     analysis, room = problem.analysis, problem.device.shared_memory - 2048
+    if multiplied_tables(problem):  # their tiles lie in registers beside the scores'
+        tiling = replace(tiling, inner=min(tiling.inner, 32 if name == "keys" else 64))
     while tiling.inner > 16 and tiling.scores_per_thread * analysis.operations > UNROLLED_OPERATIONS:
         tiling = replace(tiling, inner=tiling.inner // 2)
     for option in (tiling, *_smaller(tiling)):

@@ -13,6 +13,7 @@ import torch
 from inductor_ext.ir import Operand
 from inductor_ext.ir.attention import WRITES
 from inductor_ext.ir.expr import columns
+from inductor_ext.lowerings.analysis.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
 from inductor_ext.lowerings.call import source_names
@@ -44,6 +45,7 @@ class Context:
     gqa_axis: int | None = None  # the batch axis whose heads share a tile's rows
     shared: tuple[int, ...] = ()  # the batch axes that a CTA sums over
     targets: tuple[str, ...] = ()  # where gradients go
+    tables: tuple[tuple[RowTable, int], ...] = ()  # see `LoopCode`
     has_dlse: bool = False
     spreads: bool = False  # see `Problem.spreads`
     slot: int | None = None  # of the aux tensor whose gradient is made
@@ -64,6 +66,11 @@ class Context:
         operand = getattr(self.analysis.attention, _OPERANDS[name]) if name in _OPERANDS else None
         return tuple(axis for axis in self.axes if operand is None or operand.spans[axis])
 
+    @property
+    def learned_tables(self) -> dict[int, int]:
+        """By slot, the widths of those of `tables` that need a gradient."""
+        return {table.slot: width for table, width in self.tables if table.slot in self.analysis.tile_slots}
+
     def target(self, gradient: str) -> str | None:
         if gradient == "DQ" and self.adds_to_dq32:
             return "DQ32"
@@ -73,7 +80,7 @@ class Context:
         dialect = dialect_for(self.analysis, "tl", self.interpreted, self.int64_index)
         # With GQA packing, the rows past the end repeat the first.
         checked: list[Position] = ["i", "j"] if batch_axes is not None else [outer] if self.gqa_axis is None else []
-        return LoopCode(self.analysis, dialect, outer, checked, batch_axes)
+        return LoopCode(self.analysis, dialect, outer, checked, batch_axes, tables=self.tables)
 
     @cached_property
     def row_mods(self) -> dict[str, tuple[RowCode, dict[str, object]]]:

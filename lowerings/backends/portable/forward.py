@@ -12,6 +12,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
     fallback_tilings,
     fixup_tiling,
+    multiplied_tables,
     padded,
     padded_widths,
     rows_in,
@@ -91,7 +92,7 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
     buffers["PARTS"] = Buffer("PARTS", partials)
 
     def stage(caller: Caller, tiling: Tiling, inner_length: Int | None, copies: int = 1) -> LaunchPlan:
-        context = context_for(problem, tiling, inner_length, gqa_axis=gqa_axis)
+        context = context_for(problem, tiling, inner_length, gqa_axis=gqa_axis, tables=multiplied_tables(problem))
         grid = matrices * ceil_div(rows, tiling.outer) * copies
         return launch_kernel(problem, caller, context, grid, integers, buffers)
 

@@ -160,7 +160,7 @@ class Short:
             else:
                 slot = _dbias_slot(problem)
                 plan = partial(plan_backward, problem, steps, slot)
-                found.append(Choice(name, plan, self.kind, contested=True, dbias_slot=slot))
+                found.append(Choice(name, plan, self.kind, contested=True, dbias_slots=() if slot is None else (slot,)))
         return found
 
 

@@ -135,8 +135,11 @@ def tile_gradients(
 
 @triton.jit
 def add_row_sums(sums: tl.tuple, tiles: tl.tuple) -> tl.tuple:
-    """Adds the sums along each tile's rows to one of the first `sums`."""
+    """Adds the sums along each tile's rows to one of the first `sums`. A row table's tile comes summed by column."""
     added = ()
     for n in tl.static_range(len(sums)):
-        added += (sums[n] + tl.sum(tiles[n], 1, keep_dims=True) if n < len(tiles) else sums[n],)
+        if n >= len(tiles):
+            added += (sums[n],)
+        else:
+            added += (sums[n] + (tl.sum(tiles[n], 1, keep_dims=True) if sums[n].shape[1] == 1 else tiles[n]),)
     return added

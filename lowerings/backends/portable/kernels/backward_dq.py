@@ -1,6 +1,6 @@
 """The backward kernels whose CTAs own a tile of queries: the preprocessing, and dQ.
 
-They also make the gradients of the sink, and of the aux tensors that do not vary with the key.
+They also make the gradients of the sink, of the aux tensors that do not vary with the key, and of row tables.
 """
 
 from typing import NamedTuple
@@ -31,6 +31,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrix,
     Operands,
     accumulate,
+    added,
     as_factor,
     columns,
     dense,
@@ -114,11 +115,13 @@ def _preprocess(
         if queries.end == problem.seqlen_q:
             for i0 in range(queries.i0 + config.block, padded_queries(problem), config.block):
                 _store_stats(config, problem, stats, queries.bi, i0, EasyRows(float("inf"), 0.0, 0.0), 0.0, 0.0)
-    sums = (tl.zeros([config.block, 1], tl.float32),) * config.num_aux_grads
+    sums = ()
+    for n in tl.static_range(len(config.aux_widths)):
+        sums += (tl.zeros([config.block, config.aux_widths[n]], tl.float32),)
     if config.sink_grad is not None:
         sink = config.sink(closure)
         weight = tl.where(row_sum > 0, tl.exp2(sink * LOG2E - row_max), -relative(sink, row_max))
-        sums = [sums[0] + each for each in config.sink_grad(-net_delta * weight / row_sum, closure)]
+        sums = added(sums, config.sink_grad(-net_delta * weight / row_sum, closure))
     return rows, any_hard > 0, sums
 
 
@@ -174,7 +177,8 @@ def _add_hard_rows(
 @triton.jit
 def _store_aux_grads(queries: Queries, aux_grads: tl.tuple, sums: tl.tuple) -> None:
     for n in tl.static_range(len(aux_grads)):
-        tl.store(aux_grads[n] + queries.row, sums[n], mask=queries.ok)
+        offsets = queries.row * sums[n].shape[1] + tl.arange(0, sums[n].shape[1])[None, :]
+        tl.store(aux_grads[n] + offsets, sums[n], mask=queries.ok)
 
 
 @triton.jit

@@ -1,0 +1,97 @@
+"""Biases that kernels do not load as they are: row tables by products, and unaligned ones through a dense copy."""
+
+import math
+
+import pytest
+import torch
+
+from inductor_ext.ir import KEY, PROB, QUERY
+from inductor_ext.ir.expr import index
+from inductor_ext.ir.index import Mod
+from inductor_ext.lowerings.backends.hopper.backend import BACKEND as HOPPER
+from inductor_ext.lowerings.dense_bias import plans as dense_bias
+from inductor_ext.lowerings.problem import Problem
+from tests.lowerings.harness import B0, B1, BF16, CARDS, COL, FP16, ROW, Driver, Site, check, op
+from tests.lowerings.variants import VARIANTS
+
+
+def launched(site):
+    """The names of the kernels that give eager's results, and their source."""
+    check(site, driver=(driver := Driver()))
+    kernels = [node.kernel for each in driver.latest.values() for node in each.plan.nodes if hasattr(node, "kernel")]
+    return [kernel.name for kernel in kernels], [kernel.source for kernel in kernels]
+
+
+def with_a_sink_under_a_mask(site):
+    VARIANTS["sinks"](VARIANTS["rows_and_columns"](site))
+
+
+def past_a_class_token(site):
+    """Rows are shifted, keys look up through stored ids, and the table scales the score."""
+    queries, keys = site.lengths
+    ids = site.read(torch.randint(5, (site.batch[0], keys), device=site.query.device), B0, COL)
+    site.score = op.mul(site.score, site.learned((queries - 1, 5), index(Mod(QUERY - 1, queries - 1)), ids))
+
+
+def with_extreme_entries(site):
+    """One column is at -inf throughout, and one row is hard."""
+    VARIANTS["rows_and_columns"](site)
+    with torch.no_grad():
+        site.aux[1][..., 2] = -math.inf
+        site.aux[0][0, 0, 3] = torch.finfo(site.query.dtype).min / 2
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), [(with_a_sink_under_a_mask, BF16), (past_a_class_token, FP16), (with_extreme_entries, BF16)]
+)
+def test_row_tables_are_multiplied_and_need_no_kernel_for_their_gradient(device, form, dtype):
+    form(site := Site.random(device, (1, 2), 40, 70, dtype=dtype))
+    names, sources = launched(site)
+    assert sum("looked_up(" in source for source in sources) == 3
+    assert "attention_backward_dbias" not in names
+
+
+def after_the_softmax_too(site):
+    bias = site.learned(site.lengths, ROW, COL)
+    site.score, site.options["prob_mod"] = op.add(site.score, bias), op.mul(PROB, bias)
+
+
+def as_a_mask_for_each_head(site):
+    VARIANTS["learned_bias"](site)
+    site.aux[0] = site.aux[0].detach().masked_fill(site.aux[0] > 1, -math.inf)
+
+
+@pytest.mark.parametrize(
+    "form", [VARIANTS["shifted_bias"], VARIANTS["bias_under_padding"], after_the_softmax_too, as_a_mask_for_each_head]
+)
+def test_a_shared_bias_with_unaligned_rows_is_copied(device, monkeypatch, form):
+    monkeypatch.setattr(Problem, "is_tiny", False)
+    form(site := Site.random(device, (2, 2), 35, 131, dtype=BF16))
+    names, _ = launched(site)
+    assert names.count("dense_bias_fill") == 2
+    assert names.count("dense_bias_take_back") == site.aux[0].requires_grad
+
+
+def for_each_sequence(site):
+    site.score = op.add(site.score, site.learned((*site.batch, *site.lengths), B0, B1, ROW, COL))
+
+
+def by_distance(site):
+    site.score = op.add(site.score, site.learned((sum(site.lengths),), index(QUERY - KEY + site.lengths[1])))
+
+
+@pytest.mark.parametrize(
+    ("form", "length", "is_copied"),
+    [
+        (VARIANTS["learned_bias"], 1025, True),
+        (VARIANTS["shifted_bias"], 1025, True),
+        (VARIANTS["learned_bias"], 1032, False),
+        (for_each_sequence, 1025, False),
+        (by_distance, 1025, False),
+    ],
+)
+def test_a_copy_is_made_only_where_it_brings_the_bias_to_the_hopper_kernels(form, length, is_copied):
+    form(site := Site.random("meta", (4, 8), length, width=64, dtype=BF16))
+    problem = site.frozen().problem("forward", CARDS[90])
+    assert (slots := dense_bias.worth_copying(problem)) == (0,) * is_copied
+    assert not slots or HOPPER.unsupported(dense_bias.DenseBiases(problem, slots).rest) is None
