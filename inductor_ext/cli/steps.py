@@ -18,11 +18,15 @@ from inductor_ext.compat.torch import like_compiled
 
 
 class Steps:
-    """Stops the script after `limit` steps. `after_step` gets the number of each that ends."""
+    """Stops the script after `limit` steps. `after_step` gets the number of each that ends.
+
+    `before_forward` runs ahead of each compiled call that may be part of a step: in training, those with gradients.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit, self.done = limit, 0
         self.after_step: Callable[[int], None] = lambda number: None
+        self.before_forward: Callable[[], None] = lambda: None
         self._has_optimizer = False
         self._taken: Counter[int] = Counter()  # by optimizer or function: a step may take several
 
@@ -50,6 +54,8 @@ class Steps:
                 # A step ends at the next call, which lets its backward run.
                 self._ended(0 if self._has_optimizer else calls)
                 calls += 1
+                if torch.is_grad_enabled() or not self._has_optimizer:
+                    self.before_forward()
             return function(*args, **kwargs)
 
         return like_compiled(counted, function)

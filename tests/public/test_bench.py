@@ -4,15 +4,17 @@ import json
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from inductor_ext import progress
-from inductor_ext.cli.bench import meters
+from inductor_ext.cli.bench import meters, recording
 from inductor_ext.cli.bench.recording import Recorder
 from inductor_ext.cli.bench.sides import Contest
 from inductor_ext.cli.main import main
+from inductor_ext.cli.steps import Steps
 from inductor_ext.records import Check, Site
 from inductor_ext.reporting import Report, text
 from inductor_ext.reporting.bench import Bench, Side, SiteBench
@@ -134,6 +136,15 @@ def test_a_step_that_fails_under_stock_inductor_is_named(bench, quick, monkeypat
     assert site["ours"]["forward_ms"] > 0 and site["notes"] == ["stock's side failed: OutOfMemoryError: no room"]
 
 
+@pytest.mark.slow
+def test_a_site_is_measured_as_it_trains_though_it_is_evaluated_first(bench, quick, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(Contest, "has_stock_side", False)
+    evaluates = TRAINS.replace("for step in range(99):", "with torch.no_grad(): model(x)\nfor step in range(2):")
+    (site,) = bench(evaluates)[0]["bench"]["sites"]
+    assert site["ours"]["backward_ms"] > 0
+
+
 def test_steps_that_build_a_kernel_or_warm_up_are_not_timed():
     recorder = Recorder(steps_per_side=9)
     for number in range(1, 7):
@@ -142,6 +153,36 @@ def test_steps_that_build_a_kernel_or_warm_up_are_not_timed():
                 pass
         recorder.after_step(number)
     assert len(recorder.steps_ms["ours"]) == 2  # the fourth and the sixth
+
+
+def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch):
+    now = 0
+
+    def spend(ms):
+        nonlocal now
+        now += ms
+
+    def site(runner, ms):
+        spend(ms)
+
+    monkeypatch.setattr(recording, "now_ms", lambda devices: now)
+    monkeypatch.setattr(recording, "SiteRunner", SimpleNamespace)
+    origin, log = SimpleNamespace(device="cpu"), SimpleNamespace(record=Site("fused", "", "", id="a"))
+    runner = SimpleNamespace(spec=SimpleNamespace(origin=origin), log=log)
+    steps, recorder = Steps(99), Recorder(steps_per_side=99)
+    steps.before_forward, steps.after_step = recorder.before_forward, recorder.after_step
+    model = steps.watch(recorder._clocked(site, keeps=False))
+    with steps.noticing_optimizers(), steps.counting_optimizer_steps():
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        for step in range(6):
+            spend(10)  # loading a batch is part of every step
+            model(runner, 30)
+            optimizer.step()
+            if step % 2 == 0:
+                with torch.no_grad():
+                    model(runner, 500)
+                spend(1000)
+    assert (recorder.steps_ms["ours"], recorder.shares, recorder.paused_ms) == ([40] * 4, {"a": 0.75}, 3000)
 
 
 def measured(module="h.0"):

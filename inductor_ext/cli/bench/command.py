@@ -36,7 +36,7 @@ def bench(args: Namespace) -> int:
         from inductor_ext.cli.bench.recording import Recorder
 
         recorders.append(Recorder(per_side))
-        steps.after_step = recorders[0].after_step
+        steps.before_forward, steps.after_step = recorders[0].before_forward, recorders[0].after_step
         with recorders[0].active():
             yield
 

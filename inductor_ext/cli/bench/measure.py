@@ -50,14 +50,16 @@ def _sides(call: RecordedCall) -> Sides:
 
 
 def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> SiteBench:
-    first = group.first
+    shares = recorder.shares
+    # A layer has one site for training and another for evaluation. The one in the step stands for both.
+    first = max(group.sites, key=lambda site: site.id.partition("@")[0] in shares)
     found = SiteBench([site.id for site in group.sites], first.source, group.module, first.operands.get("query", ""))
     if first.status in ("declined", "matched"):
         found.notes.append(f"{first.status}: {first.reason}")
         return found
-    if recorder.shares:
-        shared = {each.partition("@")[0] for each in found.ids} & recorder.shares.keys()
-        found.share = sum(recorder.shares[each] for each in shared) if shared else None
+    if shares:
+        shared = {each.partition("@")[0] for each in found.ids} & shares.keys()
+        found.share = sum(shares[each] for each in shared) if shared else None
         if not shared:
             found.notes.append("it ran in other steps than the one whose shares are shown, as before a recompile")
     if first.status == "rejected":
@@ -77,6 +79,11 @@ def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> Sit
 def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
     if interpreting():
         yield "Our kernels ran in Triton's interpreter, so their times and memory mean nothing. Unset TRITON_INTERPRET."
+    if recorder.paused_ms > 0.05 * sum(map(sum, recorder.steps_ms.values())):
+        yield (
+            f"Between some steps the script did other work, such as saving or evaluating, for "
+            f"{recorder.paused_ms / 1e3:.2f} s in all. The step's time leaves that out."
+        )
     if error:
         side = "stock Inductor" if recorder.side == "stock" else "inductor_ext"
         yield f"The script failed in step {steps.done + 1}, under {side}: {error}"

@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -58,6 +58,22 @@ def _preparations() -> tuple[int, int]:
     return frames.num_compiled(), progress.num_started()
 
 
+@dataclass
+class _Step:
+    """Times in ms. Its lead is the part before its first forward, where a script loads data, saves and evaluates."""
+
+    total: float = 0.0
+    lead: float | None = None
+    in_sites: Counter[str] = field(default_factory=Counter)  # by the site's id
+    in_sites_of_lead: Counter[str] = field(default_factory=Counter)
+
+
+def _pause(step: _Step, others: Sequence[_Step]) -> float:
+    """The time that it spent on what not every step does. A lead of up to twice the shortest is taken for noise."""
+    lead, shortest = step.lead or 0.0, min(each.lead or 0.0 for each in (step, *others))
+    return lead - shortest if lead > 2 * shortest else 0.0
+
+
 class Recorder:
     """Only steps that prepare nothing count, and a side's first such step is not timed: it may record CUDA graphs.
 
@@ -66,11 +82,11 @@ class Recorder:
 
     def __init__(self, steps_per_side: int) -> None:
         self.calls: dict[Hashable, RecordedCall] = {}
-        self.shares: dict[str, float] | None = None  # of a step, by the site's id
-        self.steps_ms: dict[str, list[float]] = {"ours": [], "stock": []}
         self.side = "ours"
         self._steps_per_side, self._is_warm = steps_per_side, False
-        self._site_ms: Counter[str] = Counter()
+        self._timed: dict[str, list[_Step]] = {"ours": [], "stock": []}
+        self._clocked_step: _Step | None = None
+        self._step = _Step()
         self._start: float | None = None
         self._prepared = _preparations()
         self._cards: list[torch.device] = []
@@ -80,12 +96,36 @@ class Recorder:
         if is_first_rank():
             say(f"compiling with {compiler}, for {self._steps_per_side} steps")
 
+    @property
+    def steps_ms(self) -> dict[str, list[float]]:
+        return {side: [step.total - _pause(step, steps) for step in steps] for side, steps in self._timed.items()}
+
+    @property
+    def paused_ms(self) -> float:
+        """What `steps_ms` leaves out."""
+        return sum(_pause(step, steps) for steps in self._timed.values() for step in steps)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of a step, by the site's id."""
+        if (step := self._clocked_step) is None:
+            return {}
+        pause = _pause(step, self._timed["ours"])
+        in_step = step.in_sites - step.in_sites_of_lead if pause else step.in_sites
+        return {site: ms / (step.total - pause) for site, ms in in_step.items()}
+
     def _count(self, step_ms: float) -> None:
+        self._step.total = step_ms
         if self._is_warm:
-            self.steps_ms[self.side].append(step_ms)
+            self._timed[self.side].append(self._step)
         elif self.side == "ours":
-            self.shares = {site: ms / step_ms for site, ms in self._site_ms.items()}
+            self._clocked_step = self._step
         self._is_warm = True
+
+    def before_forward(self) -> None:
+        if self._step.lead is None and self._start is not None:
+            # Not waiting for the card, which would drain its queue in mid-step.
+            self._step.lead, self._step.in_sites_of_lead = now_ms(()) - self._start, self._step.in_sites.copy()
 
     def after_step(self, number: int) -> None:
         if _preparations() != self._prepared:
@@ -97,7 +137,7 @@ class Recorder:
             self.side, self._is_warm = "stock", False
             self._undo.enter_context(backend.running("stock"))
             frames.forget_compiled_code()
-        self._site_ms.clear()
+        self._step = _Step()
         self._start = None if _is_capturing() else now_ms(self._cards)
 
     def _keep(self, runner: SiteRunner, arguments: Sequence[Any]) -> None:
@@ -113,13 +153,13 @@ class Recorder:
     def _clocked(self, method: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
         @functools.wraps(method)
         def clocked(runner: SiteRunner, *arguments: Any) -> Any:
-            if self.shares is not None or _is_capturing() or type(runner) is not SiteRunner:
+            if self._clocked_step is not None or _is_capturing() or type(runner) is not SiteRunner:
                 return method(runner, *arguments)
             devices = [torch.device(runner.spec.origin.device)]
             start = now_ms(devices)
             results = method(runner, *arguments)
             end = now_ms(devices)
-            self._site_ms[runner.log.record.id] += end - start  # type: ignore[assignment]
+            self._step.in_sites[runner.log.record.id] += end - start  # type: ignore[assignment]
             if keeps:
                 with without_dispatch_modes():
                     self._keep(runner, arguments)
