@@ -50,9 +50,10 @@ def overlooked(
                 reason = "it lies in a region that is under a torch.func transform or has tensors of a subclass"
                 yield call, Decline(reason, advice="call it outside the transform, on plain tensors")
             elif is_decomposed(call):
-                yield call, Decline("its result is not used")
+                yield call, Decline("its result is not used", advice="remove the call")
             elif is_library_call(call):
-                yield call, Decline(f"`{call_name(call)}` runs as it is, on its library's own kernel")
+                reason = f"`{call_name(call)}` runs as it is, on its library's own kernel"
+                yield call, Decline(reason, advice="call scaled_dot_product_attention, or write the attention out")
 
 
 def run_passes(aten_graph: AtenGraph, takes_mods: bool) -> list[SiteGroup]:

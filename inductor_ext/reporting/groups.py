@@ -70,6 +70,8 @@ class Group:
         site = self.first
         stop = f"{short_path(site.stopped_at)}  {site.stopped_code}".strip()
         rows = [("reason", site.reason), ("stopped at", stop), ("to fix", site.advice)]
+        if site.status == "declined" and not (site.advice or site.excluded):
+            rows.append(("to accept", f"put {site.source.rpartition('/')[2]} in `exclude`, and `check` passes it"))
         return [(label, value) for label, value in rows if value]
 
     def facts(self) -> list[tuple[str, str]]:

@@ -44,12 +44,14 @@ class Summand:
         if (objection := self.softmax.problem or _talking_heads(self.softmax)) is not None:
             raise objection
         if len(path.intersection(pv.all_input_nodes)) != 1 or len(all_paths.intersection(matmuls.factors(pv))) != 1:
-            raise Decline("the attention weights are used twice in one product", pv)
+            advice = "multiply them with the values first, as in `p @ (p @ v)`"
+            raise Decline("the attention weights are used twice in one product", pv, advice)
         for node in path:
             joins = any(each in all_paths and each not in path for each in node.all_input_nodes)
             is_sum = packet(node) in (aten.add, aten.sub) and all_paths.issuperset(node.all_input_nodes)
             if joins and not is_sum:
-                raise Decline("the weights of two softmaxes are combined by more than a sum", node)
+                advice = "add the weights, or add the scores under one softmax"
+                raise Decline("the weights of two softmaxes are combined by more than a sum", node, advice)
 
     def ranked_qks(self, taken: Collection[fx.Node]) -> list[fx.Node]:
         """The matmuls that may be of the queries and the keys, likeliest first."""
@@ -136,7 +138,7 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
     if softmax.problem is not None:
         return None
     if softmax.spelling.kind == "flex" and not qks:
-        return Decline("its `score_mod` does not depend on the score", softmax.probs)
+        return Decline("its `score_mod` does not depend on the score", softmax.probs, "add the score to it")
     if (problem := _talking_heads(softmax)) is not None:
         return problem
     advice = "compile both products and the softmax together"

@@ -76,8 +76,7 @@ def as_operand(node: fx.Node, batch: sympy.Expr, row: sympy.Expr, column: sympy.
 
 
 def talking_heads(what: str, node: fx.Node) -> Decline:
-    advice = "no fused kernel can mix heads: it sees one at a time"
-    return Decline(f"{what} mixes the heads (talking heads)", node, advice)
+    return Decline(f"{what} mixes the heads (talking heads), and a kernel sees one at a time", node)
 
 
 def no_rule(node: fx.Node, is_before: bool) -> Decline:
@@ -148,7 +147,7 @@ class ScoreBuilder:
                 raise Decline("it runs in float64", node, "use float32 or a 16-bit type")
             if self._depth == _MAX_DEPTH:
                 reason = f"the operations in a row between its two products are past the limit of {_MAX_DEPTH}"
-                raise Decline(reason, node)
+                raise Decline(reason, node, "add the biases up before they meet the scores")
             self._depth += 1
             self._known[node, position] = self._on_path(node, position)
             self._depth -= 1
@@ -196,7 +195,7 @@ class ScoreBuilder:
         dtype, kind = value(node).dtype, packet(node)
         if not dtype.is_floating_point:
             if result.dtype != value_type(dtype) or dtype != torch.bool:
-                raise Decline("the scores or weights are cast to integers", node)
+                raise Decline("the scores or weights are cast to integers", node, "use `trunc`, `floor` or `round`")
             return result
         if dtype.itemsize == 1:
             advice = "round the queries, keys and values instead"
@@ -212,7 +211,8 @@ class ScoreBuilder:
     def _softmax(self, position: Index) -> Expr:
         softmax = self.chain.softmax
         if self.logits_at is not None:
-            raise Decline("the weights are combined with a rearranged copy of themselves", softmax.probs)
+            advice = "rearrange the output or the values instead"
+            raise Decline("the weights are combined with a rearranged copy of themselves", softmax.probs, advice)
         along, across = position[softmax.dim], position[: softmax.dim] + position[softmax.dim + 1 :]
         offset, columns = along - self.space.position[2], shape(softmax.logits)[softmax.dim]
         spare = 0 if same_size(columns, self.space.keys, self.space.zeros) else sympy.expand(columns - self.space.keys)
@@ -232,7 +232,8 @@ class ScoreBuilder:
             sink = self._at(softmax.logits, (*across[: softmax.dim], self._key_at, *across[softmax.dim :]))
             self.sink = without_row_max(sink, softmax.logits)
             if self.sink.varies:
-                raise Decline("a column of the scores is dropped after the softmax", softmax.probs)
+                advice = "keep it, and give its key a value of zero"
+                raise Decline("a column of the scores is dropped after the softmax", softmax.probs, advice)
         return PROB
 
     def _product(self, node: fx.Node, position: Index) -> Expr:
@@ -240,7 +241,8 @@ class ScoreBuilder:
         if position not in (self.qk_at, tuple(at.xreplace(self._pinned) for at in self.qk_at)):
             if KEY not in symbols((*position, self._key_at)) and self.space.keys != 1:
                 return SCORE  # the supposed sink, which is declined for it
-            raise Decline("the scores are combined with a rearranged copy of themselves", node)
+            advice = "compute the copy by a product of its own, which is read as a bias"
+            raise Decline("the scores are combined with a rearranged copy of themselves", node, advice)
         if packet(node) not in (aten.baddbmm, aten.addmm):
             return SCORE
         alpha, beta = (pointwise.expression(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
@@ -311,7 +313,8 @@ class ScoreBuilder:
         while packet(source) is aten.detach:
             source = first(source)  # a shift of the whole row has no gradient anyway
         if len(dims) != 1 or shape(source)[dims[0]] != shape(self.chain.softmax.logits)[self.chain.softmax.dim]:
-            raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node)
+            advice = "subtract the maximum of each whole row, or none"
+            raise Decline("a maximum of the scores is taken over other entries than the softmax's row", node, advice)
         dim = dims[0] % rank(source)
         after = position[dim + 1 :] if arg(node, 2, "keepdim", False) else position[dim:]
         return Expr("row_max", FLOAT, (self._at(source, (*position[:dim], self._key_at, *after)),))

@@ -109,7 +109,8 @@ def _require_one_mask(sites: list[MatchedSite]) -> None:
         if site.dropout is None:
             continue
         if site.numbering is None or numberings.setdefault(site.dropout, site.numbering) != site.numbering:
-            raise Decline("the weights are rearranged between their dropout and their uses", site.dropout)
+            advice = "rearrange the results of their products instead"
+            raise Decline("the weights are rearranged between their dropout and their uses", site.dropout, advice)
 
 
 def _describe(

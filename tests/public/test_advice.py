@@ -1,13 +1,20 @@
 """Each piece of advice, followed to the letter, gets the site fused."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
+from inductor_ext.runtime.launcher import Launcher
 from tests.attention import DEVICE, check, compiled, plain, qkv, rand, scores, sites, statuses
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -124,6 +131,21 @@ def masked_exponentials(q, k, v):
 def times_values(product):
     return lambda q, k, v: product(weights(q, k).flatten(0, 1), v.flatten(0, 1))
 
+
+def with_biases(add_up):
+    return lambda q, k, v: add_up(scores(q, k), [q[..., :1]] * 160).softmax(-1) @ v
+
+
+def flex_with(score_mod):
+    return lambda q, k, v: flex_attention(q.detach(), k.detach(), v.detach(), score_mod)
+
+
+@torch.library.custom_op("advised::flash_attn", mutates_args=())
+def other_kernel(q: torch.Tensor) -> torch.Tensor:
+    return q.clone()
+
+
+other_kernel.register_fake(torch.empty_like)
 
 # Words of the advice, the code that gets it, and that code once it is followed.
 CASES = {
@@ -269,6 +291,53 @@ CASES = {
         lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s.mean()),
         lambda q, k, v: (plain(q, k, v), scores(q, k).mean()),
     ),
+    "two_hops": (
+        "with the values first",
+        lambda q, k, v: (p := weights(q, k)) @ p @ v,
+        lambda q, k, v: (p := weights(q, k)) @ (p @ v),
+    ),
+    "multiplied_softmaxes": (
+        "under one softmax",
+        lambda q, k, v: (weights(q, k) * weights(k, q)) @ v,
+        lambda q, k, v: (scores(q, k) + scores(k, q)).softmax(-1) @ v,
+    ),
+    "copied_weights": (
+        "rearrange the output or the values",
+        lambda q, k, v: ((p := weights(q, k)) + p.flip(-2)) @ v,
+        lambda q, k, v: (out := plain(q, k, v)) + out.flip(-2),
+    ),
+    "copied_scores": (
+        "a product of its own",
+        lambda q, k, v: ((s := scores(q, k)) + s.mT).softmax(-1) @ v,
+        lambda q, k, v: (scores(q, k) + scores(k, q)).softmax(-1) @ v,
+    ),
+    "maximum_of_all": ("each whole row", written_out(shift=torch.max), written_out()),
+    "integers": (
+        "`trunc`",
+        lambda q, k, v: scores(q, k).int().float().softmax(-1) @ v,
+        lambda q, k, v: scores(q, k).trunc().softmax(-1) @ v,
+    ),
+    "dropped_column": (
+        "a value of zero",
+        lambda q, k, v: weights(q, k)[..., :-1] @ v[..., :-1, :],
+        lambda q, k, v: plain(q, k, F.pad(v[..., :-1, :], (0, 0, 0, 1))),
+    ),
+    "dropped_and_rearranged": (
+        "the results of their products",
+        lambda q, k, v: ((p := F.dropout(weights(q, k))) @ v, p.transpose(0, 1) @ k.transpose(0, 1)),
+        lambda q, k, v: ((p := F.dropout(weights(q, k))) @ v, (p @ k).transpose(0, 1)),
+    ),
+    "many_biases": (
+        "add the biases up",
+        with_biases(lambda s, biases: sum(biases, s)),
+        with_biases(lambda s, biases: s + sum(biases)),
+    ),
+    "score_mod": (
+        "add the score",
+        flex_with(lambda s, b, h, i, j: (i - j) / 2),
+        flex_with(lambda s, b, h, i, j: s + (i - j) / 2),
+    ),
+    "other_library": ("write the attention out", lambda q, k, v: other_kernel(q.detach()), plain),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
 
@@ -297,6 +366,52 @@ def test_advice_on_the_type_of_a_bias():
     bias = rand(T, T, grad=False).to(torch.float8_e5m2)
     assert_advice("outside the compiled code", biased, *qkv(B, H, T, D), bias)
     assert_matched(biased, *qkv(B, H, T, D), bias.float())
+
+
+@pytest.fixture
+def placed():
+    """Makes operands for the first of two ranks. Matching needs no second."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    mesh = DeviceMesh(DEVICE, [0, 1])
+    yield lambda *placements, heads=H: [
+        distribute_tensor(each, mesh, [placement], src_data_rank=None)
+        for each, placement in zip(qkv(1, heads, T, D), placements, strict=True)
+    ]
+    dist.destroy_process_group()
+
+
+def test_advice_on_dtensors(placed):
+    def dropped(q, k, v):
+        return F.dropout(weights(q, k)) @ v
+
+    def divided_last(q, k, v):
+        return (e := scores(q, k).exp()) @ v / e.sum(-1, keepdim=True)
+
+    def batched(q, k, v):
+        return torch.bmm(torch.bmm(q[0], k[0].mT).softmax(-1), v[0])
+
+    whole, heads, sequence, width = Replicate(), Shard(1), Shard(2), Shard(3)
+    assert_advice("replicate them, or shard them evenly", plain, *placed(width, width, whole))
+    assert_advice("use softmax", divided_last, *placed(heads, heads, heads))
+    for placement in (whole, heads, sequence):
+        assert_matched(plain, *placed(placement, placement, placement))
+    assert_advice("shard the queries", plain, *placed(whole, whole, heads))
+    assert_matched(plain, *placed(heads, whole, heads))
+    assert_advice("over every dimension of the mesh", dropped, *placed(whole, whole, whole))
+    assert_matched(dropped, *placed(heads, heads, heads))
+    assert_advice("a multiple of the number of ranks", batched, *placed(heads, heads, heads, heads=3))
+    assert_matched(batched, *placed(heads, heads, heads, heads=4))
+
+
+def test_a_site_with_no_cure_is_told_how_to_pass_check():
+    def nested(q, k, v):
+        inner = plain(q, k, v[..., :T])
+        return inner.softmax(-1) @ v
+
+    (pattern,) = re.findall(r"put (\S+) in `exclude`", str(inductor_ext.explain(nested, *qkv(B, H, T, D))))
+    with inductor_ext.config.patch(exclude=pattern):
+        report = inductor_ext.explain(nested, *qkv(B, H, T, D))
+    assert [(site.status, site.excluded) for site in report.sites] == [("matched", False), ("declined", True)]
 
 
 def test_advice_on_a_dynamic_head_size():
@@ -357,3 +472,20 @@ def test_advice_of_a_rejection():
         inductor_ext.reset()
         compiled(plain, **{"guard": "parity", "atol": 1e-12, "rtol": 1e-12} | raised)(*args)
         assert statuses() == ["fused"], raised
+
+
+@pytest.mark.parametrize("factor, status", [(1.001, "fused"), (torch.nan, "rejected")])
+def test_error_factor_is_advised_only_where_it_helps(monkeypatch, factor, status):
+    def spoiled(*args, **kwargs):
+        results, *rest = forward(*args, **kwargs)
+        results[0].mul_(factor)
+        return results, *rest
+
+    forward, args = Launcher.forward, qkv(1, T, D, grad=False)
+    monkeypatch.setattr(Launcher, "forward", spoiled)
+    with pytest.warns(inductor_ext.FusionRejectedWarning) as caught:
+        compiled(plain, kernel="template")(*args)
+    assert ("raise `error_factor`" in str(caught[0].message)) == (status == "fused")
+    inductor_ext.reset()
+    compiled(plain, kernel="template", error_factor=1e6, on_reject="ignore")(*args)
+    assert statuses() == [status]
