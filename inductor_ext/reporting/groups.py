@@ -68,9 +68,11 @@ class Group:
     def problem(self) -> list[tuple[str, str]]:
         """Why the group is not fused, and what to do about it."""
         site = self.first
+        if site.excluded:  # as the user wants it
+            return [("reason", site.reason)]
         stop = f"{short_path(site.stopped_at)}  {site.stopped_code}".strip()
         rows = [("reason", site.reason), ("stopped at", stop), ("to fix", site.advice)]
-        if site.status == "declined" and not (site.advice or site.excluded):
+        if site.status == "declined" and not site.advice:
             rows.append(("to accept", f"put {site.source.rpartition('/')[2]} in `exclude`, and `check` passes it"))
         return [(label, value) for label, value in rows if value]
 

@@ -412,6 +412,7 @@ def test_a_site_with_no_cure_is_told_how_to_pass_check():
     with inductor_ext.config.patch(exclude=pattern):
         report = inductor_ext.explain(nested, *qkv(B, H, T, D))
     assert [(site.status, site.excluded) for site in report.sites] == [("matched", False), ("declined", True)]
+    assert "to fix" not in str(report)
 
 
 def test_advice_on_a_dynamic_head_size():
