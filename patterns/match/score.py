@@ -89,7 +89,7 @@ def no_rule(node: fx.Node, is_before: bool) -> Decline:
         return talking_heads(f"`{describe_call(node)}`", node)
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Decline(f"{what} has no rule", node, "write it with other pointwise operations")
-    advice = "only pointwise operations and reshapes can stand between the two products"
+    advice = "only pointwise operations and reshapes can stand between the products: move it, or make a mask apart"
     return Decline(f"{what} has no rule", node, advice)
 
 

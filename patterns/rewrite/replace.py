@@ -39,7 +39,8 @@ aten = torch.ops.aten
 
 
 def _hidden(node: fx.Node) -> Decline:
-    return Decline(f"it reads a tensor that exists only inside `{call_name(origin(node))}`", node)
+    reason = f"it reads a tensor that exists only inside `{call_name(origin(node))}`"
+    return Decline(reason, node, "make that tensor apart, then multiply by it or add it")
 
 
 def require_arguments(site: MatchedSite) -> None:

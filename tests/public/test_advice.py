@@ -136,6 +136,10 @@ def with_biases(add_up):
     return lambda q, k, v: add_up(scores(q, k), [q[..., :1]] * 160).softmax(-1) @ v
 
 
+def below_top_two(s):
+    return s < s.topk(2).values[..., -1:]
+
+
 def flex_with(score_mod):
     return lambda q, k, v: flex_attention(q.detach(), k.detach(), v.detach(), score_mod)
 
@@ -338,6 +342,16 @@ CASES = {
         flex_with(lambda s, b, h, i, j: s + (i - j) / 2),
     ),
     "other_library": ("write the attention out", lambda q, k, v: other_kernel(q.detach()), plain),
+    "top_k": (
+        "make a mask apart",
+        lambda q, k, v: (s := scores(q, k)).masked_fill(below_top_two(s), -1e9).softmax(-1) @ v,
+        lambda q, k, v: scores(q, k).masked_fill(below_top_two(scores(q, k)), -1e9).softmax(-1) @ v,
+    ),
+    "dropped_heads": (
+        "make that tensor apart",
+        lambda q, k, v: F.dropout2d(weights(q, k)) @ v,
+        lambda q, k, v: weights(q, k) * F.dropout2d(q.new_ones(B, H, 1, 1)) @ v,
+    ),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
 
