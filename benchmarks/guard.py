@@ -55,13 +55,7 @@ def cost(tiny: bool) -> Figures:
 
     wall_ms(checked_step, 2)
     plain, checked = wall_ms(step, 1 if tiny else 50), wall_ms(checked_step, 1 if tiny else 20)
-    every = inductor_ext.config.check_every
-    figures = {
-        "step_ms": plain,
-        "checked_step_ms": checked,
-        "check_every": every,
-        "share": (checked / plain - 1) / every,
-    }
+    figures = {"step_ms": plain, "checked_step_ms": checked, "steps_for_a_check": checked / plain}
     return figures if DEVICE == "cpu" else {**figures, "step": _work(step), "checked_step": _work(checked_step)}
 
 

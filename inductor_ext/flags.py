@@ -112,7 +112,11 @@ class Settings:
     error_factor: float = _flag(2.0, _number, "Under accuracy, how many times eager's own error a site may have.")
     atol: float | None = _flag(None, _tolerance, "Under parity, the absolute tolerance. None picks it by dtype.")
     rtol: float | None = _flag(None, _tolerance, "Under parity, the relative tolerance. None picks it by dtype.")
-    check_every: int = _flag(1000, _steps, "Steps between re-checks of a site. 0 turns re-checks off.")
+    check_every: int = _flag(
+        199,
+        _steps,
+        "Steps between re-checks, or 0 for none. The default skips those that would take over 1% of the time.",
+    )
     on_reject: Literal["warn", "raise", "ignore"] = _flag(
         "warn",
         _one_of("warn", "raise", "ignore"),

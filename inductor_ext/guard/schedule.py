@@ -8,6 +8,7 @@ from collections.abc import Hashable
 import sympy
 
 from inductor_ext.compat.torch import backward_pass, calling_modules
+from inductor_ext.guard.pace import Pace
 
 # The first step ends here at the latest: a module may hold a whole generation loop, or be made anew for each call.
 MAX_FIRST_STEP_CALLS = 1024
@@ -35,25 +36,67 @@ class _Backoff:
         self.wait = 0 if self.failures < _FREE_TRIES else 2 ** min(self.failures - _FREE_TRIES + 1, 10)
 
 
+class _Checked:
+    """The choices that one pass of a site has been checked with. `of_equals` also has those of equal sites.
+
+    Those run the same plans. So once a site has had a check of its own, it takes their word for a further choice. A new
+    length then holds a step up for one check, however many layers the model has.
+    """
+
+    def __init__(self, of_equals: set[Hashable]) -> None:
+        self.own: set[Hashable] = set()
+        self.of_equals = of_equals
+
+    def __contains__(self, choice: Hashable) -> bool:
+        return choice in self.own or (bool(self.own) and choice in self.of_equals)
+
+    def add(self, choice: Hashable) -> None:
+        self.own.add(choice)
+        self.of_equals.add(choice)
+
+    def clear(self) -> None:
+        self.own.clear()
+        self.of_equals.clear()
+
+
+class Equals:
+    """What the schedules of equal sites share."""
+
+    def __init__(self) -> None:
+        self.forwards: set[Hashable] = set()
+        self.backwards: set[Hashable] = set()
+        self.owes_backward = False  # only a backward shows whether a new forward kernel saves the right numbers
+
+
 class Schedule:
     """Decides which calls of one site are checked. `choice` stands for a kernel and a shape bucket.
 
     Layers that share a graph share its sites. The first step counts them, by the modules on Python's stack. From then
-    on a step is that many calls, and a round of checks is one step.
+    on a step is that many calls, and a round of checks is one step. A `pace` leaves out rounds that come too soon.
     """
 
-    def __init__(self, every: int, count_layers: bool = True) -> None:
+    def __init__(
+        self, every: int, count_layers: bool = True, equals: Equals | None = None, pace: Pace | None = None
+    ) -> None:
         # Layers that were not counted look like successive steps. A prime interval reaches each of them in turn.
         self._interval = int(sympy.prevprime(every + 1)) if every > 100 else every or sys.maxsize
         self._calls, self._layers, self._round_start = 0, 1, 1
-        self._in_first_step = count_layers
+        self._in_first_step, self._pace, self._paced_round = count_layers, pace, 0
+        self._has_round = False  # whether the pace has let the next one through
         self._callers: dict[tuple[int, ...], object | None] = {}  # see `calling_modules`
         self._pending_forwards, self._pending_backwards = 1, 0
-        self._checked_forwards: set[Hashable] = set()  # choices
-        self._checked_backwards: set[Hashable] = set()
+        self._join(equals or Equals())
         self._checked_pass: int | None = None
         self._runs_outside_backward = self._backward_is_put_off = False
         self._forward_tries, self._backward_tries = _Backoff(), _Backoff()
+
+    def _join(self, equals: Equals) -> None:
+        self._equals = equals  # which lives as long as one of its schedules
+        self._checked_forwards, self._checked_backwards = _Checked(equals.forwards), _Checked(equals.backwards)
+
+    def leave_equals(self) -> None:
+        """For a site that no longer runs their kernels."""
+        self._join(Equals())
 
     @property
     def step(self) -> int:
@@ -82,13 +125,22 @@ class Schedule:
         self._calls += 1
         if self._in_first_step:
             self._count_layer()
-        if self._calls >= self._next_round:
-            self._pending_forwards, self._round_start = self._layers, self._calls
+        if self._calls >= self._next_round and self._takes_round():
+            self._pending_forwards, self._round_start, self._has_round = self._layers, self._calls, False
         return True
 
     @property
     def _next_round(self) -> int:
         return self._round_start + self._interval * self._layers
+
+    def _takes_round(self) -> bool:
+        """For the call at which one is due. If not, it is left out."""
+        if self._pace is not None and not self._has_round:
+            if (number := self._pace.round_after(self._paced_round)) is None:
+                self._round_start = self._next_round
+                return False
+            self._paced_round, self._has_round = number, True
+        return True
 
     def count_replay(self) -> None:
         self._calls += 1
@@ -100,7 +152,8 @@ class Schedule:
         if self._backward_is_put_off and self._backward_tries.is_over:
             self._backward_is_put_off = False
             return True
-        return (self._pending_forwards > 0 or self._calls + 1 >= self._next_round) and self._forward_tries.is_over
+        is_due = self._pending_forwards > 0 or (self._calls + 1 >= self._next_round and self._takes_round())
+        return is_due and self._forward_tries.is_over
 
     def _count_layer(self) -> None:
         """The first step is over when a layer comes back in a new call of the outermost module."""
@@ -123,14 +176,16 @@ class Schedule:
         self._forward_tries.record(conclusive)
         if conclusive:
             self._checked_forwards.add(choice)
-        if conclusive and counted:
-            self._pending_forwards = max(0, self._pending_forwards - 1)
+        if conclusive and counted and self._pending_forwards:
+            self._pending_forwards -= 1
             self._pending_backwards = min(self._pending_backwards + 1, self._layers)
+        elif conclusive and counted:
+            self._equals.owes_backward = True
 
     def backward_is_wanted(self, choice: Hashable) -> bool:
         # Once one call of a backward pass is checked all are, which covers every layer.
         scheduled = self._pending_backwards > 0 or self._checked_pass == backward_pass()
-        return scheduled or choice not in self._checked_backwards
+        return scheduled or self._equals.owes_backward or choice not in self._checked_backwards
 
     def backward_is_due(self, choice: Hashable) -> bool:
         return self.backward_is_wanted(choice) and self._backward_tries.allows()
@@ -142,5 +197,6 @@ class Schedule:
             self._in_first_step = False
         if conclusive:
             self._checked_backwards.add(choice)
+            self._equals.owes_backward = False
             self._pending_backwards = max(0, self._pending_backwards - 1)
             self._checked_pass = None if backward_pass() == -1 else backward_pass()

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.core
 
 
 def test_options_beat_config_which_beats_the_environment(monkeypatch):
-    assert config.check_every == 1000
+    assert config.check_every == 199
     monkeypatch.setenv("INDUCTOR_EXT_CHECK_EVERY", "1")
     assert config.check_every == 1
     config.check_every = 2

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 
 from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
+from inductor_ext.flags import FLAGS
 from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
+from inductor_ext.guard.pace import PACE
 from inductor_ext.guard.reference.eager import Original
-from inductor_ext.guard.schedule import Schedule
+from inductor_ext.guard.schedule import Equals, Schedule
 from inductor_ext.guard.tolerance import Comparison
 from inductor_ext.guard.watch import Reader, Reading, Watch
 from inductor_ext.ir.index import FEW_QUERIES
@@ -28,6 +31,8 @@ from inductor_ext.runtime.log import SiteLog
 
 # `compare.outputs` or `compare.gradients`, with a call's results filled in.
 LineUp = Callable[..., Iterable[Comparison]]
+
+_equals: weakref.WeakValueDictionary[Hashable, Equals] = weakref.WeakValueDictionary()
 
 
 def _row_max(used: Pass, tensors: Sequence[Tensor]) -> Tensor | None:
@@ -45,7 +50,10 @@ class Checker:
     def __init__(self, spec: SiteSpec, log: SiteLog, classify: BlockMaskLauncher | None) -> None:
         self.spec, self.log, self._classify = spec, log, classify
         self._guarded = spec.settings.guard != "off"
-        self.schedule = Schedule(spec.settings.check_every if self._guarded else 0, count_layers=self._guarded)
+        kernels = spec.attention, spec.binding, spec.settings, spec.tuning, spec.origin.device
+        every = spec.settings.check_every if self._guarded else 0
+        pace = PACE if every == FLAGS["check_every"].default else None
+        self.schedule = Schedule(every, self._guarded, _equals.setdefault(kernels, Equals()), pace)
         self._watch, self._rng = Watch(), random.Random(0)
         self._sizes: tuple[int, ...] = ()
         self._checks_at_sizes = 0
@@ -92,7 +100,7 @@ class Checker:
         def rerun(other: Arguments) -> LineUp:
             return line_up(*launcher.forward(other))
 
-        with _unseen():
+        with _unseen(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
             if verdict.outcome is Outcome.PASSED and (peaks := launcher.peaks(used, tensors)) is not None:
                 reading = self._reader(launcher, used.lowering.uses_library)(*peaks.amax(1).tolist())
@@ -119,7 +127,7 @@ class Checker:
             saved = launcher.forward(other)[0][self.spec.num_outputs :]
             return line_up(other, launcher.backward(other, saved, grads)[0], saved)
 
-        with _unseen():
+        with _unseen(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results, line_up(arguments, results, saved), rerun)
         if verdict.outcome is Outcome.PASSED:
             self.log.gradients_passed()

@@ -1,0 +1,37 @@
+"""Keeps the scheduled checks of a process to a small share of its time, however short its steps are."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SHARE = 0.005  # the watch, and the steps that leave their CUDA graphs, take the rest of 1%
+
+
+class Pace:
+    """Checks come in rounds, which each site joins once. A round begins when the one before has been paid for."""
+
+    def __init__(self) -> None:
+        self._round, self._began, self._spent = 0, 0.0, 0.0
+
+    def round_after(self, joined: int) -> int | None:
+        """The round for a site that has last joined this one, unless it is too early for the next."""
+        if joined == self._round:
+            now = time.monotonic()
+            # First checks load kernels, and say nothing of what later ones cost.
+            if self._round and self._spent > SHARE * (now - self._began):
+                return None
+            self._round, self._began, self._spent = self._round + 1, now, 0.0
+        return self._round
+
+    @contextmanager
+    def charging(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._spent += time.monotonic() - start
+
+
+PACE = Pace()
