@@ -4,15 +4,16 @@ from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.saved_tensors import SAVED, saved_shapes
 from inductor_ext.lowerings.analysis.score import mask_of
 from inductor_ext.lowerings.analysis.support import without_kernels
-from inductor_ext.lowerings.block_mask.builder import bind_block_mask
+from inductor_ext.lowerings.block_mask.builder import bind_block_mask, build_classifier_ahead
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
+from inductor_ext.lowerings.codegen.compiler import can_build_ahead
 from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import ASSUMED_CARD, Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
-from inductor_ext.lowerings.peaks.plans import PEAKS, bind_peaks
+from inductor_ext.lowerings.peaks.plans import PEAKS, bind_peaks, build_peaks_ahead
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options
@@ -35,6 +36,9 @@ __all__ = [
     "bind_block_mask",
     "bind_peaks",
     "block_mask_size",
+    "build_classifier_ahead",
+    "build_peaks_ahead",
+    "can_build_ahead",
     "clear_caches",
     "device_of",
     "incoming_name",

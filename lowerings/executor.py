@@ -83,7 +83,11 @@ class CompiledPlan:
 
     @cached_property
     def _preconditions(self) -> Callable[[Mapping[str, int]], bool]:
-        return evaluator(" and ".join(self.plan.limits + self.plan.preconditions) or "True")
+        return evaluator(" and ".join(self.plan.preconditions) or "True")
+
+    @cached_property
+    def _limits(self) -> Callable[[Mapping[str, int]], bool]:
+        return evaluator(" and ".join(self.plan.limits) or "True")
 
     @cached_property
     def _preferences(self) -> Callable[[Mapping[str, int]], bool]:
@@ -94,8 +98,16 @@ class CompiledPlan:
         """From a call's values: each buffer's shape, and each node's sizes."""
         return evaluator(repr(([each.shape for each in self.plan.buffers], [*map(_sizes_of, self.plan.nodes)])))
 
-    def can_run(self, call: Call) -> bool:
+    def is_right_for(self, call: Call) -> bool:
+        """Even if the call is past its limits."""
         return self._preconditions(call.values)
+
+    def can_run(self, call: Call) -> bool:
+        return self._limits(call.values) and self.is_right_for(call)
+
+    def workspace_bytes(self, call: Call) -> int:
+        shapes = zip(self.sizes(call.values)[0], self.plan.buffers, strict=True)
+        return sum(math.prod(shape) * buffer.dtype.itemsize for shape, buffer in shapes)
 
     def serves(self, call: Call) -> bool:
         """Whether it is the call's own plan."""

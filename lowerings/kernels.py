@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings import caches
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.analysis.support import past_limit
+from inductor_ext.lowerings.autotune.ahead import Forecast
 from inductor_ext.lowerings.autotune.tuner import Trial, Tuner
 from inductor_ext.lowerings.backends.portable.configs import least_shared_memory
 from inductor_ext.lowerings.backends.portable.launches import typical_source
@@ -31,8 +33,10 @@ from inductor_ext.lowerings.problem import Direction, Options, Problem
 from inductor_ext.lowerings.shapes import bucket
 
 MAX_PLANS = 128  # for one pass and signature, since a call may try each
-# A new plan may hold up a step for seconds. Where calls can borrow one, a pass gets at most one in this many.
-SECONDS_BETWEEN_PLANS = 300.0
+# Loading and timing a new plan's kernels holds up a step. Where calls can borrow one, a pass gets one in this many.
+SECONDS_BETWEEN_PLANS = 60.0
+SECONDS_BETWEEN_LOOKS = 1.0  # at builds that run in the background
+BORROWED_WORKSPACE = 2  # times the bytes of a call's tensors, which a plan may take past its limits
 # What sites are held to where they are only matched, and there is no card.
 ASSUMED_CARD, ASSUMED_SHARED_MEMORY = "NVIDIA H100 (sm_90)", 227 * 1024
 
@@ -48,6 +52,8 @@ class _Shared:
     # By pass and signature: the latest plans.
     plans: caches.BoundedCache[list[_Planned]] = field(default_factory=caches.BoundedCache)
     planned_at: dict[Direction, float] = field(default_factory=dict)
+    builds: dict[Direction, list[Future[None]]] = field(default_factory=dict)  # for the next plan
+    foreseen: set[Hashable] = field(default_factory=set)  # the calls that were built ahead
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -56,15 +62,18 @@ def _shared(analysis: ScoreAnalysis, options: Options) -> _Shared:
     return _Shared()
 
 
-def _borrowed(known: Sequence[_Planned], call: Call, until: float) -> _Planned | None:
-    """The nearest plan that is right for the call. Few queries fill the card only with their own batch's splits."""
-    own = bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
-    near = (each for each in known if call.seqlen_q > FEW_QUERIES or each[1].bucket[0] == own[0])
+def _bucket_of(call: Call) -> tuple[int, ...]:
+    return bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
+
+
+def _nearest(known: Sequence[_Planned], call: Call, own: tuple[int, ...], ignores_limits: bool) -> _Planned | None:
+    """The plan to borrow. Few queries fill the card only with their own batch's splits."""
+    near = [each for each in known if call.seqlen_q > FEW_QUERIES or each[1].bucket[0] == own[0]]
     usable = [each for each in near if each[0].can_run(call)]
-    if not usable or time.monotonic() >= until:
-        return None
-    compiled, lowering = min(usable, key=lambda each: math.dist(each[1].bucket, own))
-    return compiled, replace(lowering, bucket=own, borrowed_until=until)
+    if ignores_limits and not usable:
+        room = BORROWED_WORKSPACE * sum(math.prod(each.shape) * each.dtype.itemsize for each in call.views.values())
+        usable = [each for each in near if each[0].is_right_for(call) and each[0].workspace_bytes(call) <= room]
+    return min(usable, key=lambda each: math.dist(each[1].bucket, own), default=None)
 
 
 class Kernels:
@@ -73,21 +82,57 @@ class Kernels:
     def __init__(self, attention: Attention, options: Options, exact: bool = False) -> None:
         self.analysis, self.options = analyse(attention, exact), options
 
+    def _options_now(self) -> Options:
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return replace(self.options, deterministic=True) if is_deterministic else self.options
+
+    def _problem(self, direction: Direction, call: Call) -> Problem:
+        return Problem(self.analysis, direction, call, device_of(call.device), self._options_now())
+
+    def build_ahead(self, direction: Direction, call: Call) -> None:
+        """Starts the builds that `bind` will need, unless an equal site has."""
+        shared = _shared(self.analysis, self._options_now())
+        if (key := (direction, call.signature, _bucket_of(call))) not in shared.foreseen:
+            shared.foreseen.add(key)
+            self._start_builds(direction, call)
+
+    def _start_builds(self, direction: Direction, call: Call) -> list[Future[None]]:
+        if not compiler.can_build_ahead(device := device_of(call.device)):
+            return []
+        try:
+            plan = lower(self._problem(direction, call), forecast := Forecast(), Trial(call, ())).plan
+        except Exception:  # the tuner drops such a choice, or reports the error
+            return []
+        return compiler.build_ahead([*forecast.plans, plan], device)
+
+    def _borrowed(
+        self, shared: _Shared, known: Sequence[_Planned], direction: Direction, call: Call
+    ) -> _Planned | None:
+        """None once it is time for the call's own plan, and that needs no build or cannot have it in the background."""
+        own, now = _bucket_of(call), time.monotonic()
+        if (found := _nearest(known, call, own, ignores_limits=not self._options_now().deterministic)) is None:
+            return None
+        until = shared.planned_at[direction] + SECONDS_BETWEEN_PLANS
+        if now >= until or not found[0].can_run(call):
+            builds = [each for each in shared.builds.get(direction, ()) if not each.done()]
+            shared.builds[direction] = builds or self._start_builds(direction, call)
+            if not shared.builds[direction]:
+                return None
+            until = now + SECONDS_BETWEEN_LOOKS
+        return found[0], replace(found[1], bucket=own, borrowed_until=until)
+
     def bind(
         self, direction: Direction, call: Call, tensors: Sequence[Tensor], may_borrow: bool = False
     ) -> tuple[BoundPlan, Lowering]:
         """Plans only if no earlier plan serves the call, or can be borrowed. Tuning may write to its results."""
-        options = (
-            replace(self.options, deterministic=True) if torch.are_deterministic_algorithms_enabled() else self.options
-        )
-        shared, key = _shared(self.analysis, options), (direction, call.signature)
+        shared, key = _shared(self.analysis, self._options_now()), (direction, call.signature)
         with shared.lock:
             known = shared.plans.get(key) or []
             found = next((each for each in known if each[0].serves(call)), None)
             if found is None and may_borrow and known:
-                found = _borrowed(known, call, shared.planned_at[direction] + SECONDS_BETWEEN_PLANS)
+                found = self._borrowed(shared, known, direction, call)
             if found is None:
-                problem = Problem(self.analysis, direction, call, device_of(call.device), options)
+                problem = self._problem(direction, call)
                 doing = f"making the {direction} kernels for {call.seqlen_q} x {call.seqlen_k}"
                 with progress.task(doing), compiler.building():
                     lowering = lower(problem, shared.tuner, Trial(call, tensors))
@@ -102,7 +147,8 @@ class Kernels:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
         if 0 in (*call.batch, call.seqlen_q, call.seqlen_k):
             return {}, []
-        return summary.describe(summary.states_of(self.analysis, call, tensors))
+        with_mask = analyse(replace(self.analysis.attention, is_tiny=False), self.analysis.exact)
+        return summary.describe(summary.states_of(with_mask, call, tensors))
 
     def source(self) -> str:
         return typical_source(self.analysis)

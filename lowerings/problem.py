@@ -11,7 +11,7 @@ import torch
 
 from inductor_ext.ir import KEY, Operand
 from inductor_ext.ir.attention import ROLES
-from inductor_ext.ir.index import BLOCK, FEW_QUERIES
+from inductor_ext.ir.index import BLOCK, FEW_QUERIES, TINY_WORK
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.call import OPERAND_NAMES, Call, source_names
@@ -23,8 +23,7 @@ from inductor_ext.lowerings.sizes import Int, allows, ceil_div, hint, largest
 Direction = Literal["forward", "backward"]
 MATRICES = ("Q", "K", "V", "OUT", "DO", "DQ", "DK", "DV", "Y", "DY")  # `[*batch, length, head size]`, with any strides
 STATS_PLANES = 5  # of the backward's STATS: see the portable `kernels.backward`
-# Below this many multiply-adds or bytes a call is over in microseconds, whichever kernel runs it.
-TINY_WORK, TINY_BYTES = 2**30, 2**25
+TINY_BYTES = 2**25  # of keys and values, which are read in no more time than `TINY_WORK` takes
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,13 @@ def quick():
 
 
 @pytest.fixture(autouse=True)
+def skips_blocks(monkeypatch):
+    """Nearly every site here is tiny, and on a card would leave its block mask untested."""
+    if HAS_GPU:
+        monkeypatch.setattr("inductor_ext.integration.fuse_attention.TINY_WORK", 0)
+
+
+@pytest.fixture(autouse=True)
 def fresh_state():
     torch._dynamo.reset()
     torch.manual_seed(0)

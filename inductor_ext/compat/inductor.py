@@ -1,11 +1,13 @@
-"""Inductor's entry point, settings and CUDA graphs. They are imported at the first compile."""
+"""Inductor's entry point, settings, compile workers and CUDA graphs. They are imported at the first compile."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -27,6 +29,26 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[st
     # Only a torch whose torch.compile takes a name has this argument.
     named: dict[str, Any] = {"compile_region_name": name} if name else {}
     return compile_fx(graph, inputs, config_patches=patches, **named)
+
+
+def has_workers() -> bool:
+    """Whether Inductor may compile in other processes."""
+    from torch._inductor.async_compile import get_compile_threads
+
+    return get_compile_threads() > 1
+
+
+def in_worker(function: Callable[..., None], *arguments: Any) -> Future[None]:
+    from torch._inductor.async_compile import AsyncCompile
+
+    return AsyncCompile.process_pool().submit(function, *arguments)
+
+
+def triton_cache(card: int) -> str:
+    """The folder of Triton's cache. Unless the user has named one, Inductor sets its own at its first kernel."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    return os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(card))
 
 
 def _warming_pool(card: int) -> tuple[int, int] | None:

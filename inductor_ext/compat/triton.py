@@ -6,26 +6,28 @@ Triton is imported on first use, since a machine that declines every site need n
 from __future__ import annotations
 
 import base64
+import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 _lock = threading.Lock()
 _holders: Counter[str] = Counter()
-_own_settings: dict[str, dict[str, bool]] = {}
+_own_settings: dict[str, dict[str, Any]] = {}
 
 
 @contextmanager
-def _switched(name: str, value: bool) -> Iterator[None]:
+def _switched(owner: object, name: str, value: Any) -> Iterator[None]:
     """Overrides one of the compiler's switches. They are global, so the last thread to leave restores it."""
-    from triton import knobs
-
-    settings = vars(knobs.compilation)  # an assignment would change the environment too
+    settings = vars(owner)  # an assignment would change the environment too
     with _lock:
         if not _holders[name]:
             _own_settings[name] = {name: settings[name]} if name in settings else {}
@@ -39,6 +41,31 @@ def _switched(name: str, value: bool) -> Iterator[None]:
             if not _holders[name]:
                 del settings[name]
                 settings.update(_own_settings.pop(name))
+
+
+@cache
+def _ptxas_version() -> Callable[..., str]:
+    """Triton's function, without its memory of the first ptxas that this process ran."""
+    from triton.backends.nvidia.compiler import get_ptxas_version
+
+    return cache(get_ptxas_version.__wrapped__)
+
+
+@contextmanager
+def _with_one_ptxas() -> Iterator[None]:
+    """Triton's own, unless the user has named another.
+
+    Inductor names torch's once it has compiled a kernel in this process. A cold start, a warm one and a worker would
+    then build other code, and miss each other's entries in the cache.
+    """
+    from triton import knobs
+    from triton.backends.nvidia import compiler
+
+    named = os.environ.get("TRITON_PTXAS_PATH")
+    is_torchs = named is not None and Path(named) == Path(torch.__file__).absolute().parent / "bin" / "ptxas"
+    path = None if is_torchs else named
+    with _switched(knobs.nvidia, "ptxas", path), _switched(compiler, "get_ptxas_version", _ptxas_version()):
+        yield
 
 
 def compile_function(
@@ -67,8 +94,11 @@ def compile_function(
     hints = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
     source = Source(function, dict(signature), dict(constants), hints)
     source.hash = lambda: repr((identity, signature, constants, divisors))
-    # Our checks for the faults of ptxas read the stages before the binary.
-    with _switched("store_binary_only", False), _switched("always_compile", True) if afresh else nullcontext():
+    with _with_one_ptxas(), ExitStack() as stack:
+        # Our checks for the faults of ptxas read the stages before the binary.
+        stack.enter_context(_switched(triton.knobs.compilation, "store_binary_only", False))
+        if afresh:
+            stack.enter_context(_switched(triton.knobs.compilation, "always_compile", True))
         return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
 
 
@@ -83,10 +113,10 @@ def unpack(entry: Mapping[str, Any]) -> None:
     """Puts what `pack` made into Triton's cache, unless that has it."""
     from triton.runtime.cache import get_cache_manager
 
-    cache, files = get_cache_manager(entry["hash"]), entry["files"]
+    folder, files = get_cache_manager(entry["hash"]), entry["files"]
     (index,) = (name for name in files if name.endswith(".json"))
-    if not cache.get_group(index):
-        cache.put_group(index, {name: cache.put(base64.b64decode(text), name) for name, text in files.items()})
+    if not folder.get_group(index):
+        folder.put_group(index, {name: folder.put(base64.b64decode(text), name) for name, text in files.items()})
 
 
 def files_beside(compiled: Any) -> Any:

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -19,6 +20,7 @@ from inductor_ext.ir.binding import Binding
 from inductor_ext.ir.digest import package_digest
 from inductor_ext.ir.dropout import seed_from_row
 from inductor_ext.ir.expr.pretty import formulas, type_name
+from inductor_ext.ir.index import FEW_QUERIES, TINY_WORK
 from inductor_ext.ir.spec import Origin, SiteSpec, Tuning, named_uses
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, Replacer, find_sites, overlooked
 from inductor_ext.patterns.decline import Edge, failure
@@ -179,8 +181,11 @@ class Rewrite:
         attention, binding = matched.attention, matched.binding
         if is_term and attention.value.dtype != torch.float32:
             attention, binding = _unrounded(matched)
+        on_library = self._past_kernels(finding) is not None
+        if not on_library and matched.ring is None and is_tiny(attention, binding, finding.device):
+            attention = replace(attention, is_tiny=True)
         values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
-        return SiteSpec(self._origin(finding), *values, self._past_kernels(finding) is not None, matched.ring)
+        return SiteSpec(self._origin(finding), *values, on_library, matched.ring)
 
     def _gradient_spec(self, finding: MatchResult) -> SiteSpec | None:
         """That of the site which differentiates this one's sums. It is reported once it has run."""
@@ -203,6 +208,14 @@ class Rewrite:
         elif problem.edge is not None:
             self.split.append((site, problem.edge))
         self.sites.append(site)
+
+
+def is_tiny(attention: Attention, binding: Binding, device: torch.device | None) -> bool:
+    """Whether it is to compute all blocks. Flex and decode steps must not read those that their masks leave out."""
+    work = sympy.Mul(*binding.batch, binding.queries, binding.keys, attention.query.head_dim)
+    if device is None or device.type != "cuda" or not attention.reads_masked or not work.is_Integer:
+        return False
+    return bool(binding.queries > FEW_QUERIES and work < TINY_WORK)
 
 
 def why_no_library(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch._inductor import ir
@@ -11,9 +12,11 @@ from torch._inductor.virtualized import V
 
 from inductor_ext import lowerings
 from inductor_ext.integration import cpp_wrapper, ops
+from inductor_ext.integration.ahead import build_ahead
 from inductor_ext.integration.site_call import SiteCall
 from inductor_ext.ir.binding import Input
 from inductor_ext.ir.spec import parse_spec
+from inductor_ext.runtime.runner import SiteRunner
 
 
 def _laid_out(tensor: Any, order: Sequence[int], insist: bool = False) -> Any:
@@ -46,12 +49,14 @@ def _call(op: Any, spec: str, *args: Any) -> Any:
 
 @register_lowering(ops.forward, type_promotion_kind=None)
 def _lower_forward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
+    build_ahead(SiteRunner.build_ahead)
     return _call(ops.forward, spec, laid_out_inputs(tensors, parse_spec(spec).binding.inputs), *rest)
 
 
 @register_lowering(ops.decode_step, type_promotion_kind=None)
 def _lower_decode_step(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     site = parse_spec(spec)
+    build_ahead(partial(ops.with_caches, SiteRunner.build_ahead))
     return _call(ops.decode_step, spec, laid_out_inputs(tensors, site.without_caches(site.binding.inputs)), *rest)
 
 
@@ -59,6 +64,7 @@ def _lower_decode_step(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
 def _lower_backward(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     binding, (grad, *others) = parse_spec(spec).binding, rest[-1]
     grads = [_laid_out(grad, binding.out_order), *others]
+    build_ahead(SiteRunner.build_ahead)
     return _call(ops.backward, spec, laid_out_inputs(tensors, binding.inputs), *rest[:-1], grads)
 
 
@@ -68,6 +74,7 @@ def _lower_block_mask(spec: str, tensors: Sequence[Any], *rest: Any) -> Any:
     mask = lowerings.mask_of(site.attention)
     assert mask is not None
     inputs = [site.binding.inputs[number] for number in site.binding.aux_inputs(mask.slots)]
+    build_ahead(SiteRunner.build_classifier_ahead)
     return _call(ops.block_mask, spec, laid_out_inputs(tensors, inputs), *rest)
 
 

@@ -88,11 +88,14 @@ def _fake_block_mask(spec: str, tensors: Sequence[Tensor], sizes: Sequence[Any],
     return allocate([block_mask_layout(parse_spec(spec), sizes)], device)[0]
 
 
-def _decode_step(runner: SiteRunner, tensors: Sequence[Tensor], caches: Sequence[Tensor], *rest: Any) -> Tensor:
+def with_caches(
+    run: Callable[..., Any], runner: SiteRunner, tensors: Sequence[Tensor], caches: Sequence[Tensor], *rest: Any
+) -> Any:
+    """From the arguments of a decode step to those of a forward."""
     inputs = [*tensors]
     for write, cache in zip(runner.spec.reference.writes, caches, strict=True):
         inputs.insert(write.input, cache)
-    return runner.forward(inputs, *rest)[0]
+    return run(runner, inputs, *rest)
 
 
 forward = _define_for_site(
@@ -109,7 +112,7 @@ backward = _define_for_site(
 decode_step = _define_for_site(
     "decode_step(str spec, Tensor[] tensors, Tensor(a!)[] caches, SymInt[] sizes, Tensor? seed, Tensor? block_mask)"
     " -> Tensor",
-    _decode_step,
+    partial(with_caches, lambda runner, *arguments: runner.forward(*arguments)[0]),
     lambda spec, tensors, caches, sizes, *rest: _fake_forward(spec, caches, sizes)[0],
 )
 block_mask = _define_for_site(

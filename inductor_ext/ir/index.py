@@ -21,6 +21,7 @@ QUERY = _position("i")
 KEY = _position("j")
 COLUMN = _position("d")  # along a head
 FEW_QUERIES = 32  # up to which they fit one tile, and a call's time goes into reading its keys and values
+TINY_WORK = 2**30  # multiply-adds of the scores, below which a call is over in microseconds whichever kernel runs it
 
 
 def batch_axis(number: int) -> sympy.Symbol:

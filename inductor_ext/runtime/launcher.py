@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
@@ -73,6 +73,15 @@ class Pass:
     find_peaks: Prepared | None = None  # once the guard has asked for them
 
 
+class _Unplanned(NamedTuple):
+    """A call, before it has a plan."""
+
+    call: Call
+    tensors: list[Tensor]  # those that were given, and then the new ones
+    layouts: list[Layout]  # of the new ones
+    finish: Callable[[list[Tensor]], list[Tensor]] | None
+
+
 def _layout_key(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
     return *map(Tensor.stride, tensors), *[address & 15 for address in map(Tensor.data_ptr, tensors)]
 
@@ -126,11 +135,22 @@ class Launcher:
         found = self._passes.get(key)
         if found is None or ((until := found.lowering.borrowed_until) is not None and time.monotonic() >= until):
             with _planning_on(device):
-                found = (self._bind_forward if direction == "forward" else self._bind_backward)(arguments, tensors)
+                found = self._bound(direction, self._unplanned(direction, arguments, tensors))
             if found.lowering.is_final:
                 self._passes.add(key, found)
         self.latest[direction] = found.lowering
         return found
+
+    def build_ahead(self, direction: Direction, arguments: Arguments, tensors: Sequence[Tensor]) -> None:
+        """Starts the builds that `prepare` will need for tensors like these, which may be meta tensors."""
+        assert isinstance(self.kernels, lowerings.Kernels)
+        call = replace(self._unplanned(direction, arguments, tensors).call, device=self.spec.device)
+        self.kernels.build_ahead(direction, call)
+        if direction == "forward" and self.spec.settings.guard != "off":
+            lowerings.build_peaks_ahead(call.views[self._out], call.device)
+
+    def _unplanned(self, direction: Direction, arguments: Arguments, tensors: Sequence[Tensor]) -> _Unplanned:
+        return (self._unplanned_forward if direction == "forward" else self._unplanned_backward)(arguments, tensors)
 
     def _input_views(self, arguments: Arguments, geometry: Geometry) -> dict[str, Placement]:
         tensors = arguments.tensors()
@@ -142,14 +162,8 @@ class Launcher:
         ]
         return views | {name: Placement.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
-    def _bound(
-        self,
-        direction: Direction,
-        call: Call,
-        tensors: Sequence[Tensor],
-        layouts: Sequence[Layout],
-        finish: Callable[[list[Tensor]], list[Tensor]] | None,
-    ) -> Pass:
+    def _bound(self, direction: Direction, unplanned: _Unplanned) -> Pass:
+        call, tensors, layouts, finish = unplanned
         sizes = call.batch, call.seqlen_q, call.seqlen_k
         if len(self._first_sizes) < PLANNED_SIZES:
             self._first_sizes.add(sizes)
@@ -171,7 +185,7 @@ class Launcher:
             views |= {name: _by_row(tensors, base, geometry) for base, name in enumerate(("LSE", "TOP"), first + 1)}
         return _call(geometry, views, tensors[0].device, self._is_general)
 
-    def _bind_forward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
+    def _unplanned_forward(self, arguments: Arguments, given: Sequence[Tensor]) -> _Unplanned:
         spec = self.spec
         geometry, layouts = Geometry(spec.binding, arguments.sizes), forward_layouts(spec, arguments.sizes)
         is_widened, kept = spec.binding.fp32_output, spec.num_outputs
@@ -183,10 +197,9 @@ class Launcher:
             geometry.out(made[0]).copy_(made[kept])
             return made[:-1]
 
-        call = self.forward_call(arguments, tensors)
-        return self._bound("forward", call, tensors, layouts, widen if is_widened else None)
+        return _Unplanned(self.forward_call(arguments, tensors), tensors, layouts, widen if is_widened else None)
 
-    def _bind_backward(self, arguments: Arguments, given: Sequence[Tensor]) -> Pass:
+    def _unplanned_backward(self, arguments: Arguments, given: Sequence[Tensor]) -> _Unplanned:
         spec, device, geometry = self.spec, given[0].device, Geometry(self.spec.binding, arguments.sizes)
         layouts, wanted = spec.gradient_layouts(arguments.inputs), spec.grad_inputs
         # An input's first role writes its gradient. Each further one writes a tensor of its own, which is added.
@@ -216,7 +229,7 @@ class Launcher:
             return made[: len(wanted)]
 
         finish = add_up if additions or unwritten else None
-        return self._bound("backward", _call(geometry, views, device), tensors, layouts, finish)
+        return _Unplanned(_call(geometry, views, device), tensors, layouts, finish)
 
     def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
         """The results, the pass that made them, and the tensors in which its views lie."""
@@ -262,6 +275,7 @@ class BlockMaskLauncher:
     def __init__(self, spec: SiteSpec, mask: lowerings.Mask, is_general: bool = False) -> None:
         self.spec, self.mask, self._is_general = spec, mask, is_general
         self._prepared: BoundedCache[Prepared] = BoundedCache()
+        self._may_borrow = False  # from its second kind of call on
 
     def __call__(
         self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device, into: Buffers = ()
@@ -278,6 +292,11 @@ class BlockMaskLauncher:
             if is_final:
                 self._prepared.add(key, prepared)
         return prepared
+
+    def build_ahead(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> None:
+        """For inputs like these, which may be meta tensors."""
+        tensors = [*inputs, *allocate([block_mask_layout(self.spec, sizes)], torch.device("meta"))]
+        lowerings.build_classifier_ahead(self.mask, replace(self.call(tensors, sizes), device=self.spec.device))
 
     def inputs_among(self, inputs: Sequence[T]) -> list[T]:
         """Of an item for each of the site's inputs, one for each of the mask's slots."""
@@ -299,5 +318,6 @@ class BlockMaskLauncher:
     def _bind(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> tuple[Prepared, bool]:
         layouts = [block_mask_layout(self.spec, sizes)]
         tensors = [*inputs, *allocate(layouts, device)]
-        run, is_final = lowerings.bind_block_mask(self.mask, self.call(tensors, sizes), tensors)
+        run, is_final = lowerings.bind_block_mask(self.mask, self.call(tensors, sizes), tensors, self._may_borrow)
+        self._may_borrow = True
         return Prepared(run, layouts, tensors[-1].device), is_final

@@ -59,7 +59,35 @@ class SiteRunner:
     def found_at(self, source: str) -> None:
         self._blank.source = self.log.record.source = source
 
+    @property
+    def can_build_ahead(self) -> bool:
+        has_own_kernels = self._launcher is not None and not (self.spec.on_library or self.spec.ring)
+        if not has_own_kernels or (self._on_cuda and not torch.cuda.is_initialized()):
+            return False
+        return lowerings.can_build_ahead(lowerings.device_of(self.spec.device))
+
+    def build_ahead(
+        self,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        seed: Tensor | None,
+        block_mask: Tensor | None,
+        saved: Sequence[Tensor] = (),
+        grads: Sequence[Tensor] = (),
+    ) -> None:
+        """Starts the builds for a `forward` or a `backward` with such arguments."""
+        assert self._launcher is not None
+        arguments = Arguments(inputs, sizes, seed, block_mask)
+        tensors = [*arguments.tensors(), *saved, *grads]
+        self._launcher.build_ahead("backward" if grads else "forward", arguments, tensors)
+
+    def build_classifier_ahead(self, inputs: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> None:
+        assert self._classify is not None
+        self._classify.build_ahead(inputs, sizes)
+
     def _enter(self, tier: Tier) -> None:
+        if tier is not fallback_order(self.spec)[0]:
+            self.schedule.leave_equals()
         self._tier, self._launcher = tier, None if tier is Tier.EAGER else self._launcher_of(tier)
 
     def _launcher_of(self, tier: Tier) -> Launcher:

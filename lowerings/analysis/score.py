@@ -238,6 +238,8 @@ def mask_of(attention: Attention) -> masks.Mask | None:
 def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
     score = simplify.fold(attention.score_mod)
     fast = simplify.without_rounding(score)
+    if attention.is_tiny:
+        return ScoreAnalysis(attention, exact, {"careful": score, "partial": fast, "full": fast})
     split = masks.split_score(attention, fast)
     may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)
     soft = masks.split_soft(attention, fast) if may_be_soft else None

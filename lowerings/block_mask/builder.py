@@ -24,7 +24,7 @@ from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.block_mask.intervals import ClassifierCode, is_dense, loads_of, stored_loads
 from inductor_ext.lowerings.call import Call
-from inductor_ext.lowerings.codegen.compiler import building
+from inductor_ext.lowerings.codegen.compiler import build_ahead, building, can_build_ahead
 from inductor_ext.lowerings.codegen.launches import launch
 from inductor_ext.lowerings.codegen.mods import problem_argument
 from inductor_ext.lowerings.codegen.module import Body, KernelCall, calling, tuple_of
@@ -128,10 +128,26 @@ def _give_up(mask: Mask, exhaustive: bool, reason: str) -> None:
     warnings.warn(message, InductorExtWarning, stacklevel=1)
 
 
-def _checked_classifier(mask: Mask, call: Call, tensors: Sequence[Tensor], device: Device) -> CompiledPlan | None:
-    """The quickest one that agrees with the mask on this call, if any does."""
+def build_classifier_ahead(mask: Mask, call: Call) -> bool:
+    """Returns whether that is still going on."""
+    device = device_of(call.device)
+    return can_build_ahead(device) and bool(build_ahead([plan_classifier(mask, call, device)], device))
+
+
+def _checked_classifier(
+    mask: Mask, call: Call, tensors: Sequence[Tensor], device: Device, borrowable: Sequence[CompiledPlan]
+) -> CompiledPlan | None:
+    """The quickest one that agrees with the mask on this call, if any does. One is borrowed while that is built."""
     aux = [call.views[name].of(tensors) for name in _aux_names(mask)]
     direct = DirectMask(mask, aux, call.params, call.batch, call.seqlen_q, call.seqlen_k)
+
+    def agrees(compiled: CompiledPlan) -> bool:
+        BoundPlan(compiled, call, len(tensors))([*tensors])
+        return direct.agrees_with(call.views["BLOCK_MASK"].of(tensors))
+
+    borrowed = next((each for each in borrowable if each.is_right_for(call)), None)
+    if borrowed is not None and build_classifier_ahead(mask, call) and agrees(borrowed):
+        return borrowed
     for exhaustive in (False, True):
         if (mask, exhaustive) in _given_up:
             continue
@@ -141,24 +157,25 @@ def _checked_classifier(mask: Mask, call: Call, tensors: Sequence[Tensor], devic
         except KernelBuildError as error:
             _give_up(mask, exhaustive, f"did not build ({error})")
             continue
-        BoundPlan(compiled, call, len(tensors))([*tensors])
-        if direct.agrees_with(call.views["BLOCK_MASK"].of(tensors)):
+        if agrees(compiled):
             return compiled
         _give_up(mask, exhaustive, "disagrees with the mask")
     return None
 
 
-def bind_block_mask(mask: Mask, call: Call, tensors: Sequence[Tensor]) -> tuple[BoundPlan, bool]:
+def bind_block_mask(
+    mask: Mask, call: Call, tensors: Sequence[Tensor], may_borrow: bool = False
+) -> tuple[BoundPlan, bool]:
     """What fills BLOCK_MASK from the mask's own aux tensors, and whether later calls like this one may use it too."""
     key: Hashable = (mask, call.signature)
-    device, is_final = device_of(call.device), True
-    compiled = next((each for each in _plans.get(key) or () if each.serves(call)), None)
+    device, known, is_final = device_of(call.device), _plans.get(key) or [], True
+    compiled = next((each for each in known if each.serves(call)), None)
     if compiled is None and device.is_capturing():  # a check would wait for the card
         is_final = False
     elif compiled is None and 0 not in (*call.batch, call.seqlen_q, call.seqlen_k):
         with without_dispatch_modes():
-            compiled = _checked_classifier(mask, call, tensors, device)
-        if compiled is not None:
+            compiled = _checked_classifier(mask, call, tensors, device, known if may_borrow else ())
+        if compiled is not None and compiled not in known:
             _plans.add(key, [*(_plans.get(key) or ()), compiled])
     return BoundPlan(compiled or _by_torch(mask, call, device), call, len(tensors)), is_final
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.analysis.key_range import KeyRange
+from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
-from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, parts_of
+from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
+from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, block_mask_size, parts_of
 from inductor_ext.lowerings.call import Call
 from inductor_ext.lowerings.sizes import ceil_div
 
@@ -40,6 +42,14 @@ def _range_states(analysis: ScoreAnalysis, key_range: KeyRange, call: Call, tens
     return live.any(1, keepdim=True).int() + full.all(1, keepdim=True).int()
 
 
+def _made_by_torch(mask: Mask, call: Call, tensors: Sequence[Tensor]) -> Tensor:
+    """The block mask that a tiny site does without."""
+    sizes = call.batch, call.seqlen_q, call.seqlen_k
+    block_mask = torch.empty(block_mask_size(mask, *sizes), dtype=torch.int32, device=call.device)
+    DirectMask(mask, [call.views[f"T{slot}"].of(tensors) for slot in mask.slots], call.params, *sizes).fill(block_mask)
+    return block_mask
+
+
 def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) -> Tensor:
     """`[records, row blocks, key blocks]`, on the CPU."""
     lengths = call.seqlen_q, call.seqlen_k
@@ -47,7 +57,11 @@ def states_of(analysis: ScoreAnalysis, call: Call, tensors: Sequence[Tensor]) ->
         return _range_states(analysis, analysis.key_range, call, tensors)
     if analysis.mask is None:
         return band_states(*analysis.band_limits(call.params, *lengths), *lengths)
-    return parts_of(call.views["BLOCK_MASK"].of(tensors), analysis.mask, *lengths).states.cpu().clamp(min=EMPTY)
+    if "BLOCK_MASK" in call.views:
+        block_mask = call.views["BLOCK_MASK"].of(tensors)
+    else:
+        block_mask = _made_by_torch(analysis.mask, call, tensors)
+    return parts_of(block_mask, analysis.mask, *lengths).states.cpu().clamp(min=EMPTY)
 
 
 def density(states: Tensor) -> tuple[int, int]:

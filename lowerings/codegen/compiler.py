@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from inductor_ext.compat import artifacts, triton
+from inductor_ext.compat import artifacts, inductor, triton
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.ir.digest import digest, package_digest
 from inductor_ext.lowerings.call import ALIGNMENT
 from inductor_ext.lowerings.codegen import negation, sass_check, source
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.driver import LoadedKernel
-from inductor_ext.lowerings.plan import ELEMENTS, Argument, Kernel, Launch, Pointer, Scalar
+from inductor_ext.lowerings.plan import ELEMENTS, Argument, Kernel, Launch, LaunchPlan, Pointer, Scalar
 
 T = TypeVar("T")
 _SCALAR_SIZES = {"i32": (4,), "i64": (8,), "constexpr": ()}
+_PATIENCE = 300  # seconds, after which a build that a worker has not finished is done here
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class _Parameter:
 
 _binaries: dict[Hashable, Binary | str] = {}  # or why there is none
 _locks: dict[Hashable, threading.Lock] = {}
+_started: dict[Hashable, Future[None]] = {}  # in Inductor's workers
 
 
 def _parameter(argument: Argument) -> _Parameter:
@@ -78,6 +81,8 @@ def _build(function: Any, *description: Any) -> Any:
 
 
 def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -> Binary:
+    if device.is_card:
+        inductor.triton_cache(device.torch_device.index)  # so that it does not move between two builds
     module = source.load(source.finish(kernel.source))
     function = getattr(module, kernel.name)
     if device.capability is None:
@@ -107,6 +112,36 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
         return Binary(compiled, LoadedKernel(image, device.torch_device.index))
 
 
+def _fill_cache(kernel: Kernel, parameters: Sequence[_Parameter], device: Device, folder: str) -> None:
+    """In a worker, which must not open a context on the card."""
+    os.environ["TRITON_CACHE_DIR"] = folder
+    _compile(kernel, parameters, replace(device, torch_device=torch.device("cpu")))
+
+
+def _key(launch: Launch, device: Device) -> tuple[Kernel, tuple[_Parameter, ...], Device]:
+    return launch.kernel, tuple(map(_parameter, launch.arguments)), device
+
+
+def can_build_ahead(device: Device) -> bool:
+    return not (device.interpreted or artifacts.caches_are_disabled()) and inductor.has_workers()
+
+
+def build_ahead(plans: Iterable[LaunchPlan], device: Device) -> list[Future[None]]:
+    """Has Inductor's workers build the plans' kernels into Triton's cache. Returns the builds that are not finished.
+
+    A thread would hold the interpreter's lock for much of a build, and slow every step meanwhile.
+    """
+    if not can_build_ahead(device):
+        return []
+    keys = dict.fromkeys(_key(node, device) for plan in plans for node in plan.nodes if isinstance(node, Launch))
+    for key in keys:
+        if key not in _binaries and key not in _started:
+            folder = inductor.triton_cache(device.torch_device.index or 0)
+            with contextlib.suppress(RuntimeError, OSError):  # the workers have been shut down
+                _started[key] = inductor.in_worker(_fill_cache, *key, folder)
+    return [build for key in keys if (build := _started.get(key)) and not build.done()]
+
+
 def _root_cause(error: BaseException) -> str:
     """Triton wraps an error once for each function on the way to it, with that function's source."""
     return _root_cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
@@ -114,12 +149,13 @@ def _root_cause(error: BaseException) -> str:
 
 def binary_of(launch: Launch, device: Device) -> Binary:
     """Compiled once in a process. Raises if it does not build or does not fit the card."""
-    parameters = tuple(map(_parameter, launch.arguments))
-    key = (launch.kernel, parameters, device)
+    key = _key(launch, device)
     with _locks.setdefault(key, threading.Lock()):
         if (binary := _binaries.get(key)) is None:
+            if (build := _started.pop(key, None)) is not None:
+                wait([build], _PATIENCE)  # one that fails there fails again here, with its error
             try:
-                binary = _compile(launch.kernel, parameters, device)
+                binary = _compile(*key)
             except (OSError, MemoryError) as error:  # a full disk may pass, so it is not remembered
                 raise KernelBuildError(f"{type(error).__name__}: {error}") from error
             except Exception as error:
@@ -164,3 +200,4 @@ def binaries() -> list[Binary]:
 
 def clear() -> None:
     _binaries.clear()
+    _started.clear()

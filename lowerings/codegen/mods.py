@@ -65,8 +65,8 @@ class LoopCode:
     """The functions of one kernel, whose CTAs own a tile of the position `outer`.
 
     Its loop runs over tiles of the other position, or else with one tile of that over the `batch_axes`. Loads along a
-    position in `checked` are masked by its length. The integers in `ones` are known to be 1. The fast path reads the row
-    `tables` by products, and each comes with a power of two that its width does not exceed.
+    position in `checked` are masked by its length. The integers in `ones` are known to be 1.
+    The fast path reads the row `tables` by products. Each comes with a power of two that its width does not exceed.
     """
 
     def __init__(

@@ -34,5 +34,6 @@ def sums_by_column(tile: tl.tensor, column: tl.tensor, width: tl.constexpr) -> t
     if INTERPRETED:
         return tl.dot(tile, chosen, input_precision="ieee")
     else:
-        chosen, high = chosen.to(tl.bfloat16), tile.to(tl.bfloat16)
-        return tl.dot(high, chosen, tl.dot((tile - high.to(tl.float32)).to(tl.bfloat16), chosen))
+        high = (tile.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        chosen, low = chosen.to(tl.bfloat16), tile - high
+        return tl.dot(high.to(tl.bfloat16), chosen, tl.dot(low.to(tl.bfloat16), chosen))

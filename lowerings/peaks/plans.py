@@ -58,18 +58,14 @@ def plan_peaks(call: Call, device: Device) -> LaunchPlan:
 def _compiled(call: Call) -> CompiledPlan:
     """The latest such plan serves again if it can: under a growing cache, each call has new sizes."""
     key = call.signature, call.views["OUT"].dtype, call.views["OUT"].shape[-1], len(call.views["MAX"].shape)
-    if (found := _latest.get(key)) is None or not found.can_run(call):
+    if (found := _latest.get(key)) is None or not found.is_right_for(call):
         with compiler.building():
             found = CompiledPlan(plan_peaks(call, device_of(call.device)), device_of(call.device))
         _latest.add(key, found)
     return found
 
 
-def bind_peaks(row_max: Placement, out: Placement, device: torch.device, has_kernels: bool) -> BoundPlan:
-    """For three tensors: those in which `row_max` and `out` lie, and one in the layout of `PEAKS`.
-
-    Where the site has kernels it is one launch, since torch's operations would take the host as long as the forward.
-    """
+def _call(row_max: Placement, out: Placement, device: torch.device) -> Call:
     (*batch, rows, head_dim), (*batch_strides, row_stride, column_stride) = out.shape, out.strides
     shape, strides = (ceil_div(rows, _ROW_STEP), head_dim), (row_stride * _ROW_STEP, column_stride)
     views = {
@@ -77,10 +73,23 @@ def bind_peaks(row_max: Placement, out: Placement, device: torch.device, has_ker
         "OUT": replace(out, base=1, shape=(*batch, *shape), strides=(*batch_strides, *strides)),
         "PEAKS": Placement(2, 0, *PEAKS, aligned=True),
     }
-    call = Call(tuple(batch), rows, rows, (), views, device)
+    return Call(tuple(batch), rows, rows, (), views, device)
+
+
+def build_peaks_ahead(out: Placement, device: torch.device) -> None:
+    row_max = Placement(0, 0, *contiguous(out.shape[:-1], torch.float32), aligned=True)
+    compiler.build_ahead([plan_peaks(_call(row_max, out, device), device_of(device))], device_of(device))
+
+
+def bind_peaks(row_max: Placement, out: Placement, device: torch.device, has_kernels: bool) -> BoundPlan:
+    """For three tensors: those in which `row_max` and `out` lie, and one in the layout of `PEAKS`.
+
+    Where the site has kernels it is one launch, since torch's operations would take the host as long as the forward.
+    """
+    call = _call(row_max, out, device)
     if has_kernels:
         compiled = _compiled(call)
     else:
         node = AtenCall(_peaks_by_torch, {"row_max": "MAX", "out": "OUT", "peaks": "PEAKS"})
         compiled = CompiledPlan(LaunchPlan((node,)), Device.without_kernels(device))
-    return BoundPlan(compiled, call, len(views))
+    return BoundPlan(compiled, call, len(call.views))

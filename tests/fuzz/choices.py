@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
+from inductor_ext.integration import fuse_attention
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.lowerings import caches, kernels, problem
 from inductor_ext.lowerings.autotune import tuner
@@ -97,6 +98,7 @@ class Choices:
         patches = [
             (tuner.Tuner, "pick", lambda _, *args: self._pick(pick, *args)),
             (problem.Problem, "is_tiny", False),
+            (fuse_attention, "TINY_WORK", 2**62 * ("all_blocks" in self.flags)),
             (pruning, "SHORTEST", 257),
             (compaction, "SHORTEST", 129),
             (kernels, "_shared", functools.cache(lambda *args: kernels._Shared(plans=ForEachChoice()))),

@@ -68,7 +68,7 @@ class _Run:
         self.site = site = sites.draw(seed, sizes == "large", options.drop)
         setup = f"{site.kind}, {site.dtype}, gradients of {site.learned}, flags {sorted(site.flags)}"
         self.outcome = Outcome(seed, sizes, list(options.drop), setup, site.source, site.parts)
-        self.choices, self.functions = Choices(site.flags), site.load()
+        self.choices, self.functions = Choices({*site.flags, *site.parts}), site.load()
         flags = {"inductor_ext.guard": "accuracy" if "default_guard" in site.flags else "off"}
         flags["max_autotune"] = "max_autotune" in site.flags
         build = partial(torch.compile, backend="inductor_ext", dynamic=False, fullgraph=True, options=flags)

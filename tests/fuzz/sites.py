@@ -110,6 +110,8 @@ class _Writer:
         for name, chance in (("bias", 0.3), ("second_bias", 0.04)):
             if rng := self.part(name, chance):
                 yield (f"s + {self.terms.bias(rng)}",) * 2
+        if rng := self.part("row_tables", 0.05):
+            yield (f"s + {self.terms.row_tables(rng)}",) * 2
 
     def conditions(self):
         if rng := self.part("causal", 0.5 if self.is_plain else 0.2):
@@ -283,6 +285,7 @@ class _Writer:
         # Torch cannot export these or differentiate what it makes of them, and it has no graph for flex.
         if site.kind != "flex" and not {"other_call", "cache_write", "assignment"} & set(site.parts):
             self.part("exported", 0.06)
+        self.part("all_blocks", 0.08)  # as a tiny site computes them
         text = "\n".join(self.formula)
         site.extras = {name: extra for name, extra in self.terms.extras.items() if _uses(name, text)}
         site.learned += [name for name, extra in site.extras.items() if extra.learned]

@@ -156,6 +156,16 @@ class Terms:
         index = rng.choice([f"{gap}.clamp(-{reach}, {reach}) + {reach}", f"{gap} % {2 * reach + 1}"])
         return f"{name}[h, {index}]"
 
+    def row_tables(self, rng):
+        """Each query has a bias for each row of a grid of keys, and maybe for each column."""
+        side, axes = rng.choice([3, 14, 16, 33, 64]), rng.choice(["bhi", "bhi", "hi"])
+
+        def look_up(column):
+            name = self.weights(rng, "by_query", lambda dice, shape: dice.normal(*shape.along(axes), side))
+            return f"{name}[{', '.join(axes)}, {column} % {side}]"
+
+        return " + ".join(map(look_up, rng.choice([[f"j // {side}", "j"], [f"j // {side}"]])))
+
     # Factors, before or after the softmax.
 
     def temperature(self, rng):

@@ -201,7 +201,7 @@ class Config:
     block = 128
     axes = (0, 1)
     precise = False
-    num_aux_grads = 0
+    aux_widths = ()
     early_scale = 0.0625
     sink = None
     sink_grad = None

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a
 HALF = {"causal", "left_padding", "padding_dropout", "softcap", "learned_bias", "sinks"}
 LEARNED_PER_ROW = {"gathered_lines", "learned_divisor", "head_mask"}
 BIASED = {"learned_bias", "pair_bias", "bias_under_padding"}
-NOT_TAKEN = {"relative_table", "zeroed_after_softmax"}
+NOT_TAKEN = {"relative_table", "zeroed_after_softmax", "rows_and_columns", "shifted_bias"}
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,14 @@
 
 import random
 import time
+from concurrent.futures import Future
 
 import pytest
+import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import executor, kernels
+from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.runtime import registry
 from tests.attention import assert_agrees, assert_fused, compiled, evaluate, plain, qkv, sites
@@ -80,3 +83,48 @@ def test_a_site_borrows_from_its_third_length_on_and_gets_its_own_plan_in_time(q
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert not borrows_at(40)
     assert_fused()
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """Stands for all builds in the background, until it is given its result."""
+    pending = Future()
+    for module in (compiler, builder):
+        monkeypatch.setattr(module, "can_build_ahead", lambda device: True)
+        monkeypatch.setattr(module, "build_ahead", lambda plans, device: [] if pending.done() else [pending])
+    return pending
+
+
+def test_a_plan_serves_far_larger_calls_while_their_own_is_built(device, build):
+    driver = Driver(may_borrow=True)
+    for batch, length, is_borrowed in ((2, 35, False), (5, 110, True), (5, 111, False)):
+        site = VARIANTS["left_padding"](Site.random(device, batch=(batch, 1), queries=length))
+        check(site, driver=driver)
+        assert are_borrowed(driver.latest) == [is_borrowed] * 2
+        if is_borrowed:
+            build.set_result(None)
+
+
+def test_a_classifier_is_borrowed_while_the_next_is_built(device, build):
+    def classifier_at(length):
+        site = VARIANTS["padding"](Site.random(device, batch=(2, 1), queries=length))
+        call, tensors = site.call({"T0": site.aux[0], "BLOCK_MASK": site.block_mask(classified=False)})
+        return lowerings.bind_block_mask(lowerings.mask_of(site.describe()), call, tensors, True)[0].compiled
+
+    first = classifier_at(35)
+    assert classifier_at(700) is first
+    build.set_result(None)
+    assert classifier_at(700) is not first
+
+
+def test_equal_layers_share_the_check_of_a_further_length(quick):
+    def layers(q, k, v):
+        return torch.stack([plain(q.cumsum(dim), k, v) for dim in (1, 2, 3)])
+
+    function = compiled(layers, dynamic=True, kernel="template")
+    for length in (20, 40, 70):
+        evaluate(function, qkv(1, 2, length, 16))
+    assert_fused(3)
+    for tensor in ("output", "grad_query"):
+        steps = [check.step for site in sites() for check in site.history if check.tensor == tensor]
+        assert sorted(steps) == [1, 1, 1, 2, 3]

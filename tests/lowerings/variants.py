@@ -248,7 +248,7 @@ def rounded_bias(site):
 def rows_and_columns(site, side=7):
     """Each query has a learned bias for each row and each column of a grid of keys."""
     rows = (*site.batch[:2], site.lengths[0])
-    by_row = site.learned((*rows, 40), B0, B1, ROW, index(Mod(FloorDiv(KEY, side), 40)))
+    by_row = site.learned((*rows, 13), B0, B1, ROW, index(Mod(FloorDiv(KEY, side), 13)))
     site.score = op.add(op.add(site.score, by_row), site.learned((*rows[1:], side), B1, ROW, index(Mod(KEY, side))))
 
 

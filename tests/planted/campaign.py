@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import inductor_ext
 from inductor_ext import lowerings
 from inductor_ext.guard import sampling
+from inductor_ext.integration import fuse_attention
 from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.codegen import source
 from inductor_ext.records import NoteKind
@@ -75,6 +76,7 @@ def run(fault, graphs):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         patch.setattr(builder, "_given_up", set())
+        patch.setattr(fuse_attention, "TINY_WORK", 0)  # or these small layers would have no block mask
         patch.setattr(sampling, "SCORES", SAMPLED_SCORES)
         with without_codegen():
             healthy = step(compiled(attend), operands, fault.drift)

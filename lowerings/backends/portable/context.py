@@ -167,6 +167,9 @@ class Context:
 
     def problem(self, code: LoopCode | None = None, skips: bool = True) -> str:
         fields = {**(mask_arguments(self.analysis) if skips else {}), **({"aux": code.aux} if code else {})}
+        if skips and code and self.uneven and self.analysis.mask is None:
+            # Maybe a band of all keys. If ptxas can tell that only one tile is partial, it serialises all products.
+            fields["band"] = "(LOW, HIGH)"
         return problem_argument(len(self.axes), seqlen_k="NK", **fields)
 
     def matrices(self, name: str | None, split: bool = False) -> str | None:

@@ -92,8 +92,8 @@ def live_tiles(
         full_start = tl.minimum(tl.cdiv(tl.maximum(end - 1 + low, 0), size), stop)
         full_stop = tl.maximum(tl.minimum(tl.maximum(first + high + 1, 0), length) // size, full_start)
         return LiveTiles(stop - start - (full_stop - full_start), stop - start, (start, full_start, full_stop))
-    else:
-        return LiveTiles(tl.cdiv(length, size) - length // size, tl.cdiv(length, size), ())
+    else:  # the length is a whole number of tiles
+        return LiveTiles(length * 0, length // size, ())
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def _loop(
             else:
                 start = (full_start + n - live.num_partial) * mods.size
         else:
-            start = (live.num_live - 1 - n if mods.kind == "partial" else n - live.num_partial) * mods.size
+            start = n * mods.size
         state = body(state, config, mods, problem, start, *fixed)
     return state
 
