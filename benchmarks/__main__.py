@@ -80,15 +80,16 @@ def main() -> int:
         if not args.tiny:
             parser.error("there is no CUDA card here. Add --tiny to try the benchmark on the CPU")
         os.environ["TRITON_INTERPRET"] = "1"
-    if args.jobs > 1:  # the workers fill the cores by themselves
-        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+    if args.jobs > 1:  # the workers fill the cores by themselves, but a cold start builds beside its compile
+        threads = max(1, 2 * len(os.sched_getaffinity(0)) // args.jobs) if suite.cold else 1
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS=str(threads), OMP_NUM_THREADS="1")
 
     results = Results(args.out or Path(__file__).parent / "results" / f"{args.suite}.json", args.suite, args.update)
     results.data["tiny"] = args.tiny
     for case in cases:
         results.data["rows"].setdefault(case, {}).update({side: {} for side in sides})
     groups = [(side,) for side in sides] if suite.apart else [tuple(sides)]
-    jobs = [Job(args.suite, case, group, args.tiny, args.window) for group in groups for case in cases]
+    jobs = [Job(args.suite, case, group, args.tiny, args.window) for case in cases for group in groups]
     pool.run(jobs, args.jobs, args.wave, args.timeout, results.record)
     print(f"\n{tables.render(results.data)}\nResults are in {results.path}")
     return int(results.failed)

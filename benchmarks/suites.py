@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.drop_in.bench import DropInBench
+from benchmarks.drop_in.bench import ROUNDS, DropInBench
 from benchmarks.drop_in.jobs import JOBS
 from benchmarks.forms.bench import FormBench
 from benchmarks.forms.cases import FORMS
@@ -30,6 +30,7 @@ class Suite:
     optional_sides: Sequence[str] = ()  # run only when named
     apart: bool = False  # each side has weights of its own, and so a process of its own
     cold: bool = False  # its first step is timed, on empty caches
+    rounds: int = 1  # times that each side is measured, in turns with the others of its case
 
 
 _OURS = ("inductor_ext", "template")
@@ -54,5 +55,5 @@ SUITES = {
         DecoderBench, list(DECODERS), ("inductor_ext", "sdpa_ext", "sdpa"), ("template", "eager"), apart=True
     ),
     "packages": Suite(PackageBench, list(PACKAGED), ("package", "inductor_ext"), apart=True, cold=True),
-    "drop_in": Suite(DropInBench, list(JOBS), ("sdpa_ext", "sdpa"), apart=True, cold=True),
+    "drop_in": Suite(DropInBench, list(JOBS), ("sdpa_ext", "sdpa"), apart=True, cold=True, rounds=ROUNDS),
 }

@@ -128,3 +128,4 @@ JOBS: dict[str, Callable[[str, bool], Step]] = {
     "generate": generate,
     "masked_forward": masked_forward,
 }
+NEW_LENGTHS = [name for name in JOBS if name.startswith("bert")]

@@ -151,6 +151,8 @@ def exported(size: Size) -> Form:
 
 
 FORMS: dict[str, Callable[[Size], Form]] = {
+    "lse": partial(_with_reader, lambda s, p: s.logsumexp(-1)),
+    "row_max": partial(_with_reader, lambda s, p: s.detach().amax(-1)),
     "z_loss": partial(_with_reader, lambda s, p: s.logsumexp(-1).square().mean()),
     "largest_logit": partial(_with_reader, lambda s, p: s.detach().amax((0, 2, 3))),
     "key_sums": partial(_with_reader, lambda s, p: p.detach().sum(-2)),

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 from benchmarks.harness.bench import Job, Row
 from benchmarks.harness.worker import serve
+from benchmarks.suites import SUITES
 
 # Called with the case, the side, what is newly known of them, and the worker's versions.
 Record = Callable[[str, str, Row, Row], None]
@@ -29,7 +31,7 @@ class Worker:
         self.process.start()
         theirs.close()
 
-    def _ask(self, phase: str, side: str, timeout_s: float) -> Row:
+    def _ask(self, phase: str, side: str, timeout_s: float, is_last: bool = False) -> Row:
         versions: Row = {}
         usable = False
         try:
@@ -41,7 +43,7 @@ class Worker:
         except (EOFError, OSError):
             row = {"error": f"the worker died in {phase}"}
         self.record(self.job.case, side, row, versions)
-        if phase == "measure" or row.keys() & {"error", "skipped"}:
+        if is_last or row.keys() & {"error", "skipped"}:
             self.pending.remove(side)
         if not usable:
             self.stop()
@@ -54,16 +56,24 @@ class Worker:
             if self.pipe.closed or time.monotonic() > last_start:
                 return
 
-    def measure(self) -> None:
+    def measure(self, is_last: bool) -> None:
         for side in reversed(self.started):
             if side in self.pending and not self.pipe.closed:
-                self._ask("measure", side, MEASURE_TIMEOUT_S)
-        self.stop()
+                self._ask("measure", side, MEASURE_TIMEOUT_S, is_last)
+        if is_last:
+            self.stop()
 
     def stop(self) -> None:
         self.pipe.close()
         self.process.kill()
         self.process.join()
+
+
+def _measure_in_turns(workers: Sequence[Worker]) -> None:
+    """Those of one case."""
+    for left in reversed(range(SUITES[workers[0].job.suite].rounds)):
+        for worker in workers:
+            worker.measure(is_last=not left)
 
 
 def run(jobs: Sequence[Job], at_once: int, wave_s: float, timeout_s: float, record: Record) -> None:
@@ -80,8 +90,8 @@ def run(jobs: Sequence[Job], at_once: int, wave_s: float, timeout_s: float, reco
             try:
                 for future in [threads.submit(worker.prepare, last_start, timeout_s) for worker in workers]:
                     future.result()
-                for worker in workers:
-                    worker.measure()
+                for _, of_case in groupby(workers, lambda worker: worker.job.case):
+                    _measure_in_turns(list(of_case))
             finally:
                 for worker in workers:
                     worker.stop()
