@@ -12,14 +12,7 @@ from inductor_ext.lowerings.backends.base import Choice, Kind, UnscaledSum
 from inductor_ext.lowerings.backends.hopper.fetch import aux_tiles
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_postprocess
-from inductor_ext.lowerings.backends.hopper.tiles import (
-    Block,
-    Tiles,
-    make_tiles,
-    operand_tiles,
-    padded_width,
-    slices_of,
-)
+from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.backends.portable import backward as portable
 from inductor_ext.lowerings.codegen.launches import zeroing
@@ -94,9 +87,7 @@ class BackwardKernel(OverKeys):
         width = backward_width(problem)
         # The warpgroups split a step's dQ by rows if it has 128, else by columns.
         dq_width = width if self.step_size == 128 else width // 2
-        self.slices = slices_of(max(problem.attention.query.head_dim, problem.attention.value.head_dim))
-        columns = dict.fromkeys(("Q", "V", "DO"), self.slices[-1])
-        self.map_operands(width, width, columns={**columns, "K": min(self.slices[-1], dq_width)})
+        self.map_operands(width, width, dq_width)
         self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step_size), 64)
         self.staging = Block(torch.float32, (64, dq_width), width // 2)
         if "DQ" in problem.tensors:
@@ -121,8 +112,7 @@ class BackwardKernel(OverKeys):
     def describe(self) -> tuple[LoopCode, Config, Mapping[str, object]]:
         code, config, tensors = self.describe_shared(self.dbias_slots)
         config |= {"releases_do_apart": False, "ds": self.ds.config, "staging": self.staging.config}
-        width = backward_width(self.problem)
-        config |= {"slices": self.slices, "gradient_layout": Block(self.ds.dtype, (64, width), width).layout}
+        config["gradient_layout"] = self.tiles["Q"].layout
         if self.dbias_slot is not None:
             config["dbias32"] = self.tiles["DBIAS32"].config
         tensors |= {name.lower(): name for name in ("DK", "DV", "DQ32", "DBIAS32") if name in self.tiles}

@@ -11,14 +11,7 @@ from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import HopperKernel, Stages
 from inductor_ext.lowerings.backends.hopper.mods import ForwardMod
-from inductor_ext.lowerings.backends.hopper.tiles import (
-    Tiles,
-    key_chunks,
-    operand_tiles,
-    padded_width,
-    segment_tiles,
-    slices_of,
-)
+from inductor_ext.lowerings.backends.hopper.tiles import Tiles, key_chunks, operand_tiles, padded_width, segment_tiles
 from inductor_ext.lowerings.backends.portable.calls import TAINT
 from inductor_ext.lowerings.backends.portable.configs import multiplied_tables
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
@@ -31,7 +24,7 @@ from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import Integer, aux_strides
 from inductor_ext.lowerings.sizes import ceil_div, hint, is_multiple
 
-SHORT = 1024  # queries
+SHORT = 1024  # positions
 
 
 @dataclass(frozen=True)
@@ -60,8 +53,9 @@ def forward_configs(problem: Problem) -> list[ForwardConfig]:
         count = 2  # the long step leaves no room to stage the output
     if 64 < width <= 128 and not problem.analysis.slots("full") and ForwardKernel(problem, configs[0]).lacks_room:
         count = 2  # if few tiles are partial, loads by the consumers cost less than a shorter step
-    if 64 < width <= 128 and problem.analysis.band is not None and hint(problem.seqlen_q) <= SHORT:
-        count = 2  # a shorter step wastes less along the diagonal
+    has_short_rows = hint(problem.seqlen_k if problem.analysis.band is None else problem.seqlen_q) <= SHORT
+    if 64 < width <= 128 and has_short_rows:
+        count = 2  # a shorter step wastes less at an edge, and leaves room to load the next queries ahead
     configs.sort(key=lambda config: ForwardKernel(problem, config).lacks_room)
     return configs if problem.options.max_autotune else configs[:count]
 
@@ -78,13 +72,12 @@ class ForwardKernel(HopperKernel):
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
         self.is_uneven = not is_multiple(problem.seqlen_k, BLOCK if mask else self.step_size)
         self.chunks, value_width = key_chunks(tensors["Q"].shape[-1]), padded_width(tensors["V"].shape[-1])
-        self.key_slices, self.value_slices = (slices_of(tensors[name].shape[-1]) for name in "QV")
         width = sum(self.chunks)
         self.is_narrow = max(width, value_width) <= 64
         if self.is_narrow:  # a stage holds a step's keys and values, and is in use for two steps
             self.stages = Stages(step=3)
         self._map_chunks()
-        self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width, self.value_slices[-1])
+        self.tiles["V"] = operand_tiles("V", tensors["V"], self.step_size, value_width)
         self._map_mods({"query": self.chunks, "output": (value_width,)})
         stages_output = value_width <= 128 and (width <= 128 or self.step_size < 128)
         if stages_output:
@@ -101,10 +94,9 @@ class ForwardKernel(HopperKernel):
     def _map_chunks(self) -> None:
         """Q0, K0 and so on. Joined keys are read from their segments."""
         problem, segments = self.problem, key_segments(self.problem.attention.key)
-        columns = self.key_slices[-1] if len(self.chunks) == 1 else None
         for number, width in enumerate(self.chunks):
             for name, rows in (("Q", 64), ("K", self.step_size)):
-                own, whole = f"{name}{number}", operand_tiles(name, problem.tensors[name], rows, width, columns)
+                own, whole = f"{name}{number}", operand_tiles(name, problem.tensors[name], rows, width)
                 joined = (
                     segment_tiles(problem, segments[number], own, rows, width) if segments and name == "K" else None
                 )
@@ -142,8 +134,6 @@ class ForwardKernel(HopperKernel):
         kinds = ("full", "partial") if self.is_masked or self.is_uneven else ("full",)
         config: dict[str, object] = {
             "is_narrow": self.is_narrow,
-            "key_slices": self.key_slices,
-            "value_slices": self.value_slices,
             "stages_out32": self.stages_out32,
             "head_dim": analysis.attention.value.head_dim,
             **{name: getattr(analysis, name) for name in ("floor", "ceiling", "keep_scale", "has_exact_sum")},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -34,15 +34,14 @@ class OverKeys(HopperKernel):
         """The fix-up mends an overflowed score at no cost to the loop, but not in the gradients of aux tensors."""
         return self.analysis.has_learned_tensors
 
-    def map_operands(self, key_width: int, value_width: int, *, columns: Mapping[str, int] | None = None) -> None:
-        """An operand that has `columns` can be sliced at their multiples."""
+    def map_operands(self, key_width: int, value_width: int, key_columns: int | None = None) -> None:
         problem, tensors = self.problem, self.problem.tensors
         self.uneven_keys = not is_multiple(problem.seqlen_k, self.keys)
         self.uneven_queries = not is_multiple(problem.seqlen_q, BLOCK if self.analysis.mask else self.step_size)
-        blocks = {"Q": (self.step_size, key_width), "DO": (self.step_size, value_width)}
-        blocks |= {"K": (self.keys, key_width), "V": (self.keys, value_width)}
-        for name, block in blocks.items():
-            self.tiles[name] = operand_tiles(name, tensors[name], *block, (columns or {}).get(name))
+        self.tiles["Q"] = operand_tiles("Q", tensors["Q"], self.step_size, key_width)
+        self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step_size, value_width)
+        self.tiles["K"] = operand_tiles("K", tensors["K"], self.keys, key_width, key_columns)
+        self.tiles["V"] = operand_tiles("V", tensors["V"], self.keys, value_width)
         stats, vector = problem.workspace["STATS"], Block(torch.float32, (self.step_size,), self.step_size)
         self.tiles["STATS"] = make_tiles("STATS", "STATS", vector, stats.shape, contiguous_strides(stats.shape))
 

@@ -91,15 +91,8 @@ def padded_width(width: int) -> int:
     return max(32, 1 << (width - 1).bit_length())
 
 
-def slices_of(head_dim: int) -> tuple[int, ...]:
-    """The widths of the runs of a padded head's columns that are multiplied, such as 64 and 32 for 72 to 96."""
-    half = padded_width(head_dim) // 2
-    rest = padded_width(head_dim - half) if head_dim > 64 else half
-    return (half, rest) if rest < half else (2 * half,)
-
-
 def key_chunks(head_dim: int) -> tuple[int, ...]:
-    """The widths of the runs of columns that have buffers of their own."""
+    """The widths of the runs of columns whose products add up to the scores."""
     return chunks_of(head_dim) if head_dim > 128 else (padded_width(head_dim),)
 
 

@@ -45,17 +45,11 @@ from inductor_ext.lowerings.backends.hopper.kernels.pipeline import (
 from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     accumulator,
     add_out,
-    await_sums,
-    joined,
     left_factor,
     moving_zero,
-    no_sums,
     reinterpret,
-    sliced,
     specialize,
     stage_out,
-    start_row_products,
-    start_sums,
     to_half,
     warpgroup_barrier,
 )
@@ -71,8 +65,8 @@ class _Exchange(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    dk: gl.tuple  # for each slice of the head
-    dv: gl.tuple
+    dk: gl.tensor
+    dv: gl.tensor
     aux: gl.tuple
 
 
@@ -103,7 +97,7 @@ def _gradients(
     if exchange.dbias is not None:
         exchange.dbias.index(warpgroup + moving_zero(step)).permute((1, 0)).store(aux_grads[len(aux_sums)])
     aux_sums = add_aux_sums(aux_sums, aux_grads)
-    weights = gl.convert_layout(to_half(weights, config.q.dtype), left_factor(config.slices[0]))
+    weights = gl.convert_layout(to_half(weights, config.q.dtype), left_factor(config.q.shape[1]))
     return weights, to_half(ds, config.q.dtype), aux_sums, release_aux(mods, buffers.aux, aux_use)
 
 
@@ -166,16 +160,17 @@ def _step(
     has_dq: gl.constexpr = tensors.dq32 is not None
     stage = key_use % config.work_stages + moving_zero(step)
     all_keys = buffers.k.index(stage)
-    k = sliced(all_keys.slice(64 * warpgroup, 64), config.slices)
-    v = sliced(buffers.v.index(stage).slice(64 * warpgroup, 64), config.slices)
-    q, do = sliced(stage_of(buffers.q, step), config.slices), sliced(stage_of(buffers.do, step), config.slices)
+    k, v = all_keys.slice(64 * warpgroup, 64), buffers.v.index(stage).slice(64 * warpgroup, 64)
+    q, do = stage_of(buffers.q, step), stage_of(buffers.do, step)
     ready(buffers.query_pipeline, step)
-    pending_s, pending_dp = start_row_products(k, q), start_row_products(v, do)
+    unused = gl.zeros([64, config.step_size], gl.float32, accumulator(config.step_size))
+    pending_s = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+    pending_dp = warpgroup_mma(v, do.permute((1, 0)), unused, use_acc=False, is_async=True)
     queries = step_queries(config, problem, buffers, work, n, step)
     if exchange.dbias is not None:
         tma.store_wait(1 if has_dq else 0)  # only the last step's dQ may still be on its way
         warpgroup_barrier()
-    s = warpgroup_mma_wait(len(do), deps=[pending_s])
+    s = warpgroup_mma_wait(1, deps=[pending_s])
     arguments = problem, buffers, exchange, s, pending_dp, queries, keys[1], closure, sums.aux, step, aux_use
     if config.partial is None:
         weights, ds, aux_sums, aux_use = _gradients(config, config.full, *arguments, warpgroup)
@@ -184,7 +179,7 @@ def _step(
     else:
         weights, ds, aux_sums, aux_use = _gradients(config, config.full, *arguments, warpgroup)
     own_ds = gl.convert_layout(ds, weights.type.layout)
-    pending_dv = start_sums(weights, do, sums.dv)
+    pending_dv = warpgroup_mma(weights, do, sums.dv, is_async=True)
     if has_dq:
         # The other warpgroup left this buffer before it announced the last step, which we waited for.
         stage_of(exchange.ds, step).slice(64 * warpgroup, 64).store(ds)
@@ -197,14 +192,13 @@ def _step(
         add_out(tensors.dbias32, position, exchange.dbias.index(warpgroup))
     if has_dq:
         pending_dq = _start_dq(config, exchange, all_keys, step, warpgroup)
-    pending_dk = start_sums(own_ds, q, sums.dk)
+    pending_dk = warpgroup_mma(own_ds, q, sums.dk, is_async=True)
     if has_dq:
-        done = await_sums(pending_dv + (pending_dq,), weights, len(pending_dk))
-        dv, dq = done[: len(pending_dv)], done[len(pending_dv)]
+        dv, dq, weights = warpgroup_mma_wait(1, deps=[pending_dv, pending_dq, weights])
         _add_dq(config, tensors, exchange, dq, flatten(b, problem.batch), queries[0], step, warpgroup)
     else:
-        dv = await_sums(pending_dv, weights, len(pending_dk))
-    dk = await_sums(pending_dk, own_ds)
+        dv, weights = warpgroup_mma_wait(1, deps=[pending_dv, weights])
+    dk, own_ds = warpgroup_mma_wait(0, deps=[pending_dk, own_ds])
     release(buffers.query_pipeline, step)
     return _Sums(dk, dv, aux_sums), aux_use
 
@@ -242,6 +236,7 @@ def _consume(
     exchange: _Exchange,
     warpgroup: gl.constexpr,
 ) -> None:
+    width: gl.constexpr = config.q.shape[1]
     last_part: gl.constexpr = config.step_size // 64 - 1
     use, key_use, step, aux_use = 0, 0, 0, 0
     tile = await_tile(buffers.mailbox, use)
@@ -249,7 +244,7 @@ def _consume(
         work = take_work(problem, buffers.mailbox, use, tile)
         j0 = tile * 128 + 64 * warpgroup
         keys = own_keys(config, j0)
-        dk = no_sums(config.slices)
+        dk = gl.zeros([64, width], gl.float32, accumulator(width))
         dv = dk
         if work.count > 0:
             ready(buffers.key_pipeline, key_use)
@@ -269,10 +264,9 @@ def _consume(
             key_use += 1
         staging = exchange.staging.index(warpgroup)
         if tensors.dv is not None:
-            scaled = joined(dv) * config.keep_scale
-            _store_gradient(config, problem, schedule, tensors.dv, staging, work.b, j0, scaled, 0, 0)
+            _store_gradient(config, problem, schedule, tensors.dv, staging, work.b, j0, dv * config.keep_scale, 0, 0)
         if tensors.dk is not None:
-            scaled = joined(dk) * config.score_scale
+            scaled = dk * config.score_scale
             _store_gradient(
                 config,
                 problem,

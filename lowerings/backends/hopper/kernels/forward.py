@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from inductor_ext.lowerings.backends.hopper.kernels.copies import (
     AuxTiles,
@@ -38,19 +38,14 @@ from inductor_ext.lowerings.backends.hopper.kernels.pipeline import (
 )
 from inductor_ext.lowerings.backends.hopper.kernels.primitives import (
     accumulator,
-    await_sums,
     columns_of,
-    joined,
     left_factor,
-    no_sums,
     pinned,
     pinned_position,
     reinterpret,
     rows_of,
-    sliced,
     specialize,
     start_row_products,
-    start_sums,
     to_half,
 )
 from inductor_ext.lowerings.backends.hopper.kernels.scheduler import (
@@ -314,7 +309,7 @@ def _exponentiate(config: gl.constexpr, softmax: _Softmax, logits: _Logits, clos
 
 @gluon.jit
 def _as_factor(config: gl.constexpr, weights: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(to_half(weights, config.v.dtype), left_factor(config.value_slices[0]))
+    return gl.convert_layout(to_half(weights, config.v.dtype), left_factor(config.v.shape[1]))
 
 
 @gluon.jit
@@ -323,27 +318,18 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _start_scores(config: gl.constexpr, shared: _Shared, q: gl.tuple, step: gl.tensor) -> gl.base_value:
+def _start_scores(shared: _Shared, q: gl.tuple, step: gl.tensor) -> gl.base_value:
     ready(shared.key_pipeline, step)
-    left, right = q, _keys_of(shared, step)
-    if len(q) == 1:
-        left, right = sliced(left[0], config.key_slices), sliced(right[0], config.key_slices)
-    return start_row_products(left, right)
-
-
-@gluon.jit
-def _values_of(config: gl.constexpr, shared: _Shared, step: gl.tensor) -> gl.tuple:
-    return sliced(stage_of(shared.v, step), config.value_slices)
+    return start_row_products(q, _keys_of(shared, step))
 
 
 @gluon.jit
 def _start_values(
-    config: gl.constexpr, shared: _Shared, acc: gl.tuple, alpha: gl.tensor, weights: gl.tensor, step: gl.tensor
-) -> gl.tuple:
-    alpha = pinned(alpha)
-    acc = [_scaled(each, alpha) for each in acc]
+    shared: _Shared, acc: gl.tensor, alpha: gl.tensor, weights: gl.tensor, step: gl.tensor
+) -> gl.base_value:
+    acc = _scaled(acc, pinned(alpha))
     ready(shared.value_pipeline, step)
-    return start_sums(weights, _values_of(config, shared, step), acc)
+    return warpgroup_mma(weights, stage_of(shared.v, step), acc, is_async=True)
 
 
 @gluon.jit
@@ -354,31 +340,31 @@ def _wide_steps(
     shared: _Shared,
     queries: _Queries,
     softmax: _Softmax,
-    acc: gl.tuple,
+    acc: gl.tensor,
     step: gl.tensor,
     aux_use: gl.tensor,
     warpgroup: gl.constexpr,
 ) -> gl.tuple:
     """Wide heads are bound by the tensor cores: a step's whole softmax runs during the last step's product with V."""
-    s = warpgroup_mma_wait(0, deps=[_start_scores(config, shared, queries.q, step)])
+    s = warpgroup_mma_wait(0, deps=[_start_scores(shared, queries.q, step)])
     logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, 0, step, aux_use, warpgroup)
     softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
     weights = _as_factor(config, p)
     step += 1
     for n in range(1, queries.count):
-        scores = _start_scores(config, shared, queries.q, step)
-        product = _start_values(config, shared, acc, alpha, weights, step - 1)
-        s = warpgroup_mma_wait(len(product), deps=[scores])
+        scores = _start_scores(shared, queries.q, step)
+        product = _start_values(shared, acc, alpha, weights, step - 1)
+        s = warpgroup_mma_wait(1, deps=[scores])
         logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, n, step, aux_use, warpgroup)
         softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
         ready(shared.value_pipeline, step - 1)  # long true, but ptxas cannot lift the next wait over it and the softmax
-        acc = await_sums(product, weights)
+        acc, weights = warpgroup_mma_wait(0, deps=[product, weights])
         release(shared.value_pipeline, step - 1)
         weights = _as_factor(config, p)
         step += 1
-    last = _start_values(config, shared, acc, alpha, weights, step - 1)
+    last = _start_values(shared, acc, alpha, weights, step - 1)
     _release_queries(shared, queries.use)
-    acc = await_sums(last, weights)
+    acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.value_pipeline, step - 1)
     return softmax, acc, step, aux_use
 
@@ -391,7 +377,7 @@ def _narrow_steps(
     shared: _Shared,
     queries: _Queries,
     softmax: _Softmax,
-    acc: gl.tuple,
+    acc: gl.tensor,
     step: gl.tensor,
     aux_use: gl.tensor,
     warpgroup: gl.constexpr,
@@ -401,23 +387,23 @@ def _narrow_steps(
     The product with V ends with the search for the maxima, so that all other work can fill the gaps between
     exponentials. The first step multiplies zeros, which spares a second copy of the code.
     """
-    weights = gl.zeros([64, config.step_size], config.v.dtype, left_factor(config.value_slices[0]))
+    weights = gl.zeros([64, config.step_size], config.v.dtype, left_factor(config.v.shape[1]))
     for n in range(queries.count):
-        scores = _start_scores(config, shared, queries.q, step)
-        product = start_sums(weights, _values_of(config, shared, step - gl.minimum(n, 1)), acc)
-        s = warpgroup_mma_wait(len(product), deps=[scores])
+        scores = _start_scores(shared, queries.q, step)
+        product = warpgroup_mma(weights, stage_of(shared.v, step - gl.minimum(n, 1)), acc, is_async=True)
+        s = warpgroup_mma_wait(1, deps=[scores])
         logits, aux_use = _logits(config, problem, bits, shared, queries, s, softmax.max, n, step, aux_use, warpgroup)
         if config.partial is None:
             ready(shared.key_pipeline, step)  # long true, but ptxas cannot lift the next wait over it
-        acc = await_sums(product, weights)
+        acc, weights = warpgroup_mma_wait(0, deps=[product, weights])
         mbarrier.arrive(stage_of(shared.key_pipeline.empty, step - 1), pred=n > 0)
         softmax, p, alpha = _exponentiate(config, softmax, logits, queries.closure)
         weights = _as_factor(config, p)
-        acc = [_scaled(each, alpha) for each in acc]
+        acc = _scaled(acc, alpha)
         step += 1
-    last = start_sums(weights, _values_of(config, shared, step - 1), acc)
+    last = warpgroup_mma(weights, stage_of(shared.v, step - 1), acc, is_async=True)
     _release_queries(shared, queries.use)
-    acc = await_sums(last, weights)
+    acc, weights = warpgroup_mma_wait(0, deps=[last, weights])
     release(shared.key_pipeline, step - 1)
     return softmax, acc, step, aux_use
 
@@ -550,7 +536,7 @@ def _consume(
         queries = _Queries(work, use, q, i0, first, count, closure)
         sums = gl.zeros([64, 4], gl.float32, _LANES)
         softmax = _Softmax(gl.full([64], config.floor, gl.float32, gl.SliceLayout(1, layout)), sums, sums)
-        acc = no_sums(config.value_slices)
+        acc = gl.zeros([64, config.v.shape[1]], gl.float32, accumulator(config.v.shape[1]))
         if config.query_mod is None:
             ready(shared.query_pipeline, use)
         if count > 0:
@@ -560,7 +546,7 @@ def _consume(
         else:
             _release_queries(shared, use)
         step, aux_use = _skip(config, shared, work, lead + count, work.count, step, aux_use)
-        step = _store_results(config, problem, tensors, shared, queries, softmax, joined(acc), step, warpgroup)
+        step = _store_results(config, problem, tensors, shared, queries, softmax, acc, step, warpgroup)
         use += 1
         tile = await_tile(shared.mailbox, use)
     tma.store_wait(0)

@@ -6,9 +6,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
-
-from inductor_ext.lowerings.device_code.columns import side_by_side
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
 copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -88,54 +86,6 @@ def start_row_products(left: gl.tuple, right: gl.tuple) -> gl.base_value:
     for n in gl.static_range(len(left)):
         total = warpgroup_mma(left[n], right[n].permute((1, 0)), total, use_acc=n > 0, is_async=True)
     return total
-
-
-@gluon.jit
-def sliced(buffer: gl.shared_memory_descriptor, widths: gl.constexpr) -> gl.tuple:
-    """One or two runs of its columns. Those after them are padding."""
-    if len(widths) == 1:
-        return (buffer,)
-    else:
-        return buffer.slice(0, widths[0], 1), buffer.slice(widths[0], widths[1], 1)
-
-
-@gluon.jit
-def no_sums(widths: gl.constexpr) -> gl.tuple:
-    """An accumulator for each such run."""
-    sums = ()
-    for n in gl.static_range(len(widths)):
-        sums += (gl.zeros([64, widths[n]], gl.float32, accumulator(widths[n])),)
-    return sums
-
-
-@gluon.jit
-def start_sums(left: gl.tensor, right: gl.tuple, sums: gl.tuple) -> gl.tuple:
-    """Starts `sums + left @ right`, with a product for each run."""
-    pending = ()
-    for n in gl.static_range(len(sums)):
-        own = gl.convert_layout(left, left_factor(sums[n].shape[1]), assert_trivial=True)
-        pending += (warpgroup_mma(own, right[n], sums[n], is_async=True),)
-    return pending
-
-
-@gluon.jit
-def await_sums(pending: gl.tuple, left: gl.tensor, later: gl.constexpr = 0) -> gl.tuple:
-    """Until at most the `later` products are left. The factor's registers are kept till then."""
-    return warpgroup_mma_wait(later, deps=pending + (left,))[: len(pending)]
-
-
-@gluon.jit
-def joined(sums: gl.tuple) -> gl.tensor:
-    """As one accumulator, with zeros in its padding."""
-    if len(sums) == 1:
-        return sums[0]
-    else:
-        half: gl.constexpr = sums[0].shape[1]
-        rest = sums[1]
-        for _ in gl.static_range((half // sums[1].shape[1]).bit_length() - 1):
-            rest = side_by_side(rest, gl.zeros_like(rest))
-        rest = gl.convert_layout(rest, accumulator(half), assert_trivial=True)
-        return gl.convert_layout(side_by_side(sums[0], rest), accumulator(2 * half), assert_trivial=True)
 
 
 @builtin
