@@ -3,7 +3,7 @@
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.saved_tensors import SAVED, saved_shapes
 from inductor_ext.lowerings.analysis.score import mask_of
-from inductor_ext.lowerings.analysis.support import without_kernels
+from inductor_ext.lowerings.analysis.support import advice_at_limit, without_kernels
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask, build_classifier_ahead
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
@@ -33,6 +33,7 @@ __all__ = [
     "Mask",
     "Options",
     "Placement",
+    "advice_at_limit",
     "bind_block_mask",
     "bind_peaks",
     "block_mask_size",

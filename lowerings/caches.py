@@ -16,7 +16,8 @@ _lock = threading.Lock()
 class BoundedCache(Generic[T]):
     """Drops its oldest entry when it is full. `get` is a dict's, since each call of an operator makes one."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = LIMIT) -> None:
+        self._limit = limit
         self._entries: dict[Hashable, T] = {}
         self.get = self._entries.get
         with _lock:
@@ -24,7 +25,7 @@ class BoundedCache(Generic[T]):
 
     def add(self, key: Hashable, value: T) -> T:
         with _lock:
-            if len(self._entries) >= LIMIT and key not in self._entries:
+            if len(self._entries) >= self._limit and key not in self._entries:
                 del self._entries[next(iter(self._entries))]
             self._entries[key] = value
         return value

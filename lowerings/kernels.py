@@ -34,7 +34,7 @@ from inductor_ext.lowerings.shapes import bucket
 
 MAX_PLANS = 128  # for one pass and signature, since a call may try each
 # Loading and timing a new plan's kernels holds up a step. Where calls can borrow one, a pass gets one in this many.
-SECONDS_BETWEEN_PLANS = 60.0
+SECONDS_BETWEEN_PLANS = 300.0
 SECONDS_BETWEEN_LOOKS = 1.0  # at builds that run in the background
 BORROWED_WORKSPACE = 2  # times the bytes of a call's tensors, which a plan may take past its limits
 # What sites are held to where they are only matched, and there is no card.

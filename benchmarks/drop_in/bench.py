@@ -6,9 +6,9 @@ import statistics
 
 import torch
 
-from benchmarks.drop_in.jobs import JOBS, NEW_LENGTHS
+from benchmarks.drop_in.jobs import JOBS, NEW_LENGTHS, TOKENS_A_STEP
 from benchmarks.harness import timing
-from benchmarks.harness.bench import Job, Row, noting_sites
+from benchmarks.harness.bench import Job, Row, noting_sites, timing_ops
 from benchmarks.harness.card import Card
 
 FIRST_STEPS, LATER_STEPS = 3, 500
@@ -19,8 +19,19 @@ class DropInBench:
     def __init__(self, job: Job, card: Card) -> None:
         self.job, self.card = job, card
         self.sites: set[str] = set()
-        self.alone_ms: list[float] = []
         self.rounds_ms: list[float] = []
+
+    def _times_waits(self, side: str) -> bool:
+        return side == "sdpa_ext" and self.job.case in NEW_LENGTHS
+
+    def _later_steps(self) -> list[float]:
+        """Takes the job past its start, where logits grow fast and lengths are new. Returns each step's wait for us."""
+        waits = []
+        for _ in range(1 if self.job.tiny else LATER_STEPS // TOKENS_A_STEP.get(self.job.case, 1)):
+            with timing_ops() as times:
+                timing.wall_ms(self.step)
+            waits.append(1e3 * sum(map(sum, times.values())))
+        return waits
 
     def prepare(self, side: str) -> Row:
         torch.manual_seed(0)
@@ -30,17 +41,19 @@ class DropInBench:
         waited = self.card.waited_s
         with noting_sites(row, self.sites):
             seconds = timing.wall_ms(self.step, FIRST_STEPS) * FIRST_STEPS / 1e3
-        return row | {"first_s": seconds - (self.card.waited_s - waited)}
+            row["first_s"] = seconds - (self.card.waited_s - waited)
+            if not self._times_waits(side):
+                self._later_steps()
+        return row
 
     def measure(self, side: str) -> Row:
-        """One of `ROUNDS`. Steps are first timed one by one, as a stall would show, and then in a row."""
+        """One of `ROUNDS`."""
         row: Row = {}
-        alone = LATER_STEPS // ROUNDS if self.job.case in NEW_LENGTHS else 5
         with noting_sites(row, self.sites):
-            times = [timing.wall_ms(self.step) for _ in range(1 if self.job.tiny else alone)]
-            in_a_row = max(1, round(5 * self.job.window_ms / min(times)))
-            self.alone_ms += times
-            self.rounds_ms.append(timing.wall_ms(self.step, in_a_row))
-        row |= {"slowest_ms": max(self.alone_ms), "usual_ms": statistics.median(self.alone_ms)}
+            if not self.rounds_ms and self._times_waits(side):
+                waits = sorted(self._later_steps())
+                row |= {"longest_wait_ms": waits[-1], "longest_waits_ms": waits[-10:]}
+            steps = max(1, round(5 * self.job.window_ms / timing.wall_ms(self.step, 2)))
+            self.rounds_ms.append(timing.wall_ms(self.step, steps))
         row |= {"step_ms": statistics.median(self.rounds_ms), "rounds_ms": self.rounds_ms}
         return row | {"pool_mib": timing.graph_pools_mib()}

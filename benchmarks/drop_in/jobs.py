@@ -16,6 +16,7 @@ from benchmarks.harness.bench import Absent
 from benchmarks.harness.timing import Step
 
 VOCABULARY = 1024
+TOKENS_A_STEP = {"generate": 32}
 
 
 def _library(name: str) -> Any:
@@ -97,7 +98,10 @@ def lora(backend: str, tiny: bool) -> Step:
 def generate(backend: str, tiny: bool) -> Step:
     """With a static cache, for which transformers compiles the decode step with CUDA graphs."""
     model = _transformer("llama", "CausalLM", tiny, intermediate_size=1408).bfloat16().eval()
-    prompts, count = torch.randint(1, VOCABULARY, (2, 8) if tiny else (8, 128)), 3 if tiny else 32
+    prompts, count = (
+        torch.randint(1, VOCABULARY, (2, 8) if tiny else (8, 128)),
+        3 if tiny else TOKENS_A_STEP["generate"],
+    )
     compiling = _library("transformers").CompileConfig(backend=backend)
     compiling._compile_all_devices = True
     options = {"cache_implementation": "static", "compile_config": compiling, "do_sample": False, "pad_token_id": 0}

@@ -55,8 +55,9 @@ def compiled(fn: Callable[..., Any], side: str) -> Callable[..., Any]:
     return torch.compile(fn, dynamic=False, mode="max-autotune-no-cudagraphs" if side == "flex_tuned" else None)
 
 
-def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
-    """The median host time of each of our ops that the step calls. Autograd stays on this thread meanwhile."""
+@contextmanager
+def timing_ops() -> Iterator[dict[str, list[float]]]:
+    """By operator of ours, the host's seconds in each of its calls meanwhile."""
     times: dict[str, list[float]] = defaultdict(list)
 
     def timed(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +70,13 @@ def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
         return call
 
     ops = {name: timed(name, getattr(SiteRunner, name)) for name in ("block_mask", "forward", "backward")}
-    with mock.patch.multiple(SiteRunner, **ops), torch.autograd.set_multithreading_enabled(False):  # type: ignore[call-overload]
+    with mock.patch.multiple(SiteRunner, **ops):  # type: ignore[call-overload]
+        yield times
+
+
+def op_host_us(step: Callable[[], object], calls: int) -> dict[str, float]:
+    """The median host time of each of our ops that the step calls. Autograd stays on this thread meanwhile."""
+    with timing_ops() as times, torch.autograd.set_multithreading_enabled(False):
         timing.host_ms(step, calls)
     return {name: statistics.median(each) * 1e6 for name, each in times.items()}
 

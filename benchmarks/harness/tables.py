@@ -184,15 +184,14 @@ def _forms(cases: dict[str, Case], name: str) -> str:
 
 
 def _drop_in(cases: dict[str, Case]) -> str:
-    figures = {"step_ms": ".3g", "usual_ms": ".3g", "slowest_ms": ".3g", "first_s": ".1f", "pool_mib": ".0f"}
+    figures = {"step_ms": ".3g", "first_s": ".1f", "pool_mib": ".0f"}
     rows = []
     for title, case in cases.items():
         stock, ours = case.get("sdpa", {}), case.get("sdpa_ext", {})
         speed = stock["step_ms"] / ours["step_ms"] if "step_ms" in stock and "step_ms" in ours else None
         pairs = (f"{_cell(stock, *figure)} / {_cell(ours, *figure)}" for figure in figures.items())
-        rows.append([title, _ratio(speed), *pairs, _statuses(ours) or "–"])
-    header = ["Job", "Speed", "Step, ms", "One step: median, ms", "One step: slowest, ms", "Cold start, s"]
-    header += ["CUDA graphs' pool, MiB", "Sites"]
+        rows.append([title, _ratio(speed), *pairs, _cell(ours, "longest_wait_ms", ".0f"), _statuses(ours) or "–"])
+    header = ["Job", "Speed", "Step, ms", "Cold start, s", "CUDA graphs' pool, MiB", "Longest wait for us, ms", "Sites"]
     return _table("Stock Inductor / ours", header, rows)
 
 

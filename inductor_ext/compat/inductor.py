@@ -38,9 +38,17 @@ def has_workers() -> bool:
     return get_compile_threads() > 1
 
 
+def workers_are_up() -> bool:
+    """They take seconds to start."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    return bool(AsyncCompile.use_process_pool())  # type: ignore[no-untyped-call]
+
+
 def in_worker(function: Callable[..., None], *arguments: Any) -> Future[None]:
     from torch._inductor.async_compile import AsyncCompile
 
+    workers_are_up()  # which tells by a job of its own, and that must not queue behind ours
     return AsyncCompile.process_pool().submit(function, *arguments)
 
 

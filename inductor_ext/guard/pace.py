@@ -10,17 +10,16 @@ SHARE = 0.005  # the watch, and the steps that leave their CUDA graphs, take the
 
 
 class Pace:
-    """Checks come in rounds, which each site joins once. A round begins when the one before has been paid for."""
+    """Checks come in rounds, which each site joins once. One begins when all earlier checks are paid for."""
 
     def __init__(self) -> None:
-        self._round, self._began, self._spent = 0, 0.0, 0.0
+        self._round, self._began, self._spent = 0, time.monotonic(), 0.0
 
     def round_after(self, joined: int) -> int | None:
         """The round for a site that has last joined this one, unless it is too early for the next."""
         if joined == self._round:
             now = time.monotonic()
-            # First checks load kernels, and say nothing of what later ones cost.
-            if self._round and self._spent > SHARE * (now - self._began):
+            if self._spent > SHARE * (now - self._began):
                 return None
             self._round, self._began, self._spent = self._round + 1, now, 0.0
         return self._round

@@ -139,7 +139,9 @@ class Rewrite:
         assert finding.matched is not None
         if (limit := self._past_kernels(finding)) is not None:
             if (reason := self._why_no_library(finding, finding.matched.attention, is_term)) is not None:
-                advice = 'use kernel="auto"' if reason == _LEFT_OUT else ""
+                advice = (
+                    'use kernel="auto"' if reason == _LEFT_OUT else lowerings.advice_at_limit(finding.matched.attention)
+                )
                 raise Decline(f"{limit}; PyTorch's fused attention {reason}", advice=advice)
 
     def _past_kernels(self, finding: MatchResult) -> str | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from inductor_ext.runtime.layouts import block_mask_layout, forward_layouts
 
 # A site waits for the best kernels at this many sizes. At further ones it makes do with those, for a while.
 PLANNED_SIZES = 2
+KEPT_PASSES = 4096  # at further sizes. Binding one anew takes the host ten times as long as running it
 
 T = TypeVar("T")
 # Tensors in which a pass may leave its first results, in their layouts.
@@ -73,6 +75,10 @@ class Pass:
     find_peaks: Prepared | None = None  # once the guard has asked for them
 
 
+# Equal sites share their passes at further sizes. At the first ones each has its own, which keep their addresses.
+_further_passes: weakref.WeakValueDictionary[Hashable, BoundedCache[Pass]] = weakref.WeakValueDictionary()
+
+
 class _Unplanned(NamedTuple):
     """A call, before it has a plan."""
 
@@ -121,6 +127,8 @@ class Launcher:
         self._aux_inputs = [*(use.input for use in spec.binding.aux), *spec.binding.inputs_of(*spec.attention.mods)]
         self._passes: BoundedCache[Pass] = BoundedCache()
         self._first_sizes: set[Hashable] = set()
+        equals: Any = type(self), kernels.analysis, getattr(kernels, "options", None), spec.binding, is_general
+        self._further = _further_passes.setdefault(equals, BoundedCache(KEPT_PASSES))
 
     @property
     def kernel(self) -> str:
@@ -133,11 +141,15 @@ class Launcher:
         aux_shapes = [inputs[number].shape for number in self._aux_inputs]
         key = (direction, device, is_deterministic(), *arguments.sizes, *aux_shapes, *_layout_key(tensors))
         found = self._passes.get(key)
+        if found is None and len(self._first_sizes) == PLANNED_SIZES:
+            found = self._further.get(key)
         if found is None or ((until := found.lowering.borrowed_until) is not None and time.monotonic() >= until):
             with _planning_on(device):
-                found = self._bound(direction, self._unplanned(direction, arguments, tensors))
+                unplanned = self._unplanned(direction, arguments, tensors)
+                is_further = self._is_further(unplanned.call)
+                found = self._bound(direction, unplanned, is_further)
             if found.lowering.is_final:
-                self._passes.add(key, found)
+                (self._further if is_further else self._passes).add(key, found)
         self.latest[direction] = found.lowering
         return found
 
@@ -162,12 +174,16 @@ class Launcher:
         ]
         return views | {name: Placement.whole(tensors, base) for base, name in enumerate(given, len(arguments.inputs))}
 
-    def _bound(self, direction: Direction, unplanned: _Unplanned) -> Pass:
-        call, tensors, layouts, finish = unplanned
+    def _is_further(self, call: Call) -> bool:
+        """Whether it has none of the site's first sizes, after it has had its chance to be among them."""
         sizes = call.batch, call.seqlen_q, call.seqlen_k
         if len(self._first_sizes) < PLANNED_SIZES:
             self._first_sizes.add(sizes)
-        run, lowering = self.kernels.bind(direction, call, tensors, may_borrow=sizes not in self._first_sizes)
+        return sizes not in self._first_sizes
+
+    def _bound(self, direction: Direction, unplanned: _Unplanned, may_borrow: bool) -> Pass:
+        call, tensors, layouts, finish = unplanned
+        run, lowering = self.kernels.bind(direction, call, tensors, may_borrow)
         return Pass(Prepared(run, layouts, call.device), lowering, (lowering.bucket, lowering.kernel), finish)
 
     def forward_call(self, arguments: Arguments, tensors: Sequence[Tensor]) -> Call:
@@ -274,7 +290,7 @@ class BlockMaskLauncher:
 
     def __init__(self, spec: SiteSpec, mask: lowerings.Mask, is_general: bool = False) -> None:
         self.spec, self.mask, self._is_general = spec, mask, is_general
-        self._prepared: BoundedCache[Prepared] = BoundedCache()
+        self._prepared: BoundedCache[Prepared] = BoundedCache(KEPT_PASSES)
         self._may_borrow = False  # from its second kind of call on
 
     def __call__(

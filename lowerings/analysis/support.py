@@ -56,6 +56,15 @@ def past_limit(attention: Attention, device: torch.device | None) -> str | None:
     return past_expression_limit(attention) or (None if device is None else without_kernels(device))
 
 
+def advice_at_limit(attention: Attention) -> str:
+    """What brings a site back within the limits of its own description."""
+    if attention.query.head_dim > MAX_KEY_WIDTH or attention.value.head_dim > MAX_VALUE_WIDTH:
+        return "use more heads of a smaller size"
+    if len(attention.aux) > MAX_CAPTURED:
+        return "add the biases up before they meet the scores"
+    return ""
+
+
 def past_expression_limit(attention: Attention) -> str | None:
     depths: dict[Expr, int] = {}
     for node in (node for expr in attention.expressions for node in expr.walk()):

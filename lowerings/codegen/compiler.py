@@ -104,6 +104,8 @@ def _compile(kernel: Kernel, parameters: Sequence[_Parameter], device: Device) -
         raise KernelBuildError(f"{kernel.name} needs {needs} bytes of shared memory; the card has {has}")
     if (getattr(compiled.metadata, "tmem_size", None) or 0) > 512:
         raise KernelBuildError(f"{kernel.name} needs more tensor memory than the card has")
+    if hasattr(module, "looked_up") or hasattr(module, "sums_by_column"):  # it multiplies row tables
+        sass_check.require_one_swizzle(compiled)
     sass_check.audit(compiled)
     _check_parameters(image := triton.image_of(compiled), parameters)
     if not device.is_card:
@@ -152,7 +154,7 @@ def binary_of(launch: Launch, device: Device) -> Binary:
     key = _key(launch, device)
     with _locks.setdefault(key, threading.Lock()):
         if (binary := _binaries.get(key)) is None:
-            if (build := _started.pop(key, None)) is not None:
+            if (build := _started.pop(key, None)) is not None and inductor.workers_are_up():
                 wait([build], _PATIENCE)  # one that fails there fails again here, with its error
             try:
                 binary = _compile(*key)

@@ -66,7 +66,8 @@ class LoopCode:
 
     Its loop runs over tiles of the other position, or else with one tile of that over the `batch_axes`. Loads along a
     position in `checked` are masked by its length. The integers in `ones` are known to be 1.
-    The fast path reads the row `tables` by products. Each comes with a power of two that its width does not exceed.
+    Each of the row `tables` comes with a power of two that its width does not exceed. Their gradients are summed by
+    column, and if it `multiplies`, the fast path reads them by products.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class LoopCode:
         batch_axes: Sequence[int] | None = None,
         ones: Sequence[str] = (),
         tables: Sequence[tuple[RowTable, int]] = (),
+        multiplies: bool = False,
     ) -> None:
         self.analysis, self.outer, self.inner = analysis, outer, "j" if outer == "i" else "i"
         attention, b = analysis.attention, batch_position(analysis.attention.batch_rank)
@@ -96,7 +98,7 @@ class LoopCode:
             )
             self._hoist({f"b{axis}" for axis in batch_axes})
         self.tables = dict(tables)
-        self.held_factors = {table: self.table_factor(self.printer, table, outer) for table in self.tables}
+        self.held_factors = {x: self.table_factor(self.printer, x, outer) for x in self.tables if multiplies}
         self.hoist = Function({"b": b, "fixed": fixed}, self.printer.take(), [CLOSURE])
 
     def _hoist(self, changing: set[str]) -> None:
@@ -107,13 +109,12 @@ class LoopCode:
 
     def table_factor(self, scope: Printer, table: RowTable, position: str) -> str:
         """Of the two whose product is the table's tile, the one that varies with `position`."""
-        count = 2 * self.tables[table]
-        lanes = scope.let(f"tl.arange(0, {count})[{'None, :' if position == self.outer else ':, None'}]", count)
+        width, along = self.tables[table], "None, :" if position == self.outer else ":, None"
+        columns = scope.let(f"table_columns({width})[{along}]", width)
         if position == "j":
-            return scope.let(f"one_hot({scope.emit(table.column)}, {lanes})")
-        columns = variable(scope.let(f"{lanes} // 2", count), INT)
-        pointers, is_real = scope.address(table.at(columns), f"T{table.slot}")
-        return scope.let(f"entry_bytes(tl.load({pointers}, mask={is_real}, other=0), {lanes})")
+            return scope.let(f"one_hot({scope.emit(table.column)}, {columns})")
+        pointers, is_real = scope.address(table.at(variable(columns, INT)), f"T{table.slot}")
+        return scope.let(call("entry_bytes", pointers, is_real, position != self.outer))
 
     @property
     def aux(self) -> str:
@@ -204,7 +205,7 @@ class TileCode:
         for slot in loaded or ():
             dtype = self.analysis.attention.aux[slot].dtype
             self.printer.names[self.analysis.loads[slot]] = self.printer.held(f"tile{slot}", dtype)
-        for table in () if self.kind == "careful" else self.loop.tables:
+        for table in () if self.kind == "careful" else self.loop.held_factors:
             self._look_up(table)
         if self.analysis.shrink != 1 and self.kind == "careful":
             self._name_shrunk_score()
@@ -261,8 +262,12 @@ class TileCode:
             return None
         return self._function({}, self._real(simplify.substitute(self.analysis.weight, {PROB: const(torch.nan)}), True))
 
-    def score_grad(self, slots: Sequence[int] = ()) -> Function:
-        """The scores' gradient leaves out `analysis.score_scale`. That of a row table is summed by its columns."""
+    def score_grad(self, slots: Sequence[int] = (), takes_empty: bool = False) -> Function:
+        """The scores' gradient leaves out `analysis.score_scale`. That of a row table is summed by its columns.
+
+        A kernel that `takes_empty` blocks applies the mask here too, or a NaN in a head that is wholly masked would
+        reach gradients that are 0 in eager.
+        """
         analysis, early = self.analysis, self.analysis.early_scale
         dp = simplify.mul(self._dropped(variable("dp")), const(analysis.keep_scale * early))
         factor = const(early if self.kind == "careful" else 1.0)
@@ -274,7 +279,7 @@ class TileCode:
             alone = Expr("eq", BOOL, (PROB, simplify.ONE))
             excess = simplify.add(simplify.where(alone, simplify.mul(excess, ZERO), excess), dlse)
         upstream = simplify.mul(PROB, excess)
-        score = self.score if self.kind == "careful" else without_fill(self.score)
+        score = self.score if self.kind == "careful" or takes_empty else without_fill(self.score)
         of_score, (scaled, scale) = gradients(score, upstream), simplify.scaled_score(score)
         ds = simplify.mul(of_score.get(scaled, ZERO), const(scale / early / analysis.score_scale))
         if ds == ZERO:

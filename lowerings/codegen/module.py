@@ -30,7 +30,7 @@ _SHARED = {
     f"{DEVICE_CODE}.addressing": ("DeviceProblem",),
     f"{DEVICE_CODE}.columns": ("piece_of", "side_by_side", "swap_pairs"),
     f"{DEVICE_CODE}.floats": ("narrow", "widen"),
-    f"{DEVICE_CODE}.row_tables": ("entry_bytes", "looked_up", "one_hot", "sums_by_column"),
+    f"{DEVICE_CODE}.row_tables": ("entry_bytes", "looked_up", "one_hot", "sums_by_column", "table_columns"),
     f"{DEVICE_CODE}.scheduling": ("Order",),
     f"{DEVICE_CODE}.softmax": ("RowOutputs",),
     f"{DEVICE_CODE}.static": ("static",),

@@ -26,6 +26,7 @@ _WRITE = re.compile(r"(?:U?P\w+, )?UR(\d+),(.*)")
 _HIGH_WORD = re.compile(r"0x(?:[48c]0000|[37b]ffff)[0-9a-f]{3}\b")
 # Origins that are no address: an ordinary register, and anything that is not a high word.
 _PARKED, _OTHER = -1, -2
+_SWIZZLE = re.compile(r"swizzlingByteWidth = (\d+)")
 _JUMPS = ("BRA", "BRX", "EXIT", "RET")
 _UNCHECKED = "inductor_ext: Triton's cuobjdump does not run, so kernels are not searched for a known fault of ptxas."
 _PASSED = "inductor_ext.audited"
@@ -117,6 +118,12 @@ def idle_barriers(ir: str) -> list[str]:
     passed = re.findall(r"%[\w.]+", " ".join(partitions))
     barriers = re.findall(r"(%[\w.]+) = ttg\.local_alloc .*x1xi64", ir) if partitions else []
     return [name for name in barriers if name not in passed]
+
+
+def require_one_swizzle(compiled: Any) -> None:
+    """For a kernel whose tiles Triton lays out as it sees fit. `audit` misses some faults with two swizzles."""
+    if compiled.metadata.target.arch == 90 and len(set(_SWIZZLE.findall(compiled.asm["ttgir"]))) > 1:
+        raise KernelBuildError(f"{compiled.name} has tiles with several swizzles")
 
 
 def audit(compiled: Any) -> None:

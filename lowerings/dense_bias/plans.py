@@ -51,8 +51,9 @@ def _pays(problem: Problem, slot: int) -> bool:
     if any(node.op == "load" for arg in read.args for node in arg.walk()):
         return False
     is_shared = 2 * size <= hint(problem.batch_heads * product(problem.lengths))
-    # The copy of a small table would be quadratic in the length.
-    is_as_large = size <= 2 * hint(problem.tensors[f"T{slot}"].numel)
+    # The copy of a small table, or of an expanded view, would be quadratic in the length.
+    tensor = problem.tensors[f"T{slot}"]
+    is_as_large = size <= 2 * hint(product(n for n, stride in zip(tensor.shape, tensor.strides) if hint(stride)))
     needs_atomics = f"DT{slot}" in problem.tensors and problem.analysis.direct_axes(slot) is None
     if not (is_shared and is_as_large) or size >= 2**29 or (needs_atomics and problem.options.deterministic):
         return False
@@ -124,7 +125,7 @@ class DenseBiases:
         config = {"queries": _QUERIES, "keys": _KEYS, "axes": tuple(x for x in axes if f"b{x}" in stride)}
         arguments = {
             "problem": problem_argument(len(axes), seqlen_k="NK", aux=code.aux),
-            "dense": call("Matrices", dense, tuple_of(stride.get(f"b{x}") for x in axes), stride["i"], None),
+            "dense": call("Matrices", dense, tuple_of(stride.get(f"b{x}") for x in axes), stride["i"], stride["j"]),
         }
         kernel = KernelCall(f"{__package__}.kernels", function, {**config, "hoist": code.hoist, **own}, arguments)
         grid = product(_shape(problem, slot)[:-2]) * ceil_div(problem.seqlen_q, _QUERIES)

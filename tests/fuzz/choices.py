@@ -78,8 +78,8 @@ class Choices:
         choices = self
 
         class ForEachChoice(caches.BoundedCache):
-            def __init__(self):
-                super().__init__()
+            def __init__(self, *limit):
+                super().__init__(*limit)
                 self.get = lambda key: self._entries.get((choices._current, key))
 
             def add(self, key, value):

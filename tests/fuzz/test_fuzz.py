@@ -56,6 +56,11 @@ def test_slice(seed):
     assert outcome.inputs == len(SLICE[seed].split()), "a seed no longer means the site that its ranges were picked for"
 
 
+def test_a_nan_in_a_wholly_masked_head_stays_out_of_the_gradients():
+    outcome = run_site(2007, Options("large", ["masked_nan_value"], shape=0, choice=1, repeats=1))
+    assert outcome.calls and not outcome.failures, reproducer(outcome)
+
+
 def test_a_wrong_scale_is_found_and_its_site_shrunk(plant):  # noqa: F811
     plant(*WRONG_SCALE)
     outcome = shrunk(run_site(TINY, small()), small(), lambda outcome: None)

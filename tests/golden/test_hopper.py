@@ -96,8 +96,6 @@ class Config:
     step_stages = 2
     computes_bias = False
     is_narrow = False
-    key_slices = (128,)
-    value_slices = (128,)
     stages_out32 = False
     head_dim = 128
     floor = -1477.0
@@ -247,7 +245,6 @@ class Config:
     keep_scale = 1.0
     score_scale = 1.414213562373095
     releases_do_apart = False
-    slices = (128,)
     gradient_layout = gl.NVMMASharedLayout(128, 16, 2)
 
     @static

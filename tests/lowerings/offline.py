@@ -26,6 +26,7 @@ SITES = {
     86: [("softcap", {"width": 256, "dtype": FP16, "frozen": True}), ("dense", {"dtype": FP32, "frozen": True})],
     90: [
         ("padding_dropout", {"width": 64, "dtype": BF16, "fixups": True, "general": True}),
+        ("rows_and_columns", {"queries": 200, "width": 64, "dtype": BF16}),
         ("causal_buffer", {"width": 64, "dtype": BF16, "frozen": True, "general": True}),
         ("soft_padding", {"queries": 1, "keys": 1024, "kv_batch": (2, 1), "dtype": FP16, "frozen": True}),
     ],

@@ -78,7 +78,8 @@ def plan_keys(problem: Problem, tiling: Tiling) -> LaunchPlan:
     if not (wanted or problem.analysis.key_slots):
         return LaunchPlan()
     each_thread = tiling.outer * sum(padded_widths(problem.attention)) // (32 * tiling.warps)
-    groups = [[name] for name in wanted] if wanted and each_thread > 192 else [wanted]
+    room = 96 if multiplied_tables(problem) else 192
+    groups = [[name] for name in wanted] if wanted and each_thread > room else [wanted]
     return joined(_plan_keys(problem, tiling, gradients) for gradients in groups)
 
 

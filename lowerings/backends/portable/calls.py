@@ -170,10 +170,16 @@ def surrogate_output(context: Context) -> KernelCall:
     return KernelCall(f"{KERNELS}.backward_dq", "surrogate_output", config, arguments)
 
 
-def backward_mods(code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool) -> dict[str, object]:
+def backward_mods(
+    code: LoopCode, kind: str, slots: Sequence[int], checks_bounds: bool, takes_empty: bool = False
+) -> dict[str, object]:
     tile = code.tile(kind, checks_bounds)
     functions = {"score_mod": tile.score_mod(clamps=True), "prob_mod": tile.prob_mod()}
-    return {**tile.constants, **functions, "score_grad": tile.score_grad(slots)}
+    return {
+        **tile.constants,
+        **functions,
+        "score_grad": tile.score_grad(slots, takes_empty or code.analysis.attention.is_tiny),
+    }
 
 
 def _backward_loops(context: Context, code: LoopCode, slots: Sequence[int]) -> dict[str, object]:

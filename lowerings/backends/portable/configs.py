@@ -38,6 +38,7 @@ class Tiling:
 
 # The score's operations times the scores that a thread holds. Past this, ptxas's time grows faster than their number.
 UNROLLED_OPERATIONS = 1600
+TABLE_STEP = 64  # the least with which a row table is read by products: see `device_code.row_tables`
 WIDEST_TABLE = 64  # columns; the product with a wider row table costs more than the attention's own
 
 
@@ -119,8 +120,10 @@ def padded_widths(attention: Attention) -> tuple[int, int]:
 
 def multiplied_tables(problem: Problem) -> tuple[tuple[RowTable, int], ...]:
     """The row tables that are read by products, each with its padded width."""
-    found = []
-    for table in () if problem.has_few_queries else problem.analysis.row_tables:
+    found, analysis = [], problem.analysis
+    if not analysis.row_tables or analysis.precise or min(padded_widths(problem.attention)) < TABLE_STEP:
+        return ()
+    for table in () if problem.has_few_queries else analysis.row_tables:
         columns = problem.tensors[f"T{table.slot}"].shape[table.dim]
         width, is_tile = padded(hint(columns)), {"i", "j"} <= names_in(table.load)
         if is_tile and width <= WIDEST_TABLE and allows(columns, partial(_lies_within, 2, width)):
@@ -197,7 +200,7 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 def _fitted(problem: Problem, name: str, tiling: Tiling) -> Tiling:
     analysis, room = problem.analysis, problem.device.shared_memory - 2048
     if multiplied_tables(problem):  # their tiles lie in registers beside the scores'
-        tiling = replace(tiling, inner=min(tiling.inner, 32 if name == "keys" else 64))
+        tiling = replace(tiling, inner=min(tiling.inner, TABLE_STEP))
     while tiling.inner > 16 and tiling.scores_per_thread * analysis.operations > UNROLLED_OPERATIONS:
         tiling = replace(tiling, inner=tiling.inner // 2)
     for option in (tiling, *_smaller(tiling)):

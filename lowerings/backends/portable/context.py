@@ -15,7 +15,7 @@ from inductor_ext.ir.attention import WRITES
 from inductor_ext.ir.expr import columns
 from inductor_ext.lowerings.analysis.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
-from inductor_ext.lowerings.backends.portable.configs import Tiling, head_chunks, product_type
+from inductor_ext.lowerings.backends.portable.configs import TABLE_STEP, Tiling, head_chunks, product_type
 from inductor_ext.lowerings.call import source_names
 from inductor_ext.lowerings.codegen.mods import LoopCode, Position, dialect_for, mask_arguments, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, call, tuple_of
@@ -80,7 +80,8 @@ class Context:
         dialect = dialect_for(self.analysis, "tl", self.interpreted, self.int64_index)
         # With GQA packing, the rows past the end repeat the first.
         checked: list[Position] = ["i", "j"] if batch_axes is not None else [outer] if self.gqa_axis is None else []
-        return LoopCode(self.analysis, dialect, outer, checked, batch_axes, tables=self.tables)
+        multiplies = self.tiling.inner >= TABLE_STEP
+        return LoopCode(self.analysis, dialect, outer, checked, batch_axes, tables=self.tables, multiplies=multiplies)
 
     @cached_property
     def row_mods(self) -> dict[str, tuple[RowCode, dict[str, object]]]:

@@ -58,7 +58,7 @@ def backward(context: Context, keys: tuple[int, ...]) -> Body:
         "has_dq": dq is not None,
         "has_dk": dk is not None,
         "has_dv": dv is not None,
-        "mods": {"kind": "partial", **backward_mods(code, "partial", slots, checks_bounds=not context.shared)},
+        "mods": {"kind": "partial", **backward_mods(code, "partial", slots, not context.shared, takes_empty=True)},
         "destination": None if context.slot is None else code.destination(context.slot, "TABLES"),
     }
     targets = {"dq": context.matrices(dq), "dk": context.matrices(dk, True), "dv": context.matrices(dv, True)}
