@@ -4,8 +4,8 @@ python -m benchmarks.warm_start [--tiny] [--model NAME] [--rounds N] [--caches F
 
 `start_s` runs from the import of the backend to the end of that step. `process_s` adds all that comes before:
 starting Python, importing torch and transformers, and building the model. The exit status is 1 if a warm process
-missed Inductor's cache, or did not fuse and check every site. On a CPU our sides also pay for Triton's interpreter,
-which each process's `next_step_s` shows. `parts_s` is the share of `start_s` that each of our parts took.
+missed Inductor's cache, or did not fuse and check every site. On a CPU, take a model without dropout,
+such as `llama`. `parts_s` is the share of `start_s` that each of our parts took.
 """
 
 from __future__ import annotations
@@ -92,8 +92,6 @@ def _run(side: str, caches: Path) -> Row:
     env = os.environ | {f"{name}_CACHE_DIR": str(folder / name.lower()) for name in names}
     if env.pop("PYTHONDONTWRITEBYTECODE", None):  # each start would compile every module that it imports
         env.setdefault("PYTHONPYCACHEPREFIX", str(caches / "bytecode"))
-    if not torch.cuda.is_available():
-        env["TRITON_INTERPRET"] = "1"
     command = [sys.executable, "-m", "benchmarks.warm_start", *sys.argv[1:], "--caches", str(caches), "--side", side]
     started = time.time()
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)

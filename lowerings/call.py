@@ -18,6 +18,7 @@ LSE, TOP, DLSE and the saved tensors are contiguous. The others may have any str
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,6 +81,11 @@ class Placement:
         tensor = tensors[base]
         aligned = (tensor.data_ptr() + offset * tensor.element_size()) % ALIGNMENT == 0
         return cls(base, offset, tuple(shape), tuple(strides), tensor.dtype, aligned)
+
+    @property
+    def stored_bytes(self) -> int:
+        """An expanded dimension counts once."""
+        return self.dtype.itemsize * math.prod(size for size, stride in zip(self.shape, self.strides) if stride)
 
     def of(self, tensors: Sequence[Tensor]) -> Tensor:
         tensor = tensors[self.base].detach()

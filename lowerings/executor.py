@@ -102,7 +102,7 @@ class CompiledPlan:
         """Even if the call is past its limits."""
         return self._preconditions(call.values)
 
-    def can_run(self, call: Call) -> bool:
+    def is_within_limits(self, call: Call) -> bool:
         return self._limits(call.values) and self.is_right_for(call)
 
     def workspace_bytes(self, call: Call) -> int:
@@ -111,7 +111,7 @@ class CompiledPlan:
 
     def serves(self, call: Call) -> bool:
         """Whether it is the call's own plan."""
-        return self.can_run(call) and self._preferences(call.values)
+        return self.is_within_limits(call) and self._preferences(call.values)
 
 
 class BoundPlan:

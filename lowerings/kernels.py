@@ -69,9 +69,9 @@ def _bucket_of(call: Call) -> tuple[int, ...]:
 def _nearest(known: Sequence[_Planned], call: Call, own: tuple[int, ...], ignores_limits: bool) -> _Planned | None:
     """The plan to borrow. Few queries fill the card only with their own batch's splits."""
     near = [each for each in known if call.seqlen_q > FEW_QUERIES or each[1].bucket[0] == own[0]]
-    usable = [each for each in near if each[0].can_run(call)]
+    usable = [each for each in near if each[0].is_within_limits(call)]
     if ignores_limits and not usable:
-        room = BORROWED_WORKSPACE * sum(math.prod(each.shape) * each.dtype.itemsize for each in call.views.values())
+        room = BORROWED_WORKSPACE * sum(view.stored_bytes for view in call.views.values())
         usable = [each for each in near if each[0].is_right_for(call) and each[0].workspace_bytes(call) <= room]
     return min(usable, key=lambda each: math.dist(each[1].bucket, own), default=None)
 
@@ -81,6 +81,7 @@ class Kernels:
 
     def __init__(self, attention: Attention, options: Options, exact: bool = False) -> None:
         self.analysis, self.options = analyse(attention, exact), options
+        self.identity: Hashable = self.analysis, options
 
     def _options_now(self) -> Options:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -113,7 +114,7 @@ class Kernels:
         if (found := _nearest(known, call, own, ignores_limits=not self._options_now().deterministic)) is None:
             return None
         until = shared.planned_at[direction] + SECONDS_BETWEEN_PLANS
-        if now >= until or not found[0].can_run(call):
+        if now >= until or not found[0].is_within_limits(call):
             builds = [each for each in shared.builds.get(direction, ()) if not each.done()]
             shared.builds[direction] = builds or self._start_builds(direction, call)
             if not shared.builds[direction]:
@@ -147,7 +148,7 @@ class Kernels:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
         if 0 in (*call.batch, call.seqlen_q, call.seqlen_k):
             return {}, []
-        with_mask = analyse(replace(self.analysis.attention, is_tiny=False), self.analysis.exact)
+        with_mask = analyse(replace(self.analysis.attention, computes_all_blocks=False), self.analysis.exact)
         return summary.describe(summary.states_of(with_mask, call, tensors))
 
     def source(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
 
 import sympy
 
@@ -14,6 +13,8 @@ from inductor_ext.guard.pace import Pace
 MAX_FIRST_STEP_CALLS = 1024
 # Inconclusive checks in a row, as while a loss scale settles, before they are spaced out.
 _FREE_TRIES = 16
+
+Choice = tuple[tuple[int, ...], str]  # a shape bucket and a kernel's name
 
 
 class _Backoff:
@@ -43,14 +44,15 @@ class _Checked:
     length then holds a step up for one check, however many layers the model has.
     """
 
-    def __init__(self, of_equals: set[Hashable]) -> None:
-        self.own: set[Hashable] = set()
+    def __init__(self, of_equals: set[Choice]) -> None:
+        self.own: set[Choice] = set()
         self.of_equals = of_equals
+        of_equals.clear()  # they may be from before a reset
 
-    def __contains__(self, choice: Hashable) -> bool:
+    def __contains__(self, choice: Choice) -> bool:
         return choice in self.own or (bool(self.own) and choice in self.of_equals)
 
-    def add(self, choice: Hashable) -> None:
+    def add(self, choice: Choice) -> None:
         self.own.add(choice)
         self.of_equals.add(choice)
 
@@ -63,13 +65,14 @@ class Equals:
     """What the schedules of equal sites share."""
 
     def __init__(self) -> None:
-        self.forwards: set[Hashable] = set()
-        self.backwards: set[Hashable] = set()
-        self.owes_backward = False  # only a backward shows whether a new forward kernel saves the right numbers
+        self.forwards: set[Choice] = set()
+        self.backwards: set[Choice] = set()
+        # Buckets with a new forward kernel. Only a backward shows whether it saves the right numbers.
+        self.owed_backwards: set[tuple[int, ...]] = set()
 
 
 class Schedule:
-    """Decides which calls of one site are checked. `choice` stands for a kernel and a shape bucket.
+    """Decides which calls of one site are checked.
 
     Layers that share a graph share its sites. The first step counts them, by the modules on Python's stack. From then
     on a step is that many calls, and a round of checks is one step. A `pace` leaves out rounds that come too soon.
@@ -125,7 +128,7 @@ class Schedule:
         self._calls += 1
         if self._in_first_step:
             self._count_layer()
-        if self._calls >= self._next_round and self._takes_round():
+        if self._calls >= self._next_round and self._claim_round():
             self._pending_forwards, self._round_start, self._has_round = self._layers, self._calls, False
         return True
 
@@ -133,7 +136,7 @@ class Schedule:
     def _next_round(self) -> int:
         return self._round_start + self._interval * self._layers
 
-    def _takes_round(self) -> bool:
+    def _claim_round(self) -> bool:
         """For the call at which one is due. If not, it is left out."""
         if self._pace is not None and not self._has_round:
             if (number := self._pace.round_after(self._paced_round)) is None:
@@ -152,7 +155,7 @@ class Schedule:
         if self._backward_is_put_off and self._backward_tries.is_over:
             self._backward_is_put_off = False
             return True
-        is_due = self._pending_forwards > 0 or (self._calls + 1 >= self._next_round and self._takes_round())
+        is_due = self._pending_forwards > 0 or (self._calls + 1 >= self._next_round and self._claim_round())
         return is_due and self._forward_tries.is_over
 
     def _count_layer(self) -> None:
@@ -168,11 +171,11 @@ class Schedule:
         if self._calls >= MAX_FIRST_STEP_CALLS:
             self._in_first_step = False
 
-    def forward_is_due(self, counted: bool, choice: Hashable) -> bool:
+    def forward_is_due(self, counted: bool, choice: Choice) -> bool:
         is_wanted = (counted and self._pending_forwards > 0) or choice not in self._checked_forwards
         return is_wanted and self._forward_tries.allows()
 
-    def forward_checked(self, counted: bool, choice: Hashable, conclusive: bool) -> None:
+    def forward_checked(self, counted: bool, choice: Choice, conclusive: bool) -> None:
         self._forward_tries.record(conclusive)
         if conclusive:
             self._checked_forwards.add(choice)
@@ -180,23 +183,23 @@ class Schedule:
             self._pending_forwards -= 1
             self._pending_backwards = min(self._pending_backwards + 1, self._layers)
         elif conclusive and counted:
-            self._equals.owes_backward = True
+            self._equals.owed_backwards.add(choice[0])
 
-    def backward_is_wanted(self, choice: Hashable) -> bool:
+    def backward_is_wanted(self, choice: Choice) -> bool:
         # Once one call of a backward pass is checked all are, which covers every layer.
         scheduled = self._pending_backwards > 0 or self._checked_pass == backward_pass()
-        return scheduled or self._equals.owes_backward or choice not in self._checked_backwards
+        return scheduled or choice[0] in self._equals.owed_backwards or choice not in self._checked_backwards
 
-    def backward_is_due(self, choice: Hashable) -> bool:
+    def backward_is_due(self, choice: Choice) -> bool:
         return self.backward_is_wanted(choice) and self._backward_tries.allows()
 
-    def backward_checked(self, choice: Hashable, conclusive: bool) -> None:
+    def backward_checked(self, choice: Choice, conclusive: bool) -> None:
         self._backward_tries.record(conclusive)
         self._backward_is_put_off = not conclusive
         if self._runs_outside_backward:  # otherwise more layers' forwards follow in this pass
             self._in_first_step = False
         if conclusive:
             self._checked_backwards.add(choice)
-            self._equals.owes_backward = False
+            self._equals.owed_backwards.discard(choice[0])
             self._pending_backwards = max(0, self._pending_backwards - 1)
             self._checked_pass = None if backward_pass() == -1 else backward_pass()

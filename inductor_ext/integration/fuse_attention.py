@@ -185,7 +185,7 @@ class Rewrite:
             attention, binding = _unrounded(matched)
         on_library = self._past_kernels(finding) is not None
         if not on_library and matched.ring is None and is_tiny(attention, binding, finding.device):
-            attention = replace(attention, is_tiny=True)
+            attention = replace(attention, computes_all_blocks=True)
         values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
         return SiteSpec(self._origin(finding), *values, on_library, matched.ring)
 

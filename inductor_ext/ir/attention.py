@@ -104,7 +104,7 @@ class Attention:
     value_in_key: bool = False
     output_mod: RowMod | None = None  # such as a gate
     is_decoding: bool = False  # whether it always has at most `FEW_QUERIES` queries, and never a backward
-    is_tiny: bool = False  # whether it always has so little work that skipping blocks would not pay for its launches
+    computes_all_blocks: bool = False  # it always has so little work that skipping would not pay for its launches
 
     @property
     def mods(self) -> dict[str, RowMod]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -89,6 +89,11 @@ class SiteSpec:
     @functools.cached_property
     def json(self) -> str:
         return serialize.dumps(self)
+
+    @property
+    def equals(self) -> Hashable:
+        """Shared by the sites that run the same plans on tensors of the same layouts, as a model's layers do."""
+        return self.attention, self.binding, self.settings, self.tuning, self.on_library, self.ring, self.origin.device
 
     def new_record(self) -> Site:
         return self.origin.new_record(self.json)

@@ -43,7 +43,7 @@ class StoredSite:
     def of(cls, spec: SiteSpec) -> StoredSite:
         changed = ((name, getattr(spec.settings, name)) for name in FLAGS if name != "exclude")
         flags = tuple((name, value) for name, value in changed if value != FLAGS[name].default)
-        return cls(spec.origin, replace(spec.attention, is_tiny=False), spec.binding, spec.reference, flags)
+        return cls(spec.origin, replace(spec.attention, computes_all_blocks=False), spec.binding, spec.reference, flags)
 
     @functools.cached_property
     def json(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from inductor_ext import lowerings
 from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import allocator, current_device, is_deterministic
+from inductor_ext.guard.schedule import Choice
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
@@ -70,7 +71,7 @@ class Pass:
 
     run: Prepared
     lowering: Lowering
-    choice: Hashable  # the shape bucket and the kernel, each pair of which the guard checks on its first call
+    choice: Choice  # the shape bucket and the kernel, each pair of which the guard checks on its first call
     finish: Callable[[list[Tensor]], list[Tensor]] | None  # from the new tensors to the results, if those differ
     find_peaks: Prepared | None = None  # once the guard has asked for them
 
@@ -127,7 +128,7 @@ class Launcher:
         self._aux_inputs = [*(use.input for use in spec.binding.aux), *spec.binding.inputs_of(*spec.attention.mods)]
         self._passes: BoundedCache[Pass] = BoundedCache()
         self._first_sizes: set[Hashable] = set()
-        equals: Any = type(self), kernels.analysis, getattr(kernels, "options", None), spec.binding, is_general
+        equals = spec.equals, kernels.identity, is_general
         self._further = _further_passes.setdefault(equals, BoundedCache(KEPT_PASSES))
 
     @property
@@ -259,7 +260,7 @@ class Launcher:
         arguments: Arguments,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
-        may_donate: Callable[[Hashable], bool] | None = None,
+        may_donate: Callable[[Choice], bool] | None = None,
         into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
         """The gradient of each input that needs one. If `may_donate(choice)`, it may overwrite `saved`."""

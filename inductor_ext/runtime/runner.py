@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import backward_pass, is_capturing, retains_graph
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Outcome, Verdict
+from inductor_ext.guard.schedule import Choice
 from inductor_ext.guard.tolerance import NO_TOLERANCE, allows_no_difference
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
@@ -248,10 +249,6 @@ class SiteRunner:
             self.schedule.forward_checked(counted, used.choice, verdict.conclusive)
         return results, verdict
 
-    def _may_donate(self, choice: Hashable) -> bool:
-        """Whether a backward reads the saved tensors for the last time. A check reads them after it."""
-        return not (retains_graph() or self.schedule.backward_is_wanted(choice))
-
     def _try_backward(
         self,
         launcher: Launcher,
@@ -262,10 +259,17 @@ class SiteRunner:
     ) -> Attempt:
         if not self._trusts_saved:
             saved = launcher.forward(arguments)[0][self.spec.num_outputs :]
+        is_donated = False
+
+        def may_donate(choice: Choice) -> bool:
+            """Whether the saved tensors are read for the last time. A check reads them after the kernels."""
+            nonlocal is_donated  # another thread may ask for a check meanwhile
+            is_donated = not (self.schedule.backward_is_wanted(choice) or retains_graph())
+            return is_donated
+
         # A CUDA graph's backward may be replayed twice.
-        may_donate = None if capturing else self._may_donate
-        results, used = launcher.backward(arguments, saved, grads, may_donate, arguments.into)
-        if capturing or not self.schedule.backward_is_due(used.choice):
+        results, used = launcher.backward(arguments, saved, grads, None if capturing else may_donate, arguments.into)
+        if capturing or is_donated or not self.schedule.backward_is_due(used.choice):
             return results, None
         with self._lock, outside_graph_pool(grads[0].device):
             verdict = self._checker.backward(launcher, arguments, results, saved, grads)

@@ -12,11 +12,11 @@ import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr
 from inductor_ext.ir.expr import BOOL, INT, const, index, simplify
+from inductor_ext.ir.expr.row_tables import RowTable, as_row_table
 from inductor_ext.ir.index import evaluator, is_param
 from inductor_ext.lowerings.analysis import masks
 from inductor_ext.lowerings.analysis.flat_rows import FlatRows, flat_rows_of
 from inductor_ext.lowerings.analysis.key_range import KeyRange, key_range_of
-from inductor_ext.lowerings.analysis.row_tables import RowTable, row_tables_in
 from inductor_ext.lowerings.sizes import Int, largest, smallest
 
 LOG2E = math.log2(math.e)
@@ -121,7 +121,9 @@ class ScoreAnalysis:
 
     @cached_property
     def row_tables(self) -> list[RowTable]:
-        return row_tables_in(self.attention, self.logits["partial"])
+        """Those of 16-bit floats."""
+        tables = filter(None, map(as_row_table, self.logits["partial"].walk()))
+        return [table for table in tables if self.attention.aux[table.slot].dtype.itemsize == 2]
 
     @cached_property
     def operations(self) -> int:
@@ -238,7 +240,7 @@ def mask_of(attention: Attention) -> masks.Mask | None:
 def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
     score = simplify.fold(attention.score_mod)
     fast = simplify.without_rounding(score)
-    if attention.is_tiny:
+    if attention.computes_all_blocks:
         return ScoreAnalysis(attention, exact, {"careful": score, "partial": fast, "full": fast})
     split = masks.split_score(attention, fast)
     may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)

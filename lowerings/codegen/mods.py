@@ -24,9 +24,9 @@ from inductor_ext.ir import PROB, SCORE, Expr
 from inductor_ext.ir.expr import BOOL, INT, apply, const, simplify
 from inductor_ext.ir.expr.autodiff import gradients
 from inductor_ext.ir.expr.pretty import type_name
+from inductor_ext.ir.expr.row_tables import RowTable
 from inductor_ext.ir.expr.simplify import ZERO, variable
 from inductor_ext.lowerings.analysis.masks import without_fill
-from inductor_ext.lowerings.analysis.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
 from inductor_ext.lowerings.codegen import dropout
 from inductor_ext.lowerings.codegen.module import CLOSURE, Function, call, tuple_of

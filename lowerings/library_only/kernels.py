@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -72,6 +72,7 @@ class LibraryKernels:
 
     def __init__(self, attention: Attention, exact: bool = False) -> None:
         self.analysis, self.exact = analyse(attention), exact
+        self.identity: Hashable = self.analysis, exact
 
     def _recipe(self, call: Call) -> Recipe:
         analysis, library, score = self.analysis, LIBRARIES[call.device.type], additive(self.analysis)

@@ -12,6 +12,7 @@ from torch import fx
 
 from inductor_ext.ir.binding import View
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, const, index, load
+from inductor_ext.ir.expr.row_tables import WIDEST_TABLE, as_row_table
 from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import call, convert, store, where
@@ -86,6 +87,15 @@ class Inliner:
             return not known.requires_grad or known.visible is None or views.keeps_all(node)
         return self._is_square(position) or not known.requires_grad or known.visible is None
 
+    def _needs_atomics(self, expr: Expr) -> bool:
+        """Whether it gathers from a learned tensor, other than a row table whose gradient kernels sum on chip."""
+        if expr.op != "load" or (read := self.loads[expr.value]).view or not value(read.node).requires_grad:
+            return False
+        if (table := as_row_table(expr)) is None or value(read.node).dtype.itemsize != 2:
+            return True
+        columns = shape(read.node)[table.dim]
+        return not (columns.is_Integer and columns <= WIDEST_TABLE)
+
     def _pays(self, node: fx.Node, position: Index, expr: Expr) -> bool:
         """Whether `expr` is better than reading the node, which Inductor would then have to compute in full."""
         nodes = list(expr.walk())
@@ -93,7 +103,7 @@ class Inliner:
         if value(node).visible is None:
             return len(loads) <= 2 * _MAX_LOADS
         gathers = [each for each in loads if each.view is None]
-        if any(value(each.node).requires_grad for each in gathers):
+        if any(map(self._needs_atomics, nodes)):
             return False
         if not self._is_square(position):
             if expr.op == "load":

@@ -10,6 +10,7 @@ from inductor_ext.runtime import registry
 from tests.attention import compiled, plain, qkv, sites
 
 STEPS, CHECK_SECONDS = 20_000, 0.025
+CHOICE = (3, 7, 7), "triton"
 
 
 @pytest.mark.parametrize("replays", [False, True])
@@ -25,10 +26,10 @@ def test_short_steps_are_checked_more_seldom_and_all_sites_together(monkeypatch,
         for schedule, steps in checked.items():
             if is_replayed:
                 schedule.count_replay()
-            elif schedule.forward_is_due(schedule.count_call(), "kernel"):
+            elif schedule.forward_is_due(schedule.count_call(), CHOICE):
                 with shared.charging():
                     clock.now += CHECK_SECONDS
-                schedule.forward_checked(True, "kernel", conclusive=True)
+                schedule.forward_checked(True, CHOICE, conclusive=True)
                 steps.append(step)
     first, *others = checked.values()
     assert len(first) in rounds and all(steps == first for steps in others)

@@ -11,6 +11,8 @@ from inductor_ext.ir.index import Mod
 from inductor_ext.lowerings.backends.hopper.backend import BACKEND as HOPPER
 from inductor_ext.lowerings.dense_bias import plans as dense_bias
 from inductor_ext.lowerings.problem import Problem
+from inductor_ext.runtime import registry
+from tests.attention import assert_agrees, assert_fused, compiled, evaluate, qkv, rand, sites
 from tests.lowerings.harness import B0, B1, BF16, CARDS, COL, FP16, ROW, Driver, Site, check, op
 from tests.lowerings.variants import VARIANTS
 
@@ -100,3 +102,14 @@ def test_a_copy_is_made_only_where_it_brings_the_bias_to_the_hopper_kernels(form
     problem = site.frozen().problem("forward", CARDS[90])
     assert (slots := dense_bias.worth_copying(problem)) == (0,) * is_copied
     assert not slots or HOPPER.unsupported(dense_bias.DenseBiases(problem, slots).rest) is None
+
+
+def test_biases_that_a_model_adds_up_for_each_pair_are_read_as_row_tables(quick):
+    def attention(q, k, v, by_row, by_column):
+        bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
+        return (q @ k.mT / 8 + bias).softmax(-1) @ v
+
+    args = *qkv(1, 2, 42, 64, dtype=BF16), rand(1, 2, 42, 6, dtype=BF16), rand(1, 2, 42, 7, dtype=BF16)
+    assert_agrees(evaluate(compiled(attention), args), evaluate(attention, args), evaluate(attention, args, wide=True))
+    assert_fused()
+    assert "sums_by_column(" in registry.plans(sites()[0].id)["backward"].nodes[0].kernel.source

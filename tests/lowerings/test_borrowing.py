@@ -9,9 +9,11 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.lowerings import executor, kernels
+from inductor_ext.lowerings.analysis import support
 from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.runtime import registry
+from inductor_ext.runtime.guarding.fallback import Tier
 from tests.attention import assert_agrees, assert_fused, compiled, evaluate, plain, qkv, sites
 from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, saved_of, use_tiles
 from tests.lowerings.variants import VARIANTS
@@ -128,3 +130,16 @@ def test_equal_layers_share_the_check_of_a_further_length(quick):
     for tensor in ("output", "grad_query"):
         steps = [check.step for site in sites() for check in site.history if check.tensor == tensor]
         assert sorted(steps) == [1, 1, 1, 2, 3]
+
+
+def test_a_site_that_falls_back_runs_none_of_its_earlier_passes(quick, monkeypatch):
+    monkeypatch.setattr(support, "interpreting", lambda: False)
+    function, operands = compiled(plain, dynamic=True), [qkv(2, 3, n, 16, dtype=BF16, grad=False) for n in (40, 50, 60)]
+    for args in operands:
+        function(*(each.cpu() for each in args))
+    runner = registry.fused(sites()[0].id)
+    earlier = runner._launcher
+    runner._enter(Tier.FP32_LIBRARY)
+    for args in operands:
+        function(*(each.cpu() for each in args))
+        assert runner._launcher.kernel == f"{earlier.kernel}, float32"

@@ -50,10 +50,9 @@ class Checker:
     def __init__(self, spec: SiteSpec, log: SiteLog, classify: BlockMaskLauncher | None) -> None:
         self.spec, self.log, self._classify = spec, log, classify
         self._guarded = spec.settings.guard != "off"
-        kernels = spec.attention, spec.binding, spec.settings, spec.tuning, spec.origin.device
         every = spec.settings.check_every if self._guarded else 0
         pace = PACE if every == FLAGS["check_every"].default else None
-        self.schedule = Schedule(every, self._guarded, _equals.setdefault(kernels, Equals()), pace)
+        self.schedule = Schedule(every, self._guarded, _equals.setdefault(spec.equals, Equals()), pace)
         self._watch, self._rng = Watch(), random.Random(0)
         self._sizes: tuple[int, ...] = ()
         self._checks_at_sizes = 0

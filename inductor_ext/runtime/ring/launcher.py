@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
+from inductor_ext.guard.schedule import Choice
 from inductor_ext.ir import dropout
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate
 from inductor_ext.ir.spec import Ring, SiteSpec
@@ -119,7 +120,7 @@ class MergingLauncher(Launcher):
         # Where a score or a bias might outweigh the mask, it takes a kernel's look at them to skip a block.
         self.may_skip = analysis.score_limit is None and not analysis.masked_biases
 
-    def choice(self, arguments: Arguments, saved: Sequence[Tensor] = (), grads: Sequence[Tensor] = ()) -> Hashable:
+    def choice(self, arguments: Arguments, saved: Sequence[Tensor] = (), grads: Sequence[Tensor] = ()) -> Choice:
         """That of the forward, or with gradients of the backward. Builds the kernels, and communicates nothing."""
         parts = _Parts(self, arguments)
         own = parts.own_arguments()
@@ -154,7 +155,7 @@ class MergingLauncher(Launcher):
         arguments: Arguments,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
-        may_donate: Callable[[Hashable], bool] | None = None,
+        may_donate: Callable[[Choice], bool] | None = None,
         into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
         """Every part reads `saved`, so it is never donated."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from inductor_ext import lowerings
 from inductor_ext.compat import collectives
 from inductor_ext.errors import InductorExtError, KernelBuildError
+from inductor_ext.guard.schedule import Choice
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import Ring
 from inductor_ext.runtime.guarding.fallback import Tier
@@ -58,7 +59,7 @@ class RingRunner(SiteRunner):
     def _in_laps(
         self,
         arguments: Arguments,
-        is_due: Callable[[Hashable], bool],
+        is_due: Callable[[Choice], bool],
         saved: Sequence[Tensor] = (),
         grads: Sequence[Tensor] = (),
     ) -> MergingLauncher | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from inductor_ext.ir import KEY, Expr, batch_axis
 from inductor_ext.ir.expr import index
 from inductor_ext.ir.expr.interpret import evaluate, positions
-from inductor_ext.lowerings.analysis.row_tables import RowTable
+from inductor_ext.ir.expr.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import direct_axes
 from inductor_ext.lowerings.backends.base import Choice
 from inductor_ext.lowerings.backends.portable import calls

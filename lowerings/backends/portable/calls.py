@@ -178,7 +178,7 @@ def backward_mods(
     return {
         **tile.constants,
         **functions,
-        "score_grad": tile.score_grad(slots, takes_empty or code.analysis.attention.is_tiny),
+        "score_grad": tile.score_grad(slots, takes_empty or code.analysis.attention.computes_all_blocks),
     }
 
 

@@ -10,7 +10,7 @@ import torch
 
 from inductor_ext.ir import PROB, Attention
 from inductor_ext.ir.expr import simplify
-from inductor_ext.lowerings.analysis.row_tables import RowTable
+from inductor_ext.ir.expr.row_tables import WIDEST_TABLE, RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.analysis.segments import key_segments
 from inductor_ext.lowerings.codegen.printer import names_in
@@ -39,7 +39,6 @@ class Tiling:
 # The score's operations times the scores that a thread holds. Past this, ptxas's time grows faster than their number.
 UNROLLED_OPERATIONS = 1600
 TABLE_STEP = 64  # the least with which a row table is read by products: see `device_code.row_tables`
-WIDEST_TABLE = 64  # columns; the product with a wider row table costs more than the attention's own
 
 
 def _table(text: str) -> list[Tiling]:

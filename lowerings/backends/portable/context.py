@@ -13,7 +13,7 @@ import torch
 from inductor_ext.ir import Operand
 from inductor_ext.ir.attention import WRITES
 from inductor_ext.ir.expr import columns
-from inductor_ext.lowerings.analysis.row_tables import RowTable
+from inductor_ext.ir.expr.row_tables import RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.configs import TABLE_STEP, Tiling, head_chunks, product_type
 from inductor_ext.lowerings.call import source_names

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from inductor_ext.ir import KEY, QUERY, Attention, Expr
-from inductor_ext.ir.expr import FLOAT, index
+from inductor_ext.ir.expr import FLOAT, Expr, index
+from inductor_ext.ir.index import KEY, QUERY
+
+WIDEST_TABLE = 64  # columns, up to which kernels read one by a product. A wider one's costs more than the attention's
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,10 @@ class RowTable:
         return Expr("load", FLOAT, (*args[: self.dim], column, *args[self.dim + 1 :]), self.slot)
 
 
-def row_tables_in(attention: Attention, logit: Expr) -> list[RowTable]:
-    """Those of 16-bit floats."""
-    found = []
-    for node in logit.walk():
-        if node.op == "load" and node.dtype == FLOAT and attention.aux[node.value].dtype.itemsize == 2:
-            dims = [dim for dim, arg in enumerate(node.args) if KEY in arg.symbols]
-            if len(dims) == 1 and QUERY in node.symbols and not node.varies:
-                table = RowTable(node, dims[0])
-                found += [table] if QUERY not in table.column.symbols and table.column != index(KEY) else []
-    return found
+def as_row_table(node: Expr) -> RowTable | None:
+    if node.op != "load" or node.dtype != FLOAT or QUERY not in node.symbols:
+        return None
+    tables = [RowTable(node, dim) for dim, arg in enumerate(node.args) if KEY in arg.symbols]
+    if len(tables) != 1 or QUERY in tables[0].column.symbols or tables[0].column == index(KEY):
+        return None
+    return tables[0]
