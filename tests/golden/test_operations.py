@@ -29,9 +29,9 @@ portable attention_forward_fixup: 2 tt.dot, 12 tt.load, 4 tt.store; 965a7fd22aa4
 portable attention_backward_dq: 9 tt.dot, 26 tt.load, 9 tt.store; a8e91403841b76e3
 portable attention_backward_dkdv: 12 tt.dot, 28 tt.load, 2 tt.store; fc6c3848716f33ec
 portable attention_backward_dbias: 4 tt.dot, 18 tt.load, 1 tt.store; b7af2a2be180a042
-narrow hopper_forward: 3 tt.load, 6 tt.store, 12 warp_group_dot, 20 async_tma, 61 barrier, 6 fence; c8214eb46c25b23b
-narrow hopper_backward: 3 tt.load, 20 warp_group_dot, 30 async_tma, 60 barrier, 10 fence; ab5d7859342f818b
-wide hopper_forward: 10 tt.store, 16 warp_group_dot, 6 async_tma, 71 barrier; 0d503ee1a1803f74
+narrow hopper_forward: 3 tt.load, 6 tt.store, 12 warp_group_dot, 20 async_tma, 61 barrier, 6 fence; a051b9a9a9000ded
+narrow hopper_backward: 3 tt.load, 20 warp_group_dot, 30 async_tma, 60 barrier, 10 fence; 6fce984696ae03ca
+wide hopper_forward: 10 tt.store, 16 warp_group_dot, 6 async_tma, 71 barrier; c3110e04b20fe1b5
 wide hopper_backward_dkdv: 2 tt.store, 13 warp_group_dot, 6 async_tma, 58 barrier, 2 fence; 00af12b8012c098e
 windows short_forward: 2 tt.dot, 5 tt.load, 4 tt.store; a544c901525ad3a2
 windows short_backward: 5 tt.dot, 8 tt.load, 3 tt.store; b2b81f7c6555a51e
