@@ -180,6 +180,7 @@ class TileCode:
         printer, analysis, shrunk = self.printer, self.analysis, variable("s")
         product = simplify.product_with_score(self.score)
         printer.names[product] = printer.emit(simplify.substitute(analysis.from_shrunk(product), {SCORE: shrunk}))
+        printer.sealed = product
         if analysis.has_learned_tensors:  # the gradient of a factor is the score times a number that may be 0
             self._clamp_score(printer.emit(simplify.mul(shrunk, const(1 / analysis.shrink))))
         else:

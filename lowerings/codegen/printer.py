@@ -51,6 +51,8 @@ class Dialect:
     def finite(self, text: str) -> str:
         """The nearest finite float32 numbers, and one of the extremes for a NaN."""
         largest = torch.finfo(torch.float32).max
+        if self.interpreted:  # whose clamp keeps a NaN
+            text = f"tl.where({text} == {text}, {text}, {largest})"
         if self.ns == "tl":  # one instruction from sm_90 on
             return f"tl.clamp({text}, {-largest}, {largest})"
         return self.assembly("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;", "=f,f", [text])
@@ -108,6 +110,8 @@ class Printer:
     names: dict[Expr, str] = field(default_factory=dict)
     # For integers held as int32, a bound on their size.
     sizes: dict[str, float] = field(default_factory=dict)
+    # A product that is read only by its name. Spelling out an operator could else merge a constant into it.
+    sealed: Expr | None = None
     lines: list[str] = field(default_factory=list)
     depth: int = 0
     counter: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -143,7 +147,8 @@ class Printer:
             return self.let(self.dialect.assembly("tanh.approx.f32 $0, $1;", "=f,f", [self.emit(node.args[0])]))
         if node.op == "sigmoid" and self.dialect.fast_tanh:
             return self.let(self.dialect.assembly(_SIGMOID, "=f,f", [self.emit(node.args[0])]))
-        if (simpler := spelled_out(node)) is not None:
+        named = tuple(simplify.variable(self.emit(arg)) if arg == self.sealed else arg for arg in node.args)
+        if (simpler := spelled_out(Expr(node.op, node.dtype, named, node.value))) is not None:
             return self.emit(simpler)
         if node.op in ("score", "prob"):
             return "s" if node.op == "score" else "p"

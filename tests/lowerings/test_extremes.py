@@ -156,6 +156,17 @@ def test_scores_that_overflow_until_a_tensor_scales_them(device, only, is_learne
     check_against_the_truth(overflowing(site), only)
 
 
+@families
+@pytest.mark.parametrize("name", ["tanh", "erf", "sigmoid"])
+def test_a_nan_key_passes_a_compound_operator_beside_a_learned_bias(device, only, name):
+    site = Site.random(device, batch=(2, 1), queries=64, width=32, dtype=FP32 if only == "triton" else BF16)
+    site.score = getattr(op, name)(site.score)
+    VARIANTS["learned_bias"](site)
+    site.key.detach()[1, :, 5] = math.nan
+    out = fused(site, only=only)["out"]
+    assert out[0].isfinite().all() and out[1].isnan().all()
+
+
 def test_a_derivative_that_reads_the_raw_score_of_a_hard_row(device):
     site = Site.random(device, batch=(1,))
     site.query.detach().abs_(), site.key.detach().abs_()
