@@ -12,7 +12,7 @@ from torch import fx
 
 from inductor_ext.ir.binding import View
 from inductor_ext.ir.expr import BOOL, FLOAT, INT, Expr, const, index, load
-from inductor_ext.ir.expr.row_tables import WIDEST_TABLE, as_row_table
+from inductor_ext.ir.expr.row_tables import as_row_table
 from inductor_ext.ir.index import KEY, QUERY, FloorDiv, Mod
 from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import call, convert, store, where
@@ -29,6 +29,7 @@ _TYPES = {FLOAT, torch.float16, torch.bfloat16, BOOL, INT, torch.int32, torch.in
 COSTLY = {"log", "log2", "log1p", "exp", "exp2", "expm1", "pow", "sin", "cos", "erf", "tanh", "sigmoid"}
 _MAX_DEPTH, _MAX_NODES, _MAX_LOADS = 64, 64, 8
 _FEW_NODES = 12  # for what varies with the query or the key but not both, and so is small as a tensor
+_WIDEST_LEARNED_TABLE = 16  # columns. With 64, a backward takes three times as long as over the whole bias
 _LONGEST = 2**26  # no dynamic length of attention is larger
 
 
@@ -88,13 +89,13 @@ class Inliner:
         return self._is_square(position) or not known.requires_grad or known.visible is None
 
     def _needs_atomics(self, expr: Expr) -> bool:
-        """Whether it gathers from a learned tensor, other than a row table whose gradient kernels sum on chip."""
+        """Whether it gathers from a learned tensor, other than a narrow row table, whose gradient kernels sum on chip."""
         if expr.op != "load" or (read := self.loads[expr.value]).view or not value(read.node).requires_grad:
             return False
         if (table := as_row_table(expr)) is None or value(read.node).dtype.itemsize != 2:
             return True
         columns = shape(read.node)[table.dim]
-        return not (columns.is_Integer and columns <= WIDEST_TABLE)
+        return not (columns.is_Integer and columns <= _WIDEST_LEARNED_TABLE)
 
     def _pays(self, node: fx.Node, position: Index, expr: Expr) -> bool:
         """Whether `expr` is better than reading the node, which Inductor would then have to compute in full."""

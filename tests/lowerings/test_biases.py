@@ -7,7 +7,7 @@ import torch
 
 from inductor_ext.ir import KEY, PROB, QUERY
 from inductor_ext.ir.expr import index
-from inductor_ext.ir.index import Mod
+from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings.backends.hopper.backend import BACKEND as HOPPER
 from inductor_ext.lowerings.dense_bias import plans as dense_bias
 from inductor_ext.lowerings.problem import Problem
@@ -113,3 +113,11 @@ def test_biases_that_a_model_adds_up_for_each_pair_are_read_as_row_tables(quick)
     assert_agrees(evaluate(compiled(attention), args), evaluate(attention, args), evaluate(attention, args, wide=True))
     assert_fused()
     assert "sums_by_column(" in registry.plans(sites()[0].id)["backward"].nodes[0].kernel.source
+
+
+def test_a_grids_row_tables_get_no_block_mask_but_a_selection_of_blocks_does():
+    site = VARIANTS["rows_and_columns"](Site.random("cpu", (1, 2), 300, 300, width=64, dtype=BF16)).frozen()
+    assert site.problem("forward", CARDS[90]).analysis.mask is None
+    site = Site.random("cpu", (1, 2), 300, 300, width=64, dtype=BF16)
+    site.score = op.add(site.score, site.read(torch.zeros(2, 300, 5, dtype=BF16), B1, ROW, index(FloorDiv(KEY, 64))))
+    assert site.problem("forward", CARDS[90]).analysis.mask is not None
