@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from inductor_ext.ir import KEY, QUERY, Attention, Expr, batch_axis
-from inductor_ext.ir.expr import COMPARISONS, FLOAT, apply, const, index, simplify
+from inductor_ext.ir.expr import COMPARISONS, FLOAT, apply, const, simplify
 from inductor_ext.ir.expr.row_tables import as_row_table
 from inductor_ext.ir.expr.simplify import FALSE, ROUNDINGS, TRUE, ZERO, both, either, negate, number
 from inductor_ext.ir.index import is_param
@@ -90,10 +90,6 @@ def overwhelming(attention: Attention) -> float:
     return HALF_MIN if attention.query.dtype == torch.float16 else OVERWHELMING
 
 
-def _is_read_by_each_query(node: Expr) -> bool:
-    return as_row_table(node) is not None and index(QUERY) in node.args
-
-
 class _Finder:
     """Walks from the logit towards the score, tracking how low a term must be to rule its key out."""
 
@@ -101,7 +97,7 @@ class _Finder:
         self.attention, self.biases_may_mask = attention, biases_may_mask
         self.overwhelming = overwhelming(attention)
         # Several row tables are relative positions along a grid's sides. A single one may select blocks of keys.
-        tables = {node.value for node in attention.score_mod.walk() if _is_read_by_each_query(node)}
+        tables = {node.value for node in attention.score_mod.walk() if as_row_table(node)}
         self.position_slots = tables if len(tables) > 1 else set()
         self.done: dict[tuple[Expr, float], Split] = {}
 
@@ -157,7 +153,11 @@ class _Finder:
             return False
         if node.op == "mul":
             return abs(number(node.args[1]) or 0.0) >= -limit
-        if node.op != "load" or node.value in self.position_slots or any(simplify.on_both_axes(arg) for arg in node.args):
+        if (
+            node.op != "load"
+            or node.value in self.position_slots
+            or any(simplify.on_both_axes(arg) for arg in node.args)
+        ):
             return False
         per_head = any(batch_axis(axis) in node.symbols for axis in range(1, self.attention.batch_rank))
         return self.biases_may_mask or not per_head

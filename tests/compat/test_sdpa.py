@@ -1,6 +1,5 @@
 """What `compat/sdpa.py` takes for granted."""
 
-
 import pytest
 import torch
 

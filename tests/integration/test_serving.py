@@ -121,19 +121,24 @@ def test_reduce_overhead():
 
 @pytest.mark.gpu
 def test_tuning_and_checks_leave_the_pool_of_the_graphs_alone():
-    def pools():
-        return {each["segment_pool_id"] for each in torch.cuda.memory_snapshot()} | {(0, 0)}
+    def pool_bytes(**options):
+        torch._dynamo.reset()
+        inductor_ext.reset()
+        before = {each["segment_pool_id"] for each in torch.cuda.memory_snapshot()} | {(0, 0)}
+        fn = torch.compile(plain, backend="inductor_ext", options={"triton.cudagraphs": True, **options})
+        for step in range(6):
+            torch.autograd.grad(fn(*args).sum(), args)
+            if step == 3:
+                inductor_ext.recheck()
+        assert_fused()
+        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] not in before)
 
-    args, before = qkv(2, 8, 1024, 64, dtype=torch.bfloat16), pools()
-    fn = torch.compile(plain, backend="inductor_ext", mode="reduce-overhead")
-    for step in range(6):
-        torch.autograd.grad(fn(*args).sum(), args)
-        if step == 3:
-            inductor_ext.recheck()
-    assert_fused()
+    args = qkv(2, 8, 1024, 64, dtype=torch.bfloat16)
+    while_tuning = pool_bytes()
     assert len({check.step for check in sites()[0].history}) == 2
-    size = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] not in before)
-    assert 0 < size <= 20 * args[0].nbytes  # the tuner's flush alone is 32 times that size
+    assert while_tuning < 32 * args[0].nbytes  # the size of the tuner's flush
+    # The pool's size goes by the kernels that the tuner picked. This run has those picks from the start.
+    assert 0 < while_tuning <= pool_bytes(**{"inductor_ext.guard": "off"})
 
 
 @pytest.mark.gpu

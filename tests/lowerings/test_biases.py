@@ -53,6 +53,14 @@ def test_row_tables_are_multiplied_and_need_no_kernel_for_their_gradient(device,
     assert "attention_backward_dbias" not in names
 
 
+def test_the_pass_over_keys_loads_a_wide_row_table(device):
+    site = VARIANTS["rows_and_columns"](Site.random(device, (1, 2), 40, 70, width=64, dtype=BF16))
+    site.score = op.add(site.score, site.learned((40, 20), ROW, index(Mod(KEY, 20))))
+    sources = dict(zip(*launched(site)))
+    by_queries, by_keys = (sources[f"attention_backward_{name}"].count("looked_up(") for name in ("dq", "dkdv"))
+    assert 2 * by_queries == 3 * by_keys > 0
+
+
 def after_the_softmax_too(site):
     bias = site.learned(site.lengths, ROW, COL)
     site.score, site.options["prob_mod"] = op.add(site.score, bias), op.mul(PROB, bias)
@@ -113,6 +121,18 @@ def test_biases_that_a_model_adds_up_for_each_pair_are_read_as_row_tables(quick)
     assert_agrees(evaluate(compiled(attention), args), evaluate(attention, args), evaluate(attention, args, wide=True))
     assert_fused()
     assert "sums_by_column(" in registry.plans(sites()[0].id)["backward"].nodes[0].kernel.source
+
+
+def test_row_tables_that_are_views_of_a_grid_get_no_block_mask(quick):
+    def attention(q, k, v, by_row, by_column):
+        bias = (by_row[..., :, None] + by_column[..., None, :]).reshape(1, 2, 144, 144)
+        return (q @ k.mT / 8 + bias).softmax(-1) @ v
+
+    tables = (rand(12, 12, 1, 2, 12, dtype=BF16).detach().permute(2, 3, 0, 1, 4) for _ in range(2))
+    args = *qkv(1, 2, 144, 64, dtype=BF16, grad=False), *tables
+    torch.testing.assert_close(compiled(attention)(*args), attention(*args), atol=0.05, rtol=0.05)
+    assert_fused()
+    assert "BLOCK_MASK" not in str(registry.plans(sites()[0].id)["forward"])
 
 
 def test_a_grids_row_tables_get_no_block_mask_but_a_selection_of_blocks_does():

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from inductor_ext.lowerings.backends.base import Choice, UnscaledSum
+from inductor_ext.ir.expr.row_tables import RowTable
 from inductor_ext.lowerings.backends.portable import aux_grads, calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
@@ -72,13 +73,18 @@ def _shared_axes(problem: Problem) -> tuple[tuple[int, ...], Int, Int]:
     return shared, product(problem.batch[axis] for axis in shared), product(others)
 
 
+def _tables_by_keys(problem: Problem) -> tuple[tuple[RowTable, int], ...]:
+    """Those that the pass over keys multiplies. It loads wider ones, which at 64 columns takes under a third of the time."""
+    return tuple(each for each in multiplied_tables(problem) if each[1] <= 16)
+
+
 def plan_keys(problem: Problem, tiling: Tiling) -> LaunchPlan:
     """If the sums for dK and dV do not fit the registers together, each gets a launch."""
     wanted = [name for name in ("DK", "DV") if name in problem.tensors]
     if not (wanted or problem.analysis.key_slots):
         return LaunchPlan()
     each_thread = tiling.outer * sum(padded_widths(problem.attention)) // (32 * tiling.warps)
-    room = 96 if multiplied_tables(problem) else 192
+    room = 96 if _tables_by_keys(problem) else 192
     groups = [[name] for name in wanted] if wanted and each_thread > room else [wanted]
     return joined(_plan_keys(problem, tiling, gradients) for gradients in groups)
 
@@ -92,7 +98,7 @@ def _plan_keys(problem: Problem, tiling: Tiling, gradients: Sequence[str]) -> La
     num_splits = min(hint(members), 1 << max(wanted // hint(tiles), 1).bit_length() - 1)
     batch = [1 if axis in shared else size for axis, size in enumerate(problem.batch)]
     targets = Targets(problem, gradients, batch, num_splits)
-    fields = {"shared": shared, "targets": tuple(targets.names), "tables": multiplied_tables(problem)}
+    fields = {"shared": shared, "targets": tuple(targets.names), "tables": _tables_by_keys(problem)}
     context = context_for(problem, tiling, problem.seqlen_q, **fields)
     integers = {
         **tile_order(problem, kv_heads, ("Q", "DO")),
