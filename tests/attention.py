@@ -4,10 +4,12 @@ import contextlib
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpreterBuilder
 
 import inductor_ext
 from inductor_ext.records import NoteKind
@@ -16,6 +18,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FULL_ZOO = os.environ.get("ZOO") == "all"
 # The largest error, as a share of the largest element. Past it, a result must be within 3 times eager's error.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+
+# A card's `maximum` and `minimum` drop a NaN. Those of Triton 3.6's interpreter keep it, which would hide its loss.
+InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
 
 
 def rand(*shape, dtype=torch.float32, std=1.0, mean=0.0, grad=True):

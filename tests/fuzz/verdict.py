@@ -78,6 +78,9 @@ class Case:
             self.truth = self._formula(Exact(kept), self._read)
         self._must_be_finite = _gradients_are_finite(self.eager) and _gradients_are_finite(self.truth)
         self._may_be_finite = _gradients_are_finite(self.eager) or _gradients_are_finite(self.truth)
+        if spoiler is inputs.minus_infinite_key:
+            # Such a key adds nothing to the gradient of a factor on the scores. Eager has 0 times infinity there.
+            self._may_be_finite |= _gradients_are_finite({x: self.eager[x] for x in "qkv" if x in self.eager})
         self._allowed = {name: self._allowed_kinds(name) for name in OUTPUTS if name in self.truth}
         if is_read:
             # An infinity times a weight at the very bottom of its type may be NaN or infinite.

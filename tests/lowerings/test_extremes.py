@@ -167,6 +167,18 @@ def test_a_nan_key_passes_a_compound_operator_beside_a_learned_bias(device, only
     assert out[0].isfinite().all() and out[1].isnan().all()
 
 
+def test_a_score_of_minus_infinity_adds_nothing_to_the_gradient_of_its_factor(device):
+    site = Site.random(device, batch=(1,), queries=64, width=32, dtype=BF16)
+    site.score = op.mul(site.score, site.read(torch.full((64,), 0.5, device=device, requires_grad=True), ROW))
+    site.query.detach().abs_().add_(0.1)
+    site.key.detach()[0, 7] = -1e4
+    want = plain(site, exact=True)
+    site.key.detach()[0, 7] = -math.inf
+    got = fused(site)
+    (factor,) = set(want) - {"out", "query", "key", "value"}
+    assert error(got[factor], want[factor]) < 2 * FLOORS[BF16]
+
+
 def test_a_derivative_that_reads_the_raw_score_of_a_hard_row(device):
     site = Site.random(device, batch=(1,))
     site.query.detach().abs_(), site.key.detach().abs_()
