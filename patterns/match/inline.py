@@ -89,7 +89,7 @@ class Inliner:
         return self._is_square(position) or not known.requires_grad or known.visible is None
 
     def _needs_atomics(self, expr: Expr) -> bool:
-        """Whether it gathers from a learned tensor, other than a narrow row table, whose gradient kernels sum on chip."""
+        """Whether it gathers from a learned tensor, other than a narrow row table, whose gradient is summed on chip."""
         if expr.op != "load" or (read := self.loads[expr.value]).view or not value(read.node).requires_grad:
             return False
         if (table := as_row_table(expr)) is None or value(read.node).dtype.itemsize != 2:

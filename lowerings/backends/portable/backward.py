@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from inductor_ext.lowerings.backends.base import Choice, UnscaledSum
 from inductor_ext.ir.expr.row_tables import RowTable
+from inductor_ext.lowerings.backends.base import Choice, UnscaledSum
 from inductor_ext.lowerings.backends.portable import aux_grads, calls
 from inductor_ext.lowerings.backends.portable.configs import (
     Tiling,
@@ -74,7 +74,7 @@ def _shared_axes(problem: Problem) -> tuple[tuple[int, ...], Int, Int]:
 
 
 def _tables_by_keys(problem: Problem) -> tuple[tuple[RowTable, int], ...]:
-    """Those that the pass over keys multiplies. It loads wider ones, which at 64 columns takes under a third of the time."""
+    """Those that the pass over keys multiplies. Loading wider ones is faster: at 64 columns, over three times."""
     return tuple(each for each in multiplied_tables(problem) if each[1] <= 16)
 
 
