@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import InterpreterBuilder
 
 import inductor_ext
 from inductor_ext.records import NoteKind
@@ -20,8 +19,11 @@ FULL_ZOO = os.environ.get("ZOO") == "all"
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 # A card's `maximum` and `minimum` drop a NaN. Those of Triton 3.6's interpreter keep it, which would hide its loss.
-InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
-InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+with contextlib.suppress(ImportError):  # one test runs without Triton
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
 
 
 def rand(*shape, dtype=torch.float32, std=1.0, mean=0.0, grad=True):
