@@ -94,7 +94,7 @@ class Attention:
     # Whether the user allowed TF32 for float32 products.
     tf32: bool = False
     # Whether a NaN or infinity in a masked key or value reaches every row, as it does through a product with all of
-    # them. Flex and causal SDPA leave masked blocks out.
+    # them. In flex, causal SDPA and packed sequences it reaches only the rows that see it.
     reads_masked: bool = True
     # The SDPA backends that `sdpa_kernel` allowed where the site was traced.
     backends: tuple[str, ...] = SDPA_BACKENDS

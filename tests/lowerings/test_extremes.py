@@ -274,6 +274,16 @@ def test_hard_rows_leave_out_what_flex_leaves_out(device, only):
 
 
 @families
+def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it(device, only):
+    site = VARIANTS["causal"](Site.random(device, batch=(1,), queries=200, dtype=BF16)).frozen()
+    site.options["reads_masked"] = False
+    want = plain(site, exact=True)["out"]
+    for key, column, number in ((70, 1, math.inf), (75, 2, math.nan), (190, 3, -math.inf)):
+        site.value[0, key, column], want[0, key:, column] = number, number
+    torch.testing.assert_close(fused(site, only=only)["out"].double(), want, atol=0.02, rtol=0.02, equal_nan=True)
+
+
+@families
 def test_huge_scores_outweigh_the_mask_of_float16(device, only):
     site = VARIANTS["additive_causal"](Site.random(device, batch=(1,), queries=256, dtype=FP16)).frozen()
     site.query[0, 0], site.query[0, -1], site.key[0, 0], site.key[0, -1] = 200, 200, 0, 200

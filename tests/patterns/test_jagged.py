@@ -9,7 +9,7 @@ from torch.nested import nested_tensor_from_jagged
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
-from inductor_ext import backend
+from inductor_ext import FusionRejectedWarning, backend
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -164,3 +164,19 @@ def test_other_backends_trace_as_before():
     with pytest.raises(Exception, match="fake tensors|data-dependent"):
         torch.compile(lambda x: attend(x, x, x), backend="eager", fullgraph=True)(x)
     assert not sites()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("way", ["checked", "unchecked", "rejected"])
+def test_what_is_not_finite_stays_in_its_sequence(way):
+    offsets = offsets_of(5, 40, 17, 9)
+    spans, (q, k, v) = spans_of(offsets), (rand(71, H, D, grad=False) for _ in range(3))
+    v[7, 0, 3], v[50, 0, 2], v[51, 1, 2], k[20, 1, 0] = math.nan, math.inf, -math.inf, math.nan
+    flags = {"unchecked": {"guard": "off"}, "rejected": {"guard": "parity", "atol": 1e-12, "rtol": 1e-12}}.get(way, {})
+    fn = compiled(lambda *args: attend(*(nested_tensor_from_jagged(x, offsets) for x in args)).values(), **flags)
+    if way == "rejected":
+        with pytest.warns(FusionRejectedWarning):
+            fn(q, q.sin(), q.cos())
+    torch.testing.assert_close(fn(q, k, v), one_by_one(q, k, v, spans, spans), equal_nan=True, atol=1e-5, rtol=1e-4)
+    assert [site.status for site in sites()] == ["rejected" if way == "rejected" else "fused"]

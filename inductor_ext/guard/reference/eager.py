@@ -93,10 +93,19 @@ class _Scores(torch.autograd.Function):
         return torch.bmm(grad, keys.nan_to_num(0.0, 0.0, 0.0).mT), torch.bmm(queries.mT, grad)
 
 
+def _seen_values(weights: Tensor, values: Tensor) -> Tensor:
+    """`weights @ values`, in which a value that is not finite reaches only the rows that give it a weight."""
+    signs = torch.cat([~(values < math.inf), ~(values > -math.inf)], -1)  # a NaN has both
+    seen = torch.bmm((weights != 0).to(values.dtype), signs.to(values.dtype)) > 0
+    rises, falls = torch.where(seen, math.inf, 0.0).to(values.dtype).chunk(2, -1)
+    # Through the weights' sum, so that those rows' gradients are not finite either.
+    return torch.bmm(weights, values.nan_to_num(0.0, 0.0, 0.0)) + weights.sum(-1, keepdim=True) * (rises - falls)
+
+
 def without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:
-    """Either product of a site that never reads the keys which all its queries leave out."""
+    """Either product of a site whose masked keys and values do not count."""
     if is_values:
-        return torch.bmm(left, torch.where((left != 0).any(1)[..., None], right, 0.0))
+        return _seen_values(left, right)
     scores: Tensor = _Scores.apply(left, right)
     return scores
 

@@ -105,6 +105,12 @@ def _sequences(tensor: Any) -> object:
     return expression_of(_shape(tensor)[tensor._ragged_idx]), tensor.lengths() is None or id(tensor.offsets())
 
 
+def _lie_alike(one: Any, other: Any) -> bool:
+    """Each input of a graph has a ragged size of its own. Dynamo guards that their offsets stay one tensor."""
+    is_shared = one.offsets() is other.offsets() and one.lengths() is other.lengths()
+    return is_shared or _sequences(one) == _sequences(other)
+
+
 def _require_sequences(examples: list[Any], is_causal: bool) -> None:
     query, key, value = examples
     if not has_ragged_rows(query, key, value):
@@ -112,13 +118,14 @@ def _require_sequences(examples: list[Any], is_causal: bool) -> None:
         raise Decline(reason, advice="give them a dimension for the heads, before the ragged one")
     if any(_shape(each)[:2] != _shape(query)[:2] for each in (key, value)):
         raise Decline("its jagged tensors differ in batch size or heads, which torch does not allow")
-    if is_causal and _sequences(query) != _sequences(key):
+    if is_causal and not _lie_alike(query, key):
         reason = (
             "its jagged queries and keys have offsets of their own, and torch's kernels differ on `is_causal` there"
         )
-        raise Decline(reason, advice="make the queries and keys from one nested tensor, or with the same offsets")
-    if _sequences(key) != _sequences(value) and any(each.lengths() is not None for each in (key, value)):
-        raise Decline("its jagged keys and values have holes of their own", advice="give both the same lengths")
+        raise Decline(reason, advice="make the queries and keys from one nested tensor, or with one tensor of offsets")
+    if not _lie_alike(key, value) and any(each.lengths() is not None for each in (key, value)):
+        advice = "make both with the same tensors of offsets and lengths"
+        raise Decline("its jagged keys and values have holes of their own", advice=advice)
 
 
 class JaggedCalls:

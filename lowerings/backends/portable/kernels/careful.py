@@ -20,6 +20,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     scaled,
     scores,
     store_rows,
+    zero_if_finite,
     zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
@@ -58,6 +59,25 @@ def store_output(config: tl.constexpr, outputs: Outputs, queries: Queries, out: 
 
 
 @triton.jit
+def _accumulate_seen(acc: tl.tuple, weights: tl.tensor, counts: tl.tensor, v: tl.tuple, head: tl.constexpr) -> tl.tuple:
+    """A value that is not finite reaches only the rows in which its key `counts`. A product would spoil them all."""
+    size: tl.constexpr = weights.shape[1]
+    keys = tl.arange(0, size)
+    finite = [tl.where(tl.abs(chunk.to(tl.float32)) < float("inf"), chunk, 0.0).to(chunk.dtype) for chunk in v]
+    total = accumulate(acc, weights, as_factor(finite, head), head)
+    is_spoiled = zero_if_finite(v) != 0
+    for key in range(tl.min(tl.where(is_spoiled, keys[:, None], size)), tl.max(is_spoiled * (keys[:, None] + 1))):
+        weight = tl.sum(tl.where(keys[None, :] == key, weights, 0.0), 1, keep_dims=True)
+        is_seen = tl.max((counts & (keys[None, :] == key)).to(tl.int32), 1, keep_dims=True) != 0
+        terms = ()
+        for n in tl.static_range(len(v)):
+            rest = tl.where(keys[:, None] == key, v[n].to(tl.float32) - finite[n].to(tl.float32), 0.0)
+            terms += (tl.where(is_seen, weight * tl.sum(rest, 0, keep_dims=True), 0.0),)
+        total = added(total, terms)
+    return total
+
+
+@triton.jit
 def _step(
     sums: _Sums,
     config: tl.constexpr,
@@ -91,7 +111,10 @@ def _step(
         rescale *= unit * per_unit
         unit = bits.to(tl.float32, bitcast=True)
         weights *= per_unit
-    acc = accumulate(scaled(sums.acc, rescale), weights, as_factor(v, config.v), config.v)
+    if config.reads_masked:
+        acc = accumulate(scaled(sums.acc, rescale), weights, as_factor(v, config.v), config.v)
+    else:
+        acc = _accumulate_seen(scaled(sums.acc, rescale), weights, counts, v, config.v)
     if mods.of_nan is not None:
         spoiled += tl.sum(tl.zeros_like(p) + mods.of_nan(closure), 1, keep_dims=True)
         blanks = added(blanks, [tl.sum(chunk.to(tl.float32) * 0.0, 0, keep_dims=True) for chunk in v])
