@@ -57,11 +57,25 @@ def _all_digits(value: sympy.Expr) -> Iterator[_Digits]:
             yield from _all_digits(arg)
 
 
+def _conditions(keep: Expr) -> Iterator[Expr]:
+    """That all hold where `keep` does. A bound on the largest of several distances is one on each."""
+    for term in conjuncts(keep):
+        is_negated = term.op == "not"
+        bound = term.args[0] if is_negated else term
+        is_upper = bound.op in (("gt", "ge") if is_negated else ("le", "lt"))
+        if is_upper and bound.args[0].op == "maximum" and not bound.args[0].dtype.is_floating_point:  # no NaN
+            for distance in bound.args[0].args:
+                each = Expr(bound.op, bound.dtype, (distance, bound.args[1]))
+                yield from _conditions(negate(each) if is_negated else each)
+        else:
+            yield term
+
+
 @lru_cache(maxsize=1024)
 def grid_of(mask: Mask) -> Grid | None:
     """If at least two of its axes limit the keys."""
     terms: dict[Expr, list[_Digits]] = {}
-    for term in conjuncts(negate(mask.masked)):
+    for term in _conditions(negate(mask.masked)):
         if term.symbols >= {QUERY, KEY} and not any(node.op == "load" for node in term.walk()):
             terms[term] = [each for node in term.walk() if node.op == "index" for each in _all_digits(node.value)]
     highs = {max(high for _, high in digits) for digits in terms.values()}

@@ -241,6 +241,13 @@ class Inliner:
     def inline_detach(self, node: fx.Node, position: Index) -> Expr | None:
         return None if value(first(node)).requires_grad else self.at(first(node), position)
 
+    def inline_stack(self, node: fx.Node, position: Index) -> Expr | None:
+        """One part of it, as of a grid's stacked coordinates."""
+        dim = arg(node, 1, "dim", 0) % rank(node)
+        if not position[dim].is_Integer or value(node).requires_grad:
+            return None
+        return self._stored(node, self.at(arg(node, 0)[position[dim]], position[:dim] + position[dim + 1 :]))
+
     def inline_index(self, node: fx.Node, position: Index) -> Expr | None:
         source, indices = first(node), arg(node, 1)
         given = [dim for dim, each in enumerate(indices) if each is not None]
@@ -286,6 +293,7 @@ _RULES: dict[Any, Callable[[Inliner, fx.Node, Index], Expr | None]] = {
     aten.tril: Inliner.inline_triangle,
     aten.triu: Inliner.inline_triangle,
     aten.detach: Inliner.inline_detach,
+    aten.stack: Inliner.inline_stack,
     aten.index: Inliner.inline_index,
     aten.embedding: Inliner.inline_embedding,
     aten.index_select: Inliner.inline_index_select,

@@ -52,7 +52,7 @@ class Outcome:
         self.calls += 1
         for name, kernel in self.doing.kernels.items():
             family = " ".join([name if name in ("forward", "backward") else "bias", kernel.split()[0]])
-            family += " split" * kernel.endswith("split")
+            family += "".join(f" {word}" for word in ("split", "pruned", "compacted") if word in kernel)
             self.families[family] = self.families.get(family, 0) + 1
 
 

@@ -87,6 +87,13 @@ def draw_shapes(rng, width, large):
     return [first]
 
 
+def with_length(shape, length, width, large):
+    """As many queries as keys, in as much of the batch as fits."""
+    square = replace(shape, queries=length, keys=length)
+    smaller = [replace(square, batch=batch) for batch in range(shape.batch, 0, -1)]
+    return next((each for each in smaller if _fits(each, width, large)), Shape(1, 1, 1, length, length))
+
+
 def laid_out(values, layout):
     """`values` as a view of a buffer whose gaps hold NaN, so that a stray read shows."""
     batch, heads, length, width = values.shape

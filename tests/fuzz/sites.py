@@ -11,11 +11,21 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.varlen import varlen_attn
 
 from tests.fuzz import calls, mods, readers, tables
-from tests.fuzz.shapes import LAYOUTS, draw_shapes, pick
+from tests.fuzz.shapes import LAYOUTS, draw_shapes, pick, with_length
 from tests.fuzz.terms import Terms
 
 DTYPES = {torch.bfloat16: 6, torch.float16: 2.5, torch.float32: 1.5}
 WIDTHS = {64: 8, 128: 5, 32: 3, 16: 2, 8: 0.5, 40: 0.7, 80: 1, 96: 1, 192: 0.5, 256: 1, 20: 0.5, 33: 0.4, 100: 0.3}
+# Free draws seldom reach the kernels that suit one kind of site, so a share of the seeds is held to such a kind. Each
+# has the method of `Terms` that draws its mask, and the range of its length on a card and in the interpreter.
+FOCUS_SHARE = 0.16
+FOCI = {
+    "grid": (Terms.grid, (300, 1500), (260, 380)),
+    "keys": (Terms.padding, (300, 1500), (140, 380)),
+    "frames": (Terms.frames, (300, 1500), (140, 380)),
+    "few_tokens": (Terms.condition, (16, 32), (16, 32)),
+}
+FOCUSED_PARTS = ("mask", "softcap", "temperature")
 DEFINITIONS = {
     "b": "b = torch.arange(q.shape[0], device=q.device)[:, None, None, None]",
     "h": "h = torch.arange(q.shape[1], device=q.device)[:, None, None]",
@@ -51,6 +61,7 @@ class Site:
     block_size: int = 0
     is_causal: bool = False
     merges_heads: bool = False
+    focus: str = ""  # a key of `FOCI`
     reader_axes: str = ""  # those of the output that a reader of the scores or weights gives
 
     def load(self, **names):
@@ -88,6 +99,8 @@ class _Writer:
         rng = random.Random(f"{self.site.seed} {name}")
         if rng.random() >= chance or name in self.dropped or (self.is_plain and name != "causal"):
             return None
+        if self.site.focus and name not in FOCUSED_PARTS:
+            return None
         self.site.parts.append(name)
         return rng
 
@@ -114,6 +127,10 @@ class _Writer:
             yield (f"s + {self.terms.row_tables(rng)}",) * 2
 
     def conditions(self):
+        if self.site.focus:
+            if rng := self.part("mask", 1):
+                yield rng, FOCI[self.site.focus][0](self.terms, rng)
+            return
         if rng := self.part("causal", 0.5 if self.is_plain else 0.2):
             yield rng, "j <= i" if self.is_plain else self.terms.band(rng)
         if rng := self.part("mask", 0.7):
@@ -297,8 +314,20 @@ class _Writer:
         site.formula = _function("formula", ["ref", *names], self.formula)
 
 
+def _draw_focused(rng, seed, large):
+    focus, width = pick(rng, {"grid": 2, "keys": 2, "frames": 1, "few_tokens": 1}), rng.choice([32, 64, 72, 80, 96, 128])
+    length = rng.randint(*FOCI[focus][1 if large else 2])
+    shapes = [with_length(draw_shapes(rng, width, large)[0], length, width, large)]
+    dtype, layouts = pick(rng, {torch.bfloat16: 2, torch.float16: 1}), dict.fromkeys("qkv", pick(rng, LAYOUTS))
+    learned = list(pick(rng, {"": 1, "qkv": 3}))
+    return Site(seed, "softmax", dtype, (width, width), shapes, layouts, learned, set(), focus=focus)
+
+
 def draw(seed, large, dropped=()):
     """`large` sizes are for a card, and the others for the interpreter."""
+    if (rng := random.Random(f"{seed} focus")).random() < FOCUS_SHARE:
+        _Writer(site := _draw_focused(rng, seed, large), dropped, is_plain=False).write()
+        return site
     rng = random.Random(seed)
     kind, dtype, width = pick(rng, {"softmax": 7, "sdpa": 1.3, "flex": 1.7}), pick(rng, DTYPES), pick(rng, WIDTHS)
     widths = width, pick(rng, WIDTHS) if rng.random() < 0.15 else width

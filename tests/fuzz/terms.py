@@ -62,9 +62,9 @@ class Terms:
         forms = [f"j <= {i}", f"{i} >= j", f"j < {i}", f"j >= {i} - {span}", f"({i} - j).abs() <= {span}"]
         return rng.choice([*forms, f"(j <= {i}) & ({i} - j < {span})"])
 
-    def neighbourhood(self, rng):
+    def neighbourhood(self, rng, ranks=(1, 2, 2, 3, 3)):
         """Positions are the cells of a grid with one to three axes."""
-        i, stride, parts, axes = self._query(rng), 1, [], rng.choice([1, 2, 2, 3, 3])
+        i, stride, parts, axes = self._query(rng), 1, [], rng.choice(ranks)
         typical = max(2, round(self.shape.keys ** (1 / axes)))
         for axis in range(axes):
             side = rng.choice([typical, rng.randint(2, 2 * typical), 1 << typical.bit_length()])
@@ -75,6 +75,17 @@ class Terms:
             parts.append(f"(({here} - {cell.format('j')}).abs() <= {radius})")
             stride *= side
         return " & ".join(reversed(parts))
+
+    def grid(self, rng):
+        if rng.random() < 0.7:
+            return self.neighbourhood(rng, ranks=(2, 3))
+        side = rng.randint(9, 50)
+        return f"torch.maximum((i // {side} - j // {side}).abs(), (i % {side} - j % {side}).abs()) <= {side // 6}"
+
+    def frames(self, rng):
+        """Causal by frame, as in video models."""
+        size = self._span(rng)
+        return f"(j // {size} <= i // {size})" + f" & (i // {size} - j // {size} < 3)" * (rng.random() < 0.4)
 
     def _step(self, rng):
         """One operation on an integer."""

@@ -107,7 +107,7 @@ def test_large_heads(name, sizes):
 
 
 @pytest.mark.parametrize(("width", "value_width"), [(72, 72), (96, 40), (128, 88)])
-def test_heads_that_are_multiplied_without_their_padding(width, value_width):
+def test_heads_that_are_no_power_of_two(width, value_width):
     check_on_hopper(make_site("causal", "cuda", width=width, value_width=value_width))
 
 

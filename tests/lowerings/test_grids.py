@@ -1,6 +1,8 @@
 """The kernels whose tiles are boxes of a grid."""
 
+import functools
 import math
+import operator
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from inductor_ext.ir.index import FloorDiv, Mod
 from inductor_ext.lowerings.analysis.grids import grid_of
 from inductor_ext.lowerings.backends.grid import kernels
 from inductor_ext.lowerings.backends.grid.backend import BACKEND
+from inductor_ext.runtime import registry
+from tests import attention
 from tests.lowerings.harness import BF16, CARDS, COL, FP16, ROW, Driver, Site, check, fused, op
 from tests.lowerings.variants import keep_only, neighbourhood
 
@@ -121,3 +125,59 @@ def test_a_grid_needs_two_axes_that_each_limit_the_keys(keep, strides):
     grid = grid_of(lowerings.mask_of(site.describe()))
     assert (grid and grid.strides) == strides
     assert (BACKEND.unsupported(site.problem("forward", CARDS[90])) is None) == bool(strides)
+
+
+def by_division(length, sides=(20,)):
+    positions, cells = torch.arange(length, device=attention.DEVICE), []
+    for side in sides:
+        cells, positions = [*cells, positions % side], positions // side
+    return *cells, positions
+
+
+def by_meshgrid(length):
+    axes = (torch.arange(side, device=attention.DEVICE) for side in (length // 20, 20))
+    return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+
+
+def gaps(cells):
+    return [(each[:, None] - each).abs() for each in cells]
+
+
+def near(cells):
+    return functools.reduce(operator.and_, (gap <= 2 for gap in gaps(cells)))
+
+
+def same_window(length):
+    column, row = by_division(length)
+    return (gaps([column // 5])[0] == 0) & (gaps([row // 4])[0] == 0)
+
+
+def by_frame(length):
+    frame = by_division(length, (80,))[-1]
+    return frame <= frame[:, None]
+
+
+def near_in_earlier_frames(length):
+    return near(by_division(length, (10, 8))[:2]) & by_frame(length)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keep", "length", "strides"),
+    [
+        pytest.param(same_window, 320, (1, 20), id="windows"),
+        pytest.param(lambda n: near(by_division(n, (10, 8))), 320, (1, 10, 80), id="video"),
+        pytest.param(lambda n: torch.maximum(*gaps(by_division(n))) <= 2, 320, (1, 20), id="maximum"),
+        pytest.param(lambda n: near(by_meshgrid(n)), 320, (1, 20), id="meshgrid"),
+        pytest.param(near_in_earlier_frames, 320, (1, 10, 80), id="earlier_frames"),
+        pytest.param(by_frame, 320, None, id="by_frame"),
+        pytest.param(lambda n: near(by_division(n, (4,))), 16, (1, 4), id="16_tokens"),
+    ],
+)
+def test_masks_as_models_write_them(keep, length, strides):
+    def fn(q, k, v):
+        return attention.scores(q, k).masked_fill(~keep(length), -math.inf).softmax(-1) @ v
+
+    attention.check(fn, *attention.qkv(1, 1, length, 16, dtype=BF16))
+    grid = grid_of(lowerings.mask_of(registry.fused(attention.sites()[0].id).spec.attention))
+    assert (grid and grid.strides) == strides
