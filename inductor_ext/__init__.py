@@ -5,6 +5,7 @@ Importing this package imports no torch, and changes nothing that torch does. It
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
     from inductor_ext.reporting import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "FlagError",
     "FusionRejectedError",
@@ -46,7 +47,8 @@ __all__ = [
     "reset",
 ]
 
-hooks.define_operators_on_demand()
+# A process that only loads a fused program is told of a mistaken `exclude` too.
+hooks.define_operators_on_demand(then=lambda: importlib.import_module("inductor_ext.diagnosis.notices"))
 
 
 def enable() -> None:

@@ -82,7 +82,8 @@ def _rewrite(
     )
     rewrite.run(graph if edited is None else edited)
     for softmax in breaks.stranded_softmaxes(graph, rewrite.sites):
-        problem = Decline("both of its products are outside the compiled graph", edge=Edge.INPUT)
+        advice = "compile both products and the softmax together"
+        problem = Decline("both of its products are outside the compiled graph", advice=advice, edge=Edge.INPUT)
         rewrite.decline(MatchResult(softmax, "softmax"), problem)
     if rewrite.any_device:
         assumed_card.add_notes(rewrite, graph)

@@ -14,13 +14,15 @@ from torch import fx
 
 from inductor_ext import backend
 from inductor_ext.compat import dynamo, frames
-from inductor_ext.diagnosis import breaks, layers
-from inductor_ext.diagnosis.rollback import reached_by, rolled_back
+from inductor_ext.diagnosis import breaks, layers, notices
+from inductor_ext.diagnosis.reach import reachable
+from inductor_ext.diagnosis.rollback import rolled_back
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.records import Site
 
 _lock = threading.RLock()
 _found: dict[tuple[fx.GraphModule, str], list[Site]] = {}  # by graph and layer
+_patterns: set[str] = set()  # those that the graphs' `exclude` flags hold
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Matcher:
         # Collected when the graph runs, since Dynamo may find it in its cache.
         def run(*args: Any) -> Any:
             _found[graph, layers.current_layer()] = sites
+            _patterns.update(self.settings.exclude)
             return graph(*args)
 
         return run
@@ -43,6 +46,7 @@ class _Matcher:
 
 def _trial(fn: Callable[..., Any], run: Callable[[], object], arguments: object) -> frames.Scratch:
     _found.clear()
+    _patterns.clear()
     scratch = frames.Scratch(lambda each: isinstance(each, _Matcher))
     with rolled_back(fn, arguments), scratch.active():
         with frames.redirected(lambda wrapper: _Matcher(*dynamo.options_of(wrapper))):
@@ -61,8 +65,11 @@ def _sites(fn: Callable[..., Any], run: Callable[[], object], arguments: object)
             for site in found
         ]
         _found.clear()
-    unseen = filter(None, (breaks.uncompiled(each, settings) for each in scratch.skipped))
-    return [*copy.deepcopy(sites), *{site.id: site for site in unseen}.values()]
+        unseen = filter(None, (breaks.uncompiled(each, settings) for each in scratch.skipped))
+        sites = [*copy.deepcopy(sites), *{site.id: site for site in unseen}.values()]
+        if sites:
+            notices.warn_of_unmatched(_patterns, sites)
+    return sites
 
 
 def _is_compiled_model(item: object) -> bool:
@@ -78,5 +85,5 @@ def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     if dynamo.has_compiled_parts(fn):
         return sites_of(fn)
     # A step that calls a compiled model runs as it is: compiled whole, it would lose the model's options.
-    calls_model = any(map(_is_compiled_model, (*reached_by(fn), *args, *kwargs.values())))
+    calls_model = any(map(_is_compiled_model, reachable(fn, (args, kwargs), enters_modules=False)))
     return (sites_of(fn) if calls_model else []) or sites_of(torch.compile(fn, backend="eager"))

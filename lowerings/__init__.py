@@ -7,7 +7,7 @@ from inductor_ext.lowerings.analysis.support import advice_at_limit, without_ker
 from inductor_ext.lowerings.block_mask.builder import bind_block_mask, build_classifier_ahead
 from inductor_ext.lowerings.block_mask.layout import block_mask_size
 from inductor_ext.lowerings.caches import BoundedCache
-from inductor_ext.lowerings.call import Call, Placement, incoming_name, input_names, output_name
+from inductor_ext.lowerings.call import Call, Placement, aux_name, incoming_name, input_names, output_name
 from inductor_ext.lowerings.codegen.compiler import can_build_ahead
 from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan
@@ -34,6 +34,7 @@ __all__ = [
     "Options",
     "Placement",
     "advice_at_limit",
+    "aux_name",
     "bind_block_mask",
     "bind_peaks",
     "block_mask_size",

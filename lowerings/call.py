@@ -40,13 +40,21 @@ def source_names(attention: Attention, role: str) -> list[str]:
     return [f"{_PREFIXES[role]}S{number}" for number in range(count)]
 
 
+def aux_name(slot: int) -> str:
+    return f"T{slot}"
+
+
+def aux_grad_name(slot: int) -> str:
+    return f"D{aux_name(slot)}"
+
+
 def input_names(attention: Attention) -> list[str]:
     """In the order of a spec's `uses`."""
     names = []
     for role in ROLES:
         is_plain = role in OPERAND_NAMES and role not in attention.mods
         names += [OPERAND_NAMES[role]] if is_plain else source_names(attention, role)
-    return names + [f"T{slot}" for slot in range(len(attention.aux))]
+    return names + [aux_name(slot) for slot in range(len(attention.aux))]
 
 
 def output_name(attention: Attention) -> str:

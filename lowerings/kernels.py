@@ -79,8 +79,8 @@ def _nearest(known: Sequence[_Planned], call: Call, own: tuple[int, ...], ignore
 class Kernels:
     """`exact` multiplies in float32 and takes no approximate tanh."""
 
-    def __init__(self, attention: Attention, options: Options, exact: bool = False) -> None:
-        self.analysis, self.options = analyse(attention, exact), options
+    def __init__(self, attention: Attention, options: Options, fp32_matmul: bool = False) -> None:
+        self.analysis, self.options = analyse(attention, fp32_matmul), options
         self.identity: Hashable = self.analysis, options
 
     def _options_now(self) -> Options:
@@ -148,7 +148,7 @@ class Kernels:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""
         if 0 in (*call.batch, call.seqlen_q, call.seqlen_k):
             return {}, []
-        with_mask = analyse(replace(self.analysis.attention, computes_all_blocks=False), self.analysis.exact)
+        with_mask = analyse(replace(self.analysis.attention, computes_all_blocks=False), self.analysis.fp32_matmul)
         return summary.describe(summary.states_of(with_mask, call, tensors))
 
     def source(self) -> str:

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.backends.base import Backend, Choice, Kind, backends
 from inductor_ext.lowerings.backends.portable import aux_grads, backward, forward, rows
 from inductor_ext.lowerings.backends.portable.backend import BACKEND as PORTABLE
 from inductor_ext.lowerings.backends.portable.configs import loads_segments
-from inductor_ext.lowerings.call import input_names
+from inductor_ext.lowerings.call import aux_grad_name, input_names
 from inductor_ext.lowerings.compaction import plans as compaction
 from inductor_ext.lowerings.dense_bias import plans as dense_bias
 from inductor_ext.lowerings.plan import AtenCall, LaunchPlan
@@ -209,7 +209,7 @@ class _Passes:
         """One for each learned tensor that varies with both the query and the key."""
         problem = self.problem
         for slot in problem.analysis.tile_slots:
-            if f"DT{slot}" in problem.tensors and slot not in done:
+            if aux_grad_name(slot) in problem.tensors and slot not in done:
                 choices, fallbacks = (aux_grads.dbias_choices(problem, slot, smaller) for smaller in (False, True))
                 self.add(self._pick(f"backward t{slot}", self._few(choices, 1), fallbacks, self.lowering.plan).plan)
 

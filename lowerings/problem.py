@@ -14,7 +14,7 @@ from inductor_ext.ir.attention import ROLES
 from inductor_ext.ir.index import BLOCK, FEW_QUERIES, TINY_WORK
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis, analyse
 from inductor_ext.lowerings.block_mask import layout
-from inductor_ext.lowerings.call import OPERAND_NAMES, Call, source_names
+from inductor_ext.lowerings.call import OPERAND_NAMES, Call, aux_grad_name, aux_name, source_names
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer
 from inductor_ext.lowerings.shapes import Integer, Shapes, TensorMeta, aux_strides, long_stride, matrix_strides
@@ -79,11 +79,11 @@ class Problem(Shapes):
 
     @property
     def aux_names(self) -> tuple[str, ...]:
-        return tuple(f"T{slot}" for slot in range(len(self.attention.aux)))
+        return tuple(aux_name(slot) for slot in range(len(self.attention.aux)))
 
     def apart(self, roles: Collection[str] = ROLES) -> Problem:
         """What is left once the mods of these roles have passes of their own."""
-        analysis = analyse(self.attention.without_mods(roles), self.analysis.exact)
+        analysis = analyse(self.attention.without_mods(roles), self.analysis.fp32_matmul)
         return self.with_analysis(analysis.pruned if self.analysis.is_pruned else analysis)
 
     def pruned(self) -> Problem:
@@ -122,7 +122,7 @@ class Problem(Shapes):
             **dict.fromkeys(("K", "DK"), shape_of(attention.key, self.seqlen_k)),
             **dict.fromkeys(("V", "DV"), shape_of(attention.value, self.seqlen_k)),
             **dict.fromkeys(("OUT", "DO", "Y", "DY"), (*rows, attention.value.head_dim)),
-            **{f"DT{slot}": tensors[f"T{slot}"].shape for slot in range(len(attention.aux))},
+            **{aux_grad_name(slot): tensors[aux_name(slot)].shape for slot in range(len(attention.aux))},
         }
         tensors.update({name: replace(tensors[name], shape=shape) for name, shape in shapes.items() if name in tensors})
         if "OUT32" in tensors:

@@ -11,7 +11,7 @@ from inductor_ext.ir import Expr
 from inductor_ext.ir.expr.simplify import on_both_axes
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.score import plain_axis
-from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.call import Call, aux_name
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, Scalar
 from inductor_ext.lowerings.sizes import Conditions, Int, Size, allows, hint, is_multiple, product
@@ -104,7 +104,7 @@ class Shapes:
         self.integers = {"NQ": Integer(self.seqlen_q), "NK": Integer(self.seqlen_k)}
         self.integers.update({f"B{axis}": Integer(size) for axis, size in enumerate(self.batch)})
         for slot, load in loads.items():
-            self._add_aux(f"T{slot}", load)
+            self._add_aux(aux_name(slot), load)
 
     def size(self, name: str) -> Size:
         return Size(name, self._call.values[name], self.conditions)
@@ -138,7 +138,9 @@ class Shapes:
         """For a kernel beside the main ones, in which only a tile of pairs is worth a build for its alignment."""
         if any(map(on_both_axes, self._loads.values())):
             return {"NK": Integer(self.seqlen_k, aligns=True)}
-        strides = (pair for slot in self._loads for pair in aux_strides(f"T{slot}", self.tensors[f"T{slot}"]).items())
+        strides = (
+            pair for slot in self._loads for pair in aux_strides(aux_name(slot), self.tensors[aux_name(slot)]).items()
+        )
         return {"NK": Integer(self.seqlen_k), **{name: replace(stride, aligns=False) for name, stride in strides}}
 
     @property

@@ -22,9 +22,9 @@ def convert(expr: Expr, dtype: torch.dtype) -> Expr:
 
 def store(expr: Expr, dtype: torch.dtype) -> Expr:
     """The value that a tensor of `dtype` would hold."""
-    exact = expr.dtype == BOOL
+    is_lossless = expr.dtype == BOOL
     expr = convert(expr, value_type(dtype))
-    if exact or dtype in (FLOAT, INT, BOOL):
+    if is_lossless or dtype in (FLOAT, INT, BOOL):
         return expr
     if expr.op == "where" and any(constant_value(branch) is not None for branch in expr.args[1:]):
         return where(expr.args[0], store(expr.args[1], dtype), store(expr.args[2], dtype))

@@ -89,8 +89,6 @@ class Interceptor:
         return self._report()
 
     def _report(self) -> Report:
-        if not self.started:
-            return Report([])
         # The graphs still know the sites that the script's own `inductor_ext.reset()` dropped.
         dropped = (each for graph in self.graphs for site in graph.sites for each in registry.by_layer(site))
         return Report({site.id: site for site in [*dropped, *registry.sites(), *self._uncompiled]}.values())
@@ -100,7 +98,9 @@ class Interceptor:
             yield f"the script failed with status {self.status}; the report covers what ran until then"
         if self.steps and self.steps.reached:
             yield f"stopped the script after {self.steps.limit} step{'s' * (self.steps.limit != 1)}"
-        if not self.started:
+        if not self.started and report.sites:
+            yield "the script never called torch.compile in this process: its sites are those of an exported program"
+        elif not self.started:
             yield "the script compiled nothing: it never called torch.compile in this process"
         elif not (report.sites or self._has_compiled):
             yield "torch.compile made no graph. Is its result never called, or TORCH_COMPILE_DISABLE set?"

@@ -10,24 +10,25 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.autograd.graph import register_multi_grad_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inductor_ext.cli.script import StopScript
-from inductor_ext.compat.torch import like_compiled
+from inductor_ext.compat.torch import like_compiled, tensors_in
 
 
 class Steps:
     """Stops the script after `limit` steps. `after_step` gets the number of each that ends.
 
-    `before_forward` runs ahead of each compiled call that may be part of a step: in training, those with gradients.
+    `before_forward` runs ahead of each compiled call. What it returns is called if that proves to be part of a step.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit, self.done = limit, 0
         self.after_step: Callable[[int], None] = lambda number: None
-        self.before_forward: Callable[[], None] = lambda: None
-        self._has_optimizer = False
+        self.before_forward: Callable[[], Callable[[], None]] = lambda: lambda: None
+        self.has_optimizer = False
         self._taken: Counter[int] = Counter()  # by optimizer or function: a step may take several
 
     @property
@@ -45,18 +46,31 @@ class Steps:
         self._taken[id(optimizer)] += 1
         self._ended(self._taken[id(optimizer)])
 
+    def _forward(self, call: Callable[[], Any]) -> Any:
+        """In training, a call is an evaluation if gradients are off, or if none comes back to its results."""
+        confirm = self.before_forward()
+        if not self.has_optimizer:
+            confirm()
+        if not (self.has_optimizer and torch.is_grad_enabled()):
+            return call()
+        results = call()
+        if traced := [each for each in tensors_in(results) if each.grad_fn is not None]:
+            register_multi_grad_hook(traced, lambda _: confirm(), mode="any")
+        else:  # its backward may be inside it
+            confirm()
+        return results
+
     def _counted(self, function: Callable[..., Any]) -> Any:
         calls = 0
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
-            if not torch.compiler.is_compiling():
-                # A step ends at the next call, which lets its backward run.
-                self._ended(0 if self._has_optimizer else calls)
-                calls += 1
-                if torch.is_grad_enabled() or not self._has_optimizer:
-                    self.before_forward()
-            return function(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            # A step ends at the next call, which lets its backward run.
+            self._ended(0 if self.has_optimizer else calls)
+            calls += 1
+            return self._forward(functools.partial(function, *args, **kwargs))
 
         return like_compiled(counted, function)
 
@@ -75,7 +89,7 @@ class Steps:
 
         @functools.wraps(make)
         def noticed(*args: Any, **kwargs: Any) -> None:
-            self._has_optimizer = True
+            self.has_optimizer = True
             make(*args, **kwargs)
 
         with mock.patch.object(Optimizer, "__init__", noticed):

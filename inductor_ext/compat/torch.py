@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 
 def _without_cuda(*arguments: object) -> int:
@@ -69,6 +70,11 @@ def like_compiled(wrapper: Any, compiled: Callable[..., Any]) -> Any:
     update_wrapper(wrapper, compiled)
     wrapper._torchdynamo_wrapper_id = id(wrapper)
     return wrapper
+
+
+def tensors_in(results: object) -> list[Tensor]:
+    """Through containers, and the classes that libraries have registered as such."""
+    return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
 
 
 def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:

@@ -9,13 +9,13 @@ import atexit
 import difflib
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from inductor_ext.diagnosis import layers
 from inductor_ext.errors import InductorExtWarning, NothingFusedWarning
-from inductor_ext.flags import Settings
+from inductor_ext.flags import Settings, resolve
 from inductor_ext.records import Site
 from inductor_ext.reporting.groups import short_path
 from inductor_ext.runtime import registry
@@ -66,6 +66,13 @@ def _warn_of_pattern(pattern: str, sites: Sequence[Site]) -> None:
     warnings.warn(message, InductorExtWarning, stacklevel=1)
 
 
+def warn_of_unmatched(patterns: Iterable[str], sites: Sequence[Site]) -> None:
+    """For when no further site will come."""
+    for pattern in sorted(patterns):
+        if not any(_matches(pattern, site.source, site.module) for site in sites):
+            _warn_of_pattern(pattern, sites)
+
+
 def after_compile(sites: Sequence[Site], settings: Settings) -> None:
     """`sites` are those of one graph, with their layers' whole names."""
     run = _run(registry.resets())
@@ -98,7 +105,8 @@ def at_end(uncompiled: Sequence[Site] = ()) -> None:
         message = "inductor_ext fused nothing: no compiled code that ran holds attention."
         message += " `inductor-ext dump` shows attention that torch runs uncompiled."
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
-    for pattern in sorted(run.unmatched if run.has_sites else ()):
-        if not any(_matches(pattern, site.source, site.module) for site in (*sites, *uncompiled)):
-            _warn_of_pattern(pattern, sites)
+    if run.has_sites:
+        warn_of_unmatched(run.unmatched, [*sites, *uncompiled])
+    elif sites and not run.has_compiled:  # those of a loaded program
+        warn_of_unmatched(resolve(None)[0].exclude, sites)
     _run.cache_clear()

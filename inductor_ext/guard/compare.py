@@ -75,12 +75,12 @@ def _output_tables(
 ) -> tuple[list[Tensor], bool, float]:
     """One for each output; whether the truth is finite; and the size of the largest logits."""
     eager = Reference(original, keep_mask, cleaned=cleaned)
-    exact, wanted = eager.in_float64(), list(zip(original.graph.outputs, places, strict=True))
+    wide, wanted = eager.in_float64(), list(zip(original.graph.outputs, places, strict=True))
     rounded = [eager.at(*each) for each in wanted]
     del eager
-    truths = [exact.at(*each) for each in wanted]
+    truths = [wide.at(*each) for each in wanted]
     least_terms = (0.0, 1.0, 1.0)  # the statistics may lie near zero by cancellation
-    return [*map(_table, sampled, rounded, truths, least_terms)], *exact.survey(truths)
+    return [*map(_table, sampled, rounded, truths, least_terms)], *wide.survey(truths)
 
 
 def outputs(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import NamedTuple
 
 import sympy
 
@@ -14,7 +15,12 @@ MAX_FIRST_STEP_CALLS = 1024
 # Inconclusive checks in a row, as while a loss scale settles, before they are spaced out.
 _FREE_TRIES = 16
 
-Choice = tuple[tuple[int, ...], str]  # a shape bucket and a kernel's name
+
+class BucketKernel(NamedTuple):
+    """Each is checked on its first call."""
+
+    bucket: tuple[int, ...]
+    kernel: str  # its name
 
 
 class _Backoff:
@@ -44,17 +50,17 @@ class _Checked:
     length then holds a step up for one check, however many layers the model has.
     """
 
-    def __init__(self, of_equals: set[Choice]) -> None:
-        self.own: set[Choice] = set()
+    def __init__(self, of_equals: set[BucketKernel]) -> None:
+        self.own: set[BucketKernel] = set()
         self.of_equals = of_equals
         of_equals.clear()  # they may be from before a reset
 
-    def __contains__(self, choice: Choice) -> bool:
-        return choice in self.own or (bool(self.own) and choice in self.of_equals)
+    def __contains__(self, bucket_kernel: BucketKernel) -> bool:
+        return bucket_kernel in self.own or (bool(self.own) and bucket_kernel in self.of_equals)
 
-    def add(self, choice: Choice) -> None:
-        self.own.add(choice)
-        self.of_equals.add(choice)
+    def add(self, bucket_kernel: BucketKernel) -> None:
+        self.own.add(bucket_kernel)
+        self.of_equals.add(bucket_kernel)
 
     def clear(self) -> None:
         self.own.clear()
@@ -65,8 +71,8 @@ class Equals:
     """What the schedules of equal sites share."""
 
     def __init__(self) -> None:
-        self.forwards: set[Choice] = set()
-        self.backwards: set[Choice] = set()
+        self.forwards: set[BucketKernel] = set()
+        self.backwards: set[BucketKernel] = set()
         # Buckets with a new forward kernel. Only a backward shows whether it saves the right numbers.
         self.owed_backwards: set[tuple[int, ...]] = set()
 
@@ -171,35 +177,39 @@ class Schedule:
         if self._calls >= MAX_FIRST_STEP_CALLS:
             self._in_first_step = False
 
-    def forward_is_due(self, counted: bool, choice: Choice) -> bool:
-        is_wanted = (counted and self._pending_forwards > 0) or choice not in self._checked_forwards
+    def forward_is_due(self, counted: bool, bucket_kernel: BucketKernel) -> bool:
+        is_wanted = (counted and self._pending_forwards > 0) or bucket_kernel not in self._checked_forwards
         return is_wanted and self._forward_tries.allows()
 
-    def forward_checked(self, counted: bool, choice: Choice, conclusive: bool) -> None:
+    def forward_checked(self, counted: bool, bucket_kernel: BucketKernel, conclusive: bool) -> None:
         self._forward_tries.record(conclusive)
         if conclusive:
-            self._checked_forwards.add(choice)
+            self._checked_forwards.add(bucket_kernel)
         if conclusive and counted and self._pending_forwards:
             self._pending_forwards -= 1
             self._pending_backwards = min(self._pending_backwards + 1, self._layers)
         elif conclusive and counted:
-            self._equals.owed_backwards.add(choice[0])
+            self._equals.owed_backwards.add(bucket_kernel.bucket)
 
-    def backward_is_wanted(self, choice: Choice) -> bool:
+    def backward_is_wanted(self, bucket_kernel: BucketKernel) -> bool:
         # Once one call of a backward pass is checked all are, which covers every layer.
         scheduled = self._pending_backwards > 0 or self._checked_pass == backward_pass()
-        return scheduled or choice[0] in self._equals.owed_backwards or choice not in self._checked_backwards
+        return (
+            scheduled
+            or bucket_kernel.bucket in self._equals.owed_backwards
+            or bucket_kernel not in self._checked_backwards
+        )
 
-    def backward_is_due(self, choice: Choice) -> bool:
-        return self.backward_is_wanted(choice) and self._backward_tries.allows()
+    def backward_is_due(self, bucket_kernel: BucketKernel) -> bool:
+        return self.backward_is_wanted(bucket_kernel) and self._backward_tries.allows()
 
-    def backward_checked(self, choice: Choice, conclusive: bool) -> None:
+    def backward_checked(self, bucket_kernel: BucketKernel, conclusive: bool) -> None:
         self._backward_tries.record(conclusive)
         self._backward_is_put_off = not conclusive
         if self._runs_outside_backward:  # otherwise more layers' forwards follow in this pass
             self._in_first_step = False
         if conclusive:
-            self._checked_backwards.add(choice)
-            self._equals.owed_backwards.discard(choice[0])
+            self._checked_backwards.add(bucket_kernel)
+            self._equals.owed_backwards.discard(bucket_kernel.bucket)
             self._pending_backwards = max(0, self._pending_backwards - 1)
             self._checked_pass = None if backward_pass() == -1 else backward_pass()

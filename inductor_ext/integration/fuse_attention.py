@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -39,8 +40,6 @@ from inductor_ext.patterns.trace.provenance import (
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 from inductor_ext.runtime.ring.part import part_of
-
-_LEFT_OUT = 'is left out by kernel="template"'
 
 
 @dataclass
@@ -103,7 +102,7 @@ class Rewrite:
     def _is_kept_off_library_by_mods(self, finding: MatchResult) -> bool:
         if finding.matched is None or not finding.matched.attention.mods or self._past_kernels(finding) is None:
             return False
-        return self._why_no_library(finding, finding.matched.attention.without_mods(), is_term=False) is None
+        return self._why_no_library(finding, finding.matched.attention.without_mods(), False, self.settings) is None
 
     def _rewrite(self, aten_graph: AtenGraph, groups: list[list[MatchResult]]) -> None:
         replacer = Replacer(aten_graph)
@@ -138,21 +137,23 @@ class Rewrite:
             raise finding.declined
         assert finding.matched is not None
         if (limit := self._past_kernels(finding)) is not None:
-            if (reason := self._why_no_library(finding, finding.matched.attention, is_term)) is not None:
-                advice = (
-                    'use kernel="auto"' if reason == _LEFT_OUT else lowerings.advice_at_limit(finding.matched.attention)
-                )
+            why_not = partial(self._why_no_library, finding, finding.matched.attention, is_term)
+            if (reason := why_not(self.settings)) is not None:
+                auto_helps = why_not(replace(self.settings, kernel="auto")) is None
+                advice = 'use kernel="auto"' if auto_helps else lowerings.advice_at_limit(finding.matched.attention)
                 raise Decline(f"{limit}; PyTorch's fused attention {reason}", advice=advice)
 
     def _past_kernels(self, finding: MatchResult) -> str | None:
         assert finding.matched is not None
         return lowerings.unsupported(finding.matched.attention, None if self.any_device else finding.device)
 
-    def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
+    def _why_no_library(
+        self, finding: MatchResult, attention: Attention, is_term: bool, settings: Settings
+    ) -> str | None:
         assert finding.device is not None and finding.matched is not None
         binding, device = finding.matched.binding, finding.device
         is_captured = self.cuda_graphs and (self.any_device or device.type == "cuda")
-        return why_no_library(finding.kind, attention, binding, device, self.settings, is_term, is_captured)
+        return why_no_library(finding.kind, attention, binding, device, settings, is_term, is_captured)
 
     def _call_site(self, spec: SiteSpec, matched: MatchedSite, replacer: Replacer) -> list[fx.Node]:
         return calls.call_site(spec, matched, replacer)
@@ -184,7 +185,7 @@ class Rewrite:
         if is_term and attention.value.dtype != torch.float32:
             attention, binding = _unrounded(matched)
         on_library = self._past_kernels(finding) is not None
-        if not on_library and matched.ring is None and is_tiny(attention, binding, finding.device):
+        if not on_library and matched.ring is None and may_compute_all_blocks(attention, binding, finding.device):
             attention = replace(attention, computes_all_blocks=True)
         values = attention, binding, matched.reference, self.settings, self.tuning, package_digest()
         return SiteSpec(self._origin(finding), *values, on_library, matched.ring)
@@ -212,8 +213,8 @@ class Rewrite:
         self.sites.append(site)
 
 
-def is_tiny(attention: Attention, binding: Binding, device: torch.device | None) -> bool:
-    """Whether it is to compute all blocks. Flex and decode steps must not read those that their masks leave out."""
+def may_compute_all_blocks(attention: Attention, binding: Binding, device: torch.device | None) -> bool:
+    """Whether it is tiny at all its calls. Flex and decode steps must not read blocks that their masks leave out."""
     work = sympy.Mul(*binding.batch, binding.queries, binding.keys, attention.query.head_dim)
     if device is None or device.type != "cuda" or not attention.reads_masked or not work.is_Integer:
         return False
@@ -238,7 +239,8 @@ def why_no_library(
         return "would round each softmax's result before they are added"
     if is_captured:
         return "needs a look at its results, which a CUDA graph does not allow"
-    return lowerings.library_unsupported(attention, device) or (_LEFT_OUT if settings.kernel == "template" else None)
+    left_out = 'is left out by kernel="template"' if settings.kernel == "template" else None
+    return lowerings.library_unsupported(attention, device) or left_out
 
 
 def with_cacheable_calls(patches: dict[str, Any]) -> dict[str, Any]:

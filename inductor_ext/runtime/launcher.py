@@ -16,7 +16,7 @@ from torch import Tensor
 from inductor_ext import lowerings
 from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import allocator, current_device, is_deterministic
-from inductor_ext.guard.schedule import Choice
+from inductor_ext.guard.schedule import BucketKernel
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
@@ -71,7 +71,7 @@ class Pass:
 
     run: Prepared
     lowering: Lowering
-    choice: Choice  # the shape bucket and the kernel, each pair of which the guard checks on its first call
+    bucket_kernel: BucketKernel
     finish: Callable[[list[Tensor]], list[Tensor]] | None  # from the new tensors to the results, if those differ
     find_peaks: Prepared | None = None  # once the guard has asked for them
 
@@ -185,7 +185,9 @@ class Launcher:
     def _bound(self, direction: Direction, unplanned: _Unplanned, may_borrow: bool) -> Pass:
         call, tensors, layouts, finish = unplanned
         run, lowering = self.kernels.bind(direction, call, tensors, may_borrow)
-        return Pass(Prepared(run, layouts, call.device), lowering, (lowering.bucket, lowering.kernel), finish)
+        return Pass(
+            Prepared(run, layouts, call.device), lowering, BucketKernel(lowering.bucket, lowering.kernel), finish
+        )
 
     def forward_call(self, arguments: Arguments, tensors: Sequence[Tensor]) -> Call:
         """`tensors` are those of `arguments`, and then the new ones."""
@@ -260,13 +262,13 @@ class Launcher:
         arguments: Arguments,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
-        may_donate: Callable[[Choice], bool] | None = None,
+        may_donate: Callable[[BucketKernel], bool] | None = None,
         into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
-        """The gradient of each input that needs one. If `may_donate(choice)`, it may overwrite `saved`."""
+        """The gradient of each input that needs one. If `may_donate(bucket_kernel)`, it may overwrite `saved`."""
         tensors = [*arguments.tensors(), *saved, grads[0], *map(Tensor.contiguous, grads[1:])]
         found = self.prepare("backward", arguments, tensors)
-        made = found.run(tensors, into, may_donate is not None and may_donate(found.choice))
+        made = found.run(tensors, into, may_donate is not None and may_donate(found.bucket_kernel))
         return found.finish(made) if found.finish else made, found
 
     def peaks(self, forward: Pass, tensors: Sequence[Tensor], into: Buffers = ()) -> Tensor | None:
@@ -327,7 +329,8 @@ class BlockMaskLauncher:
         """`tensors` are the mask's inputs, and then the block mask."""
         geometry, aux = Geometry(self.spec.binding, sizes), self.spec.binding.aux
         views = {
-            f"T{base}": _view(tensors, base, geometry.view(aux[slot])) for base, slot in enumerate(self.mask.slots)
+            lowerings.aux_name(base): _view(tensors, base, geometry.view(aux[slot]))
+            for base, slot in enumerate(self.mask.slots)
         }
         views["BLOCK_MASK"] = Placement.whole(tensors, len(tensors) - 1)
         return _call(geometry, views, tensors[-1].device, self._is_general)

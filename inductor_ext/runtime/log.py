@@ -108,11 +108,13 @@ class SiteLog:
         if self._settings.on_reject == "warn":
             warnings.warn(message, FusionRejectedWarning, stacklevel=2)
 
-    def declined(self, reason: str) -> None:
-        """Also warns."""
+    def declined(self, reason: str, is_excluded: bool = False) -> None:
+        """Also warns, unless the user wants it so."""
         self.record.status, self.record.reason, self.record.kernel = "declined", reason, None
-        message = f"inductor_ext: the site at {self.record.source} runs its original operations: {reason}"
-        warnings.warn(message, InductorExtWarning, stacklevel=2)
+        self.record.excluded = is_excluded
+        if not is_excluded:
+            message = f"inductor_ext: the site at {self.record.source} runs its original operations: {reason}"
+            warnings.warn(message, InductorExtWarning, stacklevel=2)
 
     def _note(self, note: Note) -> None:
         if note not in self.record.notes:

@@ -14,7 +14,7 @@ from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import backward_pass, is_capturing, retains_graph
 from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Outcome, Verdict
-from inductor_ext.guard.schedule import Choice
+from inductor_ext.guard.schedule import BucketKernel
 from inductor_ext.guard.tolerance import NO_TOLERANCE, allows_no_difference
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
@@ -96,11 +96,11 @@ class SiteRunner:
 
     def _kernels_of(self, tier: Tier) -> lowerings.Kernels | lowerings.LibraryKernels:
         if self.spec.on_library:
-            return lowerings.LibraryKernels(self.spec.attention, exact=tier is Tier.FP32_LIBRARY)
+            return lowerings.LibraryKernels(self.spec.attention, fp32_matmul=tier is Tier.FP32_LIBRARY)
         tuning = self.spec.tuning
         fixed_keys = self.spec.binding.has_fixed_keys
         options = lowerings.Options(tier is Tier.TUNED, tuning.max_autotune, tuning.deterministic, fixed_keys)
-        return lowerings.Kernels(self.spec.attention, options, exact=tier is Tier.FP32_MATMUL)
+        return lowerings.Kernels(self.spec.attention, options, fp32_matmul=tier is Tier.FP32_MATMUL)
 
     def _start(self) -> None:
         self._started = True
@@ -111,12 +111,12 @@ class SiteRunner:
             self._enter(Tier.EAGER)
             self.log.rejected(NO_TOLERANCE, is_tolerable=True)
 
-    def decline(self, reason: str) -> None:
-        """Starts on the original operations, for a stored site that nothing in this process can run fused."""
+    def decline(self, reason: str, is_excluded: bool) -> None:
+        """Starts on the original operations, for a stored site that this process cannot or is not to run fused."""
         self._started = True
         self._publish(self.log.record)
         self._enter(Tier.EAGER)
-        self.log.declined(reason)
+        self.log.declined(reason, is_excluded)
 
     @property
     def _trusts_saved(self) -> bool:
@@ -239,14 +239,14 @@ class SiteRunner:
             return results, None
         if counted:
             self._checker.watch(launcher, used, tensors)
-        if not self.schedule.forward_is_due(counted, used.choice):
+        if not self.schedule.forward_is_due(counted, used.bucket_kernel):
             return results, None
         with self._lock, outside_graph_pool(results[0].device):
             verdict = self._checker.forward(launcher, arguments, results, used, tensors)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._block_size(arguments))
         if not verdict.failed:
-            self.schedule.forward_checked(counted, used.choice, verdict.conclusive)
+            self.schedule.forward_checked(counted, used.bucket_kernel, verdict.conclusive)
         return results, verdict
 
     def _try_backward(
@@ -261,22 +261,22 @@ class SiteRunner:
             saved = launcher.forward(arguments)[0][self.spec.num_outputs :]
         is_donated = False
 
-        def may_donate(choice: Choice) -> bool:
+        def may_donate(bucket_kernel: BucketKernel) -> bool:
             """Whether the saved tensors are read for the last time. A check reads them after the kernels."""
             nonlocal is_donated  # another thread may ask for a check meanwhile
-            is_donated = not (self.schedule.backward_is_wanted(choice) or retains_graph())
+            is_donated = not (self.schedule.backward_is_wanted(bucket_kernel) or retains_graph())
             return is_donated
 
         # A CUDA graph's backward may be replayed twice.
         results, used = launcher.backward(arguments, saved, grads, None if capturing else may_donate, arguments.into)
-        if capturing or is_donated or not self.schedule.backward_is_due(used.choice):
+        if capturing or is_donated or not self.schedule.backward_is_due(used.bucket_kernel):
             return results, None
         with self._lock, outside_graph_pool(grads[0].device):
             verdict = self._checker.backward(launcher, arguments, results, saved, grads)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             results = self._eager_backward(arguments, grads)
         if not verdict.failed:
-            self.schedule.backward_checked(used.choice, verdict.conclusive)
+            self.schedule.backward_checked(used.bucket_kernel, verdict.conclusive)
         return results, verdict
 
     def _fall_back(self, launcher: Launcher, verdict: Verdict) -> None:

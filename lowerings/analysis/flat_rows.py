@@ -61,19 +61,19 @@ def _by_sum(attention: Attention, score: Expr) -> FlatRows | None:
     return FlatRows(simplify.rounded(logit), slope, None if is_all else apply("eq", mask, const(logit)))
 
 
-def _has_plain_backward(attention: Attention, exact: bool) -> bool:
+def _has_plain_backward(attention: Attention, fp32_matmul: bool) -> bool:
     """Whether one CTA can add a head's part to the gradients in place."""
     query, key, value = attention.query, attention.key, attention.value
-    is_half = query.dtype == value.dtype != torch.float32 and not exact
+    is_half = query.dtype == value.dtype != torch.float32 and not fp32_matmul
     is_own = all(query.spans) and key.spans == value.spans and not any(each.needs_grad for each in attention.aux)
     return is_half and is_own and max(key.head_dim, value.head_dim) <= WIDEST
 
 
-def flat_rows_of(attention: Attention, score: Expr, split: Split, exact: bool) -> FlatRows | None:
+def flat_rows_of(attention: Attention, score: Expr, split: Split, fp32_matmul: bool) -> FlatRows | None:
     """What such rows of this site are, if kernels can take the short way through them."""
     if attention.dropout or attention.sink or attention.returns_lse or simplify.fold(attention.prob_mod) != PROB:
         return None
-    if attention.needs_grad and not _has_plain_backward(attention, exact):
+    if attention.needs_grad and not _has_plain_backward(attention, fp32_matmul):
         return None
     if split.plain.symbols:  # it has a bias
         return None

@@ -33,7 +33,7 @@ class Mask:
     dtypes: tuple[torch.dtype, ...]  # of the tensors that these read, in their own numbering
     batch_rank: int
     slots: tuple[int, ...] = field(compare=False, repr=False)  # of those tensors, in `Attention.aux`
-    packed: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
+    has_bits: bool = False  # whether the map also holds `clear`, as a bit for each pair of positions
     filled: Expr | None = None  # if set, empty blocks in all of which it holds get a state of their own
     is_pruned: bool = False  # it stands for the blocks that `lowerings.pruning` leaves, which go by the operands
 

@@ -30,9 +30,9 @@ SMALLEST_SCALE = 2.0**-16  # that a scale in a tensor is taken to have
 @dataclass(frozen=True, eq=False)
 class ScoreAnalysis:
     attention: Attention
-    exact: bool
+    fp32_matmul: bool
     # By kind of tile: "careful" is the score as described, "partial" its fast form, "full" that without the mask.
-    # With a packed mask there is also "packed": the fast form, which reads the variable `bit` in place of the mask.
+    # With a bit-packed mask there is also "bits": the fast form, which reads the variable `bit` in place of the mask.
     logits: dict[str, Expr]
     # At most one of these is set.
     mask: masks.Mask | None = None
@@ -44,7 +44,7 @@ class ScoreAnalysis:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.blake2b(repr((self.attention, self.exact)).encode(), digest_size=12).hexdigest()
+        return hashlib.blake2b(repr((self.attention, self.fp32_matmul)).encode(), digest_size=12).hexdigest()
 
     @cached_property
     def pruned(self) -> ScoreAnalysis:
@@ -76,7 +76,7 @@ class ScoreAnalysis:
     @property
     def precise(self) -> bool:
         """Whether results must be at float32's rounding level."""
-        return self.exact or self.attention.query.dtype == torch.float32
+        return self.fp32_matmul or self.attention.query.dtype == torch.float32
 
     @property
     def rounds_weights(self) -> bool:
@@ -85,7 +85,7 @@ class ScoreAnalysis:
         Only then do the weights behind the kept output add up to 1. If they do not, an offset that all values share
         leaks into the backward's delta, and from there into dQ.
         """
-        return self.attention.needs_grad and not self.exact and self.attention.value.dtype != torch.float32
+        return self.attention.needs_grad and not self.fp32_matmul and self.attention.value.dtype != torch.float32
 
     @property
     def has_exact_sum(self) -> bool:
@@ -112,8 +112,8 @@ class ScoreAnalysis:
     def skips_minus_infinity(self) -> bool:
         """Whether all that the mask rules out is at -inf, and so counts for nothing in hard rows either."""
         limits = (-math.inf, masks.NEGLIGIBLE)
-        exact, loose = (masks.split_score(self.attention, self.logits["partial"], limit).masked for limit in limits)
-        return exact == loose and self.score_limit is None and not self.is_pruned
+        strict, loose = (masks.split_score(self.attention, self.logits["partial"], limit).masked for limit in limits)
+        return strict == loose and self.score_limit is None and not self.is_pruned
 
     @cached_property
     def masked_biases(self) -> tuple[tuple[int, int], ...]:
@@ -226,9 +226,9 @@ def direct_axes(load: Expr) -> tuple[str | None, ...] | None:
     return axes if len(set(named)) == len(named) else None
 
 
-def analyse(attention: Attention, exact: bool = False) -> ScoreAnalysis:
+def analyse(attention: Attention, fp32_matmul: bool = False) -> ScoreAnalysis:
     """Equal descriptions get the same object, and with it the same kernels."""
-    return _analyse(attention, exact or attention.exact)
+    return _analyse(attention, fp32_matmul or attention.exact)
 
 
 def mask_of(attention: Attention) -> masks.Mask | None:
@@ -237,26 +237,26 @@ def mask_of(attention: Attention) -> masks.Mask | None:
 
 
 @lru_cache(maxsize=1024)
-def _analyse(attention: Attention, exact: bool) -> ScoreAnalysis:
+def _analyse(attention: Attention, fp32_matmul: bool) -> ScoreAnalysis:
     score = simplify.fold(attention.score_mod)
     fast = simplify.without_rounding(score)
     if attention.computes_all_blocks:
-        return ScoreAnalysis(attention, exact, {"careful": score, "partial": fast, "full": fast})
+        return ScoreAnalysis(attention, fp32_matmul, {"careful": score, "partial": fast, "full": fast})
     split = masks.split_score(attention, fast)
     may_be_soft = split.masked == simplify.FALSE or masks.has_soft_constant(attention, fast)
     soft = masks.split_soft(attention, fast) if may_be_soft else None
     split = soft or split
     logits = {"careful": score, "partial": fast, "full": split.plain}
     if split.masked == simplify.FALSE:
-        return ScoreAnalysis(attention, exact, logits)
+        return ScoreAnalysis(attention, fp32_matmul, logits)
     band = masks.band_of(split)
     limit = masks.SOFT_SCORE / abs(simplify.scaled_score(fast)[1]) if soft else None
     key_range = key_range_of(split.masked) if attention.is_decoding and not (band or attention.needs_grad) else None
-    flat_rows = None if band or key_range or soft else flat_rows_of(attention, score, split, exact)
+    flat_rows = None if band or key_range or soft else flat_rows_of(attention, score, split, fp32_matmul)
     mask = None if band or key_range else masks.mask_from(attention, split, flat_rows.filled if flat_rows else None)
-    if mask and (packed := _with_bits(fast, split, mask)):
-        logits["packed"], mask = packed, replace(mask, packed=True)
-    return ScoreAnalysis(attention, exact, logits, mask, band, key_range, limit, flat_rows)
+    if mask and (by_bits := _with_bits(fast, split, mask)):
+        logits["bits"], mask = by_bits, replace(mask, has_bits=True)
+    return ScoreAnalysis(attention, fp32_matmul, logits, mask, band, key_range, limit, flat_rows)
 
 
 def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None:
@@ -266,7 +266,7 @@ def _with_bits(score: Expr, split: masks.Split, mask: masks.Mask) -> Expr | None
     if not stored or mask.per_head:
         return None
     is_clear = Expr("ne", BOOL, (simplify.variable("bit", INT), index(0)))
-    packed = simplify.substitute(
+    by_bits = simplify.substitute(
         score, {split.clear: is_clear, simplify.negate(split.clear): simplify.negate(is_clear)}
     )
-    return packed if stored.isdisjoint(packed.walk()) else None
+    return by_bits if stored.isdisjoint(by_bits.walk()) else None

@@ -23,7 +23,7 @@ from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.block_mask.intervals import ClassifierCode, is_dense, loads_of, stored_loads
-from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.call import Call, aux_name
 from inductor_ext.lowerings.codegen.compiler import build_ahead, building, can_build_ahead
 from inductor_ext.lowerings.codegen.launches import launch
 from inductor_ext.lowerings.codegen.mods import problem_argument
@@ -56,7 +56,7 @@ def _states_body(mask: Mask, rank: int, dialect: Dialect, warps: int, exhaustive
         "axes": tuple(mask.axes),
         "group": group,
         "rows": (8 if group == 1 else 4) * warps,  # of a block, that are evaluated at once
-        "has_bits": mask.packed,
+        "has_bits": mask.has_bits,
         "has_fill": mask.filled is not None,
         "start": code.start,
         "ranges": None if exhaustive else code.ranges(),
@@ -81,7 +81,7 @@ def plan_lists(shapes: Shapes, lines: Int, buffer: Buffer | None = None) -> Laun
 
 
 def _aux_names(mask: Mask) -> tuple[str, ...]:
-    return tuple(f"T{slot}" for slot in range(len(mask.dtypes)))
+    return tuple(aux_name(slot) for slot in range(len(mask.dtypes)))
 
 
 def plan_classifier(mask: Mask, call: Call, device: Device, exhaustive: bool = False) -> LaunchPlan:

@@ -78,7 +78,7 @@ class DirectMask:
             live_state = torch.where(clear.flatten(1).all(1), FULL, PARTIAL)
             empty_state = torch.where(filled.flatten(1).all(1), FILLED, EMPTY)
             states[chunk] = torch.where(masked.flatten(1).all(1), empty_state, live_state).int()
-            if self.mask.packed:
+            if self.mask.has_bits:
                 parts.bits[chunk, : clear.shape[1]] = _words(clear, j)
         parts.states.copy_(states.view(self.shape))
         parts.row_lists.copy_(_lists(parts.states, self.seqlen_k))
@@ -100,7 +100,7 @@ class DirectMask:
         for chunk, j, masked, clear, filled in self._evaluated(numbers):
             state = states[chunk, None, None]
             holds &= ((masked | (state > EMPTY)) & (clear | (state != FULL)) & (filled | (state != FILLED))).all()
-            if self.mask.packed:
+            if self.mask.has_bits:
                 rows = (chunk[:, None, None] // self.shape[2] % self.shape[1]) * BLOCK
                 rows = rows + torch.arange(clear.shape[1], device=device)[:, None]
                 differing = (parts.bits[chunk, : clear.shape[1]] ^ _words(clear, j)) & _words(j < self.seqlen_k, j)

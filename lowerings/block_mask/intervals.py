@@ -13,6 +13,7 @@ from inductor_ext.ir.expr.simplify import FALSE, TRUE, both, either, negate, var
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS
 from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import direct_axes, plain_axis
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen.mods import IS_REAL, batch_position
 from inductor_ext.lowerings.codegen.module import CLOSURE, Function, tuple_of
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
@@ -156,7 +157,7 @@ class ClassifierCode(Ranges):
         """Returns the elements of each of `stored_loads`, as integers with their bits. It checks no bounds."""
         scope, tiles = self.root.fork(), []
         for node in stored_loads(self.mask):
-            dtype, (pointer, _) = self.mask.dtypes[node.value], scope.address(node, f"T{node.value}")
+            dtype, (pointer, _) = self.mask.dtypes[node.value], scope.address(node, aux_name(node.value))
             as_bits = f".to(tl.int{8 * dtype.itemsize}, bitcast=True)" if dtype.is_floating_point else ""
             tiles.append(scope.let(f'tl.load({pointer}, eviction_policy="evict_first"){as_bits}'))
         return self.start.then(POSITIONS, scope.take(), tuple_of(tiles))

@@ -40,7 +40,7 @@ def record_strides(mask: Mask, batch: Sequence[Int], seqlen_q: Int, seqlen_k: In
 
 
 def block_mask_size(mask: Mask, batch: Sequence[Int], seqlen_q: Int, seqlen_k: Int) -> Int:
-    bits = ceil_div(seqlen_q, BLOCK) * ceil_div(seqlen_k, BLOCK) * _BLOCK_WORDS if mask.packed else 0
+    bits = ceil_div(seqlen_q, BLOCK) * ceil_div(seqlen_k, BLOCK) * _BLOCK_WORDS if mask.has_bits else 0
     return records(mask, batch) * (record_size(seqlen_q, seqlen_k) + bits)
 
 
@@ -56,7 +56,7 @@ class Parts:
 
 def parts_of(block_mask: Tensor, mask: Mask, seqlen_q: int, seqlen_k: int) -> Parts:
     rows, columns, size = ceil_div(seqlen_q, BLOCK), ceil_div(seqlen_k, BLOCK), record_size(seqlen_q, seqlen_k)
-    count = len(block_mask) // (size + (rows * columns * _BLOCK_WORDS if mask.packed else 0))
+    count = len(block_mask) // (size + (rows * columns * _BLOCK_WORDS if mask.has_bits else 0))
     shapes = [(rows, columns + 3), (columns, rows + 3), (rows, columns)]
     pieces = block_mask[: count * size].view(count, size).split([a * b for a, b in shapes], 1)
     row_lists, column_lists, states = (piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True))

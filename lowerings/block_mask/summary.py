@@ -15,7 +15,7 @@ from inductor_ext.lowerings.analysis.masks import Mask
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.block_mask.direct_mask import DirectMask
 from inductor_ext.lowerings.block_mask.layout import EMPTY, FULL, PARTIAL, block_mask_size, parts_of
-from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.call import Call, aux_name
 from inductor_ext.lowerings.sizes import ceil_div
 
 
@@ -29,7 +29,7 @@ def band_states(low: int, high: int, seqlen_q: int, seqlen_k: int) -> Tensor:
 
 
 def _range_states(analysis: ScoreAnalysis, key_range: KeyRange, call: Call, tensors: Sequence[Tensor]) -> Tensor:
-    aux = [call.views[f"T{slot}"].of(tensors) for slot in range(len(analysis.attention.aux))]
+    aux = [call.views[aux_name(slot)].of(tensors) for slot in range(len(analysis.attention.aux))]
     rows = torch.arange(call.seqlen_q, device=call.device)
     names = positions(call.batch, rows, rows[:0], call.params)
     limits = (evaluate(limit, names, aux, call.device) for limit in (key_range.first, key_range.last))
@@ -46,7 +46,9 @@ def _made_by_torch(mask: Mask, call: Call, tensors: Sequence[Tensor]) -> Tensor:
     """The block mask that a tiny site does without."""
     sizes = call.batch, call.seqlen_q, call.seqlen_k
     block_mask = torch.empty(block_mask_size(mask, *sizes), dtype=torch.int32, device=call.device)
-    DirectMask(mask, [call.views[f"T{slot}"].of(tensors) for slot in mask.slots], call.params, *sizes).fill(block_mask)
+    DirectMask(mask, [call.views[aux_name(slot)].of(tensors) for slot in mask.slots], call.params, *sizes).fill(
+        block_mask
+    )
     return block_mask
 
 

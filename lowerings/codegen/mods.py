@@ -28,6 +28,7 @@ from inductor_ext.ir.expr.row_tables import RowTable
 from inductor_ext.ir.expr.simplify import ZERO, variable
 from inductor_ext.lowerings.analysis.masks import without_fill
 from inductor_ext.lowerings.analysis.score import LOG2E, ScoreAnalysis
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen import dropout
 from inductor_ext.lowerings.codegen.module import CLOSURE, Function, call, tuple_of
 from inductor_ext.lowerings.codegen.printer import Dialect, Printer, names_in
@@ -113,7 +114,7 @@ class LoopCode:
         columns = scope.let(f"table_columns({width})[{along}]", width)
         if position == "j":
             return scope.let(f"one_hot({scope.emit(table.column)}, {columns})")
-        pointers, is_real = scope.address(table.at(variable(columns, INT)), f"T{table.slot}")
+        pointers, is_real = scope.address(table.at(variable(columns, INT)), aux_name(table.slot))
         return scope.let(call("entry_bytes", pointers, is_real, position != self.outer))
 
     @property
@@ -155,7 +156,7 @@ class LoopCode:
 
 
 class TileCode:
-    """The functions for tiles of one kind: "full", "partial", "packed" or "careful". Ask for them in their order."""
+    """The functions for tiles of one kind: "full", "partial", "bits" or "careful". Ask for them in their order."""
 
     def __init__(self, loop: LoopCode, kind: str, checks_bounds: bool) -> None:
         self.loop, self.analysis, self.kind = loop, loop.analysis, kind

@@ -17,6 +17,7 @@ from inductor_ext.ir.expr.operators import DIVISIONS, OPERATORS
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import BLOCK, INT32_POSITIONS, FloorDiv, Mod
 from inductor_ext.lowerings.analysis.score import plain_axis
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen.decompose import spelled_out
 
 DEEP = 40
@@ -310,7 +311,7 @@ class Printer:
         return pointer, " & ".join(f"({condition})" for condition in conditions)
 
     def _load(self, node: Expr) -> str:
-        pointer, real = self.address(node, f"T{node.value}")
+        pointer, real = self.address(node, aux_name(node.value))
         mask = f", mask={real}, other=0" if real else ""
         mask += ', eviction_policy="evict_first"' if self.dialect.streaming and _is_tile(node) else ""
         return self.held(f"{self.dialect.ns}.load({pointer}{mask})", self.dtypes[node.value])

@@ -15,6 +15,7 @@ from inductor_ext.lowerings.backends.portable.configs import rows_in
 from inductor_ext.lowerings.backends.portable.launches import ARGUMENT_TYPES
 from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.block_mask.builder import plan_lists
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen.launches import launch
 from inductor_ext.lowerings.codegen.mods import LoopCode, dialect_for, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, calling, tuple_of
@@ -61,7 +62,7 @@ class Compaction:
         self.problem, self.mask, self.records = problem, mask, layout.records(mask, problem.batch)
         self.gradients = [name for name in ("DK", "DV") if name in problem.tensors]
         # The position along each dimension of the tensors that are copied.
-        self.axes = {f"T{slot}": analysis.direct_axes(slot) or () for slot in _key_slots(analysis)}
+        self.axes = {aux_name(slot): analysis.direct_axes(slot) or () for slot in _key_slots(analysis)}
         self.aux = [*self.axes]
         batch = [batch_axis(axis).name if spans else None for axis, spans in enumerate(problem.attention.key.spans)]
         self.axes |= dict.fromkeys(("K", "V", *self.gradients), (*batch, KEY.name))

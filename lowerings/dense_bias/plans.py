@@ -13,7 +13,7 @@ from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.backends.portable.aux_grads import Reading, dbias_tables
 from inductor_ext.lowerings.backends.portable.launches import ARGUMENT_TYPES
 from inductor_ext.lowerings.backends.portable.reduction import summed
-from inductor_ext.lowerings.call import ALIGNMENT
+from inductor_ext.lowerings.call import ALIGNMENT, aux_grad_name, aux_name
 from inductor_ext.lowerings.codegen.launches import launch, zeroing
 from inductor_ext.lowerings.codegen.mods import LoopCode, dialect_for, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, calling, tuple_of
@@ -37,7 +37,7 @@ def _shape(problem: Problem, slot: int) -> tuple[Int, ...]:
 
 
 def _has_aligned_rows(problem: Problem, slot: int) -> bool:
-    axes, tensor = problem.analysis.direct_axes(slot), problem.tensors[f"T{slot}"]
+    axes, tensor = problem.analysis.direct_axes(slot), problem.tensors[aux_name(slot)]
     if axes is None or not tensor.aligned:
         return False
     strides, size = dict(zip(axes, tensor.strides, strict=True)), tensor.dtype.itemsize
@@ -52,9 +52,9 @@ def _pays(problem: Problem, slot: int) -> bool:
         return False
     is_shared = 2 * size <= hint(problem.batch_heads * product(problem.lengths))
     # The copy of a small table, or of an expanded view, would be quadratic in the length.
-    tensor = problem.tensors[f"T{slot}"]
+    tensor = problem.tensors[aux_name(slot)]
     is_as_large = size <= 2 * hint(product(n for n, stride in zip(tensor.shape, tensor.strides) if hint(stride)))
-    needs_atomics = f"DT{slot}" in problem.tensors and problem.analysis.direct_axes(slot) is None
+    needs_atomics = aux_grad_name(slot) in problem.tensors and problem.analysis.direct_axes(slot) is None
     if not (is_shared and is_as_large) or size >= 2**29 or (needs_atomics and problem.options.deterministic):
         return False
     with problem.conditions.for_speed():
@@ -97,13 +97,13 @@ class DenseBiases:
         self.problem, self.copies = problem, {slot: new for new, slot in enumerate(slots, len(problem.attention.aux))}
         self.rest = problem.with_analysis(_reading_copies(problem.analysis, slots))
         for slot, new in self.copies.items():
-            shape, dtype = _shape(problem, slot), problem.tensors[f"T{slot}"].dtype
+            shape, dtype = _shape(problem, slot), problem.tensors[aux_name(slot)].dtype
             padded = (*shape[:-1], ceil_div(shape[-1], 16) * 16)
             problem.conditions.add(f"{product(padded)} < {2**31}")
             layout = replace(TensorMeta.contiguous(padded, dtype), shape=shape)
-            self.rest.add_aux_copy(Buffer(f"T{new}", padded, dtype=dtype), layout)
-            if self.rest.tensors.pop(f"DT{slot}", None) is not None:
-                self.rest.add_aux_copy(Buffer(f"DT{new}", padded, dtype=dtype), layout)
+            self.rest.add_aux_copy(Buffer(aux_name(new), padded, dtype=dtype), layout)
+            if self.rest.tensors.pop(aux_grad_name(slot), None) is not None:
+                self.rest.add_aux_copy(Buffer(aux_grad_name(new), padded, dtype=dtype), layout)
 
     def _code(self) -> LoopCode:
         analysis = self.problem.analysis
@@ -137,10 +137,10 @@ class DenseBiases:
     def _plan_fill(self, slot: int) -> LaunchPlan:
         code = self._code()
         element = code.invariant(self.problem.analysis.loads[slot])
-        return self._launch("fill", slot, f"T{self.copies[slot]}", code, {"element": element})
+        return self._launch("fill", slot, aux_name(self.copies[slot]), code, {"element": element})
 
     def _plan_gradient(self, slot: int) -> LaunchPlan:
-        problem, code, name, dense = self.problem, self._code(), f"DT{slot}", f"DT{self.copies[slot]}"
+        problem, code, name, dense = self.problem, self._code(), aux_grad_name(slot), aux_grad_name(self.copies[slot])
         gradient = problem.tensors[name]
         if Reading(problem, problem.analysis.loads[slot]).covers:
             config = {"adds": False, "destination": code.destination(slot, name)}
@@ -154,4 +154,4 @@ class DenseBiases:
         return joined(map(self._plan_fill, self.copies))
 
     def plan_after(self) -> LaunchPlan:
-        return joined(self._plan_gradient(slot) for slot in self.copies if f"DT{slot}" in self.problem.tensors)
+        return joined(self._plan_gradient(slot) for slot in self.copies if aux_grad_name(slot) in self.problem.tensors)

@@ -20,13 +20,13 @@ SCORES_AT_ONCE = 2**22
 def _parts(whole: Region, hard: Tensor | None) -> Iterator[tuple[Region, Tensor]]:
     """Regions that cover the `hard` rows, or all rows, each with its rows. All heads have the same hard rows."""
     *batch, queries, keys = whole.shape
-    step = max(1, SCORES_AT_ONCE // (math.prod(batch[1:]) * keys))
-    for region in whole.split([0] if batch else [], room=max(1, step // queries) if hard is None else 1):
+    rows_at_once = max(1, SCORES_AT_ONCE // (math.prod(batch[1:]) * keys))
+    for region in whole.split([0] if batch else [], room=max(1, rows_at_once // queries) if hard is None else 1):
         if hard is None:
             rows = torch.arange(queries, device=whole.device)
         else:
             rows = region.of(hard)[(0,) * len(batch)].nonzero()[:, 0]
-        for some in rows.split(step) if len(rows) else ():
+        for some in rows.split(rows_at_once) if len(rows) else ():
             yield replace(region, rows=some), some
 
 

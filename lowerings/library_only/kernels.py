@@ -14,7 +14,7 @@ from inductor_ext.ir.expr.simplify import ZERO
 from inductor_ext.lowerings.analysis.saved_tensors import SAVED
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.analysis.support import OPERAND_TYPES, past_expression_limit
-from inductor_ext.lowerings.call import Call
+from inductor_ext.lowerings.call import Call, aux_name
 from inductor_ext.lowerings.device import Device
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.library_only import libraries
@@ -70,16 +70,16 @@ def library_unsupported(attention: Attention, device: torch.device) -> str | Non
 class LibraryKernels:
     """What `Kernels` is to the other sites. `exact` gives the library float32 operands."""
 
-    def __init__(self, attention: Attention, exact: bool = False) -> None:
-        self.analysis, self.exact = analyse(attention), exact
-        self.identity: Hashable = self.analysis, exact
+    def __init__(self, attention: Attention, fp32_matmul: bool = False) -> None:
+        self.analysis, self.fp32_matmul = analyse(attention), fp32_matmul
+        self.identity: Hashable = self.analysis, fp32_matmul
 
     def _recipe(self, call: Call) -> Recipe:
         analysis, library, score = self.analysis, LIBRARIES[call.device.type], additive(self.analysis)
         assert score is not None
         low, high = analysis.band_limits(call.params, call.seqlen_q, call.seqlen_k)
         causal = is_only_banded(analysis) and call.seqlen_q == call.seqlen_k and low <= 1 - call.seqlen_q and high == 0
-        dtype = torch.float32 if self.exact else _dtype(analysis.attention)
+        dtype = torch.float32 if self.fp32_matmul else _dtype(analysis.attention)
         score = replace(score, bias=ZERO) if causal else score
         return Recipe(analysis, library, score, causal, dtype, _width(analysis.attention, library))
 
@@ -89,7 +89,7 @@ class LibraryKernels:
         """A plan costs nothing here, so none is borrowed."""
         names: dict[str, str | tuple[str, ...]] = {
             "operands": ("Q", "K", "V"),
-            "aux": tuple(f"T{slot}" for slot in range(len(self.analysis.attention.aux))),
+            "aux": tuple(aux_name(slot) for slot in range(len(self.analysis.attention.aux))),
             "saved": SAVED if self.analysis.attention.needs_grad else (),
         }
         if direction == "forward":
@@ -101,7 +101,7 @@ class LibraryKernels:
         plan = LaunchPlan((node,), () if "MAX" in call.views else (Buffer("MAX", (*call.batch, call.seqlen_q)),))
         compiled = CompiledPlan(plan, Device.without_kernels(call.device))
         sizes = bucket(math.prod(call.batch), call.seqlen_q, call.seqlen_k)
-        name = recipe.library.name + ", float32" * self.exact
+        name = f"{recipe.library.name}, float32" if self.fp32_matmul else recipe.library.name
         return BoundPlan(compiled, call, len(tensors)), Lowering(sizes, plan, name, uses_library=True)
 
     def tiles(self, call: Call, tensors: Sequence[Tensor]) -> tuple[dict[str, int], list[str]]:

@@ -33,9 +33,9 @@ class Region:
             return iter([self])
         cuts = []
         for axis, size in reversed(list(enumerate(self.shape[:-2]))):
-            step = min(size, room) if axis in axes else size
-            room //= step if axis in axes else 1
-            cuts.append([slice(start, start + step) for start in range(0, size, step)])
+            length = min(size, room) if axis in axes else size
+            room //= length if axis in axes else 1
+            cuts.append([slice(start, start + length) for start in range(0, size, length)])
         return (replace(self, cuts=each) for each in itertools.product(*reversed(cuts)))
 
     @property
@@ -55,12 +55,14 @@ class Region:
     def _spread(self, tensor: Tensor, axes: Sequence[str | None]) -> Tensor:
         """An aux tensor with `axes` for its dimensions, along `[*batch, queries, keys]`."""
         names = [*(f"b{axis}" for axis in range(len(self.shape) - 2)), "i", "j"]
-        steps = {axis: stride for axis, size, stride in zip(axes, tensor.shape, tensor.stride()) if size > 1 and stride}
+        strides = {
+            axis: stride for axis, size, stride in zip(axes, tensor.shape, tensor.stride()) if size > 1 and stride
+        }
         for axis, size in zip(axes, tensor.shape):
             if axis and 1 < size < (extent := self.shape[names.index(axis)]):
                 raise IndexError(f"index {extent - 1} is out of bounds for a dimension with size {size}")
-        shape = [size if name in steps else 1 for name, size in zip(names, self.shape)]
-        return self._at_rows(self.of(tensor.as_strided(shape, [steps.get(name, 0) for name in names])))
+        shape = [size if name in strides else 1 for name, size in zip(names, self.shape)]
+        return self._at_rows(self.of(tensor.as_strided(shape, [strides.get(name, 0) for name in names])))
 
     def evaluate(self, expr: Expr, **given: Tensor) -> Tensor:
         """The values, with size 1 along the axes that they do not depend on."""

@@ -133,8 +133,8 @@ class Inliner:
         if known.dtype not in _TYPES | {torch.float64}:
             raise Decline(f"a mask or bias is {known.dtype}", node, "cast it to float32 outside the compiled code")
         if origin(node).op == "placeholder" and not known.requires_grad:  # Dynamo guards an input's strides
-            steps = zip(position, known.stride, strict=True)
-            position = tuple(sympy.S.Zero if size_of(step) == 0 else at for at, step in steps)
+            strides = zip(position, known.stride, strict=True)
+            position = tuple(sympy.S.Zero if size_of(stride) == 0 else at for at, stride in strides)
         if (node, position) not in self._loaded:
             axes = tuple(axis for axis in self.space.axes if axis in symbols(position))
             view = views.strided(position, axes, self.indexer)

@@ -96,8 +96,8 @@ def _is_cast(node: fx.Node, dtype: torch.dtype) -> bool:
 
 def _unit_stride(source: OperandSource) -> bool:
     """Whether the last axis is contiguous, as fast loads need."""
-    steps = source.view.moves[-1]
-    return not steps or (steps[0][1] == 1 and surely(value(source.node).stride[steps[0][0]] == 1))
+    moves = source.view.moves[-1]
+    return not moves or (moves[0][1] == 1 and surely(value(source.node).stride[moves[0][0]] == 1))
 
 
 def find_source(
@@ -122,9 +122,9 @@ def find_source(
     scale = 1.0
     while True:
         view = views.strided(position, axes, indexer)
-        exact = value(node).dtype == dtype or not (narrowed or scale != 1)
+        is_lossless = value(node).dtype == dtype or not (narrowed or scale != 1)
         # Kernels broadcast over batch axes only. Behind an `expand` of the last two, elements are missing.
-        if view is not None and exact and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
+        if view is not None and is_lossless and view.sizes[-2:] == tuple(indexer.size[axis] for axis in axes[-2:]):
             source = OperandSource(node, dtype, view, position, scale, tuple(passed))
             if views.covers(view, shape(node), indexer.zeros):
                 found.append(source)

@@ -43,7 +43,7 @@ def find_slice(
     count = view and ratio(product(sizes), product(view.sizes))
     if not view or not count or not count.is_Integer:
         return None
-    moves = [(dim, step * size) for steps, size in zip(view.moves, view.sizes, strict=True) for dim, step in steps]
+    moves = [(dim, stride * size) for along, size in zip(view.moves, view.sizes, strict=True) for dim, stride in along]
     for dim, inner in [(dim, ONE) for dim in range(len(sizes))] + moves:
         if not inner.is_Integer or (outer := ratio(sizes[dim], count * inner)) is None:
             continue
@@ -68,11 +68,11 @@ def _cut(aten_graph: AtenGraph, whole: fx.Node, dim: int, count: int, inner: int
         nodes.append(aten_graph.add(target, (nodes[-1], *(args or [list(part.shape)])), {}, origin(whole), part))
         info(nodes[-1]).time = time(whole) + len(nodes) / 10
 
-    size, step = known.shape[dim], known.stride[dim]
-    outer, strides = size // (count * inner), [step * count * inner, step * inner, step]
+    size, stride = known.shape[dim], known.stride[dim]
+    outer, strides = size // (count * inner), [stride * count * inner, stride * inner, stride]
     add(aten.view.default, None, [outer, count, inner], strides)
     add(aten.select.int, (dim + 1, which), [outer, inner], strides[::2])
     add(aten.unsqueeze.default, (dim + 1,), [outer, 1, inner], strides)
     add(aten.expand.default, None, [outer, count, inner], strides)
-    add(aten.view.default, None, [size], [step])
+    add(aten.view.default, None, [size], [stride])
     return nodes[2:]

@@ -64,7 +64,7 @@ def _spoils(node: fx.Node) -> Decline | None:
     """Why an inner step makes the whole something else than a softmax."""
     dtype, source = value(node).dtype, value(first(node))
     if not keeps_fractions(node) or (packet(node) is aten.view and dtype != source.dtype):
-        reason = f"a step of the written-out softmax is cast to {type_name(dtype)}"
+        reason = f"a part of the written-out softmax is cast to {type_name(dtype)}"
         return Decline(reason, node, "keep it in float32 or a 16-bit type")
     if packet(node) is aten.detach and source.requires_grad:
         return Decline("the gradient is cut off inside the written-out softmax", node, "detach only the row maximum")
@@ -155,11 +155,11 @@ def _log_sum(node: Any, passed: list[fx.Node]) -> tuple[fx.Node, int] | None:
     return first(found[0]), found[1]
 
 
-def _is_summed(node: fx.Node, steps: int = 2) -> bool:
+def _is_summed(node: fx.Node, depth: int = 2) -> bool:
     """Whether the node goes into a sum, directly or after a mask or a cast."""
-    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if steps else ()
+    between = (aten.mul, aten.masked_fill, aten.where, aten.tril, *_COPIES) if depth else ()
     sums = (aten.sum, aten.linalg_vector_norm)  # the second is `F.normalize`
-    return any(packet(user) in sums or (packet(user) in between and _is_summed(user, steps - 1)) for user in node.users)
+    return any(packet(user) in sums or (packet(user) in between and _is_summed(user, depth - 1)) for user in node.users)
 
 
 @_pattern(aten.exp.default)

@@ -124,15 +124,15 @@ def _writes(reread: fx.Node) -> Writes | None:
     for write in writes:
         if not _is_known_write(write):
             return None
-        node, steps = _before_writes(write), list[fx.Node]()
+        node, chain = _before_writes(write), list[fx.Node]()
         while node is not _before_writes(whole):
             if not _can_be_undone(node):
                 return None
-            steps.insert(0, node)
+            chain.insert(0, node)
             node = _before_writes(first(node))
         if found and first(write) is found[-1][0]:
             found.pop()  # it is written over in full
-        found.append((write, steps))
+        found.append((write, chain))
     return found
 
 
@@ -141,11 +141,11 @@ def _with_entry(whole: Tensor, entry: Tensor, dim: int, at: Any) -> Tensor:
     return torch.slice_scatter(whole, entry.unsqueeze(dim), dim, at, at + 1)
 
 
-def _with_part(whole: Tensor, steps: list[fx.Node], part: Tensor) -> Tensor:
+def _with_part(whole: Tensor, chain: list[fx.Node], part: Tensor) -> Tensor:
     """`whole`, with `part` where the views lead."""
-    if not steps:
+    if not chain:
         return part
-    view, *rest = steps
+    view, *rest = chain
     if packet(view) in views.RESHAPES:
         return _with_part(whole.reshape(value(view).shape), rest, part).reshape(whole.shape)
     part = _with_part(view.target(whole, *view.args[1:], **view.kwargs), rest, part)  # type: ignore[operator]
@@ -162,9 +162,9 @@ def _with_part(whole: Tensor, steps: list[fx.Node], part: Tensor) -> Tensor:
 
 def _after(writes: Writes, extension: Extension, reread: fx.Node) -> Tensor:
     whole = extension.tensor(first(reread))
-    for write, steps in writes:
+    for write, chain in writes:
         part = _SPELLINGS[packet(write)](extension, write) if _has_spelling(write) else extension.tensor(write)
-        whole = _with_part(whole, steps, part)
+        whole = _with_part(whole, chain, part)
     return whole
 
 
@@ -176,8 +176,8 @@ def _pieces(reread: fx.Node) -> list[fx.Node]:
     if packet(whole) is not aten.empty or not rank(whole) or not shape(whole)[-1].is_Integer:
         return []
     columns, runs = range(int(shape(reread)[-1])), {}
-    for write, steps in writes:
-        cuts = [step for step in steps if not (packet(step) is aten.slice and views.keeps_all(step))]
+    for write, chain in writes:
+        cuts = [link for link in chain if not (packet(link) is aten.slice and views.keeps_all(link))]
         if packet(write) is not aten.copy or [packet(cut) for cut in cuts] != [aten.slice]:
             return []
         dim, start, end = arg(cuts[0], 1, "dim", 0), arg(cuts[0], 2, "start"), arg(cuts[0], 3, "end")

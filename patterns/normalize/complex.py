@@ -22,8 +22,8 @@ def _factors(result: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     if product.target is not aten.mul.Tensor or not all(map(is_tensor, product.args)):
         return None
     for own, table in (product.all_input_nodes, product.all_input_nodes[::-1]):
-        steps = (own, product)
-        is_private = all(len(x.users) == 1 and not (info(x).must_materialize or info(x).in_place) for x in steps)
+        nodes = (own, product)
+        is_private = all(len(x.users) == 1 and not (info(x).must_materialize or info(x).in_place) for x in nodes)
         is_table = value(table).dtype == value(product).dtype and not value(table).requires_grad
         if own.target is aten.view_as_complex.default and is_private and is_table and shape(own) == shape(product):
             return first(own), table

@@ -35,7 +35,7 @@ aten = torch.ops.aten
 
 
 def keeps_fractions(node: fx.Node) -> bool:
-    """Whether a step of a softmax can have this type: not integers or float8."""
+    """Whether a part of a softmax can have this type: not integers or float8."""
     return value(node).dtype.is_floating_point and value(node).dtype.itemsize > 1
 
 

@@ -31,18 +31,18 @@ def _finite_maximum(node: Any) -> fx.Node | None:
 
 def _arguments(node: fx.Node) -> tuple[Any, ...] | None:
     """Those of `logsumexp`, if the node is `log(sum(exp(x - m))) + m`."""
-    steps = [node]
+    nodes = [node]
     for kind in (aten.log, aten.sum, aten.exp, aten.sub):
-        if not _is(first(steps[-1]), kind):
+        if not _is(first(nodes[-1]), kind):
             return None
-        steps.append(first(steps[-1]))
-    total, (source, shift), added = steps[2], steps[4].args, arg(node, 1)
+        nodes.append(first(nodes[-1]))
+    total, (source, shift), added = nodes[2], nodes[4].args, arg(node, 1)
     if (peak := _finite_maximum(shift)) is None or first(peak) is not source or not is_tensor(added):
         return None
     dims = [sorted(dim % rank(first(peak)) for dim in arg(each, 1, "dim") or ()) for each in (total, peak)]
     is_same = shape(added) == shape(total) and (first(added) if _is(added, aten.squeeze) else added) is shift
-    # With a step detached or taken without gradients, the gradient is another.
-    flows = {value(each).requires_grad for each in (*steps, first(peak), added)}
+    # With a node detached or taken without gradients, the gradient is another.
+    flows = {value(each).requires_grad for each in (*nodes, first(peak), added)}
     is_whole = is_same and dims[0] and dims[0] == dims[1] and len(flows) == 1
     return (source, dims[0], arg(total, 2, "keepdim", False)) if is_whole else None
 

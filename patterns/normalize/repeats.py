@@ -54,14 +54,14 @@ def _same(a: Any, b: Any, equal: set[tuple[fx.Node, fx.Node]]) -> bool:
     return bool(expression_of(a) == expression_of(b) if isinstance(a, _SYMBOLIC) else a == b)
 
 
-def _exponentials(node: fx.Node, steps: int = 8) -> list[fx.Node]:
+def _exponentials(node: fx.Node, depth: int = 8) -> list[fx.Node]:
     """The `exp` nodes behind an operand of a normalisation, through its sum or its matmul with the values."""
     if packet(node) is aten.exp:
         return [node]
     passable = packet(node) in (*_BETWEEN, aten._unsafe_view, aten.bmm, aten.mm) or (
         packet(node) is aten.mul and len(node.all_input_nodes) == 1
     )
-    return [x for each in node.all_input_nodes for x in _exponentials(each, steps - 1)] if passable and steps else []
+    return [x for each in node.all_input_nodes for x in _exponentials(each, depth - 1)] if passable and depth else []
 
 
 def merge_repeated_exponentials(aten_graph: AtenGraph) -> None:

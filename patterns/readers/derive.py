@@ -111,12 +111,12 @@ class Derivation:
             self._serve_sums(sums)
 
     def _source(self, found: Statistic) -> tuple[fx.Node, fx.Node, list[fx.Node]]:
-        """The scores to make a site on, the view of them that the steps start from, and the steps to the statistic."""
-        node, steps = found.scores, list[fx.Node]()
+        """The scores to make a site on, a view of them, and the nodes from that view to the statistic."""
+        node, nodes = found.scores, list[fx.Node]()
         while node not in self._same and (keeps_rows(node, self.keys) or is_exact_copy(node)):
-            steps.insert(0, node)
+            nodes.insert(0, node)
             node = first(node)
-        return self._same[-1] if node in self._same else node, node, steps
+        return self._same[-1] if node in self._same else node, node, nodes
 
     def _chain(self, extension: Extension, softmax: SoftmaxMatch, weights: Tensor, like: fx.Node) -> Chain:
         """Multiplies `weights`, which are laid out as `like`, with values that add up to 1 in each row."""
@@ -179,12 +179,12 @@ class Derivation:
                 self.stand_ins[each.node] = extension.read(_laid_out_like(found.clone(), each.node))
 
     def _statistic(self, extension: Extension, found: Statistic, results: RowStatistics) -> Tensor:
-        (_, start, steps), length = self._source(found), value(results.scores).shape[results.dim]
+        (_, start, nodes), length = self._source(found), value(results.scores).shape[results.dim]
         peaks = extension.tensor(results.top)
         rows = peaks if found.is_max else extension.tensor(results.lse)
         if found.adds_max:
             rows = rows + (peaks - peaks)
-        rows = replay(rows.reshape(by_row(start, self.keys, length)), steps, self.keys, length)
+        rows = replay(rows.reshape(by_row(start, self.keys, length)), nodes, self.keys, length)
         if dims := not_one(rows, found.dims):
             return rows.amax(dims) if found.is_max else rows.logsumexp(dims)
         return rows
@@ -210,7 +210,7 @@ class Derivation:
         inner = inner if logarithm.least == -math.inf else inner.clamp_min(logarithm.least)
         rows = -log_sum(logs + (1 - inner).log(), "the entropy of the rows").expm1()
         length = value(scores).shape[results.dim]
-        rows = replay(rows.reshape(by_row(self.softmax.probs, self.keys, length)), found.steps, self.keys, length)
+        rows = replay(rows.reshape(by_row(self.softmax.probs, self.keys, length)), found.nodes, self.keys, length)
         total = rows.sum(reduced_dims(found.node)) * (found.factor * logarithm.unit)
         return total / _count(found.node) if packet(found.node) is aten.mean else total
 

@@ -106,13 +106,13 @@ def by_row(node: fx.Node, keys: Dims, length: int | torch.SymInt) -> list[int | 
     return sizes
 
 
-def replay(rows: Tensor, steps: Sequence[fx.Node], keys: Dims, length: int | torch.SymInt) -> Tensor:
-    """Takes a number for each row through the steps that the matrix took. Steps that move nothing are left out."""
-    for step in steps:
-        if packet(step) in views.RESHAPES:
-            rows = rows.reshape(by_row(step, keys, length))
-        elif views.is_layout(step):
-            rows = step.target(rows, *step.args[1:], **step.kwargs)  # type: ignore[operator]
+def replay(rows: Tensor, nodes: Sequence[fx.Node], keys: Dims, length: int | torch.SymInt) -> Tensor:
+    """Takes a number for each row through the matrix's nodes. Those that move nothing are left out."""
+    for node in nodes:
+        if packet(node) in views.RESHAPES:
+            rows = rows.reshape(by_row(node, keys, length))
+        elif views.is_layout(node):
+            rows = node.target(rows, *node.args[1:], **node.kwargs)  # type: ignore[operator]
     return rows
 
 

@@ -29,12 +29,12 @@ class Logarithm:
 
 @dataclass(frozen=True)
 class Entropy:
-    """`node` sums or averages `factor * p * logarithm(p)`. The weights and then the terms take `steps` on the way."""
+    """`node` sums or averages `factor * p * logarithm(p)`. The weights and then the terms go through `nodes`."""
 
     node: fx.Node
     factor: float
     logarithm: Logarithm
-    steps: tuple[fx.Node, ...]
+    nodes: tuple[fx.Node, ...]
     inner: tuple[fx.Node, ...]
 
 
@@ -62,13 +62,13 @@ class _Matcher:
             node = first(node)
 
     def behind_views(self, node: fx.Node, scales: bool) -> tuple[fx.Node, list[fx.Node]]:
-        steps: list[fx.Node] = []
+        nodes: list[fx.Node] = []
         while True:
             node = self.unscaled(node) if scales else behind_copies(node, self.passed)
             if not keeps_rows(node, self.keys):
-                return node, steps
+                return node, nodes
             self.passed.append(node)
-            steps.insert(0, node)
+            nodes.insert(0, node)
             node = first(node)
 
     def of_weights(self, node: fx.Node, weights: fx.Node, unit: float, least: float) -> Logarithm | None:

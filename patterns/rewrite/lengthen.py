@@ -201,8 +201,8 @@ class Lengthener(Replacer):
     def _pulled(self, node: fx.Node, index: Index) -> Index:
         found = views.pull(node, index, self._indexer)
         places = [] if found is None else [self._indexer.terms(at) for at in found]
-        parts = [(part, step) for terms in places for part, step in terms.items() if part != 1]
-        if found is None or any(part not in (QUERY, KEY) or not step.is_positive for part, step in parts):
+        parts = [(part, stride) for terms in places for part, stride in terms.items() if part != 1]
+        if found is None or any(part not in (QUERY, KEY) or not stride.is_positive for part, stride in parts):
             raise unclear(node, f"use `{describe_call(node)}`, which rearranges this rank's part of the sequence")
         return found if node in self.site.chain else tuple(at - at.xreplace({QUERY: 0, KEY: 0}) for at in found)
 

@@ -32,7 +32,7 @@ aten = torch.ops.aten
 def _elements(node: fx.Node) -> int:
     """The number of elements in memory, which for an expanded view is less than its shape says."""
     known = value(node)
-    return math.prod(typical(size) for size, step in zip(known.shape, known.stride, strict=True) if typical(step))
+    return math.prod(typical(size) for size, stride in zip(known.shape, known.stride, strict=True) if typical(stride))
 
 
 def _bytes(node: fx.Node) -> int:
@@ -158,11 +158,11 @@ def mutated_inputs(aten_graph: AtenGraph, site: MatchedSite) -> dict[int, Hashab
     Layers that each cut or compare one input in the same way get the same name.
     """
 
-    def step(node: fx.Node) -> Hashable:
+    def signature(node: fx.Node) -> Hashable:
         return node.target, str(fx.node.map_arg((node.args, node.kwargs), lambda _: None))
 
     return {
-        number: (path[0], *map(step, path[1:]), site.inputs[number][1])
+        number: (path[0], *map(signature, path[1:]), site.inputs[number][1])
         for number, path in _Inputs(aten_graph, site).mutated()
     }
 

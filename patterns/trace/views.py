@@ -130,26 +130,26 @@ def push(node: fx.Node, index: Index, indexer: Indexer) -> Index | None:
 
 def strided(index: Index, axes: tuple[sympy.Symbol, ...], indexer: Indexer) -> View | None:
     """The view with one dimension per axis, if the position is linear in them. An unused axis has size 1."""
-    steps: dict[sympy.Symbol, list[tuple[int, sympy.Expr]]] = {axis: [] for axis in axes}
+    moves: dict[sympy.Symbol, list[tuple[int, sympy.Expr]]] = {axis: [] for axis in axes}
     start: list[tuple[int, sympy.Expr]] = []
     for dim, position in enumerate(index):
         for part, coefficient in indexer.terms(position).items():
-            if not coefficient.is_nonnegative or (part != 1 and part not in steps):
+            if not coefficient.is_nonnegative or (part != 1 and part not in moves):
                 return None
-            (start if part == 1 else steps[part]).append((dim, coefficient))
-    sizes = tuple(indexer.size[axis] if steps[axis] else ONE for axis in axes)
-    return View(sizes, tuple(map(tuple, steps.values())), tuple(start))
+            (start if part == 1 else moves[part]).append((dim, coefficient))
+    sizes = tuple(indexer.size[axis] if moves[axis] else ONE for axis in axes)
+    return View(sizes, tuple(map(tuple, moves.values())), tuple(start))
 
 
 def covers(view: View, sizes: Index, zeros: frozenset[sympy.Expr] = frozenset()) -> bool:
     """Whether the view has each element of a tensor exactly once, so that it can be written through."""
-    if any(offset != ZERO for _, offset in view.start) or any(len(steps) > 1 for steps in view.moves):
+    if any(offset != ZERO for _, offset in view.start) or any(len(moves) > 1 for moves in view.moves):
         return False
     for dim, size in enumerate(sizes):
         digits = {
-            steps[0][1]: n for steps, n in zip(view.moves, view.sizes, strict=True) if steps and steps[0][0] == dim
+            moves[0][1]: n for moves, n in zip(view.moves, view.sizes, strict=True) if moves and moves[0][0] == dim
         }
-        if len(digits) != sum(bool(steps) and steps[0][0] == dim for steps in view.moves):
+        if len(digits) != sum(bool(moves) and moves[0][0] == dim for moves in view.moves):
             return False
         reached = ONE
         while reached in digits:

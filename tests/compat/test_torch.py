@@ -108,3 +108,8 @@ def test_softmax_backward():
     x, grad = torch.randn(4, requires_grad=True), torch.randn(4)
     probs = x.softmax(0)
     torch.testing.assert_close(compat.softmax_backward(grad, probs, 0, x.dtype), torch.autograd.grad(probs, x, grad)[0])
+
+
+def test_tensors_are_found_in_nested_results():
+    one, other = torch.zeros(1), torch.ones(1)
+    assert list(map(id, compat.tensors_in({"loss": one, "rest": (3, [other])}))) == [id(one), id(other)]

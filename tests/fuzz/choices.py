@@ -90,10 +90,10 @@ class Choices:
             site.spec = replace(site.spec, settings=replace(site.spec.settings, guard="off"))
             start(site)
 
-        def with_tier(attention, options, exact):
+        def with_tier(attention, options, fp32_matmul):
             if "exact" in self.flags:
-                options, exact = replace(options, library=False), True
-            return make_kernels(attention, options, exact)
+                options, fp32_matmul = replace(options, library=False), True
+            return make_kernels(attention, options, fp32_matmul)
 
         patches = [
             (tuner.Tuner, "pick", lambda _, *args: self._pick(pick, *args)),

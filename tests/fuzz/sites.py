@@ -315,7 +315,10 @@ class _Writer:
 
 
 def _draw_focused(rng, seed, large):
-    focus, width = pick(rng, {"grid": 2, "keys": 2, "frames": 1, "few_tokens": 1}), rng.choice([32, 64, 72, 80, 96, 128])
+    focus, width = (
+        pick(rng, {"grid": 2, "keys": 2, "frames": 1, "few_tokens": 1}),
+        rng.choice([32, 64, 72, 80, 96, 128]),
+    )
     length = rng.randint(*FOCI[focus][1 if large else 2])
     shapes = [with_length(draw_shapes(rng, width, large)[0], length, width, large)]
     dtype, layouts = pick(rng, {torch.bfloat16: 2, torch.float16: 1}), dict.fromkeys("qkv", pick(rng, LAYOUTS))

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from inductor_ext.guard import pace
-from inductor_ext.guard.schedule import Schedule
+from inductor_ext.guard.schedule import BucketKernel, Schedule
 from inductor_ext.runtime import registry
 from tests.attention import compiled, plain, qkv, sites
 
 STEPS, CHECK_SECONDS = 20_000, 0.025
-CHOICE = (3, 7, 7), "triton"
+KERNEL = BucketKernel((3, 7, 7), "triton")
 
 
 @pytest.mark.parametrize("replays", [False, True])
@@ -26,10 +26,10 @@ def test_short_steps_are_checked_more_seldom_and_all_sites_together(monkeypatch,
         for schedule, steps in checked.items():
             if is_replayed:
                 schedule.count_replay()
-            elif schedule.forward_is_due(schedule.count_call(), CHOICE):
+            elif schedule.forward_is_due(schedule.count_call(), KERNEL):
                 with shared.charging():
                     clock.now += CHECK_SECONDS
-                schedule.forward_checked(True, CHOICE, conclusive=True)
+                schedule.forward_checked(True, KERNEL, conclusive=True)
                 steps.append(step)
     first, *others = checked.values()
     assert len(first) in rounds and all(steps == first for steps in others)

@@ -86,10 +86,10 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
 
 
 def test_layers_that_were_not_counted_are_reached_in_turn():
-    plan, reached = schedule.Schedule(120), []
+    plan, reached, kernel = schedule.Schedule(120), [], schedule.BucketKernel((), "triton")
     for call in range(6 * 120):
-        if plan.forward_is_due(plan.count_call(), "kernel"):
-            plan.forward_checked(True, "kernel", conclusive=True)
+        if plan.forward_is_due(plan.count_call(), kernel):
+            plan.forward_checked(True, kernel, conclusive=True)
             reached.append(call % 6)
     assert len(reached) == 7 and set(reached) == set(range(6))
 

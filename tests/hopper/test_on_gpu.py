@@ -117,7 +117,7 @@ def test_a_stored_mask_is_read_as_bits(width, queries, keys):
     keep = torch.rand(2, queries, keys, device="cuda") > 0.5
     keep[0, :128], keep[1, :, 128:256], keep[1, 200] = True, False, False
     keep_only(site, site.read(keep, B0, ROW, COL), fill=-1e9)
-    assert lowerings.mask_of(site.describe()).packed
+    assert lowerings.mask_of(site.describe()).has_bits
     check_on_hopper(site)
 
 

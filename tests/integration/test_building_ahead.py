@@ -75,9 +75,11 @@ def test_a_worker_builds_into_the_cache_that_this_process_reads(tmp_path):
 
 
 def test_a_tiny_site_is_one_launch_and_still_shows_its_mask(quick, monkeypatch):
-    is_tiny = fuse_attention.is_tiny
+    may_compute_all_blocks = fuse_attention.may_compute_all_blocks
     monkeypatch.setattr(fuse_attention, "TINY_WORK", TINY_WORK)
-    monkeypatch.setattr(fuse_attention, "is_tiny", lambda *site: is_tiny(*site[:2], torch.device("cuda")))
+    monkeypatch.setattr(
+        fuse_attention, "may_compute_all_blocks", lambda *site: may_compute_all_blocks(*site[:2], torch.device("cuda"))
+    )
     for dynamic, launches in ((False, 1), (True, 3)):
         inductor_ext.reset()
         torch._dynamo.reset()

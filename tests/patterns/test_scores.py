@@ -308,4 +308,4 @@ def test_an_input_that_is_expanded_is_read_once():
     for mask in (keep.expand(2, 1, 9, 9), keep.expand(2, 1, 9, 9).tril()):
         torch.testing.assert_close(evaluate(run, (*args, mask)), evaluate(fn, (*args, mask)), atol=1e-4, rtol=1e-4)
     assert_fused(2)
-    assert [mask_of(registry.fused(site.id).spec.attention).packed for site in sites()] == [False, True]
+    assert [mask_of(registry.fused(site.id).spec.attention).has_bits for site in sites()] == [False, True]

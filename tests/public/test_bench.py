@@ -122,6 +122,14 @@ def test_each_kind_of_site_in_a_script_of_one_call(bench, quick):
 
 
 @pytest.mark.slow
+def test_an_optimizer_that_never_steps_is_named(bench, quick, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(Contest, "has_stock_side", False)
+    found = bench(TRAINS.replace("for step in range(99):", "for _ in range(3): model(x)\nif False:"))[0]["bench"]
+    assert "optimizer never stepped" in found["notes"][-1]
+
+
+@pytest.mark.slow
 def test_a_step_that_fails_under_stock_inductor_is_named(bench, quick, monkeypatch):
     def out_of_memory(contest):
         raise torch.OutOfMemoryError("no room")
@@ -155,8 +163,9 @@ def test_steps_that_build_a_kernel_or_warm_up_are_not_timed():
     assert len(recorder.steps_ms["ours"]) == 2  # the fourth and the sixth
 
 
-def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch):
-    now = 0
+@pytest.mark.parametrize("evaluates_with_gradients", [False, True])
+def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch, evaluates_with_gradients):
+    now, weight = 0, torch.zeros((), requires_grad=True)
 
     def spend(ms):
         nonlocal now
@@ -164,6 +173,7 @@ def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch):
 
     def site(runner, ms):
         spend(ms)
+        return {"loss": weight * 2}
 
     monkeypatch.setattr(recording, "now_ms", lambda devices: now)
     monkeypatch.setattr(recording, "SiteRunner", SimpleNamespace)
@@ -173,13 +183,13 @@ def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch):
     steps.before_forward, steps.after_step = recorder.before_forward, recorder.after_step
     model = steps.watch(recorder._clocked(site, keeps=False))
     with steps.noticing_optimizers(), steps.counting_optimizer_steps():
-        optimizer = torch.optim.SGD([torch.zeros(1)])
+        optimizer = torch.optim.SGD([weight])
         for step in range(6):
             spend(10)  # loading a batch is part of every step
-            model(runner, 30)
+            model(runner, 30)["loss"].backward()
             optimizer.step()
             if step % 2 == 0:
-                with torch.no_grad():
+                with torch.set_grad_enabled(evaluates_with_gradients):
                     model(runner, 500)
                 spend(1000)
     assert (recorder.steps_ms["ours"], recorder.shares, recorder.paused_ms) == ([40] * 4, {"a": 0.75}, 3000)

@@ -322,3 +322,18 @@ def test_a_site_inside_torch_points_at_the_users_call(script, capfd):
     """)
     assert main(["dump", "--match-only", name]) == 0
     assert "torch.compile(layer)(x[0])" in capfd.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::inductor_ext.InductorExtWarning")
+@pytest.mark.parametrize(("exclude", "status"), [("", "fused"), ("job.py", "declined")])
+def test_check_sees_the_sites_of_an_exported_program(script, capfd, exclude, status):
+    name = script(f"""
+        import inductor_ext
+        program = inductor_ext.fuse(torch.export.export(model, (x,)))
+        inductor_ext.reset()
+        with inductor_ext.config.patch(exclude={exclude!r}):
+            program.module()(x)
+    """)
+    assert main(["check", name]) == 0
+    assert statuses() == [status] and "those of an exported program" in capfd.readouterr().err

@@ -149,6 +149,59 @@ def test_explain_leaves_the_model_its_inputs_and_the_generators_as_they_were():
     assert ("Assumes an NVIDIA H100" in str(report)) == (DEVICE == "cpu")
 
 
+class Normed(Attention):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(2, device=DEVICE)
+
+    def forward(self, x):
+        return super().forward(self.norm(x))
+
+
+GLOBAL_MODEL = Normed()
+
+
+def through_a_helper(x):
+    return in_a_comprehension(x)[0]
+
+
+def in_a_comprehension(x):
+    return [GLOBAL_MODEL(each) for each in (x,)]
+
+
+def by_default(x, *, model=GLOBAL_MODEL):
+    return model(x)
+
+
+class Trainer:
+    def step(self, x):
+        return self.loss(x)
+
+    def loss(self, x):
+        return GLOBAL_MODEL(x)
+
+
+@pytest.mark.parametrize("step", [through_a_helper, by_default, Trainer().step])
+def test_explain_finds_the_model_however_a_step_gets_at_it(step):
+    assert [site.status for site in inductor_ext.explain(step, tokens()).sites] == ["matched"]
+    assert GLOBAL_MODEL.norm.num_batches_tracked == 0
+
+
+def test_explain_puts_back_the_generators_that_a_step_holds():
+    def draws(*generators):
+        return [each.random() for each in generators]
+
+    makers = random.Random, numpy.random.default_rng, numpy.random.RandomState
+    generators = [make(1) for make in makers]
+    inductor_ext.explain(draws, *generators)
+    assert draws(*generators) == draws(*(make(1) for make in makers))
+
+
+def test_explain_warns_of_a_pattern_that_matches_nothing():
+    (message,) = messages(lambda: inductor_ext.explain(compiled(blocks("a", "b"), exclude="b, A"), tokens()))
+    assert "'A' matches no attention site. Did you mean 'a'?" in message
+
+
 @pytest.mark.slow
 def test_explain_undoes_a_whole_training_step():
     x = nn.Parameter(tokens())
@@ -169,8 +222,13 @@ def test_explain_follows_a_compiled_model_and_does_not_make_it_compile_again():
     model, x = compiled(blocks("a", "b"), exclude="b"), tokens()
     model(x)
     assert outcomes(inductor_ext.explain(model, x).sites) == {"a.attn": "matched", "b.attn": "declined"}
-    for step in (lambda _: model(x).sum(), lambda given: given(x).sum()):
-        assert outcomes(inductor_ext.explain(step, model).sites) == {"a.attn": "matched", "b.attn": "declined"}
+    trainer = SimpleNamespace(model=model)
+
+    def helper():
+        return trainer.model(x)
+
+    for step, *args in ([lambda: model(x).sum()], [lambda given: given(x).sum(), model], [lambda: helper().sum()]):
+        assert outcomes(inductor_ext.explain(step, *args).sites) == {"a.attn": "matched", "b.attn": "declined"}
     with torch.compiler.set_stance("fail_on_recompile"):
         model(x)
     assert [(site.status, site.calls) for site in sites()] == [("fused", 2), ("declined", 0)]

@@ -4,7 +4,10 @@ import signal
 import socket
 
 import pytest
+import torch
 
+import inductor_ext
+from tests.export.programs import exported, unmasked
 from tests.public.helpers import ROOT, python
 
 pytestmark = pytest.mark.core
@@ -72,8 +75,19 @@ def test_the_ranks_of_a_launcher_are_reached(tmp_path):
 TRAINS = """
 import multiprocessing
 
-import torch, transformers
-from tests.attention import statuses, without_codegen
+import lightning, torch, transformers
+from tests.attention import plain, statuses, without_codegen
+
+class Lit(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.value = torch.nn.Linear(16, 16)
+
+    def training_step(self, x):
+        return plain(x, x, self.value(x)).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
 
 def train():
     sizes = dict(vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
@@ -82,6 +96,8 @@ def train():
     data = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))]
     with without_codegen():
         transformers.Trainer(model, options, train_dataset=data).train()
+        trainer = lightning.Trainer(max_steps=1, barebones=True, devices=1)
+        trainer.fit(torch.compile(Lit()), torch.utils.data.DataLoader(torch.randn(1, 8, 16)))
     print(statuses())
 
 if __name__ == "__main__":
@@ -90,8 +106,26 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_trainer_in_a_child_of_accelerates_launcher_is_reached(tmp_path):
+def test_transformers_and_lightning_in_a_child_of_accelerates_launcher_are_reached(tmp_path):
+    pytest.importorskip("lightning")
     (tmp_path / "job.py").write_text(TRAINS)
     done = run(tmp_path, "-m", "accelerate.commands.launch", "--num_processes=1", "job.py")
-    assert done.returncode == 0 and done.stdout.endswith("['fused']\n"), done.stderr[-3000:]
+    assert done.returncode == 0 and done.stdout.endswith("['fused', 'fused']\n"), done.stderr[-3000:]
     assert "compiled nothing" not in done.stderr
+
+
+LOADS = """
+import torch, inductor_ext
+from tests.export.programs import arguments
+
+torch.export.load("fused.pt2").module()(*arguments())
+"""
+
+
+@pytest.mark.slow
+def test_a_loaded_program_is_not_told_that_nothing_was_fused(tmp_path):
+    torch.export.save(inductor_ext.fuse(exported(unmasked)), tmp_path / "fused.pt2")
+    (tmp_path / "job.py").write_text(LOADS)
+    done = run(tmp_path, "job.py", INDUCTOR_EXT_EXCLUDE="nope")
+    assert done.returncode == 0 and "nothing was fused" not in done.stderr, done.stderr
+    assert "'nope' matches no attention site" in done.stderr

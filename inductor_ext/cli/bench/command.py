@@ -46,9 +46,9 @@ def bench(args: Namespace) -> int:
         return run.status
     for remark in run.remarks(report):
         say(remark)
-    if report.sites and run.status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+    if report.sites and run.started and run.status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         from inductor_ext.cli.bench.measure import measure
 
         report = Report(report.sites, measure(report, recorders[0], steps, script.error))
     output.show(report, report if report.bench is None else text.comparison(report.bench))
-    return run.status or int(not report.sites)
+    return run.status or int(report.bench is None)

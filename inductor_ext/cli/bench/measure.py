@@ -91,6 +91,8 @@ def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
         return
     elif steps.reached:
         yield "Too many steps compiled a graph or built a kernel for the step to be compared. Raise --steps."
+    elif steps.has_optimizer and not steps.done:
+        yield "The script's optimizer never stepped, and its steps are what is compared. To time inference, make none."
     else:
         yield (
             f"The script ended after {steps.done} whole step{'s' * (steps.done != 1)}, and comparing steps takes "

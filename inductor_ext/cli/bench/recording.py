@@ -67,6 +67,10 @@ class _Step:
     in_sites: Counter[str] = field(default_factory=Counter)  # by the site's id
     in_sites_of_lead: Counter[str] = field(default_factory=Counter)
 
+    def lead_ends_by(self, ms: float, in_sites: Counter[str]) -> None:
+        if self.lead is None or ms < self.lead:
+            self.lead, self.in_sites_of_lead = ms, in_sites
+
 
 def _pause(step: _Step, others: Sequence[_Step]) -> float:
     """The time that it spent on what not every step does. A lead of up to twice the shortest is taken for noise."""
@@ -122,10 +126,11 @@ class Recorder:
             self._clocked_step = self._step
         self._is_warm = True
 
-    def before_forward(self) -> None:
-        if self._step.lead is None and self._start is not None:
-            # Not waiting for the card, which would drain its queue in mid-step.
-            self._step.lead, self._step.in_sites_of_lead = now_ms(()) - self._start, self._step.in_sites.copy()
+    def before_forward(self) -> Callable[[], None]:
+        if self._start is None:
+            return lambda: None
+        # Not waiting for the card, which would drain its queue in mid-step.
+        return functools.partial(self._step.lead_ends_by, now_ms(()) - self._start, self._step.in_sites.copy())
 
     def after_step(self, number: int) -> None:
         if _preparations() != self._prepared:

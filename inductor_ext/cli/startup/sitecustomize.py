@@ -28,6 +28,8 @@ def _remove_marker() -> bool:
 
 
 def _tell_if_nothing_compiled() -> None:
+    if (registry := sys.modules.get("inductor_ext.runtime.registry")) and registry.sites():  # as of a fused program
+        _remove_marker()
     # After a traceback, the script's author has another matter to see to.
     if str(os.getpid()) == _FIRST_PROCESS and _remove_marker() and not hasattr(sys, "last_value"):
         message = "the script compiled nothing, so nothing was fused: torch.compile made no graph in any process"

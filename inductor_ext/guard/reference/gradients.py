@@ -30,7 +30,7 @@ def _differentiate(
         inputs.append(reference.weights)
     reference.forget()
     roots, incoming = zip(*live, strict=True)
-    grads = torch.autograd.grad(roots, inputs, incoming, retain_graph=reference.exact, materialize_grads=True)
+    grads = torch.autograd.grad(roots, inputs, incoming, retain_graph=reference.is_float64, materialize_grads=True)
     return results[0].detach(), list(grads)
 
 
@@ -61,16 +61,16 @@ class Gradients:
         self.original = original
         with torch.enable_grad():
             rounded = Reference(original, keep_mask, frozenset(wanted), cleaned)
-            exact = rounded.in_float64()
+            wide = rounded.in_float64()
             out, eager = _differentiate(rounded, places, cotangents)
             del rounded
-            _, truth = _differentiate(exact, places, cotangents)
-            noise = _noise(exact, truth[-1])
-        is_finite, self.logit = exact.survey([out, *truth[: len(exact.reads)]])
+            _, truth = _differentiate(wide, places, cotangents)
+            noise = _noise(wide, truth[-1])
+        is_finite, self.logit = wide.survey([out, *truth[: len(wide.reads)]])
         self.spoiled = not is_finite  # the model's own operations give NaNs, even in float64 where nothing overflows
-        self._zero = exact.zero
+        self._zero = wide.zero
         self._reads = [
-            (read.input, read.position, grads) for read, *grads in zip(exact.reads, eager, truth, noise, strict=False)
+            (read.input, read.position, grads) for read, *grads in zip(wide.reads, eager, truth, noise, strict=False)
         ]
 
     def eager_overflows(self) -> bool:

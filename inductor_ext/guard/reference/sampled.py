@@ -20,8 +20,8 @@ from torch import Tensor
 from inductor_ext.guard.reference import indexing
 from inductor_ext.guard.reference.eager import Original, run_node
 from inductor_ext.guard.reference.indexing import Position, joint_shape
-from inductor_ext.guard.reference.plan import plan_of
 from inductor_ext.guard.reference.rounding import round_if_masked, rounded_product, with_value
+from inductor_ext.guard.reference.sized import sized_graph
 from inductor_ext.ir import reference
 from inductor_ext.ir.reference import Node, Ref
 
@@ -67,18 +67,18 @@ class Reference:
     ) -> None:
         self.original, self.keep_mask, self.wanted = original, keep_mask, wanted
         self._cleaned = set(original.geometry.binding.inputs_of("key", "value")) if cleaned else set()
-        self._plan = plan_of(original.graph, original.geometry.values)
-        self.nodes, self.device = self._plan.nodes, original.inputs[0].device
+        self._sized = sized_graph(original.graph, original.geometry.values)
+        self.nodes, self.device = self._sized.nodes, original.inputs[0].device
         self.zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=self.device)
-        self._flows = [not wanted.isdisjoint(inputs) for inputs in self._plan.inputs]
+        self._flows = [not wanted.isdisjoint(inputs) for inputs in self._sized.inputs]
         self._uses = joint_shape()
         self._shared: dict[Any, Any] = {}
         self._ranges: set[Tensor] = set()  # indices that count through a whole dimension
-        self.start(exact=False)
+        self.start(is_float64=False)
 
-    def start(self, exact: bool) -> None:
+    def start(self, is_float64: bool) -> None:
         """Makes what is this run's own."""
-        self.exact = exact
+        self.is_float64 = is_float64
         self.reads: list[Read] = []
         self.logits: list[Tensor] = []
         self.weights: Tensor | None = None
@@ -86,9 +86,9 @@ class Reference:
 
     def in_float64(self) -> Reference:
         """A second run. What is the same in both is worked out once: indices, masks, and the inputs' elements."""
-        exact = copy.copy(self)
-        exact.start(exact=True)
-        return exact
+        wide = copy.copy(self)
+        wide.start(is_float64=True)
+        return wide
 
     def forget(self) -> None:
         """Free what only later calls of `at` would use."""
@@ -102,10 +102,10 @@ class Reference:
         return found
 
     def _known(self, ref: Ref) -> dict[Any, Any]:
-        return self._own if self._plan.has_error[ref.node] or self._flows[ref.node] else self._shared
+        return self._own if self._sized.has_error[ref.node] or self._flows[ref.node] else self._shared
 
     def shape(self, ref: Ref) -> tuple[int, ...]:
-        return self._plan.shapes[ref.node]
+        return self._sized.shapes[ref.node]
 
     def at(self, ref: Ref, position: Position) -> Tensor:
         """A node's elements at a position, in three dimensions that broadcast to the position's."""
@@ -145,7 +145,7 @@ class Reference:
             return self._input
         if not (node.on_path or self._flows[ref.node] or math.prod(self.shape(ref)) > WHOLE_ELEMENTS):
             return self._from_whole
-        if ref.node in self._plan.moves:
+        if ref.node in self._sized.moves:
             return self._move
         kind = getattr(node.target, "overloadpacket", node.target)
         if _is_elementwise(node.target):
@@ -184,7 +184,7 @@ class Reference:
             values = values.nan_to_num(0.0, 0.0, 0.0)
         if node.args[0] in self.wanted:
             shape = joint_shape(*(at.shape for at in position), *[self._uses] * spread)
-            values = (values.double() if self.exact else values).expand(shape).requires_grad_()
+            values = (values.double() if self.is_float64 else values).expand(shape).requires_grad_()
             self.reads.append(Read(node.args[0], position, values))
         return values
 
@@ -213,17 +213,17 @@ class Reference:
                 return torch.where(mask, filling.to(tensor.dtype), tensor)
             return run_node(self.nodes, node, (), lambda ref: self._typed(node, ref, operand(ref), fp64))
 
-        if self.exact and node.on_path:
+        if self.is_float64 and node.on_path:
             return round_if_masked(run(True), node.dtype) if node.rounds_if_masked else run(True)
         result = run(False)
-        return with_value(run(True), result) if self.exact and getattr(result, "requires_grad", False) else result
+        return with_value(run(True), result) if self.is_float64 and getattr(result, "requires_grad", False) else result
 
     def _typed(self, node: Node, ref: Ref, tensor: Any, fp64: bool) -> Any:
         """An operand in float64, or such that eager's type rules give eager's type."""
         source = self.nodes[ref.node]
         if not isinstance(tensor, Tensor):
             return tensor
-        if self.exact and tensor.is_floating_point():
+        if self.is_float64 and tensor.is_floating_point():
             tensor = tensor.to(torch.float64 if fp64 else source.dtype)
         if source.shape:
             return tensor
@@ -233,12 +233,12 @@ class Reference:
         return tensor if fp64 or not node.dtype.is_floating_point else tensor.to(node.dtype)
 
     def _elementwise(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        operands = {source: self._operand(source, position) for source in self._plan.sources[ref.node]}
+        operands = {source: self._operand(source, position) for source in self._sized.sources[ref.node]}
         result: Tensor = self._apply(node, operands.__getitem__)
         return result if result.dim() else result.view(1, 1, 1)
 
     def _move(self, ref: Ref, node: Node, position: Position) -> Tensor:
-        moves, source = self._plan.moves[ref.node]
+        moves, source = self._sized.moves[ref.node]
         values = self.at(source, self._once(ref, position, indexing.moved, moves, position, self.zero))
         return values.detach() if node.target is aten.detach.default else values
 
@@ -249,7 +249,7 @@ class Reference:
 
         def factor(which: Ref, outer: Tensor) -> Tensor:
             values = self.at(which, (*batch, *((outer, inner) if which is left else (inner, outer))))
-            values = values.double() if self.exact else values
+            values = values.double() if self.is_float64 else values
             return _expanded(values, joint_shape(values.shape, outer.shape, inner.shape))
 
         a, b = (factor(left, down), factor(right, across)) if plain else (factor(right, down), factor(left, across))
@@ -262,10 +262,10 @@ class Reference:
             return self._multiply(ref, a, b, weights_first)
         addend, options = self._operand(node.args[0], position).to(a.dtype), dict(node.kwargs)
         result = torch.baddbmm(addend, a, b, **options)
-        return round_if_masked(result, node.dtype) if self.exact and node.rounds_if_masked else result
+        return round_if_masked(result, node.dtype) if self.is_float64 and node.rounds_if_masked else result
 
     def _multiply(self, ref: Ref, left: Tensor, right: Tensor, weights_first: bool) -> Tensor:
-        return rounded_product(left, right, None if self.exact else self.original.graph.operand_dtype)
+        return rounded_product(left, right, None if self.is_float64 else self.original.graph.operand_dtype)
 
     def _whole_rows(self, ref: Ref, source: Ref, dim: int, position: Position) -> tuple[Tensor, int]:
         """The elements along all of one dimension, and the sample's axis that they lie on: the last, if it is free."""
@@ -274,7 +274,7 @@ class Reference:
         axis, others = self._once(ref, position, indexing.free_axis, position[:dim] + position[after:])
         values = self.at(source, (*others[:dim], self._along(ref, position, shape[dim], axis), *others[dim:]))
         sizes = (*values.shape[:axis], shape[dim], *values.shape[axis + 1 :])
-        return _expanded(values.double() if self.exact else values, sizes), axis
+        return _expanded(values.double() if self.is_float64 else values, sizes), axis
 
     def _taken(self, rows: Tensor, index: Tensor, axis: int) -> Tensor:
         is_all = index in self._ranges and index.shape[axis] == rows.shape[axis]
@@ -289,9 +289,9 @@ class Reference:
         dim = (rest[0][0] if isinstance(rest[0], tuple) else rest[0]) % len(shape)
         values, axis = self._whole_rows(ref, source, dim, position)
         if kind in _SOFTMAXES:
-            flags = (() if kind is aten._safe_softmax else (False,)) if self.exact else rest[1:]
+            flags = (() if kind is aten._safe_softmax else (False,)) if self.is_float64 else rest[1:]
             return self._taken(node.target(values, axis, *flags), position[dim], axis)
-        options = {**(_without(options, "dtype") if self.exact else options), "keepdim": True}
+        options = {**(_without(options, "dtype") if self.is_float64 else options), "keepdim": True}
         result = node.target(values, *order, axis if kind is aten.max else [axis], **options)
         found: Tensor = result[0] if kind is aten.max else result
         return found
@@ -301,12 +301,12 @@ class Reference:
         norm = self.nodes[node.args[0].node]
         source, sizes, *factors, eps = norm.args
         values, axis = self._whole_rows(ref, source, len(position) - 1, position)
-        rows = (values if self.exact else values.float()).movedim(axis, 2)
+        rows = (values if self.is_float64 else values.float()).movedim(axis, 2)
         result = norm.target(rows, sizes, *(None for _ in factors), eps)[0].movedim(2, axis)
         result = self._taken(result, position[-1], axis)
         for apply, factor in zip((operator.mul, operator.add), factors, strict=False):
             result = result if factor is None else apply(result, self._operand(factor, position))
-        return result if self.exact else result.to(node.dtype)
+        return result if self.is_float64 else result.to(node.dtype)
 
     def _triangle(self, ref: Ref, node: Node, position: Position) -> Tensor:
         (source, *rest), options = node.args, dict(node.kwargs)

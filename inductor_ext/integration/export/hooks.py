@@ -59,15 +59,15 @@ def _when_imported(name: str, action: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, action))
 
 
-def _define_if_ours(name: str) -> NoReturn:
-    """A module's `__getattr__`. After its error, torch looks the operator up as usual."""
-    if name.startswith("exported_attention"):
-        importlib.import_module("inductor_ext.integration.export.operators")
-    raise AttributeError(name)
+def define_operators_on_demand(then: Callable[[], object]) -> None:
+    def define_if_ours(name: str) -> NoReturn:
+        """A module's `__getattr__`. After its error, torch looks the operator up as usual."""
+        if name.startswith("exported_attention"):
+            importlib.import_module("inductor_ext.integration.export.operators")
+            then()
+        raise AttributeError(name)
 
-
-def define_operators_on_demand() -> None:
-    _when_imported("torch._ops", lambda module: vars(module.ops.inductor_ext).update(__getattr__=_define_if_ours))
+    _when_imported("torch._ops", lambda module: vars(module.ops.inductor_ext).update(__getattr__=define_if_ours))
 
 
 def _wrap_aot_inductor(compiler: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
+from inductor_ext.flags import Settings
 from inductor_ext.integration.calls import site_arguments
 from inductor_ext.integration.export import graphs
 from inductor_ext.integration.export.operators import exported_attention
@@ -42,10 +43,12 @@ class ExportRewrite(Rewrite):
             reason = f"an exported program has no operator for {finding.matched.purpose}"
             raise Decline(reason, advice="export a model that does not use its attention weights")
 
-    def _why_no_library(self, finding: MatchResult, attention: Attention, is_term: bool) -> str | None:
+    def _why_no_library(
+        self, finding: MatchResult, attention: Attention, is_term: bool, settings: Settings
+    ) -> str | None:
         """Any mask may come to need a gradient. That is a matter for the call in which it does."""
         aux = tuple(replace(tensor, needs_grad=False) for tensor in attention.aux)
-        return super()._why_no_library(finding, replace(attention, aux=aux), is_term)
+        return super()._why_no_library(finding, replace(attention, aux=aux), is_term, settings)
 
     def _record(self, spec: SiteSpec, source: str) -> Site:
         return registry.enrol(local_spec(StoredSite.of(spec), spec.device)[0].json, source)

@@ -47,7 +47,7 @@ def _started(text: str, device: torch.device, wanted: tuple[int, ...], resets: i
     """The flags are read at the first call, and again after a `reset`."""
     spec, declined = local_spec(parse_stored(text), device, wanted)
     if declined is not None:
-        registry.runner_for(spec.json).decline(declined)
+        registry.runner_for(spec.json).decline(declined, is_excluded=why_excluded(spec) is not None)
     return spec
 
 

@@ -29,7 +29,7 @@ class Lap:
         """Over gathered tensors, with no communication. Returns this rank's terms of their gradients."""
         ring, wants_all = self.ring, self._is_spoilt(wholes)
         totals = [wholes[number].new_zeros(wholes[number].shape) for number in self.with_gradient]
-        for owner in ((ring.rank - step) % ring.size for step in range(ring.size)):
+        for owner in ((ring.rank - hop) % ring.size for hop in range(ring.size)):
             if wants_all or self.wanted[owner]:
                 grads = visit(owner, [each.chunk(ring.size)[owner] for each in wholes])
                 for total, grad in zip(totals, grads, strict=True):
@@ -39,28 +39,28 @@ class Lap:
     def between_ranks(self, own: Sequence[Tensor], visit: Visit) -> list[Tensor]:
         """All ranks must call this. Returns the gradients of `own` from all of them, in float32.
 
-        At step `s`, each shard goes from its owner to the rank `s` after it, and its gradient comes back. The next
+        At hop `s`, each shard goes from its owner to the rank `s` after it, and its gradient comes back. The next
         shard and the last gradient travel while a rank works.
         """
         rank, size, group = self.ring.rank, self.ring.size, self.ring.group
         told = collectives.all_gather_numbers([*self.wanted, self._is_spoilt(own)], own[0].device, size, group)
         is_spoilt = any(row[-1] for row in told)
         wants = [[bool(each or is_spoilt) for each in row[:-1]] for row in told]  # by reader, then by owner
-        steps = [step for step in range(1, size) if any(row[reader - step] for reader, row in enumerate(wants))]
+        hops = [hop for hop in range(1, size) if any(row[reader - hop] for reader, row in enumerate(wants))]
 
-        def peers(step: int) -> tuple[int | None, int | None]:
+        def peers(hop: int) -> tuple[int | None, int | None]:
             """The reader of this rank's shard, and the owner of the one that it reads."""
-            reader, owner = (rank + step) % size, (rank - step) % size
+            reader, owner = (rank + hop) % size, (rank - hop) % size
             return reader if wants[reader][rank] else None, owner if wants[rank][owner] else None
 
-        def fetch(step: int) -> list[Tensor]:
-            return [collectives.start_sending(each, *peers(step), size, group) for each in own]
+        def fetch(hop: int) -> list[Tensor]:
+            return [collectives.start_sending(each, *peers(hop), size, group) for each in own]
 
-        arriving = fetch(steps[0]) if steps else []
+        arriving = fetch(hops[0]) if hops else []
         totals = [grad.float() for grad in visit(rank, own)] if wants[rank][rank] else []
         returning: list[Tensor] = []
-        for step, following in zip(steps, [*steps[1:], None], strict=False):
-            shard, (reader, owner) = list(map(collectives.wait, arriving)), peers(step)
+        for hop, following in zip(hops, [*hops[1:], None], strict=False):
+            shard, (reader, owner) = list(map(collectives.wait, arriving)), peers(hop)
             arriving = fetch(following) if following else []
             grads = [own[number] for number in self.with_gradient] if owner is None else visit(owner, shard)
             _add(totals, returning)

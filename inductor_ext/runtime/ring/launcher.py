@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext import lowerings
-from inductor_ext.guard.schedule import Choice
+from inductor_ext.guard.schedule import BucketKernel
 from inductor_ext.ir import dropout
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate
 from inductor_ext.ir.spec import Ring, SiteSpec
@@ -113,19 +113,21 @@ class MergingLauncher(Launcher):
 
     def __init__(self, whole: SiteSpec, ring: Ring, like: lowerings.Kernels) -> None:
         spec = part_spec(whole)
-        super().__init__(spec, lowerings.Kernels(spec.attention, like.options, like.analysis.exact))
+        super().__init__(spec, lowerings.Kernels(spec.attention, like.options, like.analysis.fp32_matmul))
         self.whole, self.ring, self.key_dims = whole, ring, key_dims(whole.attention, whole.binding)
         analysis = self.kernels.analysis
         self.classify = BlockMaskLauncher(spec, analysis.mask) if analysis.mask else None
         # Where a score or a bias might outweigh the mask, it takes a kernel's look at them to skip a block.
         self.may_skip = analysis.score_limit is None and not analysis.masked_biases
 
-    def choice(self, arguments: Arguments, saved: Sequence[Tensor] = (), grads: Sequence[Tensor] = ()) -> Choice:
+    def bucket_kernel(
+        self, arguments: Arguments, saved: Sequence[Tensor] = (), grads: Sequence[Tensor] = ()
+    ) -> BucketKernel:
         """That of the forward, or with gradients of the backward. Builds the kernels, and communicates nothing."""
         parts = _Parts(self, arguments)
         own = parts.own_arguments()
         incoming = [parts.geometry.out(grads[0]), *map(Tensor.contiguous, grads[1:])] if grads else []
-        return self.prepare("backward" if grads else "forward", own, [*own.tensors(), *saved, *incoming]).choice
+        return self.prepare("backward" if grads else "forward", own, [*own.tensors(), *saved, *incoming]).bucket_kernel
 
     def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
         parts, run = _Parts(self, arguments), super().forward
@@ -155,7 +157,7 @@ class MergingLauncher(Launcher):
         arguments: Arguments,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
-        may_donate: Callable[[Choice], bool] | None = None,
+        may_donate: Callable[[BucketKernel], bool] | None = None,
         into: Buffers = (),
     ) -> tuple[list[Tensor], Pass]:
         """Every part reads `saved`, so it is never donated."""

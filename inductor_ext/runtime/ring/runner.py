@@ -11,7 +11,7 @@ from torch import Tensor
 from inductor_ext import lowerings
 from inductor_ext.compat import collectives
 from inductor_ext.errors import InductorExtError, KernelBuildError
-from inductor_ext.guard.schedule import Choice
+from inductor_ext.guard.schedule import BucketKernel
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import Ring
 from inductor_ext.runtime.guarding.fallback import Tier
@@ -59,7 +59,7 @@ class RingRunner(SiteRunner):
     def _in_laps(
         self,
         arguments: Arguments,
-        is_due: Callable[[Choice], bool],
+        is_due: Callable[[BucketKernel], bool],
         saved: Sequence[Tensor] = (),
         grads: Sequence[Tensor] = (),
     ) -> MergingLauncher | None:
@@ -67,8 +67,8 @@ class RingRunner(SiteRunner):
         launcher, gathers = self._launcher, True
         if isinstance(launcher, MergingLauncher) and (self._trusts_saved or not grads):
             with contextlib.suppress(KernelBuildError):  # it is raised again where no rank waits for this one
-                choice = launcher.choice(arguments, saved, grads)
-                gathers = self.spec.settings.guard != "off" and is_due(choice)
+                bucket_kernel = launcher.bucket_kernel(arguments, saved, grads)
+                gathers = self.spec.settings.guard != "off" and is_due(bucket_kernel)
         shard = arguments.inputs[self.ring.inputs[0][0]]
         told = collectives.all_gather_numbers([gathers, shard.numel()], shard.device, self.ring.size, self.ring.group)
         if len(sizes := {size for _, size in told}) > 1:

@@ -32,7 +32,7 @@ class Hopper:
     def unsupported(self, problem: Problem) -> str | None:
         if problem.device.capability != 90:
             return "the card is not a Hopper"
-        if problem.analysis.exact:
+        if problem.analysis.fp32_matmul:
             return "the products are to be in float32"
         return (why_not_forward if problem.direction == "forward" else why_not_backward)(problem) or _why_no_gluon()
 

@@ -12,9 +12,10 @@ from inductor_ext.lowerings.backends.base import Choice, Kind, UnscaledSum
 from inductor_ext.lowerings.backends.hopper.fetch import aux_tiles
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys, plan_postprocess
-from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, make_tiles, operand_tiles, padded_width
+from inductor_ext.lowerings.backends.hopper.tiles import SharedBuffer, Tiles, make_tiles, operand_tiles, padded_width
 from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.backends.portable import backward as portable
+from inductor_ext.lowerings.call import aux_grad_name, aux_name
 from inductor_ext.lowerings.codegen.launches import zeroing
 from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import Config
@@ -49,7 +50,7 @@ def backward_width(problem: Problem) -> int:
 
 def _dbias_tiles(problem: Problem, slot: int) -> Tiles | None:
     """The float32 sum of a bias's gradient."""
-    total = TensorMeta.contiguous(problem.tensors[f"T{slot}"].shape)
+    total = TensorMeta.contiguous(problem.tensors[aux_name(slot)].shape)
     tiles = aux_tiles(problem, slot, total, "i", 64)
     return tiles and replace(tiles, name="DBIAS32", tensor=aux_grads.dbias_tables(problem, slot).name)
 
@@ -58,9 +59,9 @@ def _with_bias(problem: Problem) -> BackwardConfig | None:
     """Summing a learned bias's gradient here spares the portable kernel that works out every score again."""
     for slot in problem.analysis.tile_slots:
         sharers = hint(problem.batch_heads * problem.seqlen_q * problem.seqlen_k) // hint(
-            problem.tensors[f"T{slot}"].numel
+            problem.tensors[aux_name(slot)].numel
         )
-        if f"DT{slot}" in problem.tensors and sharers >= ENOUGH_SHARERS and _dbias_tiles(problem, slot):
+        if aux_grad_name(slot) in problem.tensors and sharers >= ENOUGH_SHARERS and _dbias_tiles(problem, slot):
             config = BackwardConfig(64, slot)
             return None if BackwardKernel(problem, config).lacks_room else config
     return None
@@ -88,11 +89,11 @@ class BackwardKernel(OverKeys):
         # The warpgroups split a step's dQ by rows if it has 128, else by columns.
         dq_width = width if self.step_size == 128 else width // 2
         self.map_operands(width, width, dq_width)
-        self.ds = Block(problem.tensors["Q"].dtype, (KEYS, self.step_size), 64)
-        self.staging = Block(torch.float32, (64, dq_width), width // 2)
+        self.ds = SharedBuffer(problem.tensors["Q"].dtype, (KEYS, self.step_size), 64)
+        self.staging = SharedBuffer(torch.float32, (64, dq_width), width // 2)
         if "DQ" in problem.tensors:
             half, stride = (
-                Block(torch.float32, (64, width // 2), width // 2),
+                SharedBuffer(torch.float32, (64, width // 2), width // 2),
                 portable.dq_accumulator(problem).shape[-1],
             )
             shape = (problem.batch_heads, problem.seqlen_q, problem.attention.query.head_dim)

@@ -10,7 +10,7 @@ import torch
 from inductor_ext.lowerings.backends.base import Choice, Kind
 from inductor_ext.lowerings.backends.hopper.kernel import Stages
 from inductor_ext.lowerings.backends.hopper.over_keys import OverKeys
-from inductor_ext.lowerings.backends.hopper.tiles import Block, key_chunks, padded_width
+from inductor_ext.lowerings.backends.hopper.tiles import SharedBuffer, key_chunks, padded_width
 from inductor_ext.lowerings.backends.portable import backward as portable
 from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import Config
@@ -24,7 +24,10 @@ class DkDvKernel(OverKeys):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, 2, 64, aux_readers=1)
         self.map_operands(*(padded_width(problem.tensors[name].shape[-1]) for name in "KV"))
-        self.dp, self.ds = Block(torch.float32, (64, 64), 64), Block(problem.tensors["Q"].dtype, (64, 64), 64)
+        self.dp, self.ds = (
+            SharedBuffer(torch.float32, (64, 64), 64),
+            SharedBuffer(problem.tensors["Q"].dtype, (64, 64), 64),
+        )
         self.fit(("aux", "step"))
         self.divide_work(waves=1)
 

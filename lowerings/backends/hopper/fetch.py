@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from inductor_ext.ir import batch_axis
-from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, is_addressable, make_tiles
+from inductor_ext.lowerings.backends.hopper.tiles import SharedBuffer, Tiles, is_addressable, make_tiles
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.shapes import TensorMeta
 
@@ -24,7 +25,7 @@ class Fetch:
 
 
 def fetch_of(problem: Problem, slot: int, inner: str, step_size: int, warpgroups: int) -> Fetch | None:
-    tiles = aux_tiles(problem, slot, problem.tensors[f"T{slot}"], inner, step_size)
+    tiles = aux_tiles(problem, slot, problem.tensors[aux_name(slot)], inner, step_size)
     return Fetch(slot, tiles, warpgroups if len(tiles.block) > 1 else 1) if tiles else None
 
 
@@ -38,7 +39,7 @@ def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step_
     tile_axes = [axis for axis in ("i", "j") if axis in axes]
     is_vector = len(tile_axes) == 1
     block = tuple(step_size if axis == inner else 64 for axis in tile_axes)
-    buffer = Block(tensor.dtype, block, block[-1])
+    buffer = SharedBuffer(tensor.dtype, block, block[-1])
 
     stride = dict(zip(axes, tensor.strides, strict=True))
     strides = [stride[axis] for axis in batch_axes + tile_axes]
@@ -47,4 +48,4 @@ def aux_tiles(problem: Problem, slot: int, tensor: TensorMeta, inner: str, step_
     if buffer.bytes % BUFFER_ALIGNMENT or (not is_vector and tensor.dtype.itemsize > 4):
         return None
     shape = [problem.extents[axis] for axis in batch_axes + tile_axes]
-    return make_tiles(f"F{slot}", f"T{slot}", buffer, shape, strides, [numbers[axis] for axis in batch_axes])
+    return make_tiles(f"F{slot}", aux_name(slot), buffer, shape, strides, [numbers[axis] for axis in batch_axes])

@@ -66,7 +66,7 @@ class ForwardKernel(HopperKernel):
 
     def __init__(self, problem: Problem, config: ForwardConfig) -> None:
         mask, tensors = problem.analysis.mask, problem.tensors
-        self.edge = "packed" if mask and mask.packed else "partial"
+        self.edge = "bits" if mask and mask.has_bits else "partial"
         super().__init__(problem, config.warpgroups, config.step_size)
         self.out = output_name(problem.attention)
         self.registers = {2: (232, 40), 3: (160, 32)}[config.warpgroups]
@@ -161,7 +161,7 @@ class ForwardKernel(HopperKernel):
             tensors["q"] = "()"
         for role, mod in self.mods.items():
             config[f"{role}_mod"], tensors[f"{role}_mod"] = self._describe_mod(mod)
-        if analysis.mask and analysis.mask.packed:
+        if analysis.mask and analysis.mask.has_bits:
             self.integers["BITS"] = Integer(records(analysis.mask, problem.batch) * record_size(*problem.lengths))
             config["mask_axes"], tensors["bits"] = tuple(analysis.mask.axes), "BLOCK_MASK + BITS"
         return code, config, tensors

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from inductor_ext.ir import QUERY, batch_axis
 from inductor_ext.ir.expr import columns
 from inductor_ext.lowerings.analysis.score import plain_axis
-from inductor_ext.lowerings.backends.hopper.tiles import Block, Tiles, is_addressable, make_tiles
+from inductor_ext.lowerings.backends.hopper.tiles import SharedBuffer, Tiles, is_addressable, make_tiles
 from inductor_ext.lowerings.call import source_names
 from inductor_ext.lowerings.codegen.module import Code, Config, Function, call, tuple_of
 from inductor_ext.lowerings.codegen.rows import RowCode, power_of_two, row_dialect
@@ -31,7 +31,7 @@ def _source_tiles(problem: Problem, role: str, slot: int) -> Tiles | None:
     if strides[-2] == 0 or not is_addressable(tensor, strides):
         return None
     shape = (*(problem.batch[axis] for axis in axes), problem.seqlen_q, source.widths[0])
-    return make_tiles(f"{name}_TILES", name, Block(source.dtype, (64, width), width), shape, strides, axes)
+    return make_tiles(f"{name}_TILES", name, SharedBuffer(source.dtype, (64, width), width), shape, strides, axes)
 
 
 class ForwardMod:

@@ -8,7 +8,7 @@ import torch
 
 from inductor_ext.ir.index import BLOCK
 from inductor_ext.lowerings.backends.hopper.kernel import KERNELS, HopperKernel, Stages
-from inductor_ext.lowerings.backends.hopper.tiles import Block, make_tiles, operand_tiles
+from inductor_ext.lowerings.backends.hopper.tiles import SharedBuffer, make_tiles, operand_tiles
 from inductor_ext.lowerings.codegen.launches import launch, zeroing
 from inductor_ext.lowerings.codegen.mods import LoopCode
 from inductor_ext.lowerings.codegen.module import KernelCall, calling, tuple_of
@@ -42,7 +42,7 @@ class OverKeys(HopperKernel):
         self.tiles["DO"] = operand_tiles("DO", tensors["DO"], self.step_size, value_width)
         self.tiles["K"] = operand_tiles("K", tensors["K"], self.keys, key_width, key_columns)
         self.tiles["V"] = operand_tiles("V", tensors["V"], self.keys, value_width)
-        stats, vector = problem.workspace["STATS"], Block(torch.float32, (self.step_size,), self.step_size)
+        stats, vector = problem.workspace["STATS"], SharedBuffer(torch.float32, (self.step_size,), self.step_size)
         self.tiles["STATS"] = make_tiles("STATS", "STATS", vector, stats.shape, contiguous_strides(stats.shape))
 
     def divide_work(self, waves: float = 2) -> None:

@@ -19,7 +19,7 @@ from inductor_ext.lowerings.sizes import Int, is_multiple
 
 
 @dataclass(frozen=True)
-class Block:
+class SharedBuffer:
     """A buffer of shared memory."""
 
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Tiles(Block):
+class Tiles(SharedBuffer):
     """The blocks of a tensor. Reads past its edges give zeros, and writes there are dropped."""
 
     name: str  # in the kernel
@@ -73,7 +73,7 @@ def is_addressable(tensor: TensorMeta, strides: Sequence[Int]) -> bool:
 
 
 def make_tiles(
-    name: str, tensor: str, buffer: Block, shape: Sequence[Int], strides: Sequence[Int], axes: Sequence[int] = ()
+    name: str, tensor: str, buffer: SharedBuffer, shape: Sequence[Int], strides: Sequence[Int], axes: Sequence[int] = ()
 ) -> Tiles:
     shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
     strides = [stride or ALIGNMENT for stride in strides]
@@ -83,7 +83,7 @@ def make_tiles(
 def operand_tiles(name: str, tensor: TensorMeta, rows: int, width: int, columns: int | None = None) -> Tiles:
     """A tensor of shape `[*batch, length, width]`."""
     axes = range(len(tensor.shape) - 2)
-    buffer = Block(tensor.dtype, (rows, width), columns or width)
+    buffer = SharedBuffer(tensor.dtype, (rows, width), columns or width)
     return make_tiles(name, name, buffer, tensor.shape, tensor.strides, axes)
 
 
@@ -104,5 +104,7 @@ def segment_tiles(problem: Problem, segment: Segment, name: str, rows: int, widt
     if not (is_aligned and is_addressable(tensor, tensor.strides) and tensor.strides[-2] != 0):
         return None
     shape = (*(problem.batch[axis] for axis in segment.axes), problem.seqlen_k, segment.column + segment.width)
-    tiles = make_tiles(name, source, Block(tensor.dtype, (rows, width), width), shape, tensor.strides, segment.axes)
+    tiles = make_tiles(
+        name, source, SharedBuffer(tensor.dtype, (rows, width), width), shape, tensor.strides, segment.axes
+    )
     return replace(tiles, column=segment.column)

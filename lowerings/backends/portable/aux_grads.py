@@ -20,6 +20,7 @@ from inductor_ext.lowerings.backends.portable.configs import Tiling, fallback_ti
 from inductor_ext.lowerings.backends.portable.context import BiasTarget
 from inductor_ext.lowerings.backends.portable.launches import context_for, launch_kernel
 from inductor_ext.lowerings.backends.portable.reduction import summed
+from inductor_ext.lowerings.call import aux_grad_name, aux_name
 from inductor_ext.lowerings.codegen.launches import zeroing
 from inductor_ext.lowerings.plan import AtenCall, Buffer, LaunchPlan, joined
 from inductor_ext.lowerings.problem import Problem
@@ -35,7 +36,7 @@ class Reading:
 
     def __init__(self, problem: Problem, load: Expr, extents: Mapping[str, Int] | None = None) -> None:
         self.problem, self.load, self.extents = problem, load, extents or problem.extents
-        self.name, self.gradient = f"DT{load.value}", problem.tensors[f"DT{load.value}"]
+        self.name, self.gradient = aux_grad_name(load.value), problem.tensors[aux_grad_name(load.value)]
 
     @property
     def covers(self) -> bool:
@@ -133,7 +134,7 @@ def _plan_line(problem: Problem, slot: int) -> LaunchPlan:
 
 def plan_table(problem: Problem, table: RowTable, by_row: Buffer) -> LaunchPlan:
     """Finishes the gradient of a row table, which a pass has left for each row and each of its padded columns."""
-    columns = problem.tensors[f"T{table.slot}"].shape[table.dim]
+    columns = problem.tensors[aux_name(table.slot)].shape[table.dim]
     reading = Reading(problem, table.at(index(KEY)), {**problem.extents, KEY.name: columns})
     return _finished(reading, by_row, by_row.shape, columns)
 
@@ -142,23 +143,23 @@ def plan_lines(problem: Problem) -> LaunchPlan:
     """All the gradients that do not vary with both the query and the key. Those that nothing reaches are zero."""
     plan = LaunchPlan()
     for slot in range(len(problem.attention.aux)):
-        if f"DT{slot}" in problem.tensors and f"G{slot}" in problem.workspace:
+        if aux_grad_name(slot) in problem.tensors and f"G{slot}" in problem.workspace:
             plan += _plan_line(problem, slot)
-        elif f"DT{slot}" in problem.tensors and slot not in problem.analysis.tile_slots:
-            plan += LaunchPlan((AtenCall(zero, {"tensor": f"DT{slot}"}),))
+        elif aux_grad_name(slot) in problem.tensors and slot not in problem.analysis.tile_slots:
+            plan += LaunchPlan((AtenCall(zero, {"tensor": aux_grad_name(slot)}),))
     return plan
 
 
 def dbias_tables(problem: Problem, slot: int, copies: int = 1) -> Buffer:
     """Copies of a gradient in float32, which kernels add to."""
-    return Buffer(f"TABLES{slot}", (copies, *problem.tensors[f"DT{slot}"].shape))
+    return Buffer(f"TABLES{slot}", (copies, *problem.tensors[aux_grad_name(slot)].shape))
 
 
 class _DBias:
     """The kernel for the gradient of one tensor that varies with both the query and the key."""
 
     def __init__(self, problem: Problem, slot: int, tiling: Tiling, is_fixup: bool = False) -> None:
-        self.problem, self.slot, self.tiling, self.name = problem, slot, tiling, f"DT{slot}"
+        self.problem, self.slot, self.tiling, self.name = problem, slot, tiling, aux_grad_name(slot)
         self.reading = Reading(problem, problem.analysis.loads[slot])
         self.gradient, symbols = self.reading.gradient, self.reading.load.symbols
         self.shared = tuple(axis for axis in range(len(problem.batch)) if batch_axis(axis) not in symbols)

@@ -10,6 +10,7 @@ from inductor_ext.lowerings.analysis.masks import overwhelming
 from inductor_ext.lowerings.backends.portable.context import KERNELS
 from inductor_ext.lowerings.backends.portable.launches import body_of
 from inductor_ext.lowerings.backends.portable.reduction import Dim, merged
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen.launches import launch
 from inductor_ext.lowerings.codegen.module import Body, KernelCall, tuple_of
 from inductor_ext.lowerings.plan import Buffer, LaunchPlan, joined
@@ -25,7 +26,7 @@ MAX_FLAGS = 1024  # one for each CTA of each bias; the fix-up loads them at once
 def _body(slot: int, sign: int, limit: float, rank: int, int64_index: bool) -> Body:
     config = {"sign": sign, "limit": limit, "chunk": CHUNK, "index_type": torch.int64 if int64_index else torch.int32}
     sizes, strides = (tuple_of(f"{name}{dim}" for dim in range(rank)) for name in ("SIZE", "STRIDE"))
-    arguments = {"bias": f"T{slot}", "count": "COUNT", "sizes": sizes, "strides": strides}
+    arguments = {"bias": aux_name(slot), "count": "COUNT", "sizes": sizes, "strides": strides}
     return body_of(
         [KernelCall(f"{KERNELS}.scans", "bias_scan", config, {**arguments, "flags": "BIAS_FLAGS + FIRST_FLAG"})]
     )
@@ -33,7 +34,7 @@ def _body(slot: int, sign: int, limit: float, rank: int, int64_index: bool) -> B
 
 def _grid(problem: Problem) -> int:
     biases = problem.analysis.masked_biases
-    chunks = max(ceil_div(hint(problem.tensors[f"T{slot}"].numel), CHUNK) for slot, _ in biases)
+    chunks = max(ceil_div(hint(problem.tensors[aux_name(slot)].numel), CHUNK) for slot, _ in biases)
     return max(1, min(chunks, 4 * problem.device.num_sms, MAX_FLAGS // len(biases)))
 
 
@@ -43,7 +44,7 @@ def flags(problem: Problem) -> Buffer:
 
 
 def _plan_one(problem: Problem, number: int, slot: int, sign: int) -> LaunchPlan:
-    tensor, grid = problem.tensors[f"T{slot}"], _grid(problem)
+    tensor, grid = problem.tensors[aux_name(slot)], _grid(problem)
     dims = [Dim(size, stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
     if not (problem.is_general and dims):
         dims = merged(sorted((dim for dim in dims if dim.source), key=lambda dim: -hint(dim.source)))

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
     rows_in,
 )
 from inductor_ext.lowerings.backends.portable.context import KERNELS, BiasTarget, Context
-from inductor_ext.lowerings.call import output_name
+from inductor_ext.lowerings.call import aux_grad_name, output_name
 from inductor_ext.lowerings.codegen.mods import LoopCode, problem_argument
 from inductor_ext.lowerings.codegen.module import Config, KernelCall, call, tuple_of
 
@@ -295,7 +295,7 @@ def backward_dbias(context: Context) -> KernelCall:
     elif context.bias_target is BiasTarget.ATOMIC:
         config["destination"], arguments["copies"] = code.destination(context.slot, "TABLES"), "(COPIES, COPY_STRIDE)"
     else:
-        config["destination"] = code.destination(context.slot, f"DT{context.slot}")
+        config["destination"] = code.destination(context.slot, aux_grad_name(context.slot))
     varies_in_group = analysis.mask is not None and bool(set(analysis.mask.axes) & set(context.shared))
     problem = context.problem(code, skips=not (varies_in_group or context.is_fixup))
     return KernelCall(

@@ -13,6 +13,7 @@ from inductor_ext.ir.expr import simplify
 from inductor_ext.ir.expr.row_tables import WIDEST_TABLE, RowTable
 from inductor_ext.lowerings.analysis.score import ScoreAnalysis
 from inductor_ext.lowerings.analysis.segments import key_segments
+from inductor_ext.lowerings.call import aux_name
 from inductor_ext.lowerings.codegen.printer import names_in
 from inductor_ext.lowerings.problem import Problem
 from inductor_ext.lowerings.sizes import Int, allows, ceil_div, hint
@@ -123,7 +124,7 @@ def multiplied_tables(problem: Problem) -> tuple[tuple[RowTable, int], ...]:
     if not analysis.row_tables or analysis.precise or min(padded_widths(problem.attention)) < TABLE_STEP:
         return ()
     for table in () if problem.has_few_queries else analysis.row_tables:
-        columns = problem.tensors[f"T{table.slot}"].shape[table.dim]
+        columns = problem.tensors[aux_name(table.slot)].shape[table.dim]
         width, is_tile = padded(hint(columns)), {"i", "j"} <= names_in(table.load)
         if is_tile and width <= WIDEST_TABLE and allows(columns, partial(_lies_within, 2, width)):
             found.append((table, width))
@@ -157,7 +158,7 @@ def rows_in(elements: int, width: int) -> int:
 
 
 def product_type(analysis: ScoreAnalysis, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if analysis.exact else dtype
+    return torch.float32 if analysis.fp32_matmul else dtype
 
 
 def _product_types(analysis: ScoreAnalysis) -> set[torch.dtype]:

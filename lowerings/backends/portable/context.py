@@ -119,7 +119,7 @@ class Context:
         """`dtype` is that of the products. Float32 factors are cut into bfloat16 parts: two are finer than TF32."""
         dtype, parts = product_type(self.analysis, operand.dtype), 1
         if dtype == torch.float32 and not self.interpreted:
-            parts = 2 if self.analysis.attention.tf32 and not self.analysis.exact else 3
+            parts = 2 if self.analysis.attention.tf32 and not self.analysis.fp32_matmul else 3
         cut = {"size": operand.head_dim, "chunks": chunks, "starts": (0, *accumulate(chunks[:-1]))}
         return {**cut, "dtype": dtype, "parts": parts, "mod": None}
 

@@ -97,7 +97,7 @@ def typical_source(analysis: ScoreAnalysis) -> str:
     context = Context(analysis, Tiling(64, 64, 4, 3))
     passes: list[tuple[Caller, Context]] = [(calls.forward, context)]
     if analysis.attention.needs_grad:
-        context = replace(context, analysis=analyse(analysis.attention.without_mods(), analysis.exact))
+        context = replace(context, analysis=analyse(analysis.attention.without_mods(), analysis.fp32_matmul))
         over_keys = replace(context, shared=analysis.attention.shared_kv_axes, targets=("DK", "DV"))
         passes += [(calls.backward_dq, replace(context, targets=("DQ",))), (calls.backward_dkdv, over_keys)]
     bodies = (_body((each,)) for each in passes)

@@ -103,7 +103,7 @@ def summed(shapes: Shapes, buffer: Buffer, values: TensorMeta, name: str, gradie
     if parts < 2:
         return whole.into(name)
     partials = Buffer(f"{name}_PARTS", (parts, _count(results)))
-    packed = [replace(dim, target=_count(results[n + 1 :])) for n, dim in enumerate(results)]
-    unpacked = [replace(dim, source=each.target) for dim, each in zip(results, packed, strict=True)]
-    second = _Sum(shapes, partials, unpacked, [Dim(parts, _count(results), 0)])
-    return _Sum(shapes, buffer, packed, terms).into(partials, parts) + second.into(name)
+    to_partials = [replace(dim, target=_count(results[n + 1 :])) for n, dim in enumerate(results)]
+    from_partials = [replace(dim, source=each.target) for dim, each in zip(results, to_partials, strict=True)]
+    second = _Sum(shapes, partials, from_partials, [Dim(parts, _count(results), 0)])
+    return _Sum(shapes, buffer, to_partials, terms).into(partials, parts) + second.into(name)

@@ -19,6 +19,7 @@ from inductor_ext.lowerings.backends.portable.configs import (
 from inductor_ext.lowerings.backends.portable.forward import with_fixup
 from inductor_ext.lowerings.backends.portable.launches import context_for
 from inductor_ext.lowerings.backends.short import calls
+from inductor_ext.lowerings.call import aux_grad_name
 from inductor_ext.lowerings.codegen.launches import launch, zeroing
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Problem
@@ -100,7 +101,7 @@ def _dbias_slot(problem: Problem) -> int | None:
     axes, analysis = {batch_axis(axis) for axis in _step_axes(problem)}, problem.analysis
     if not axes or problem.options.deterministic:
         return None
-    learned = (slot for slot in analysis.tile_slots if f"DT{slot}" in problem.tensors)
+    learned = (slot for slot in analysis.tile_slots if aux_grad_name(slot) in problem.tensors)
     return next((slot for slot in learned if axes.isdisjoint(analysis.loads[slot].symbols)), None)
 
 
@@ -123,7 +124,7 @@ def plan_backward(problem: Problem, steps: _Steps, slot: int | None) -> LaunchPl
     )
     if slot is not None:
         buffers["TABLES"] = aux_grads.dbias_tables(problem, slot)
-        integers |= aux_strides("TABLES", TensorMeta.contiguous(problem.tensors[f"DT{slot}"].shape))
+        integers |= aux_strides("TABLES", TensorMeta.contiguous(problem.tensors[aux_grad_name(slot)].shape))
         before, after = zeroing(problem, [buffers["TABLES"]]), aux_grads.plan_dbias_fixup(problem, slot)
     own = launch(problem, body, steps.groups * steps.splits, integers, buffers) + by_key.sums
     before += backward.plan_preprocess(problem, own_delta=own_delta)

@@ -176,13 +176,13 @@ class RowInliner(Inliner):
 
     def _row_within(self, node: fx.Node, dim: int, row: sympy.Expr, column: sympy.Expr) -> tuple[int, int]:
         """The width and the start of the run of one dimension that the columns read. It may hold all heads in turn."""
-        values, steps = columns.table(column, self._columns), self.indexer.terms(row).values()
+        values, strides = columns.table(column, self._columns), self.indexer.terms(row).values()
         if row == 0:
             size = shape(node)[dim]
             if not size.is_Integer and value(node).requires_grad:
                 raise Unreadable(node)
             return int(size) if size.is_Integer else max(values) + 1, 0
-        width = min((int(step) for step in steps if step.is_Integer), default=0)
+        width = min((int(stride) for stride in strides if stride.is_Integer), default=0)
         if width <= 0 or max(values) // width != min(values) // width:
             raise Unreadable(node)
         return width, min(values) // width * width

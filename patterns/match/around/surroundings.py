@@ -2,7 +2,7 @@
 
 | Mod | Pays if |
 |---|---|
-| Query | nothing else reads its steps, and what it starts from is in memory anyway |
+| Query | nothing else reads its nodes, and what it starts from is in memory anyway |
 | Key, value | also there is one tile of queries, and no backward: a mod is redone for each such tile |
 | Key, joined along the head | there is no backward, which would need the joined keys in memory |
 | A cache's new rows | there is one tile of queries, and no backward: see `cache_writes` |
@@ -213,8 +213,8 @@ class Surroundings:
         if found is None or not self._goes_to_memory(found.node) or not result.view.moves[-1]:
             return result
         mod = self._inlined(found.node, found.position, result, QUERY, given=result.node)
-        steps = {*found.passed[len(result.passed) + 1 :], found.node}
-        if mod is None or not steps <= mod.absorbed or not any(map(_is_work, mod.absorbed)):
+        nodes = {*found.passed[len(result.passed) + 1 :], found.node}
+        if mod is None or not nodes <= mod.absorbed or not any(map(_is_work, mod.absorbed)):
             return result
         if any(node.op == "row_sum" for node in mod.expr.walk()):
             return result

@@ -64,8 +64,8 @@ def _owners(tensor: Any) -> Tensor:
     """For each packed row, the number of its sequence counted from 1, or 0 if it is in none."""
     starts, ends = _spans(tensor)
     numbers = torch.arange(1, starts.shape[0] + 1, device=starts.device)
-    steps = starts.new_zeros(packed(tensor).shape[1] + 1)
-    return steps.index_add(0, starts, numbers).index_add(0, ends, -numbers).cumsum(0)[:-1]
+    changes = starts.new_zeros(packed(tensor).shape[1] + 1)
+    return changes.index_add(0, starts, numbers).index_add(0, ends, -numbers).cumsum(0)[:-1]
 
 
 def rows_of(tensor: Any) -> Tensor:

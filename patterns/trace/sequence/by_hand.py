@@ -14,7 +14,7 @@ from inductor_ext.patterns.trace.recorder import storage_id
 from inductor_ext.patterns.trace.sequence.calls import calls_on_scores
 from inductor_ext.patterns.trace.sequence.moves import Mover, rehearse
 
-Choice = dict[fx.Node, tuple[int, ...]]  # for each input to gather, the dimensions of the mesh
+Gathers = dict[fx.Node, tuple[int, ...]]  # for each input to gather, the dimensions of the mesh
 
 
 class ScoreCalls:
@@ -31,13 +31,13 @@ class ScoreCalls:
             return None
         given = {each: self.env[each] for each in call.all_input_nodes}
         follows = bool(self.replaced.intersection(given))
-        for choice in self._choices(call):
+        for gathers in self._ways_to_gather(call):
             try:
-                inputs = given | {each: self.mover.gathered(each, axes) for each, axes in choice.items()}
+                inputs = given | {each: self.mover.gathered(each, axes) for each, axes in gathers.items()}
             except Decline:
                 continue
-            if self._serves(call, inputs, choice):
-                return inputs if choice or follows else None
+            if self._serves(call, inputs, gathers):
+                return inputs if gathers or follows else None
         return given if follows else None
 
     def pass_on(self, item: fx.Node) -> None:
@@ -45,7 +45,7 @@ class ScoreCalls:
         if self.replaced.intersection(item.all_input_nodes):
             self.replaced.add(item)
 
-    def _choices(self, call: fx.Node) -> Iterator[Choice]:
+    def _ways_to_gather(self, call: fx.Node) -> Iterator[Gathers]:
         """Those that gather least come first, and of two factors the second is taken for the keys."""
         sides = [each for each in reversed(call.all_input_nodes) if each not in self.inner]
         cuts = [(each, axis) for each in sides for axis in dtensor.shard_axes(self.env[each])]
@@ -59,13 +59,13 @@ class ScoreCalls:
         for subset in (each for count in range(len(cuts) + 1) for each in itertools.combinations(cuts, count)):
             yield {side: tuple(axis for each, axis in subset if each is side) for side, _ in subset}
 
-    def _serves(self, call: fx.Node, inputs: dict[fx.Node, Any], choice: Choice) -> bool:
+    def _serves(self, call: fx.Node, inputs: dict[fx.Node, Any], gathers: Gathers) -> bool:
         result = rehearse(call, inputs)
-        if not (choice and dtensor.is_dtensor(result)):
-            return result is not None and not choice
+        if not (gathers and dtensor.is_dtensor(result)):
+            return result is not None and not gathers
         # A write into a gathered copy would be lost on the tensor itself.
-        if storage_id(dtensor.local(result)) in {storage_id(dtensor.local(inputs[each])) for each in choice}:
+        if storage_id(dtensor.local(result)) in {storage_id(dtensor.local(inputs[each])) for each in gathers}:
             return False
-        dims = {dtensor.shard_dim(result.placements[axis]) for axes in choice.values() for axis in axes}
+        dims = {dtensor.shard_dim(result.placements[axis]) for axes in gathers.values() for axis in axes}
         cuts_keys = call in self.inner and result.dim() - 1 in dims
         return None not in dims and not cuts_keys and not any(each.is_partial() for each in result.placements)

@@ -43,14 +43,14 @@ class CppFunction(NamedTuple):
 class PackagedKernels:
     """`exact` multiplies in float32."""
 
-    def __init__(self, spec: SiteSpec, exact: bool) -> None:
+    def __init__(self, spec: SiteSpec, fp32_matmul: bool) -> None:
         options = lowerings.Options(
             max_autotune=spec.tuning.max_autotune,
             deterministic=spec.tuning.deterministic,
             fixed_keys=spec.binding.has_fixed_keys,
         )
         self.spec, self.mask = spec, lowerings.mask_of(spec.attention)
-        self.kernels = lowerings.Kernels(spec.attention, options, exact)
+        self.kernels = lowerings.Kernels(spec.attention, options, fp32_matmul)
 
     def run(self, arguments: Arguments, is_general: bool = False) -> Run:
         """Each call has launchers of its own, which therefore borrow no plan."""

@@ -49,13 +49,13 @@ def _sizes(spec: SiteSpec, example: Sequence[int], ranges: Sequence[Range]) -> I
     binding, symbols = spec.binding, [dynamic_size(number) for number in range(len(example))]
     queries, keys = binding.queries.free_symbols, binding.keys.free_symbols - binding.queries.free_symbols
     batch = sympy.Mul(*binding.batch).free_symbols - queries - keys
-    steps = []
+    changes = []
     for members, values in ((batch, BATCHES), (queries, QUERIES if keys else None), (keys, None)):
         if numbers := [number for number, symbol in enumerate(symbols) if symbol in members]:
             least, most = max(ranges[n][0] for n in numbers), min(ranges[n][1] for n in numbers)
-            steps.append([dict.fromkeys(numbers, x) for x in _within(values or _lengths(most), least, most)])
-    for step in itertools.product(*steps):
-        changed = {number: value for part in step for number, value in part.items()}
+            changes.append([dict.fromkeys(numbers, x) for x in _within(values or _lengths(most), least, most)])
+    for combination in itertools.product(*changes):
+        changed = {number: value for part in combination for number, value in part.items()}
         yield tuple(changed.get(number, value) for number, value in enumerate(example))
 
 

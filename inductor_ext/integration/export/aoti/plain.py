@@ -86,9 +86,9 @@ def _read(tensor: Tensor, view: StridedView | None) -> Tensor:
     for dim, amount in view.start:
         indices[dim] = indices[dim] + amount
     for number, move in enumerate(view.moves):
-        steps = torch.arange(shape[number], device=tensor.device).view(-1, *[1] * (len(shape) - number - 1))
+        along = torch.arange(shape[number], device=tensor.device).view(-1, *[1] * (len(shape) - number - 1))
         for dim, amount in move:
-            indices[dim] = indices[dim] + steps * amount
+            indices[dim] = indices[dim] + along * amount
     return tensor[tuple(indices)] if indices else tensor.reshape(shape)
 
 
@@ -191,10 +191,10 @@ class _Call:
         return self._redo(out, (top.abs() < HIGHEST_PRECISE_MAX) & (self._scores_with(favoured) + top > LOWEST_MAX))
 
 
-def on_sdpa(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any], exact: bool) -> list[Tensor]:
+def on_sdpa(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any], fp32_matmul: bool) -> list[Tensor]:
     """SDPA, and then a second look at the rows where it may differ from eager. `exact` gives it float32 operands."""
     attention = spec.attention
-    dtype = torch.float32 if exact else torch.promote_types(attention.query.dtype, attention.value.dtype)
+    dtype = torch.float32 if fp32_matmul else torch.promote_types(attention.query.dtype, attention.value.dtype)
     with torch.autocast(spec.device.type, enabled=False):
         call = _Call(spec, tensors, sizes)
         out = call.run(dtype).to(attention.output_dtype)

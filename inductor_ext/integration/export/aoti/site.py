@@ -89,6 +89,7 @@ class PackagedSite:
         registry.discard_unused(local_spec(stored, device)[0].new_record().id)
         registry.add(self.log.record)
         if reason := why_excluded(self.spec):
+            self.log.record.excluded = True
             self._decline(reason)
         elif reason := why_no_kernels(self.spec.attention, device, self.spec.binding.fp32_output):
             self._without_kernels(reason)
@@ -130,7 +131,7 @@ class PackagedSite:
         if self.tiers[0] is Tier.EAGER:
             apart = self._has_barriers and self.log.record.status == "rejected"
             return plain.original_operations(self.spec, tensors, sizes, apart)
-        return plain.on_sdpa(self.spec, tensors, sizes, exact=self.tiers[0] is Tier.FP32_LIBRARY)
+        return plain.on_sdpa(self.spec, tensors, sizes, fp32_matmul=self.tiers[0] is Tier.FP32_LIBRARY)
 
     def check(self, text: str, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None) -> list[Tensor]:
         """Runs the very operations that the package is to hold, and goes down the tiers until they pass."""
@@ -167,7 +168,7 @@ class PackagedSite:
         def judge(arguments: Arguments, results: Sequence[Tensor]) -> Verdict:
             return self._verdict(unfused.original_of(self.spec, arguments), results)
 
-        spec, own = self.spec, PackagedKernels(self.spec, exact=self.tiers[0] is Tier.FP32_MATMUL)
+        spec, own = self.spec, PackagedKernels(self.spec, fp32_matmul=self.tiers[0] is Tier.FP32_MATMUL)
         run = own.run(arguments)
         self.log.chose(run.lowering.kernel, [run.lowering])
         self.log.checked(verdict := judge(arguments, run.results))

@@ -241,7 +241,7 @@ def _apply_mods(
         j0 = pinned_position(keys[0], mods.kind)
         keys = j0, (j0 + columns_of(s.type.layout, config.step_size))[None, :]
     tiles = read_aux(config, mods, shared.aux, aux_use, warpgroup)
-    bit = _mask_bits(config, problem, bits, queries, keys[0]) if mods.kind == "packed" else None
+    bit = _mask_bits(config, problem, bits, queries, keys[0]) if mods.kind == "bits" else None
     x, _ = mods.score_mod(s, keys, tiles, bit, queries.closure)
     if mods.checks_bounds:
         x = gl.where(keys[1] < problem.seqlen_k, x, float("-inf"))

@@ -1,6 +1,6 @@
 """What the backward kernels share: each row's statistics, and a tile's gradients.
 
-The statistics are float32 planes of `[batch positions, queries padded to a block]`. The last holds, packed, a flag for
+The statistics are float32 planes of `[batch positions, queries padded to a block]`. The last holds a flag for
 each group of 16 rows: whether any may be hard.
 """
 

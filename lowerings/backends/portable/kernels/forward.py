@@ -70,12 +70,12 @@ def _own_queries(config: tl.constexpr, problem: DeviceProblem, number: tl.tensor
     else:
         rows = problem.seqlen_q * problem.batch[config.gqa_axis]
         matrix, tile = own_tile(number, tl.cdiv(rows, config.block), order, True)
-        packed = tile * config.block + tl.arange(0, config.block)[:, None]
-        ok = packed < rows
-        packed = tl.where(ok, packed, 0)
+        gqa_row = tile * config.block + tl.arange(0, config.block)[:, None]
+        ok = gqa_row < rows
+        gqa_row = tl.where(ok, gqa_row, 0)
         b = unflatten(origin(problem.batch), matrix, problem.batch, config.axes)
-        b = moved(b, config.gqa_axis, packed // problem.seqlen_q)
-        bi, i = flatten(b, problem.batch), packed % problem.seqlen_q
+        b = moved(b, config.gqa_axis, gqa_row // problem.seqlen_q)
+        bi, i = flatten(b, problem.batch), gqa_row % problem.seqlen_q
         return Queries(b, bi, tile * 0, i, problem.seqlen_q, ok, bi.to(tl.int64) * problem.seqlen_q + i)
 
 

@@ -1,29 +1,23 @@
-"""Each piece of advice, followed to the letter, gets the site fused."""
+"""Advice on how attention is written."""
 
 import re
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.attention.flex_attention import flex_attention
-from torch.nn.parallel import DistributedDataParallel
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
-from inductor_ext.runtime.launcher import Launcher
-from tests.attention import DEVICE, check, compiled, plain, qkv, rand, scores, sites, statuses
+from tests.advice.following import B, D, H, T, assert_advice, assert_matched, weights
+from tests.attention import (
+    plain,
+    qkv,
+    rand,
+    scores,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
-
-B, H, T, D = 2, 2, 8, 16
-
-
-def weights(q, k):
-    return scores(q, k).softmax(-1)
 
 
 def float8(x):
@@ -142,6 +136,30 @@ def below_top_two(s):
 
 def flex_with(score_mod):
     return lambda q, k, v: flex_attention(q.detach(), k.detach(), v.detach(), score_mod)
+
+
+def with_hook(on_weights):
+    def fn(q, k, v):
+        out = (p := weights(q, k)) @ v
+        (p if on_weights else out).register_hook(lambda grad: 2 * grad)
+        return out * 2
+
+    return fn
+
+
+def with_a_break(splits):
+    def fn(q, k, v):
+        p = weights(q, k)
+        if splits:
+            torch._dynamo.graph_break()
+        return p @ v
+
+    return fn
+
+
+def with_an_unused_call(q, k, v):
+    F.scaled_dot_product_attention(q, k, v)
+    return plain(k, q, v)
 
 
 @torch.library.custom_op("advised::flash_attn", mutates_args=())
@@ -352,18 +370,10 @@ CASES = {
         lambda q, k, v: F.dropout2d(weights(q, k)) @ v,
         lambda q, k, v: weights(q, k) * F.dropout2d(q.new_ones(B, H, 1, 1)) @ v,
     ),
+    "hook": ("or the output instead", with_hook(on_weights=True), with_hook(on_weights=False)),
+    "graph_break": ("remove the graph break", with_a_break(splits=True), with_a_break(splits=False)),
     "vmap": ("outside vmap", lambda q, k, v: torch.vmap(plain)(q, k, v), plain),
 }
-
-
-def assert_advice(words, fn, *args):
-    found = inductor_ext.explain(fn, *args).sites
-    assert {(site.status, words in site.advice) for site in found} == {("declined", True)}, found
-
-
-def assert_matched(fn, *args):
-    found = inductor_ext.explain(fn, *args).sites
-    assert {site.status for site in found} == {"matched"}, found
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -373,48 +383,27 @@ def test_advice_on_code(name):
     assert_matched(followed, *qkv(B, H, T, D))
 
 
-def test_advice_on_the_type_of_a_bias():
-    def biased(q, k, v, bias):
-        return (scores(q, k) + bias.float()).softmax(-1) @ v
-
-    bias = rand(T, T, grad=False).to(torch.float8_e5m2)
-    assert_advice("outside the compiled code", biased, *qkv(B, H, T, D), bias)
-    assert_matched(biased, *qkv(B, H, T, D), bias.float())
+def test_advice_on_a_call_whose_result_is_not_used():
+    found = inductor_ext.explain(with_an_unused_call, *qkv(B, H, T, D)).sites
+    assert sorted((site.status, site.advice) for site in found) == [("declined", "remove the call"), ("matched", "")]
 
 
-@pytest.fixture
-def placed():
-    """Makes operands for the first of two ranks. Matching needs no second."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    mesh = DeviceMesh(DEVICE, [0, 1])
-    yield lambda *placements, heads=H: [
-        distribute_tensor(each, mesh, [placement], src_data_rank=None)
-        for each, placement in zip(qkv(1, heads, T, D), placements, strict=True)
-    ]
-    dist.destroy_process_group()
+def test_advice_on_many_batch_axes():
+    def fn(q, k, v):
+        return torch.einsum("...qk,kd->...qd", weights(q, k), v)
+
+    (q, k, _), v = qkv(*[2] * 8, T, D), rand(T, D)
+    assert_advice("flatten some of them", fn, q, k, v)
+    assert_matched(fn, q.detach().flatten(0, 4), k.detach().flatten(0, 4), v)
 
 
-def test_advice_on_dtensors(placed):
-    def dropped(q, k, v):
-        return F.dropout(weights(q, k)) @ v
+def test_advice_on_a_branch_under_a_transform():
+    def region(q, k, v):
+        return torch.cond(q.sum() > 0, plain, lambda q, k, v: q + v, (q, k, v))
 
-    def divided_last(q, k, v):
-        return (e := scores(q, k).exp()) @ v / e.sum(-1, keepdim=True)
-
-    def batched(q, k, v):
-        return torch.bmm(torch.bmm(q[0], k[0].mT).softmax(-1), v[0])
-
-    whole, heads, sequence, width = Replicate(), Shard(1), Shard(2), Shard(3)
-    assert_advice("replicate them, or shard them evenly", plain, *placed(width, width, whole))
-    assert_advice("use softmax", divided_last, *placed(heads, heads, heads))
-    for placement in (whole, heads, sequence):
-        assert_matched(plain, *placed(placement, placement, placement))
-    assert_advice("shard the queries", plain, *placed(whole, whole, heads))
-    assert_matched(plain, *placed(heads, whole, heads))
-    assert_advice("over every dimension of the mesh", dropped, *placed(whole, whole, whole))
-    assert_matched(dropped, *placed(heads, heads, heads))
-    assert_advice("a multiple of the number of ranks", batched, *placed(heads, heads, heads, heads=3))
-    assert_matched(batched, *placed(heads, heads, heads, heads=4))
+    args = qkv(B, H, T, D, grad=False)
+    assert_advice("outside the transform", lambda *args: torch.vmap(region)(*args), *args)
+    assert_matched(region, *args)
 
 
 def test_a_site_with_no_cure_is_told_how_to_pass_check():
@@ -427,80 +416,3 @@ def test_a_site_with_no_cure_is_told_how_to_pass_check():
         report = inductor_ext.explain(nested, *qkv(B, H, T, D))
     assert [(site.status, site.excluded) for site in report.sites] == [("matched", False), ("declined", True)]
     assert "to fix" not in str(report)
-
-
-def test_advice_on_a_dynamic_head_size():
-    marked = qkv(B, H, T, D)
-    for each in marked:
-        torch._dynamo.mark_dynamic(each, 3)
-    assert_advice("do not mark it dynamic", plain, *marked)
-    assert_matched(plain, *qkv(B, H, T, D))
-
-
-def test_advice_where_ddp_cuts_the_attention(monkeypatch, request):
-    """Its first bucket holds 1 MiB whatever `bucket_cap_mb` says."""
-
-    class LateValues(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.query, self.key, self.value = (torch.nn.Linear(2**14, D, device=DEVICE) for _ in range(3))
-
-        def forward(self, x):
-            return weights(self.query(x), self.key(x)) @ self.value(x)
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    request.addfinalizer(dist.destroy_process_group)
-    model, x = DistributedDataParallel(LateValues(), bucket_cap_mb=1000), rand(B, T, 2**14, grad=False)
-    (site,) = inductor_ext.explain(model, x).sites
-    assert site.advice == "set torch._dynamo.config.optimize_ddp = False"
-    with torch._dynamo.config.patch(optimize_ddp=False):
-        assert_matched(model, x)
-
-
-def test_advice_on_a_flag():
-    def differential(q, k, v):
-        return (weights(q, k) - 0.5 * weights(k, q)) @ v
-
-    args = qkv(1, T, D)
-    compiled(differential, guard="parity")(*args)
-    assert {site.advice for site in sites()} == {'use guard="accuracy"'}
-    inductor_ext.reset()
-    check(differential, *args, count=2, guard="accuracy")
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="needs a machine without a GPU")
-def test_advice_where_only_a_library_could_run_the_site(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    compiled(plain, kernel="template")(*qkv(1, T, D))
-    assert [site.advice for site in sites()] == ['use kernel="auto"']
-    inductor_ext.reset()
-    check(plain, *qkv(1, T, D), kernel="auto")
-
-
-def test_advice_of_a_rejection():
-    args = rand(1, T, D, grad=False), rand(1, T, D, grad=False), rand(1, T, D, grad=False)
-    with pytest.warns(inductor_ext.FusionRejectedWarning, match="raise `atol` or `rtol`"):
-        compiled(plain, guard="parity", atol=1e-12, rtol=1e-12)(*args)
-    assert "raise `atol` or `rtol`" in sites()[0].advice
-    for raised in ({"atol": 1e-3}, {"rtol": 1e-2}, {"guard": "off"}):
-        inductor_ext.reset()
-        compiled(plain, **{"guard": "parity", "atol": 1e-12, "rtol": 1e-12} | raised)(*args)
-        assert statuses() == ["fused"], raised
-
-
-@pytest.mark.parametrize("factor, status", [(1.001, "fused"), (torch.nan, "rejected")])
-def test_error_factor_is_advised_only_where_it_helps(monkeypatch, factor, status):
-    def spoiled(*args, **kwargs):
-        results, *rest = forward(*args, **kwargs)
-        results[0].mul_(factor)
-        return results, *rest
-
-    forward, args = Launcher.forward, qkv(1, T, D, grad=False)
-    monkeypatch.setattr(Launcher, "forward", spoiled)
-    with pytest.warns(inductor_ext.FusionRejectedWarning) as caught:
-        compiled(plain, kernel="template")(*args)
-    assert ("raise `error_factor`" in str(caught[0].message)) == (status == "fused")
-    inductor_ext.reset()
-    compiled(plain, kernel="template", error_factor=1e6, on_reject="ignore")(*args)
-    assert statuses() == [status]

@@ -18,7 +18,7 @@ from inductor_ext.ir.index import evaluator
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
 
 
-class Plan:
+class SizedGraph:
     """Each list has an item for each node."""
 
     def __init__(self, graph: ReferenceGraph, sizes: tuple[int, ...]) -> None:
@@ -57,12 +57,12 @@ class Plan:
         return evaluator(arg)(self.sizes) if isinstance(arg, sympy.Expr) else arg
 
 
-_latest: dict[int, Plan] = {}  # by the graph's identity, since its hash takes as long as a plan
+_latest: dict[int, SizedGraph] = {}  # by the graph's identity, since its hash takes as long as making one
 
 
-def plan_of(graph: ReferenceGraph, sizes: tuple[int, ...]) -> Plan:
-    if (plan := _latest.get(id(graph))) is None:
+def sized_graph(graph: ReferenceGraph, sizes: tuple[int, ...]) -> SizedGraph:
+    if (sized := _latest.get(id(graph))) is None:
         weakref.finalize(graph, _latest.pop, id(graph), None)
-    if plan is None or plan.sizes != sizes:
-        plan = _latest[id(graph)] = Plan(graph, sizes)
-    return plan
+    if sized is None or sized.sizes != sizes:
+        sized = _latest[id(graph)] = SizedGraph(graph, sizes)
+    return sized
