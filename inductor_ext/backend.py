@@ -133,6 +133,8 @@ def _compile(
     try:
         with preloading(site.device for site in rewrite.sites if checking and site.status != "declined"):
             compiled = inductor.compile_graph(graph, inputs, patches, name) if fusing else graph.forward
+        if fusing and rewrite.specs:
+            compiled = jagged.taking_inputs_as_traced(compiled, graph)
     except Exception as error:
         if not isinstance(error, dynamo.ABANDONS_GRAPH):
             publish()

@@ -7,6 +7,7 @@ in torch's own way if the site is then declined.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -58,3 +59,20 @@ def retrace_if_declined(graph: fx.GraphModule, sites: Sequence[Site]) -> None:
         declined = {(site.source, site.module): site for site in sites if site.status == "declined"}
         tracing.across_attempts().update({place: declined.get((place.source, place.module)) for place in places})
         tracing.start_again("a jagged attention is declined")
+
+
+def taking_inputs_as_traced(compiled: Callable[..., Any], graph: fx.GraphModule) -> Callable[..., Any]:
+    """Torch passes a jagged input's cached lengths to its graph even if the trace had none, as that of a view has not.
+
+    Under stock Inductor that does not show, since SDPA is then a graph break.
+    """
+    examples = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    traced = {number: jagged.known_extremes(each) for number, each in enumerate(examples) if jagged.is_jagged(each)}
+    if not traced:
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        return compiled(*(jagged.with_extremes(x, traced[n]) if n in traced else x for n, x in enumerate(args)))
+
+    return run

@@ -21,6 +21,7 @@ from tests.attention import (
     rand,
     saved_bytes,
     sites,
+    statuses,
     without_codegen,
 )
 
@@ -180,3 +181,23 @@ def test_what_is_not_finite_stays_in_its_sequence(way):
             fn(q, q.sin(), q.cos())
     torch.testing.assert_close(fn(q, k, v), one_by_one(q, k, v, spans, spans), equal_nan=True, atol=1e-5, rtol=1e-4)
     assert [site.status for site in sites()] == ["rejected" if way == "rejected" else "fused"]
+
+
+@pytest.mark.slow
+@pytest.mark.core
+@pytest.mark.usefixtures("quick")
+def test_inputs_that_have_cached_their_lengths_since_they_were_made():
+    """Eager SDPA on a card leaves its operands so."""
+    offsets, rows = offsets_of(4, 5), rand(9, H, D)
+    spans, fused = spans_of(offsets), compiled(lambda x: F.scaled_dot_product_attention(x, x, x))
+
+    def ours(rows, caches):
+        x = nested_tensor_from_jagged(rows, offsets).transpose(1, 2)
+        if caches:
+            x._get_max_seqlen()
+        return fused(x).transpose(1, 2).values()
+
+    want = evaluate(lambda rows: one_by_one(rows, rows, rows, spans, spans), [rows])
+    for caches in (True, False, True):
+        close(evaluate(lambda rows, caches=caches: ours(rows, caches), [rows]), want)
+    assert set(statuses()) == {"fused"}

@@ -92,6 +92,20 @@ def nested_like(rows: Tensor, like: Any) -> Tensor:
     return found
 
 
+def known_extremes(tensor: Any) -> frozenset[str]:
+    """Which of its shortest and longest length it has cached."""
+    return frozenset(tensor._metadata_cache)
+
+
+def with_extremes(tensor: Any, names: frozenset[str]) -> Any:
+    """The tensor, with only these of its cached lengths."""
+    if known_extremes(tensor) <= names:
+        return tensor
+    kept = {name: tensor._metadata_cache[name].shape[0] for name in names}
+    parts = tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx
+    return nested_view_from_values_offsets_lengths(*parts, **kept)
+
+
 def result_of(rows: Tensor, query: Any) -> Tensor:
     """As a node's target: SDPA's jagged result."""
     return nested_like(rows, query).transpose(1, 2) if has_ragged_rows(query) else nested_like(rows, query)
