@@ -10,12 +10,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.autograd.graph import register_multi_grad_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inductor_ext.cli.script import StopScript
-from inductor_ext.compat.torch import like_compiled, tensors_in
+from inductor_ext.compat.torch import base_of, like_compiled, tensors_in
 
 
 class Steps:
@@ -54,9 +53,11 @@ class Steps:
         if not (self.has_optimizer and torch.is_grad_enabled()):
             return call()
         results = call()
-        if traced := [each for each in tensors_in(results) if each.grad_fn is not None]:
-            register_multi_grad_hook(traced, lambda _: confirm(), mode="any")
-        else:  # its backward may be inside it
+        # A view that is written to later gets another node, so it is its base that is watched.
+        nodes = [node for each in tensors_in(results) if (node := base_of(each).grad_fn) is not None]
+        for node in nodes:
+            node.register_prehook(lambda _: confirm())
+        if not nodes:  # its backward may be inside it
             confirm()
         return results
 

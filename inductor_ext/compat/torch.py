@@ -77,6 +77,11 @@ def tensors_in(results: object) -> list[Tensor]:
     return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """The ATen operations that the function runs on such inputs, as a module. Nothing is computed."""
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -8,17 +8,17 @@ import inspect
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.nn.modules.lazy import LazyModuleMixin
 
-# Plain objects in a row: a cache and its layers. Further ones are not the model's state, but its trainer's.
-_MAX_OBJECTS = 2
+# Plain objects in a row: a pair of caches, one of them, and its layers. Further ones are a trainer's, not the model's.
+_MAX_OBJECTS = 3
 # The objects of torch and of Python that hold a user's state.
 _STATEFUL = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, SimpleNamespace)
 _CALLABLES = (FunctionType, MethodType, functools.partial)
@@ -63,6 +63,24 @@ def _used_by(fn: Any, is_called: bool = False) -> list[object]:
     return [owner, function]
 
 
+def stored_items(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy. A subclass's own methods may load things, as transformers' registries do."""
+    return dict(OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else dict.items(mapping))
+
+
+def filled_slots(item: object) -> dict[MemberDescriptorType, object]:
+    classes = (each for each in type(item).__mro__ if "__slots__" in vars(each) and not _is_machinery(each))
+    filled = {}
+    for slot in (each for kind in classes for each in vars(kind).values() if isinstance(each, MemberDescriptorType)):
+        with contextlib.suppress(AttributeError):
+            filled[slot] = slot.__get__(item)
+    return filled
+
+
+def _is_machinery(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
+
+
 def _parts(item: Any) -> Iterable[object]:
     if isinstance(item, _CALLABLES):
         return _used_by(item)
@@ -70,29 +88,35 @@ def _parts(item: Any) -> Iterable[object]:
         inner = item.__tensor_flatten__()[0] if hasattr(item, "__tensor_flatten__") else ()  # as of a DTensor
         return [*(getattr(item, name) for name in inner), item.grad if item.is_leaf else None]
     if isinstance(item, (dict, list, deque, tuple)):
-        return list(item.values() if isinstance(item, dict) else item)
+        return list(stored_items(item).values() if isinstance(item, dict) else item)
     if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good
         return item.children()
-    is_machinery = type(item).__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
-    if not hasattr(item, "__dict__") or (is_machinery and not isinstance(item, _STATEFUL)):
+    if _is_machinery(type(item)) and not isinstance(item, _STATEFUL):
         return []
+    parts = [*filled_slots(item).values()]
+    with contextlib.suppress(AttributeError):
+        parts.append(object.__getattribute__(item, "__dict__"))  # past any `__getattr__`
     entry = inspect.getattr_static(type(item), "forward" if isinstance(item, nn.Module) else "__call__", None)
-    return [vars(item), MethodType(entry, item) if isinstance(entry, FunctionType) else None]
+    return [*parts, MethodType(entry, item)] if isinstance(entry, FunctionType) else parts
+
+
+def _holds_no_state(item: object) -> bool:
+    """What is imported stays so."""
+    is_namespace = item is sys.modules or (type(item) is dict and "__builtins__" in item)
+    return is_namespace or item is None or isinstance(item, (type, ModuleType, str, int, float))
 
 
 def reachable(fn: Callable[..., Any], arguments: object, enters_modules: bool = True) -> list[object]:
-    seen: dict[object, object] = {}
-
-    def visit(item: Any, objects: int) -> None:
+    found: dict[object, object] = {}
+    fewest: dict[object, int] = {}  # plain objects in a row on the way to each
+    queue = deque((root, 0) for root in (*_used_by(fn, is_called=True), arguments))
+    while queue:
+        item, objects = queue.popleft()
         key = (id(item.__func__), id(item.__self__)) if isinstance(item, MethodType) else id(item)
-        if key in seen or isinstance(item, (type, ModuleType, str, int, float, type(None))):
-            return
-        is_plain = not isinstance(item, (Tensor, nn.Module, dict, list, deque, tuple, *_CALLABLES))
-        if not is_plain or objects < _MAX_OBJECTS:
-            seen[key], is_module = item, isinstance(item, nn.Module)
-            for part in _parts(item) if enters_modules or not is_module else ():
-                visit(part, 0 if is_module else objects + is_plain)
-
-    for root in (*_used_by(fn, is_called=True), arguments):
-        visit(root, 0)
-    return list(seen.values())
+        is_module = isinstance(item, nn.Module)
+        is_plain = not (is_module or isinstance(item, (Tensor, dict, list, deque, tuple, *_CALLABLES)))
+        objects = 0 if is_module else objects + is_plain
+        if objects < fewest.get(key, _MAX_OBJECTS + 1) and not _holds_no_state(item):
+            found[key], fewest[key] = item, objects
+            queue.extend((part, objects) for part in (_parts(item) if enters_modules or not is_module else ()))
+    return list(found.values())

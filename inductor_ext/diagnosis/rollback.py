@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from inductor_ext.diagnosis.reach import reachable
+from inductor_ext.diagnosis.reach import filled_slots, reachable, stored_items
 
 
 def _same(first: Iterable[object], second: Iterable[object]) -> bool:
@@ -20,11 +20,19 @@ def _same(first: Iterable[object], second: Iterable[object]) -> bool:
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded view, which cannot be written to."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    """Without the repeats of an expanded view, which cannot be written to. Packed types have no operations."""
+    once = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    return once.view(torch.uint8) if tensor.dtype.itemsize == 1 else once
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP and offloading free a tensor's storage, and keep its shape."""
+    return tensor.untyped_storage().nbytes() > 0
 
 
 def _restore_values(tensor: Tensor, saved: Tensor) -> None:
+    if not _has_memory(tensor):
+        return
     saved = saved.to(tensor.device)
     if not torch.equal(tensor, saved) and not ((tensor == saved) | ((tensor != tensor) & (saved != saved))).all():
         with torch.inference_mode():
@@ -39,11 +47,22 @@ def _restore_tensor(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
 
 
 def _restore_dict(items: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    if not (_same(items, saved) and _same(items.values(), saved.values())):
-        for key in [key for key in items if key not in saved]:
+    now = stored_items(items)
+    if not (_same(now, saved) and _same(now.values(), saved.values())):
+        for key in now.keys() - saved.keys():
             del items[key]
         for key, value in saved.items():
             items[key] = value
+        if list(stored_items(items)) != list(saved):
+            for key in saved:
+                items[key] = items.pop(key)
+
+
+def _restore_slots(item: object, saved: dict[Any, object]) -> None:
+    for slot in filled_slots(item).keys() - saved.keys():
+        slot.__delete__(item)
+    for slot, value in saved.items():
+        slot.__set__(item, value)
 
 
 def _restore_items(items: Any, saved: list[Any]) -> None:
@@ -57,15 +76,15 @@ def _save_tensor(tensor: Tensor, undo: contextlib.ExitStack) -> None:
     if is_dense and not (tensor.is_meta or nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__")):
         data = tensor.data
         undo.callback(_restore_tensor, tensor, data, tensor.grad if tensor.is_leaf else None)
-        # On the host, since a model may fill its card.
-        undo.callback(_restore_values, _stored(data), _stored(data).to("cpu", copy=True))
+        if _has_memory(data):  # the copy is on the host, since a model may fill its card
+            undo.callback(_restore_values, _stored(data), _stored(data).to("cpu", copy=True))
 
 
 def _save(item: Any, undo: contextlib.ExitStack) -> None:
     if isinstance(item, Tensor):
         _save_tensor(item, undo)
     elif isinstance(item, dict):
-        undo.callback(_restore_dict, item, dict(item))
+        undo.callback(_restore_dict, item, stored_items(item))
     elif isinstance(item, (list, deque, set)):
         undo.callback(_restore_items, item, list(item))
     elif type(item) is numpy.ndarray and item.flags.writeable:  # not a memmap, which may be a whole data set
@@ -78,6 +97,8 @@ def _save(item: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
     elif type(item) is random.Random:  # a `SystemRandom` has no state
         undo.callback(item.setstate, item.getstate())
+    elif slots := filled_slots(item):
+        undo.callback(_restore_slots, item, slots)
 
 
 @contextlib.contextmanager

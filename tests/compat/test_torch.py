@@ -113,3 +113,8 @@ def test_softmax_backward():
 def test_tensors_are_found_in_nested_results():
     one, other = torch.zeros(1), torch.ones(1)
     assert list(map(id, compat.tensors_in({"loss": one, "rest": (3, [other])}))) == [id(one), id(other)]
+
+
+def test_a_view_has_a_base():
+    whole = torch.zeros(4)
+    assert compat.base_of(whole[1:]) is compat.base_of(whole) is whole

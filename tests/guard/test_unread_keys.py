@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import FusionRejectedWarning
+from inductor_ext.guard.reference.eager import without_masked
 from tests.attention import DEVICE, assert_agrees, assert_fused, compiled, evaluate, grid, qkv, rand, sites, statuses
 from tests.faults import WRONG_SCALE
 from tests.guard.test_faults import causal
@@ -77,3 +78,13 @@ def test_a_decoding_step_over_an_unwritten_cache_stays_fused():
     args[1][:, :, 128:], args[2][:, :, 128:] = math.nan, math.nan
     torch.testing.assert_close(compiled(fn)(*args), want)
     assert_fused()
+
+
+def test_a_value_that_is_not_finite_gets_its_gradient_in_the_original_operations():
+    weights, values = (
+        torch.tensor([[[0.25, 0.75], [0.0, 1.0]]]),
+        torch.tensor([[[math.inf], [2.0]]], requires_grad=True),
+    )
+    out = without_masked(True, weights, values)
+    out.backward(torch.ones_like(out))
+    assert (out.flatten().tolist(), values.grad.flatten().tolist()) == ([math.inf, 2.0], [0.25, 1.75])

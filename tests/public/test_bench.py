@@ -173,7 +173,7 @@ def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch, evaluates
 
     def site(runner, ms):
         spend(ms)
-        return {"loss": weight * 2}
+        return {"loss": (weight * 2).view(1)}
 
     monkeypatch.setattr(recording, "now_ms", lambda devices: now)
     monkeypatch.setattr(recording, "SiteRunner", SimpleNamespace)
@@ -186,7 +186,7 @@ def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch, evaluates
         optimizer = torch.optim.SGD([weight])
         for step in range(6):
             spend(10)  # loading a batch is part of every step
-            model(runner, 30)["loss"].backward()
+            model(runner, 30)["loss"].mul_(2).backward()
             optimizer.step()
             if step % 2 == 0:
                 with torch.set_grad_enabled(evaluates_with_gradients):
