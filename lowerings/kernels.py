@@ -77,7 +77,7 @@ def _nearest(known: Sequence[_Planned], call: Call, own: tuple[int, ...], ignore
 
 
 class Kernels:
-    """`exact` multiplies in float32 and takes no approximate tanh."""
+    """`fp32_matmul` multiplies in float32 and takes no approximate tanh."""
 
     def __init__(self, attention: Attention, options: Options, fp32_matmul: bool = False) -> None:
         self.analysis, self.options = analyse(attention, fp32_matmul), options

@@ -50,7 +50,8 @@ class Steps:
         confirm = self.before_forward()
         if not self.has_optimizer:
             confirm()
-        if not (self.has_optimizer and torch.is_grad_enabled()):
+            return call()
+        if not torch.is_grad_enabled():
             return call()
         results = call()
         # A view that is written to later gets another node, so it is its base that is watched.

@@ -68,7 +68,7 @@ def library_unsupported(attention: Attention, device: torch.device) -> str | Non
 
 
 class LibraryKernels:
-    """What `Kernels` is to the other sites. `exact` gives the library float32 operands."""
+    """What `Kernels` is to the other sites. `fp32_matmul` gives the library float32 operands."""
 
     def __init__(self, attention: Attention, fp32_matmul: bool = False) -> None:
         self.analysis, self.fp32_matmul = analyse(attention), fp32_matmul

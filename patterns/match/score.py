@@ -81,16 +81,16 @@ def talking_heads(what: str, node: fx.Node) -> Decline:
 
 def no_rule(node: fx.Node, is_before: bool) -> Decline:
     """The decline for an operation between the two matmuls that no rule covers."""
-    place = f"{'before' if is_before else 'after'} the softmax"
-    what = f"`{describe_call(node)}` {place}"
-    if describe_call(node) == "autograd_function_apply":  # Dynamo makes one of a tensor's hook too
+    called, place = describe_call(node), f"{'before' if is_before else 'after'} the softmax"
+    what = f"`{called}` {place}"
+    if called == "autograd_function_apply":  # Dynamo makes one of a tensor's hook too
         reason = f"a gradient hook or a custom backward {place} has no rule"
         return Decline(reason, node, "put it on the queries, the keys, the values or the output instead")
     if node.target is opaque and len(node.all_input_nodes) > 1:
         reason = f"{what} writes through `.data` or a slice with steps, or under `no_grad`"
         return Decline(reason, node, "write to the tensor itself, or use the form that is not in place")
     if packet(node) is aten.convolution and shape(node.all_input_nodes[1])[1] != 1:
-        return talking_heads(f"`{describe_call(node)}`", node)
+        return talking_heads(f"`{called}`", node)
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Decline(f"{what} has no rule", node, "write it with other pointwise operations")
     advice = "only pointwise operations and reshapes can stand between the products: move it, or make a mask apart"

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.compat.torch import tensors_in
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
@@ -224,7 +225,7 @@ class Recorder(TorchDispatchMode):
     def _record_write(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any, result: Any) -> None:
         given = {**dict(zip((a.name for a in op._schema.arguments), args, strict=False)), **kwargs}
         targets = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-        written = [t for t in tree_leaves(targets) if isinstance(t, Tensor)]
+        written = tensors_in(targets)
         twin = _pure_twin(op) if len(written) == 1 and written[0] is result else None
         reshapes = torch.Tag.inplace_view in op.tags
         for tensor in written:

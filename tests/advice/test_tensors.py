@@ -10,17 +10,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 import inductor_ext
 from tests.advice.following import B, D, H, T, assert_advice, assert_matched
-from tests.attention import (
-    DEVICE,
-    assert_fused,
-    compiled,
-    plain,
-    qkv,
-    rand,
-    scores,
-    sites,
-    statuses,
-)
+from tests.attention import DEVICE, assert_fused, compiled, plain, qkv, rand, scores, sites, statuses
+from tests.patterns.test_jagged import offsets_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -70,10 +61,6 @@ def assert_fuses(fn, *args):
     inductor_ext.reset()
     compiled(fn)(*args)
     assert_fused()
-
-
-def offsets_of(*lengths):
-    return torch.tensor((0, *lengths), device=DEVICE).cumsum(0)
 
 
 def jagged(offsets, lengths=None):

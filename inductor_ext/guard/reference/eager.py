@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.compat.torch import allows_saved_tensors_hooks, with_autograd
+from inductor_ext.guard.reference.rounding import with_value
 from inductor_ext.ir import dropout, reference
 from inductor_ext.ir.index import QUERY, evaluator
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph
@@ -93,25 +94,14 @@ class _Scores(torch.autograd.Function):
         return torch.bmm(grad, keys.nan_to_num(0.0, 0.0, 0.0).mT), torch.bmm(queries.mT, grad)
 
 
-class _Finite(torch.autograd.Function):
-    """Zeros in place of NaNs and infinities, which still get their gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        return values.nan_to_num(0.0, 0.0, 0.0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
 def _seen_values(weights: Tensor, values: Tensor) -> Tensor:
     """`weights @ values`, in which a value that is not finite reaches only the rows that give it a weight."""
     signs = torch.cat([~(values < math.inf), ~(values > -math.inf)], -1)  # a NaN has both
     seen = torch.bmm((weights != 0).to(values.dtype), signs.to(values.dtype)) > 0
     rises, falls = torch.where(seen, math.inf, 0.0).to(values.dtype).chunk(2, -1)
+    finite = with_value(values, values.nan_to_num(0.0, 0.0, 0.0))  # which alone would stop their gradients
     # Through the weights' sum, so that those rows' gradients are not finite either.
-    return torch.bmm(weights, _Finite.apply(values)) + weights.sum(-1, keepdim=True) * (rises - falls)
+    return torch.bmm(weights, finite) + weights.sum(-1, keepdim=True) * (rises - falls)
 
 
 def without_masked(is_values: bool, left: Tensor, right: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.utils._pytree import tree_leaves
 
+from inductor_ext.compat.torch import tensors_in
 from inductor_ext.integration.export.examples import Examples
 from inductor_ext.patterns.trace.provenance import bodies
 
@@ -134,5 +134,5 @@ def _complete(node: fx.Node, fake_mode: Any) -> None:
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     with fake_mode, enable_python_dispatcher(), torch.no_grad():
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
-    if any(isinstance(each, Tensor) for each in tree_leaves(node.meta["val"])):
+    if tensors_in(node.meta["val"]):
         node.target = _OPERATORS.get(node.target, node.target)

@@ -41,7 +41,7 @@ class CppFunction(NamedTuple):
 
 
 class PackagedKernels:
-    """`exact` multiplies in float32."""
+    """`fp32_matmul` multiplies in float32."""
 
     def __init__(self, spec: SiteSpec, fp32_matmul: bool) -> None:
         options = lowerings.Options(

@@ -192,7 +192,7 @@ class _Call:
 
 
 def on_sdpa(spec: SiteSpec, tensors: Sequence[Tensor], sizes: Sequence[Any], fp32_matmul: bool) -> list[Tensor]:
-    """SDPA, and then a second look at the rows where it may differ from eager. `exact` gives it float32 operands."""
+    """SDPA, and a second look at the rows where it may differ from eager. `fp32_matmul` gives it float32 operands."""
     attention = spec.attention
     dtype = torch.float32 if fp32_matmul else torch.promote_types(attention.query.dtype, attention.value.dtype)
     with torch.autocast(spec.device.type, enabled=False):
