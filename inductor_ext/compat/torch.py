@@ -9,13 +9,14 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 
@@ -24,7 +25,12 @@ def _without_cuda(*arguments: object) -> int:
 
 
 OpOverload = torch._ops.OpOverload
+DispatchMode = TorchDispatchMode
 
+# An overload's entry into the dispatcher, without the Python around it.
+bare_operator: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
+writes_arguments: Callable[[OpOverload], bool] = attrgetter("_schema.is_mutable")
+is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
 num_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms

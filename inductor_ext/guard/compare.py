@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from inductor_ext.guard.reference import indexing
 from inductor_ext.guard.reference.eager import Original, isolated
 from inductor_ext.guard.reference.gradients import Gradients
 from inductor_ext.guard.reference.indexing import Position
-from inductor_ext.guard.reference.sampled import Reference
+from inductor_ext.guard.reference.replay import Tapes
+from inductor_ext.guard.reference.sampled import Reference, surveyed
 from inductor_ext.guard.sampling import Sample
 from inductor_ext.guard.tolerance import Comparison
 from inductor_ext.ir.attention import ROLES, Attention
@@ -24,6 +26,14 @@ Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 # A loss scale that overflows is brought down by this much at a time.
 _RELIEF = 2.0**-6
+
+
+@dataclass
+class Memory:
+    """What goes from one check of a site to the next."""
+
+    tapes: Tapes = field(default_factory=Tapes)
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
 
 def _precision(attention: Attention, dtype: torch.dtype) -> torch.dtype:
@@ -39,7 +49,7 @@ def _row_peaks(tensor: Tensor) -> Tensor:
 
 
 def _draw(
-    attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, rng: random.Random
+    attention: Attention, original: Original, signals: list[Tensor], row_max: Tensor | None, rng: np.random.Generator
 ) -> Sample:
     """The sample for one check. `signals` are the results' sizes by row, and rank first only if not finite."""
     ranked = []
@@ -72,26 +82,27 @@ def _table(fused: Tensor, eager: Tensor, truth: Tensor, least_terms: float = 0.0
 
 def _output_tables(
     original: Original, keep_mask: Tensor | None, places: list[Position], sampled: list[Tensor], cleaned: bool
-) -> tuple[list[Tensor], bool, float]:
-    """One for each output; whether the truth is finite; and the size of the largest logits."""
+) -> tuple[list[Tensor], Tensor]:
+    """One for each output, and a survey of the truth."""
     eager = Reference(original, keep_mask, cleaned=cleaned)
     wide, wanted = eager.in_float64(), list(zip(original.graph.outputs, places, strict=True))
     rounded = [eager.at(*each) for each in wanted]
     del eager
     truths = [wide.at(*each) for each in wanted]
     least_terms = (0.0, 1.0, 1.0)  # the statistics may lie near zero by cancellation
-    return [*map(_table, sampled, rounded, truths, least_terms)], *wide.survey(truths)
+    return [*map(_table, sampled, rounded, truths, least_terms)], wide.survey(truths)
 
 
 def outputs(
-    attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, rng: random.Random
+    attention: Attention, original: Original, fused: Sequence[Tensor], row_max: Tensor | None, memory: Memory
 ) -> list[Comparison]:
     """A comparison for the output, and for the statistics if the site returns them."""
     with isolated(fused[0].device):
-        sample = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, rng)
+        sample = _draw(attention, original, [_row_peaks(original.geometry.out(fused[0]))], row_max, memory.rng)
         keep_mask, places = sample.keep_mask(original), sample.places(original.geometry, len(fused))
         sampled = [tensor[place] for tensor, place in zip(fused, places, strict=True)]
-        tables, is_finite, logit = _output_tables(original, keep_mask, places, sampled, cleaned=False)
+        tables, survey = memory.tapes.run(_output_tables, original, keep_mask, places, sampled, False)
+        is_finite, logit = surveyed(survey)
         if not is_finite:
             tables = [*map(_sparing, tables, _output_tables(original, keep_mask, places, sampled, cleaned=True)[0])]
         found = []
@@ -121,7 +132,7 @@ def gradients(
     fused: Sequence[Tensor],
     saved: Sequence[Tensor],
     backward: Backward,
-    rng: random.Random,
+    memory: Memory,
 ) -> Iterator[Comparison]:
     """A comparison for each gradient, made one at a time to spare memory.
 
@@ -132,23 +143,25 @@ def gradients(
     """
     device = grads[0].device
     with isolated(device, grad=True), torch.no_grad():
-        if not 0 < sum(map(_peak, grads)) < math.inf:
+        incoming, results = _row_peaks(original.geometry.out(grads[0])), [*map(_peak, fused)]
+        sizes = [*map(_peak, (incoming, *grads[1:]))]  # which are read once the sample has waited for the device
+        sample = _draw(attention, original, [_row_peaks(saved[0]), incoming], saved[1], memory.rng)
+        if not 0 < sum(map(float, sizes)) < math.inf:
             return
-        results = _row_peaks(saved[0])
-        sample = _draw(attention, original, [results, _row_peaks(original.geometry.out(grads[0]))], saved[1], rng)
         places, keep_mask = sample.places(original.geometry, len(grads)), sample.keep_mask(original)
         sampled = [grad[place] for grad, place in zip(grads, places, strict=True)]
+        references = partial(Gradients, memory.tapes, original, keep_mask, list(names), places)
         for relief in (1.0, _RELIEF, _RELIEF**2):
             cotangents = [part * relief for part in sampled]
-            expected = Gradients(original, keep_mask, list(names), places, cotangents)
+            expected = references(cotangents)
             if not expected.eager_overflows():
                 break
         spoiled = expected.spoiled
-        cleaned = Gradients(original, keep_mask, list(names), places, cotangents, cleaned=True) if spoiled else None
+        cleaned = references(cotangents, cleaned=True) if spoiled else None
         faulty = [False] * len(names)
-        if not spoiled and not all(map(_is_finite, fused)):
+        if not spoiled and not all(map(math.isfinite, results)):
             # An overflow goes away with a smaller incoming gradient. A fault does not.
-            faulty = [not _is_finite(again) for again in backward([grad * _RELIEF**2 for grad in grads])]
+            faulty = [not math.isfinite(_peak(again)) for again in backward([grad * _RELIEF**2 for grad in grads])]
         parts = zip(grads, places, cotangents, strict=True)
         probes = list(backward([torch.zeros_like(grad).index_put_(place, part) for grad, place, part in parts]))
     for (number, name), is_faulty in zip(names.items(), faulty, strict=True):
@@ -177,12 +190,8 @@ def _by_role(whole: Comparison, original: Original, number: int, offsets: Tensor
         yield replace(whole, tensor=f"grad_{role}", table=whole.table[:, (owners & 1 << bit).nonzero()[:, 0]])
 
 
-def _peak(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, math.inf))
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return math.isfinite(_peak(tensor))
+def _peak(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, math.inf)
 
 
 def _line_up(table: Tensor, offsets: Tensor, probe: Tensor, cleaned: Tensor | None) -> None:
@@ -192,7 +201,7 @@ def _line_up(table: Tensor, offsets: Tensor, probe: Tensor, cleaned: Tensor | No
     table[0, :-1] = probe[place]
     # Every other element must be zero: the largest of them is compared too, in the spare last place.
     probe.index_put_(place, probe.new_zeros(()))
-    table[0, -1] = torch.linalg.vector_norm(probe if cleaned is None else probe.nan_to_num_(0, 0, 0), math.inf)
+    table[0, -1] = _peak(probe if cleaned is None else probe.nan_to_num_(0, 0, 0))
     if cleaned is not None:
         fused, eager, truth = _sparing(table, cleaned)[:3]
         table[0] = torch.where(fused.isfinite() | ~eager.isfinite(), fused, truth)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +62,7 @@ class Sample:
         return of_rows * of_keys & dropout.BITS >= dropout.threshold(original.dropout)
 
 
-def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: random.Random) -> Sample:
+def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: np.random.Generator) -> Sample:
     """A sample with the rows where each signal, a number per row, is largest or NaN.
 
     Signals that are not finite come first, and then the earlier ones.
@@ -72,23 +71,19 @@ def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: rand
     count = min(total, MAX_POSITIONS, max(3, KEY_ELEMENTS // (keys * head_dim)))
     length = min(queries, max(MIN_ROWS, SCORES // (count * keys)))
     stacked = torch.stack([signal.float().expand(*geometry.batch, queries) for signal in signals])
-    heights, places = (each.cpu() for each in stacked.reshape(-1, total, queries).max(2))
-    peaks = sorted(zip(*map(Tensor.tolist, heights.max(1)), strict=True), key=lambda peak: math.isfinite(peak[0]))
+    largest = stacked.reshape(-1, total, queries).max(2)
+    # What is left to chance is drawn while the device is still busy.
+    others, edges = rng.choice(total, min(total, 2 * count), replace=False), np.arange(length + 1) * queries // length
+    spreads = rng.permuted(rng.integers(edges[:-1], edges[1:], (count, length)), axis=1).tolist()
+    heights, places = (each.cpu().numpy() for each in largest)
+    peaks = sorted(zip(heights.max(1).tolist(), heights.argmax(1).tolist()), key=lambda peak: math.isfinite(peak[0]))
     # At least one position is left to chance, so that every head is reached in time.
-    chosen = list(dict.fromkeys([*(position for _, position in peaks), total - 1, 0]))[: count - 1]
-    chosen += [each for each in rng.sample(range(total), min(total, 2 * count)) if each not in chosen][
-        : count - len(chosen)
-    ]
-    edges = np.arange(length + 1) * queries // length
-    spreads = np.random.default_rng(rng.getrandbits(64)).integers(edges[:-1], edges[1:], (count, length))
-    for spread, suspects in zip(spreads, places.T[chosen].tolist(), strict=True):
-        _include(spread, {0, queries - 1, *suspects}, rng)
-    return Sample(np.array(chosen)[:, None, None], spreads[..., None], signals[0].device)
+    chosen = _distinct([*(position for _, position in peaks), total - 1, 0], count - 1)
+    chosen = _distinct([*chosen, *others.tolist()], count)
+    pairs = zip(places.T[chosen].tolist(), spreads, strict=True)
+    rows = [_distinct([0, queries - 1, *suspects, *spread], length) for suspects, spread in pairs]
+    return Sample(np.array(chosen)[:, None, None], np.array(rows)[..., None], signals[0].device)
 
 
-def _include(spread: Indices, rows: set[int], rng: random.Random) -> None:
-    """Puts each of these rows that is missing in place of another one."""
-    for row in rows.difference(spread.tolist()):
-        while spread[place := rng.randrange(len(spread))] in rows:
-            pass
-        spread[place] = row
+def _distinct(numbers: list[int], count: int) -> list[int]:
+    return [*dict.fromkeys(numbers)][:count]

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from inductor_ext.ir.shapes import Layout
 
 # Calls from one reading to the next. They vary, so that each of the layers that share a site has its turn.
 _GAPS = range(5, 9)
@@ -30,34 +34,50 @@ Reader = Callable[[float, float], Reading]
 
 
 class _Mailbox:
-    """Pinned memory that peaks are copied to. They hold no NaN, so a NaN shows that they are still on their way.
+    """Pinned memory that the device writes peaks to. They hold no NaN, so a NaN shows that they are on their way.
 
-    Looking there takes the host far less time than an event would.
+    Looking there takes the host far less time than a copy and an event would.
     """
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, layout: Layout, is_pinned: bool) -> None:
+        shape, _, dtype = layout
         with torch.inference_mode(False):
-            self._tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
-        self._array = self._tensor.numpy()
-
-    def send(self, peaks: Tensor) -> None:
-        self._array.fill(math.nan)
-        self._tensor.copy_(peaks, non_blocking=True)
+            self.tensor = torch.full(shape, math.nan, dtype=dtype, device="cpu", pin_memory=is_pinned)
+        self._array = self.tensor.numpy()
 
     def receive(self) -> list[float] | None:
-        if math.isnan(self._array[-1, -1]):
+        """Empties it, if they have all arrived."""
+        if math.isnan(self._array.item(-1)):
             return None
-        values = self._array.max(1).tolist()
-        return None if any(map(math.isnan, values)) else values
+        logit, output = np.maximum.reduce(self._array, 1).tolist()
+        if math.isnan(logit) or math.isnan(output):
+            return None
+        self._array.fill(math.nan)
+        return [logit, output]
+
+
+# Torch does not know of a kernel's writes, and would hand out the memory of a mailbox that is dropped before them.
+_awaited: set[_Mailbox] = set()
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._mailbox: _Mailbox | None = None
+    """`peaks` is the layout of a call's peaks: a row of logits and a row of outputs."""
+
+    def __init__(self, peaks: Layout, on_cuda: bool) -> None:
+        self._peaks, self._on_cuda = peaks, on_cuda
         self._pending: Reader | None = None
         self._rng, self._wait = random.Random(0), _GAPS[0]
         self._covered_logit = self._covered_output = _HARMLESS
         self._non_finite_readings = 0
+
+    @cached_property
+    def _mailbox(self) -> _Mailbox:
+        return _Mailbox(self._peaks, is_pinned=self._on_cuda)
+
+    @property
+    def destination(self) -> Tensor:
+        """For the device to write a call's peaks to, once a reading is due."""
+        return self._mailbox.tensor
 
     def is_due(self) -> bool:
         """Counts a call."""
@@ -67,17 +87,17 @@ class Watch:
         self._wait = self._rng.choice(_GAPS)
         return True
 
-    def start(self, peaks: Tensor, reader: Reader) -> None:
-        """`peaks` has a row of logits and a row of outputs. This does not wait for the device."""
-        self._mailbox = self._mailbox or _Mailbox(peaks)
-        self._mailbox.send(peaks)
+    def expect(self, reader: Reader) -> None:
+        """Says that peaks are on their way to `destination`."""
         self._pending = reader
+        _awaited.add(self._mailbox)
 
     def take(self) -> Reading | None:
         """The pending reading, once it has arrived."""
-        if (reader := self._pending) is None or self._mailbox is None or (values := self._mailbox.receive()) is None:
+        if (reader := self._pending) is None or (values := self._mailbox.receive()) is None:
             return None
         self._pending = None
+        _awaited.discard(self._mailbox)
         return reader(*values)
 
     def cover(self, reading: Reading) -> None:

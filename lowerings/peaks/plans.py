@@ -30,8 +30,10 @@ _latest: BoundedCache[CompiledPlan] = BoundedCache()
 
 
 def _peaks_by_torch(row_max: Tensor, out: Tensor, peaks: Tensor) -> None:
-    peaks[0] = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
-    peaks[1] = torch.linalg.vector_norm(out, math.inf, dtype=peaks.dtype).nan_to_num(math.inf, math.inf)
+    """`peaks` may be pinned memory, to which only a dense copy goes without a wait."""
+    logit = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
+    output = torch.linalg.vector_norm(out, math.inf, dtype=peaks.dtype).nan_to_num(math.inf, math.inf)
+    peaks.copy_(torch.stack([logit.expand(_PARTS), output.expand(_PARTS)]), non_blocking=True)
 
 
 def plan_peaks(call: Call, device: Device) -> LaunchPlan:

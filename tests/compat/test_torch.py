@@ -35,6 +35,13 @@ def test_dispatch_modes_are_counted_and_can_be_left():
     assert mode.calls == 1
 
 
+def test_what_a_tape_asks_of_operators_and_tensors():
+    aten, x = torch.ops.aten, torch.ones(3)
+    assert compat.bare_operator(aten.add.Tensor)(x, x, alpha=2).tolist() == [3] * 3
+    assert compat.writes_arguments(aten.add_.Tensor) and not compat.writes_arguments(aten.add.Tensor)
+    assert compat.is_alias_of(x[1:], x) and not compat.is_alias_of(x.clone(), x)
+
+
 def test_is_deterministic_follows_the_switch():
     assert compat.is_deterministic() is False
     torch.use_deterministic_algorithms(True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import inductor_ext
 from inductor_ext.guard.watch import Reading, Watch
+from inductor_ext.lowerings import PEAKS
 from inductor_ext.records import NoteKind
 from tests.attention import assert_fused, close, compiled, evaluate, plain, qkv, scores, sites, statuses
 from tests.faults import WRONG_SCALE
@@ -52,7 +53,7 @@ def test_outputs_that_grow_or_stop_being_finite_bring_a_check_forward(plant, fac
 
 
 def test_nans_that_keep_coming_set_off_ever_fewer_checks():
-    watch = Watch()
+    watch = Watch(PEAKS, on_cuda=False)
     alarms = [watch.alarms(Reading(step, 0, True, 1.0, math.inf)) for step in range(1000)]
     assert alarms[0] and sum(alarms) == 10
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -98,12 +97,12 @@ class Contest:
         """On the guard's sample of rows, since float64 scores may not fit."""
         attention, original = self.spec.attention, self.original
         outputs = [each.detach() for each in function(*self.inputs)]
-        found = compare.outputs(attention, original, outputs, None, random.Random(0))[:1]
+        found = compare.outputs(attention, original, outputs, None, compare.Memory())[:1]
         if not self.grads:
             return _error(found, of_eager), None
         backward, rows = partial(self._backward, function), [original.geometry.out(outputs[0]), None]
         names, fused = self.spec.gradient_names(), backward(self.grads)
-        gradients = compare.gradients(attention, original, names, self.grads, fused, rows, backward, random.Random(0))  # type: ignore[arg-type]
+        gradients = compare.gradients(attention, original, names, self.grads, fused, rows, backward, compare.Memory())  # type: ignore[arg-type]
         return _error(found, of_eager), _error(gradients, of_eager)
 
     def run(self, with_stock: bool) -> tuple[Side, Side | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,14 @@ from torch import Tensor
 from inductor_ext.guard.reference import indexing
 from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.reference.indexing import Position
-from inductor_ext.guard.reference.sampled import Reference
+from inductor_ext.guard.reference.replay import Tapes
+from inductor_ext.guard.reference.sampled import Reference, surveyed
 
 # The error of `dP - delta` in float32, in units of dP.
 _CANCELLATION = 16 * torch.finfo(torch.float32).eps
+
+# The number of an input, row-major offsets into it, and for those elements eager's gradient, the truth and the noise.
+_ReadGradients = tuple[Any, ...]
 
 
 def _differentiate(
@@ -46,11 +51,35 @@ def _noise(reference: Reference, weight_grad: Tensor) -> list[Tensor]:
     return list(torch.autograd.grad(logits, values, error.sum_to_size(logits.shape), materialize_grads=True))
 
 
+def _by_read(
+    original: Original,
+    keep_mask: Tensor | None,
+    wanted: Sequence[int],
+    places: list[Position],
+    cotangents: list[Tensor],
+    cleaned: bool,
+) -> tuple[list[_ReadGradients], Tensor]:
+    """And a survey of the truth. Both runs read the same elements in one order."""
+    with torch.enable_grad():
+        rounded = Reference(original, keep_mask, frozenset(wanted), cleaned)
+        wide = rounded.in_float64()
+        out, eager = _differentiate(rounded, places, cotangents)
+        del rounded
+        _, truth = _differentiate(wide, places, cotangents)
+        noise = _noise(wide, truth[-1])
+    reads = [
+        (read.input, indexing.ravel(read.position, original.inputs[read.input].shape, wide.zero), *grads)
+        for read, *grads in zip(wide.reads, eager, truth, noise, strict=False)
+    ]
+    return reads, wide.survey([out, *truth[: len(reads)]])
+
+
 class Gradients:
-    """Eager's and the float64 gradients. Both runs read the same elements in one order, so they line up by read."""
+    """Eager's and the float64 gradients."""
 
     def __init__(
         self,
+        tapes: Tapes,
         original: Original,
         keep_mask: Tensor | None,
         wanted: Sequence[int],
@@ -59,19 +88,9 @@ class Gradients:
         cleaned: bool = False,
     ) -> None:
         self.original = original
-        with torch.enable_grad():
-            rounded = Reference(original, keep_mask, frozenset(wanted), cleaned)
-            wide = rounded.in_float64()
-            out, eager = _differentiate(rounded, places, cotangents)
-            del rounded
-            _, truth = _differentiate(wide, places, cotangents)
-            noise = _noise(wide, truth[-1])
-        is_finite, self.logit = wide.survey([out, *truth[: len(wide.reads)]])
+        self._reads, survey = tapes.run(_by_read, original, keep_mask, wanted, places, cotangents, cleaned)
+        is_finite, self.logit = surveyed(survey)
         self.spoiled = not is_finite  # the model's own operations give NaNs, even in float64 where nothing overflows
-        self._zero = wide.zero
-        self._reads = [
-            (read.input, read.position, grads) for read, *grads in zip(wide.reads, eager, truth, noise, strict=False)
-        ]
 
     def eager_overflows(self) -> bool:
         """Whether a float16 gradient of eager's is infinite where the truth is not."""
@@ -85,17 +104,15 @@ class Gradients:
         The table has a spare last column. That and its first row are zero.
         """
         tensor, own = self.original.inputs[site_input], [read for read in self._reads if read[0] == site_input]
-        flats = [indexing.ravel(position, tensor.shape, self._zero) for _, position, _ in own] or [self._zero]
+        flats = [read[1] for read in own] or [tensor.new_zeros(1, dtype=torch.int64)]
         offsets, inverse = torch.cat([flat.flatten() for flat in flats]).unique(return_inverse=True)
-        shapes = [flat.shape for flat in flats]
-        del flats
         table = torch.zeros(5, len(offsets) + 1, dtype=torch.float64, device=tensor.device)
-        places = inverse.split([shape.numel() for shape in shapes])
-        for (_, _, (eager, truth, noise)), shape, columns in zip(own, shapes, places, strict=False):
+        places = inverse.split([flat.numel() for flat in flats])
+        for (_, flat, eager, truth, noise), columns in zip(own, places, strict=False):
             parts = torch.stack([eager, truth, truth, noise])
             parts[2:].square_()
             # Uses of one element are summed by broadcasting first, which leaves little to scatter.
-            table[1:].index_add_(1, columns, parts.sum_to_size(4, *shape).flatten(1))
+            table[1:].index_add_(1, columns, parts.sum_to_size(4, *flat.shape).flatten(1))
             del parts
         table[3:].sqrt_()
         _, eager, truth, terms, _ = table.unbind()

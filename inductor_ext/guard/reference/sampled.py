@@ -118,15 +118,11 @@ class Reference:
         found: Tensor = known[key][0]
         return found
 
-    def survey(self, tensors: Sequence[Tensor]) -> tuple[bool, float]:
-        """Whether these are finite, and the size of the largest logit.
-
-        That leaves out the rows with huge maxima, which kernels subtract before they scale.
-        """
+    def survey(self, tensors: Sequence[Tensor]) -> Tensor:
+        """For `surveyed`. It leaves out the rows with huge maxima, which kernels subtract before they scale."""
         sizes = self.logits[0].detach().amax(2).abs().double()
         peaks = [torch.linalg.vector_norm(each, math.inf, dtype=torch.float64) for each in tensors]
-        logit, *found = torch.stack([torch.where(sizes < SCALED_LOGITS, sizes, 0).max(), *peaks]).tolist()
-        return all(map(math.isfinite, found)), logit
+        return torch.stack([torch.where(sizes < SCALED_LOGITS, sizes, 0).max(), *peaks])
 
     def whole(self, ref: Ref) -> Any:
         known, node = self._known(ref), self.nodes[ref.node]
@@ -372,6 +368,12 @@ class Reference:
     def _dropout(self, ref: Ref, node: Node, position: Position) -> Tensor:
         assert self.keep_mask is not None
         return self.original.drop(self.at(node.args[0], position), self.keep_mask)
+
+
+def surveyed(survey: Tensor) -> tuple[bool, float]:
+    """Whether its tensors are finite, and the size of the largest logit."""
+    logit, *peaks = survey.tolist()
+    return all(map(math.isfinite, peaks)), logit
 
 
 def _elements(tensor: Tensor, position: Position, zero: Tensor) -> Tensor:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import random
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -18,11 +17,14 @@ from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
 from inductor_ext.guard.pace import PACE
 from inductor_ext.guard.reference.eager import Original
+from inductor_ext.guard.reference.replay import Tapes
 from inductor_ext.guard.schedule import Equals, Schedule
 from inductor_ext.guard.tolerance import Comparison
 from inductor_ext.guard.watch import Reader, Reading, Watch
+from inductor_ext.ir import serialize
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.lowerings import PEAKS
 from inductor_ext.runtime import unfused
 from inductor_ext.runtime.guarding import bad_batch
 from inductor_ext.runtime.guarding.capture import Capture
@@ -33,6 +35,7 @@ from inductor_ext.runtime.log import SiteLog
 LineUp = Callable[..., Iterable[Comparison]]
 
 _equals: weakref.WeakValueDictionary[Hashable, Equals] = weakref.WeakValueDictionary()
+_tapes: weakref.WeakValueDictionary[Hashable, Tapes] = weakref.WeakValueDictionary()
 
 
 def _row_max(used: Pass, tensors: Sequence[Tensor]) -> Tensor | None:
@@ -53,17 +56,23 @@ class Checker:
         every = spec.settings.check_every if self._guarded else 0
         pace = PACE if every == FLAGS["check_every"].default else None
         self.schedule = Schedule(every, self._guarded, _equals.setdefault(spec.equals, Equals()), pace)
-        self._watch, self._rng = Watch(), random.Random(0)
+        self._watch = Watch(PEAKS, on_cuda=spec.origin.device.startswith("cuda"))
         self._sizes: tuple[int, ...] = ()
         self._checks_at_sizes = 0
+
+    @cached_property
+    def _memory(self) -> compare.Memory:
+        """Equal sites share their tapes only if they are spelled alike too."""
+        return compare.Memory(_tapes.setdefault((self.spec.equals, serialize.dumps(self.spec.reference)), Tapes()))
 
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
         """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
             with _unseen():
-                if (peaks := launcher.peaks(used, tensors)) is not None:
-                    self._watch.start(peaks, self._reader(launcher, used.lowering.uses_library))
-        self._take_reading()
+                if launcher.peaks(used, tensors, into=[self._watch.destination]) is not None:
+                    self._watch.expect(self._reader(launcher, used.lowering.uses_library))
+        if (reading := self._watch.take()) is not None:
+            self._act_on(reading)
 
     def watch_in_graph(self, launcher: Launcher, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
         """While a forward is captured. That adds a launch to each replay, which is too much for a decode step."""
@@ -76,14 +85,15 @@ class Checker:
     def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
         if self._watch.is_due():
             with _unseen():
-                self._watch.start(capture.peaks, self._reader(launcher, capture.uses_library))
-        self._take_reading()
-
-    def _take_reading(self) -> None:
+                self._watch.destination.copy_(capture.peaks, non_blocking=True)
+            self._watch.expect(self._reader(launcher, capture.uses_library))
         if (reading := self._watch.take()) is not None:
-            self.log.saw_logit(reading)
-            if self._watch.alarms(reading) and self.spec.settings.check_every:
-                self.schedule.recheck()
+            self._act_on(reading)
+
+    def _act_on(self, reading: Reading) -> None:
+        self.log.saw_logit(reading)
+        if self._watch.alarms(reading) and self.spec.settings.check_every:
+            self.schedule.recheck()
 
     def _reader(self, launcher: Launcher, by_library: bool) -> Reader:
         step, layer = self.schedule.step, self.schedule.layer
@@ -163,7 +173,7 @@ class Checker:
         return verdict
 
     def _judge(self, original: Original, line_up: LineUp) -> Verdict:
-        comparisons = partial(line_up, self.spec.attention, original, rng=self._rng)
+        comparisons = partial(line_up, self.spec.attention, original, memory=self._memory)
         return check(comparisons, self.spec.settings, self.schedule.step)
 
     def _on_finite_inputs(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -186,7 +185,7 @@ class PackagedSite:
         spec = self.spec
         if spec.settings.guard == "off":
             return Verdict(Outcome.SKIPPED)
-        line_up = partial(compare.outputs, spec.attention, original, results, None, random.Random(0))
+        line_up = partial(compare.outputs, spec.attention, original, results, None, compare.Memory())
         return check(line_up, spec.settings, self.log.record.calls) if results[0].numel() else Verdict(Outcome.SKIPPED)
 
     def settle(self, obstacle: str) -> None:
