@@ -134,7 +134,7 @@ def _compile(
         with preloading(site.device for site in rewrite.sites if checking and site.status != "declined"):
             compiled = inductor.compile_graph(graph, inputs, patches, name) if fusing else graph.forward
         if fusing and rewrite.specs:
-            compiled = jagged.taking_inputs_as_traced(compiled, graph)
+            compiled = jagged.taking_inputs_as_traced(dynamo.without_disable(compiled), graph)
     except Exception as error:
         if not isinstance(error, dynamo.ABANDONS_GRAPH):
             publish()

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import exc
+from torch._dynamo.eval_frame import innermost_fn
 
 from inductor_ext.flags import Settings, resolve
 
@@ -70,6 +71,11 @@ def is_ours(wrapper: Any) -> bool:
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """The mode and options as Inductor's config, checked as the stock backend checks them."""
     return dict(_Stock(mode, options, None).config)
+
+
+def without_disable(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo puts `disable` around what a backend returns, and a second one under our wrappers would only take time."""
+    return innermost_fn(compiled)
 
 
 def reset_cuda_graphs() -> None:

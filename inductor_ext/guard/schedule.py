@@ -14,6 +14,8 @@ from inductor_ext.guard.pace import Pace
 MAX_FIRST_STEP_CALLS = 1024
 # Inconclusive checks in a row, as while a loss scale settles, before they are spaced out.
 _FREE_TRIES = 16
+# Calls for which a site that is due gives way to others. Or the last of very many would never have a turn.
+_PATIENCE = 128
 
 
 class BucketKernel(NamedTuple):
@@ -81,7 +83,8 @@ class Schedule:
     """Decides which calls of one site are checked.
 
     Layers that share a graph share its sites. The first step counts them, by the modules on Python's stack. From then
-    on a step is that many calls, and a round of checks is one step. A `pace` leaves out rounds that come too soon.
+    on a step is that many calls, and a round of checks is one step. A `pace` leaves out rounds that come too soon, and
+    its sites take turns, so that a step is held up by one of them alone.
     """
 
     def __init__(
@@ -92,6 +95,7 @@ class Schedule:
         self._calls, self._layers, self._round_start = 0, 1, 1
         self._in_first_step, self._pace, self._paced_round = count_layers, pace, 0
         self._has_round = False  # whether the pace has let the next one through
+        self._turns_seen = 0
         self._callers: dict[tuple[int, ...], object | None] = {}  # see `calling_modules`
         self._pending_forwards, self._pending_backwards = 1, 0
         self._join(equals or Equals())
@@ -134,9 +138,15 @@ class Schedule:
         self._calls += 1
         if self._in_first_step:
             self._count_layer()
-        if self._calls >= self._next_round and self._claim_round():
+        if (overdue := self._calls - self._next_round) >= -1 and self._has_turn(overdue) and self._claim_round():
             self._pending_forwards, self._round_start, self._has_round = self._layers, self._calls, False
         return True
+
+    def _has_turn(self, overdue: int) -> bool:
+        """Not if another site has had one since the last call. So this looks from one call before a round is due."""
+        turns = 0 if self._pace is None else self._pace.turns
+        is_free, self._turns_seen = turns == self._turns_seen, turns
+        return overdue >= 0 and (is_free or self._has_round or overdue >= _PATIENCE)
 
     @property
     def _next_round(self) -> int:
@@ -153,11 +163,14 @@ class Schedule:
 
     def count_replay(self) -> None:
         self._calls += 1
-        self._forward_tries.allows()
-        self._backward_tries.allows()
+        self._forward_tries.wait -= 1
+        self._backward_tries.wait -= 1
 
     def wants_next_call(self) -> bool:
-        """Whether it or its backward has a check. A backward may never come, so it is asked for only once."""
+        """Whether it or its backward has a check. A backward may never come, so it is asked for only once.
+
+        Here sites do not take turns, since a step outside its CUDA graph costs as much as several checks.
+        """
         if self._backward_is_put_off and self._backward_tries.is_over:
             self._backward_is_put_off = False
             return True

@@ -25,15 +25,16 @@ def guarding_replays(compiled: Callable[..., Any], specs: Sequence[SiteSpec]) ->
     def guarded(*args: Any) -> Any:
         if not captures:
             captures.extend(Capture(spec.origin.device) for spec in specs)
-        runners = [runner_for(key) for key in keys]
-        for runner, capture in zip(runners, captures, strict=True):
+        must_run, forwards = False, []
+        for runner, capture in zip(map(runner_for, keys), captures, strict=True):
             runner.capture = capture
-        if any(runner.must_run() for runner in runners):
+            must_run |= runner.must_run()  # each is asked, so that all that are due share one such step
+            forwards.append((runner, runner.forwards))
+        if must_run:
             with config.patch({"triton.force_cudagraphs_warmup": True}):
                 return compiled(*args)
-        forwards = [runner.forwards for runner in runners]
         results = compiled(*args)
-        for runner, before in zip(runners, forwards, strict=True):
+        for runner, before in forwards:
             if runner.forwards == before:
                 runner.replayed()
         return results

@@ -33,6 +33,10 @@ def test_a_backend_is_called_by_its_wrapper():
     assert [type(each) for each in wrappers] == [torch._TorchCompileWrapper]
 
 
+def test_disable_can_be_taken_off():
+    assert dynamo.without_disable(torch.compiler.disable(double)) is dynamo.without_disable(double) is double
+
+
 def test_the_default_backend_can_be_taken_over_and_given_back():
     seen = []
     earlier = torch.compile(double, options={"max_autotune": True})

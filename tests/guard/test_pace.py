@@ -13,27 +13,52 @@ STEPS, CHECK_SECONDS = 20_000, 0.025
 KERNEL = BucketKernel((3, 7, 7), "triton")
 
 
-@pytest.mark.parametrize("replays", [False, True])
-@pytest.mark.parametrize(("step_seconds", "rounds"), [(0.005, range(5, 7)), (0.5, range(100, 102))])
-def test_short_steps_are_checked_more_seldom_and_all_sites_together(monkeypatch, replays, step_seconds, rounds):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(busy=0.0, idle=0.0)
+    clocks = SimpleNamespace(monotonic=lambda: clock.busy + clock.idle, process_time=lambda: clock.busy)
+    monkeypatch.setattr(pace, "time", clocks)
+    return clock
+
+
+def checked_steps(clock, step_seconds, idle_seconds=0.0, replays=False, count=4, steps=STEPS):
+    """For each site."""
     shared = pace.Pace()
-    checked = {Schedule(199, count_layers=False, pace=shared): [] for _ in range(4)}
-    for step in range(STEPS):
-        clock.now += step_seconds
-        is_replayed = replays and not any(schedule.wants_next_call() for schedule in checked)
-        for schedule, steps in checked.items():
+    checked = {Schedule(199, count_layers=False, pace=shared): [] for _ in range(count)}
+    for step in range(steps):
+        clock.busy, clock.idle = clock.busy + step_seconds, clock.idle + idle_seconds
+        is_replayed = replays and not sum(schedule.wants_next_call() for schedule in checked)
+        for schedule, found in checked.items():
             if is_replayed:
                 schedule.count_replay()
             elif schedule.forward_is_due(schedule.count_call(), KERNEL):
                 with shared.charging():
-                    clock.now += CHECK_SECONDS
+                    clock.busy += CHECK_SECONDS
                 schedule.forward_checked(True, KERNEL, conclusive=True)
-                steps.append(step)
-    first, *others = checked.values()
-    assert len(first) in rounds and all(steps == first for steps in others)
-    assert clock.now < 1.01 * STEPS * step_seconds
+                found.append(step)
+    return list(checked.values())
+
+
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize(
+    ("step_seconds", "idle_seconds", "rounds"),
+    [(0.005, 0, range(5, 7)), (0.005, 1, range(5, 7)), (0.5, 0, range(100, 102))],
+)
+def test_short_steps_are_checked_more_seldom(clock, replays, step_seconds, idle_seconds, rounds):
+    assert all(len(steps) in rounds for steps in checked_steps(clock, step_seconds, idle_seconds, replays))
+    assert clock.busy < 1.01 * STEPS * step_seconds
+
+
+def test_sites_take_turns_and_keep_their_interval(clock):
+    assert checked_steps(clock, 0.5, steps=500) == [[0, 199 + site, 398 + site] for site in range(4)]
+
+
+def test_sites_share_the_step_that_leaves_their_cuda_graph(clock):
+    assert checked_steps(clock, 0.5, replays=True, steps=500) == [[0, 199, 398]] * 4
+
+
+def test_more_sites_than_an_interval_has_steps_are_all_reached(clock):
+    assert min(map(len, checked_steps(clock, 60, count=250, steps=700))) >= 3
 
 
 @pytest.mark.parametrize(("flags", "is_paced"), [({}, True), ({"check_every": 200}, False)])
