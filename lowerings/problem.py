@@ -175,8 +175,10 @@ class Problem(Shapes):
     @property
     def is_tiny(self) -> bool:
         size = 2 * self.tensors["K"].nbytes
-        with self.conditions.as_limits():
-            return allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
+        with self.conditions.for_speed():
+            is_tiny = allows(self.work, lambda work: work < TINY_WORK) and allows(size, lambda size: size < TINY_BYTES)
+        with self.conditions.as_limits():  # like a bucket's, at twice the lengths
+            return is_tiny and self.work < 4 * TINY_WORK and size < 2 * TINY_BYTES
 
     @property
     def spreads(self) -> bool:

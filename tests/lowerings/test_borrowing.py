@@ -12,9 +12,12 @@ from inductor_ext.lowerings import executor, kernels
 from inductor_ext.lowerings.analysis import support
 from inductor_ext.lowerings.block_mask import builder
 from inductor_ext.lowerings.codegen import compiler
+from inductor_ext.lowerings.pipeline import lower
+from inductor_ext.lowerings.sizes import evaluator
 from inductor_ext.runtime import registry
 from inductor_ext.runtime.guarding.fallback import Tier
 from tests.attention import assert_agrees, assert_fused, compiled, evaluate, plain, qkv, sites
+from tests.golden.lowered import FirstChoice
 from tests.lowerings.harness import BF16, CARDS, Driver, Site, check, saved_of, use_tiles
 from tests.lowerings.variants import VARIANTS
 
@@ -105,6 +108,17 @@ def test_a_plan_serves_far_larger_calls_while_their_own_is_built(device, build):
         assert are_borrowed(driver.latest) == [is_borrowed] * 2
         if is_borrowed:
             build.set_result(None)
+
+
+@pytest.mark.parametrize(("length", "is_within_limits"), [(512, True), (1024, False)])
+def test_a_tiny_calls_plan_is_borrowed_a_little_past_tiny_sizes(length, is_within_limits):
+    tiny, larger = (
+        VARIANTS["padding"](Site.random("meta", (8, 8), each, width=64, dtype=BF16)).problem("forward", CARDS[90])
+        for each in (500, length)
+    )
+    plan, values = lower(tiny, FirstChoice(), trial=None).plan, larger._call.values
+    assert tiny.is_tiny and not larger.is_tiny and not evaluator(" and ".join(plan.preferences))(values)
+    assert evaluator(" and ".join(plan.limits + plan.preconditions))(values) == is_within_limits
 
 
 def test_a_classifier_is_borrowed_while_the_next_is_built(device, build):
