@@ -30,6 +30,7 @@ from inductor_ext.patterns.trace.symints import fixed, surely
 aten = torch.ops.aten
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
+_COMPARED_COLUMNS = 64  # of blocks. Up to here, comparing each with a whole list beats the launches of a scatter
 _PADDING_MASK = 1  # the kind of mask that is `[batch, keys]`
 
 
@@ -172,8 +173,12 @@ def sdpa(
 
 
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """Which blocks of each row a `BlockMask` lists. Unused entries go to a spare column."""
+    """Which blocks of each row a `BlockMask` lists."""
     used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    if surely(columns <= _COMPARED_COLUMNS):
+        is_listed = indices[..., None, :] == torch.arange(columns, device=indices.device)[:, None]
+        return (is_listed & used[..., None, :]).any(-1)
+    # Unused entries go to a spare column.
     # Not booleans: Inductor's rewrite of a scatter with one index for each row turns them into integers.
     found = torch.zeros((*indices.shape[:-1], columns + 1), dtype=torch.int32, device=indices.device)
     return found.scatter(-1, torch.where(used, indices.long(), columns).clamp(0, columns), 1)[..., :-1] > 0
