@@ -26,7 +26,7 @@ _ON_TRUST = "inductor_ext_on_trust"  # a key in `node.meta`
 def _left_out(place: Location, declined: Site | None) -> Site:
     """The record of a call that no graph holds. Each frame around it breaks there, so the line is its id."""
     if declined is None:
-        reason, advice = "torch cannot trace SDPA on these jagged tensors", "make them `[batch, heads, ragged, width]`"
+        reason, advice = "torch cannot trace SDPA on these jagged tensors", jagged.SHAPE_ADVICE
         if tracing.is_split_by_ddp():
             reason, advice = f"{reason} under DistributedDataParallel", "set torch._dynamo.config.optimize_ddp = False"
         declined = Site("declined", reason, place.source, code=place.code, kind="sdpa", advice=advice)

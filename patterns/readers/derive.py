@@ -50,6 +50,7 @@ class Probe:
 
     factor: fx.Node
     sums: fx.Node
+    is_rearranged: bool  # whether the weights have another shape than the softmax gave them
 
 
 @dataclass(frozen=True)
@@ -216,13 +217,14 @@ class Derivation:
 
     def _serve_sums(self, sums: WeightSums) -> None:
         weights, known, flows = sums.weights, value(sums.weights), value(sums.node).requires_grad
+        is_rearranged = shape(weights) != shape(self.softmax.probs)
         sizes = [1 if dim in sums.dims else size for dim, size in enumerate(known.shape)]
         is_matrix = {self.keys[weights], self.readers.queries.get(weights, rank(weights) - 2)}.isdisjoint(sums.dims)
         dtype = known.dtype if is_matrix else torch.float32  # a sum over thousands of queries may overflow float16
         with extending(self.aten_graph, origin(sums.node)) as extension:
             factor = torch.ones([1] * len(sizes), dtype=dtype, device=known.device).expand(sizes)
             layout = sizes, dense_strides(sizes, memory_order(weights)), dtype, known.device
-            probe = Probe(extension.read(factor), extension.result(*layout, flows))
+            probe = Probe(extension.read(factor), extension.result(*layout, flows), is_rearranged)
             info(probe.factor).must_materialize = True
             terms, total = extension.tensor(weights), extension.tensor(probe.sums)
             for window in sums.windows:

@@ -68,13 +68,23 @@ def _only_with_gradient(site: MatchedSite, number: int, order: tuple[int, ...]) 
     )
 
 
+def _rearranged(derived: DerivedChain) -> Decline:
+    advice = "sum them in the shape that the softmax gives them, and rearrange the sums"
+    return Decline("the weights are rearranged before they are summed", derived.reader, advice)
+
+
 def _describe_derived(derived: DerivedChain, describe: Describe, stops: Collection[fx.Node]) -> MatchedSite:
-    site = replace(describe(derived.chain, stops, False), purpose=derived.purpose)
+    try:
+        site = replace(describe(derived.chain, stops, False), purpose=derived.purpose)
+    except Decline as decline:
+        if derived.probe is not None and derived.probe.is_rearranged:  # its reason would be of a site that we made up
+            raise _rearranged(derived) from decline
+        raise
     if (probe := derived.probe) is None:
         return site
     number = [node for node, _ in site.inputs].index(probe.factor)
     if any(use.input == number and use.view is None for use in site.binding.aux):
-        raise Decline("the weights are rearranged before they are summed", derived.reader, "sum them first")
+        raise _rearranged(derived)
     gradient = replace(site, purpose=f"the gradient through {site.purpose}") if site.attention.needs_grad else None
     return replace(_only_with_gradient(site, number, memory_order(probe.sums)), probe=probe, gradient=gradient)
 

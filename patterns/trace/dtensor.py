@@ -162,7 +162,7 @@ class Sharding:
     def require(self, tensor: Any) -> None:
         """Declines unless the site can read or write this DTensor through its shard."""
         if tensor.device_mesh != self.mesh:
-            raise Decline("its DTensors are on different meshes", advice="put them on one mesh")
+            raise Decline("its DTensors are on different meshes, which torch does not allow")
         for placement, cut, size in zip(tensor.placements, self.cut, self.mesh.shape, strict=True):
             if placement.is_partial() or not (cut or size == 1 or placement.is_replicate()):
                 raise Decline(f"one of its DTensors is placed as {placement!r}", advice=ADVICE)

@@ -388,6 +388,15 @@ def test_advice_on_a_call_whose_result_is_not_used():
     assert sorted((site.status, site.advice) for site in found) == [("declined", "remove the call"), ("matched", "")]
 
 
+def test_advice_on_weights_that_are_rearranged_and_summed():
+    def with_sums(read):
+        return lambda q, k, v: ((p := weights(q, k)) @ v, read(p))
+
+    args = qkv(B, 3, T, D)
+    assert_advice("and rearrange the sums", with_sums(lambda p: p.reshape(B, 4, 6, T).sum(0)), *args)
+    assert_matched(with_sums(lambda p: p.sum(0).reshape(4, 6, T)), *args)
+
+
 def test_advice_on_many_batch_axes():
     def fn(q, k, v):
         return torch.einsum("...qk,kd->...qd", weights(q, k), v)

@@ -151,3 +151,16 @@ def test_advice_on_library_calls_under_context_parallel(mesh):
     assert "call it as `F.scaled_dot_product_attention`" in in_torchs_ring(imported_early, mesh, *args)
     assert "call scaled_dot_product_attention" in in_torchs_ring(lambda x: layer(x, x, x, need_weights=False), mesh, x)
     assert not in_torchs_ring(lambda *args: F.scaled_dot_product_attention(*args), mesh, *args) and spans() == [True]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it puts torch's ring around the CPU's kernel")
+def test_advice_on_a_mask_in_torchs_ring(mesh):
+    def written_out(q, k, v, mask):
+        return biased(q, gather_sequence(k, mesh, 2), gather_sequence(v, mesh, 2), mask)
+
+    args = *shards(), rand(1, 1, LENGTH, 2 * LENGTH, grad=False)
+    ring = in_a_ring(mesh, [torch.zeros(2 * LENGTH)], [0], balanced=False)
+    with ring, torch.no_grad(), pytest.raises(RuntimeError, match="expanded size"):  # torch's own ring fails on it
+        compiled(lambda *args: F.scaled_dot_product_attention(*args))(*args)
+    assert [site.advice for site in sites()] == ["gather the keys and values, and write the attention out"]
+    assert not in_torchs_ring(written_out, mesh, *args) and spans() == [True]

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import inductor_ext
 from inductor_ext.compat import collectives
 from inductor_ext.distributed import gather_sequence
+from inductor_ext.patterns.trace.dtensor import local
 from inductor_ext.runtime.ring.merge import Merged
 from tests.attention import (
     DEVICE,
@@ -345,7 +346,7 @@ def on_a_card(mesh, attend):
     """Gives the CPU's flash kernel a rule for DTensors, as the kernels of a card have. `attend` runs it on shards."""
 
     def handler(op, args, kwargs):
-        options = dict(zip(("dropout_p", "is_causal"), args[3:])) | kwargs
+        options = dict(zip(("dropout_p", "is_causal"), args[3:])) | {name: local(each) for name, each in kwargs.items()}
         placed, results = attend(op, args[:3], options)
         return tuple(DTensor.from_local(each, mesh, [placed]) for each in results)
 

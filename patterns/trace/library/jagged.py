@@ -16,6 +16,7 @@ from inductor_ext.patterns.trace.recorder import Recorder
 from inductor_ext.patterns.trace.symints import expression_of
 
 _ROLES = ("query", "key", "value")
+SHAPE_ADVICE = "make them `[batch, heads, ragged, width]`"
 
 
 def is_jagged(tensor: Any) -> bool:
@@ -128,8 +129,7 @@ def _lie_alike(one: Any, other: Any) -> bool:
 def _require_sequences(examples: list[Any], is_causal: bool) -> None:
     query, key, value = examples
     if not has_ragged_rows(query, key, value):
-        reason = "its jagged tensors are not `[batch, heads, ragged, width]`"
-        raise Decline(reason, advice="give them a dimension for the heads, before the ragged one")
+        raise Decline("its jagged tensors have no heads before their ragged dimension", advice=SHAPE_ADVICE)
     if any(_shape(each)[:2] != _shape(query)[:2] for each in (key, value)):
         raise Decline("its jagged tensors differ in batch size or heads, which torch does not allow")
     if is_causal and not _lie_alike(query, key):
