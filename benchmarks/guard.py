@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import json
 import os
 from collections.abc import Callable
@@ -37,9 +38,10 @@ def _loss(model: Callable[..., Any], ids: torch.Tensor, dtype: torch.dtype = tor
 
 
 def cost(tiny: bool) -> Figures:
-    """A step of GPT-2 (4 layers, 16 x 1024 tokens) with and without checks, by the host's clock."""
+    """A step of GPT-2 (4 layers, 16 x 1024 tokens) with no check, one site's and all, by the host's clock."""
     import inductor_ext
     from benchmarks.harness.timing import wall_ms
+    from inductor_ext.runtime import registry
 
     model = _gpt(tiny, vocab_size=8192)
     fn, ids = torch.compile(model, backend="inductor_ext"), torch.randint(8192, (2, 17) if tiny else (16, 1025))
@@ -53,9 +55,16 @@ def cost(tiny: bool) -> Figures:
         inductor_ext.recheck()
         step()
 
+    def one_sites_turn() -> None:
+        """As the default schedule has it."""
+        next(schedules).recheck()
+        step()
+
     wall_ms(checked_step, 2)
-    plain, checked = wall_ms(step, 1 if tiny else 50), wall_ms(checked_step, 1 if tiny else 20)
-    figures = {"step_ms": plain, "checked_step_ms": checked, "steps_for_a_check": checked / plain}
+    schedules = itertools.cycle([registry.fused(site.id).schedule for site in inductor_ext.report().sites])
+    plain = wall_ms(step, 1 if tiny else 50)
+    turn, checked = (wall_ms(each, 1 if tiny else 20) for each in (one_sites_turn, checked_step))
+    figures = {"step_ms": plain, "one_site_checked_ms": turn, "all_checked_ms": checked}
     return figures if DEVICE == "cpu" else {**figures, "step": _work(step), "checked_step": _work(checked_step)}
 
 

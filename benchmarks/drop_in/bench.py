@@ -12,7 +12,7 @@ from benchmarks.harness.bench import Job, Row, noting_sites, timing_ops
 from benchmarks.harness.card import Card
 
 FIRST_STEPS, LATER_STEPS = 3, 500
-ROUNDS = 10  # in which the sides take turns, since the host's speed drifts by more than they differ
+ROUNDS = 20  # in which the sides take turns, since the host's speed drifts by more than they differ
 
 
 class DropInBench:
@@ -53,7 +53,7 @@ class DropInBench:
             if not self.rounds_ms and self._times_waits(side):
                 waits = sorted(self._later_steps())
                 row |= {"longest_wait_ms": waits[-1], "longest_waits_ms": waits[-10:]}
-            steps = max(1, round(5 * self.job.window_ms / timing.wall_ms(self.step, 2)))
+            steps = max(1, round(2.5 * self.job.window_ms / timing.wall_ms(self.step, 2)))
             self.rounds_ms.append(timing.wall_ms(self.step, steps))
         row |= {"step_ms": statistics.median(self.rounds_ms), "rounds_ms": self.rounds_ms}
         return row | {"pool_mib": timing.graph_pools_mib()}

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
 
 
@@ -69,6 +69,16 @@ def with_autograd() -> Iterator[None]:
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
         yield
+
+
+@contextlib.contextmanager
+def in_this_thread(mode: DispatchMode) -> Iterator[None]:
+    """`with mode` also saves and restores flags of the whole process, which two threads would leave set."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode()
 
 
 def like_compiled(wrapper: Any, compiled: Callable[..., Any]) -> Any:

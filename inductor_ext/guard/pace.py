@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,10 @@ class Pace:
     def __init__(self) -> None:
         self._round, self._began, self._spent = 0, _clocks(), 0.0
         self.turns = 0  # that sites have taken in all rounds
+
+    def restart_clocks(self) -> None:
+        """A forked process has used no processor time yet."""
+        self._began = _clocks()
 
     def round_after(self, joined: int) -> int | None:
         """The round for a site that has last joined this one, unless it is too early for the next."""
@@ -41,3 +46,4 @@ class Pace:
 
 
 PACE = Pace()
+os.register_at_fork(after_in_child=PACE.restart_clocks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -42,18 +43,17 @@ class _Mailbox:
     def __init__(self, layout: Layout, is_pinned: bool) -> None:
         shape, _, dtype = layout
         with torch.inference_mode(False):
-            self.tensor = torch.full(shape, math.nan, dtype=dtype, device="cpu", pin_memory=is_pinned)
+            self.tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
         self._array = self.tensor.numpy()
 
+    def empty(self) -> None:
+        self._array.fill(math.nan)
+
     def receive(self) -> list[float] | None:
-        """Empties it, if they have all arrived."""
         if math.isnan(self._array.item(-1)):
             return None
-        logit, output = np.maximum.reduce(self._array, 1).tolist()
-        if math.isnan(logit) or math.isnan(output):
-            return None
-        self._array.fill(math.nan)
-        return [logit, output]
+        values = np.maximum.reduce(self._array, 1).tolist()
+        return None if any(map(math.isnan, values)) else values
 
 
 # Torch does not know of a kernel's writes, and would hand out the memory of a mailbox that is dropped before them.
@@ -66,6 +66,7 @@ class Watch:
     def __init__(self, peaks: Layout, on_cuda: bool) -> None:
         self._peaks, self._on_cuda = peaks, on_cuda
         self._pending: Reader | None = None
+        self._lock = threading.Lock()
         self._rng, self._wait = random.Random(0), _GAPS[0]
         self._covered_logit = self._covered_output = _HARMLESS
         self._non_finite_readings = 0
@@ -73,11 +74,6 @@ class Watch:
     @cached_property
     def _mailbox(self) -> _Mailbox:
         return _Mailbox(self._peaks, is_pinned=self._on_cuda)
-
-    @property
-    def destination(self) -> Tensor:
-        """For the device to write a call's peaks to, once a reading is due."""
-        return self._mailbox.tensor
 
     def is_due(self) -> bool:
         """Counts a call."""
@@ -87,18 +83,22 @@ class Watch:
         self._wait = self._rng.choice(_GAPS)
         return True
 
-    def expect(self, reader: Reader) -> None:
-        """Says that peaks are on their way to `destination`."""
-        self._pending = reader
-        _awaited.add(self._mailbox)
+    def start(self, send: Callable[[Tensor], Tensor | None], reader: Reader) -> None:
+        """`send` has the device write the peaks to a tensor, without a wait. It returns None if the call has none."""
+        with self._lock:
+            if self._pending is None:  # another thread may have been first
+                self._mailbox.empty()
+                if send(self._mailbox.tensor) is not None:
+                    _awaited.add(self._mailbox)
+                    self._pending = reader
 
     def take(self) -> Reading | None:
         """The pending reading, once it has arrived."""
-        if (reader := self._pending) is None or (values := self._mailbox.receive()) is None:
+        if self._pending is None or (values := self._mailbox.receive()) is None:
             return None
-        self._pending = None
         _awaited.discard(self._mailbox)
-        return reader(*values)
+        reader, self._pending = self._pending, None
+        return reader(*values) if reader else None  # another thread may have been first
 
     def cover(self, reading: Reading) -> None:
         """Says that a call with these peaks is checked."""

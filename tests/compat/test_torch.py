@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from inductor_ext.compat import torch as compat
 from tests.attention import DEVICE
@@ -32,6 +32,14 @@ def test_dispatch_modes_are_counted_and_can_be_left():
             assert compat.num_dispatch_modes() == 0
             torch.ones(1)
         torch.ones(1)
+    assert mode.calls == 1
+
+
+def test_a_mode_can_be_entered_without_the_flags_of_the_process():
+    with compat.in_this_thread(mode := Counting()):
+        torch.ones(1)
+        assert not is_in_torch_dispatch_mode()
+    torch.ones(1)
     assert mode.calls == 1
 
 

@@ -1,6 +1,8 @@
 """Between scheduled checks: logits that grow, and batches that are not finite."""
 
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,6 +58,26 @@ def test_nans_that_keep_coming_set_off_ever_fewer_checks():
     watch = Watch(PEAKS, on_cuda=False)
     alarms = [watch.alarms(Reading(step, 0, True, 1.0, math.inf)) for step in range(1000)]
     assert alarms[0] and sum(alarms) == 10
+
+
+def test_the_watch_outlives_threads_that_share_it():
+    watch, interval = Watch(PEAKS, on_cuda=False), sys.getswitchinterval()
+
+    def readings(logit):
+        found = []
+        for call in range(2000):
+            if watch.is_due():  # some calls have no peaks
+                watch.start(lambda mailbox, call=call: mailbox.fill_(logit) if call % 3 else None, max)
+            found.append(watch.take())
+        return found
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(readings, [1.0] * 4))
+    finally:
+        sys.setswitchinterval(interval)
+    assert 2.0 in readings(2.0)
 
 
 def test_the_largest_logit_of_each_layer_is_reported():

@@ -1,5 +1,7 @@
 """By default, scheduled checks take a small share of the time, and reach every site."""
 
+import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +49,15 @@ def checked_steps(clock, step_seconds, idle_seconds=0.0, replays=False, count=4,
 def test_short_steps_are_checked_more_seldom(clock, replays, step_seconds, idle_seconds, rounds):
     assert all(len(steps) in rounds for steps in checked_steps(clock, step_seconds, idle_seconds, replays))
     assert clock.busy < 1.01 * STEPS * step_seconds
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_process_goes_by_its_own_clock(monkeypatch):
+    monkeypatch.setattr(pace.PACE, "_began", (time.monotonic(), time.process_time()))
+    monkeypatch.setattr(pace.PACE, "_spent", 0.0)
+    if not (child := os.fork()):
+        os._exit(pace.PACE.round_after(pace.PACE._round) is None)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_sites_take_turns_and_keep_their_interval(clock):

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_ext.compat.torch import DispatchMode, OpOverload, bare_operator, is_alias_of, writes_arguments
+from inductor_ext.compat.torch import (
+    DispatchMode,
+    OpOverload,
+    bare_operator,
+    in_this_thread,
+    is_alias_of,
+    writes_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -183,7 +190,7 @@ def record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
     tensors, or looks at numbers by anything but `torch.equal`. It must not use `tolist`, which no recorder can see.
     """
     own = _mapped(lambda each: each.detach() if isinstance(each, Tensor) else each, arguments)
-    with (recorder := _Recorder(_leaves(own, Tensor))):
+    with in_this_thread(recorder := _Recorder(_leaves(own, Tensor))):
         results = function(*own)
     values, writer = _mapped(recorder.value_of, results), _Writer()
     if not recorder.is_faithful:

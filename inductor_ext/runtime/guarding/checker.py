@@ -68,9 +68,9 @@ class Checker:
     def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
         """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
         if self._guarded and self._watch.is_due():
+            reader = self._reader(launcher, used.lowering.uses_library)
             with _unseen():
-                if launcher.peaks(used, tensors, into=[self._watch.destination]) is not None:
-                    self._watch.expect(self._reader(launcher, used.lowering.uses_library))
+                self._watch.start(lambda mailbox: launcher.peaks(used, tensors, into=[mailbox]), reader)
         if (reading := self._watch.take()) is not None:
             self._act_on(reading)
 
@@ -84,9 +84,9 @@ class Checker:
 
     def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
         if self._watch.is_due():
+            reader = self._reader(launcher, capture.uses_library)
             with _unseen():
-                self._watch.destination.copy_(capture.peaks, non_blocking=True)
-            self._watch.expect(self._reader(launcher, capture.uses_library))
+                self._watch.start(lambda mailbox: mailbox.copy_(capture.peaks, non_blocking=True), reader)
         if (reading := self._watch.take()) is not None:
             self._act_on(reading)
 
