@@ -1,4 +1,4 @@
-"""Time plain attention under inductor_ext, beside eager, stock Inductor and the hand rewrites."""
+"""Time plain attention under inductor_ext, beside eager, stock Inductor and the rewrites."""
 
 from __future__ import annotations
 

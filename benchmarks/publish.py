@@ -31,7 +31,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
             if side == "inductor_ext":
                 plot.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         plot.axvline(1, color="black", linewidth=0.8)
-        plot.set(title=title, xlabel="Speed relative to the fastest hand rewrite")
+        plot.set(title=title, xlabel="Speed relative to the fastest rewrite")
         plot.set_yticks(range(len(cases)), list(cases))
         plot.set_ylim(len(cases) - 0.5, -0.5)
         plot.margins(x=0.1)

@@ -1,7 +1,7 @@
-"""Attention as people write it, at real sizes, beside the best hand rewrite of each.
+"""Attention as people write it, at real sizes, beside the best rewrite of each.
 
 `plain` is what the backend gets, untouched. `sdpa` and `flex` are the peers: the
-same maths rewritten by an expert, with masks and block masks built ahead of the timing.
+same maths through those libraries, with masks and block masks built ahead of the timing.
 """
 
 import math

@@ -16,8 +16,8 @@ from inductor_ext import backend
 from inductor_ext.compat import dynamo, frames
 from inductor_ext.diagnosis import breaks, layers, notices
 from inductor_ext.diagnosis.reach import reachable
-from inductor_ext.diagnosis.rollback import rolled_back
-from inductor_ext.flags import Settings, resolve
+from inductor_ext.diagnosis.rollback import rolled_back, with_own_histories
+from inductor_ext.flags import Settings
 from inductor_ext.records import Site
 
 _lock = threading.RLock()
@@ -44,6 +44,10 @@ class _Matcher:
         return run
 
 
+def _settings_of(backend: Any) -> Settings:
+    return backend.settings if isinstance(backend, _Matcher) else dynamo.options_of(backend)[0]
+
+
 def _trial(fn: Callable[..., Any], run: Callable[[], object], arguments: object) -> frames.Scratch:
     _found.clear()
     _patterns.clear()
@@ -55,7 +59,6 @@ def _trial(fn: Callable[..., Any], run: Callable[[], object], arguments: object)
 
 
 def _sites(fn: Callable[..., Any], run: Callable[[], object], arguments: object) -> list[Site]:
-    settings = resolve(None)[0]
     with _lock:
         if (scratch := _trial(fn, run, arguments)).was_crowded:
             scratch = _trial(fn, run, arguments)
@@ -65,7 +68,7 @@ def _sites(fn: Callable[..., Any], run: Callable[[], object], arguments: object)
             for site in found
         ]
         _found.clear()
-        unseen = filter(None, (breaks.uncompiled(each, settings) for each in scratch.skipped))
+        unseen = filter(None, (breaks.uncompiled(each, _settings_of(each.backend)) for each in scratch.skipped))
         sites = [*copy.deepcopy(sites), *{site.id: site for site in unseen}.values()]
         if sites:
             notices.warn_of_unmatched(_patterns, sites)
@@ -80,7 +83,8 @@ def _is_compiled_model(item: object) -> bool:
 
 def explain_sites(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Site]:
     def sites_of(callee: Callable[..., Any]) -> list[Site]:
-        return _sites(fn, lambda: callee(*args, **kwargs), (args, kwargs))
+        positional, named = with_own_histories(args, kwargs)
+        return _sites(fn, lambda: callee(*positional, **named), (args, kwargs, positional, named))
 
     if dynamo.has_compiled_parts(fn):
         return sites_of(fn)

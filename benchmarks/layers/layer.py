@@ -13,7 +13,7 @@ Attend = Callable[..., Tensor]
 
 @dataclass
 class Layer:
-    """`plain` is what the backend gets. `rewrites` are an expert's, with masks built ahead of the timing."""
+    """`plain` is what the backend gets. `rewrites` use attention libraries, with masks built ahead of the timing."""
 
     args: tuple[Tensor, ...]
     around: Callable[..., Tensor]  # around(attend, *args), where attend works on [batch, heads, tokens, width]

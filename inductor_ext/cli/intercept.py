@@ -14,7 +14,6 @@ import torch
 from inductor_ext.cli.redirect import redirecting
 from inductor_ext.cli.script import Script
 from inductor_ext.cli.steps import Steps
-from inductor_ext.flags import resolve
 from inductor_ext.records import Site
 from inductor_ext.reporting import Report
 from inductor_ext.runtime import registry
@@ -68,9 +67,10 @@ class Interceptor:
         self._has_compiled = frames.num_compiled() != earlier
 
     def _note_skip(self, skipped: Skipped) -> None:
+        from inductor_ext.compat import dynamo
         from inductor_ext.diagnosis import breaks
 
-        if site := breaks.uncompiled(skipped, resolve(None)[0]):
+        if site := breaks.uncompiled(skipped, dynamo.options_of(skipped.backend)[0]):
             self._uncompiled.append(site)
 
     def _watch(self, compiled: Any) -> Any:

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from inductor_ext.errors import InductorExtError
 
@@ -61,20 +61,29 @@ class Script:
         """The exit status that the script would have had by itself."""
         sys.argv = [self.name, *self.args]
         usual = signal.signal(signal.SIGTERM, partial(_terminate, os.getpid()))
-        earlier = set(threading.enumerate())
+        earlier, own_main = set(threading.enumerate()), sys.modules["__main__"]
         try:
             status = self._status_of(self._execute)
             if not self._was_stopped:
                 status = self._status_of(partial(_wait_for_threads, earlier)) or status
         finally:
             signal.signal(signal.SIGTERM, usual)
+            sys.modules["__main__"] = own_main
         return status
 
     def _execute(self) -> None:
-        if self.is_module:
-            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+        """Leaves the script as `__main__`, where pickle looks for its classes while its threads run."""
+        main = ModuleType("__main__")
+        try:
+            if self.is_module:
+                vars(main).update(runpy.run_module(self.name, run_name="__main__", alter_sys=True))
+            else:
+                vars(main).update(runpy.run_path(os.path.abspath(self.name), run_name="__main__"))
+        except BaseException as error:
+            vars(main).update(trace.tb_frame.f_globals if (trace := _own_frames(error)) else {})
+            raise
+        finally:
+            sys.modules["__main__"] = main
 
     def _status_of(self, work: Callable[[], None]) -> int:
         try:

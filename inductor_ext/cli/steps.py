@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inductor_ext.cli.script import StopScript
-from inductor_ext.compat.torch import base_of, like_compiled, tensors_in
+from inductor_ext.compat.torch import base_of, calling_modules, like_compiled, tensors_in
+
+_MAX_LAYERS = 1024  # in a step. A script may make its modules anew for each
 
 
 class Steps:
@@ -63,15 +65,18 @@ class Steps:
         return results
 
     def _counted(self, function: Callable[..., Any]) -> Any:
-        calls = 0
+        calls: Counter[tuple[int, ...]] = Counter()  # by the modules that make them, since layers may share a function
 
         def counted(*args: Any, **kwargs: Any) -> Any:
-            nonlocal calls
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             # A step ends at the next call, which lets its backward run.
-            self._ended(0 if self.has_optimizer else calls)
-            calls += 1
+            if self.has_optimizer:
+                self._ended(0)
+            else:
+                callers = calling_modules()[0]
+                self._ended(max(calls[callers], len(calls) // _MAX_LAYERS))
+                calls[callers] += 1
             return self._forward(functools.partial(function, *args, **kwargs))
 
         return like_compiled(counted, function)

@@ -9,7 +9,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
 from unittest import mock
@@ -18,7 +18,7 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX, ContinueExecutionCache
 from torch._dynamo.source import AttrSource, GlobalSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 
@@ -63,9 +63,15 @@ def _is_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "inductor_ext", "contextlib")
 
 
-def _compiling() -> CodeType | None:
+def compiling() -> CodeType | None:
     translator = getattr(tls, "current_tx", None)
     return translator and translator.f_code
+
+
+def before_breaks(code: CodeType) -> CodeType:
+    """The code of the whole function, of which this may be what resumes after a break."""
+    known = ContinueExecutionCache.generated_code_metadata
+    return known[code].code if code in known else code
 
 
 def break_before(in_caller: bool) -> Break | None:
@@ -73,7 +79,7 @@ def break_before(in_caller: bool) -> Break | None:
 
     With `in_caller`, the one that keeps its function out of its caller's graph.
     """
-    if (callee := _compiling()) is None:
+    if (callee := compiling()) is None:
         return None
     stack = traceback.walk_stack(sys._getframe())
     for frame, line in itertools.dropwhile(lambda each: each[0].f_globals is not vars(convert_frame), stack):
@@ -159,6 +165,7 @@ class Skipped:
     cause: Limit | Break
     call: tuple[str, int] | None = None  # for one of torch's own attention layers, the user's file and line
     callees: tuple[tuple[str, str], ...] = ()  # for each function that it can reach by a name, that name and its own
+    backend: Any = None  # of the `torch.compile` around it
 
     @property
     def function(self) -> str:
@@ -169,9 +176,11 @@ class Skipped:
 def _callees(code: CodeType, outer: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     """Among globals, arguments, enclosing variables and the attributes of `self`."""
     attributes = getattr(own.get("self"), "__dict__", {})
+    attributes = {**attributes, **attributes.get("_modules", {})}
     named = [(name, scope[name]) for scope in (outer, attributes) for name in code.co_names if name in scope]
     named += own.items()
-    return tuple((name, value.__name__) for name, value in named if type(value) in (FunctionType, BuiltinFunctionType))
+    functions = ((name, value.__name__) for name, value in named if type(value) in (FunctionType, BuiltinFunctionType))
+    return *functions, *((name, "softmax") for name, value in named if isinstance(value, torch.nn.Softmax))
 
 
 def _skipped_layer(code: CodeType) -> Skipped | None:
@@ -183,11 +192,16 @@ def _skipped_layer(code: CodeType) -> Skipped | None:
 
 
 @contextlib.contextmanager
-def watching_skips(on_skip: Callable[[Skipped], None]) -> Iterator[None]:
+def watching_skips(notify: Callable[[Skipped], None]) -> Iterator[None]:
     exceeds, compile_frame = convert_frame.exceeds_recompile_limit, convert_frame._compile
     meet_frame = convert_frame.CatchErrorsWrapper.__call__
+    met: Any = threading.local()
+
+    def on_skip(skipped: Skipped) -> None:
+        notify(replace(skipped, backend=eval_frame.innermost_backend(vars(met).get("wrapper"))))
 
     def watched_layer(wrapper: Any, frame: Any, *arguments: Any) -> Any:
+        met.wrapper = wrapper
         result = meet_frame(wrapper, frame, *arguments)
         if frame.f_code in _ATTENTION_LAYERS and result.guarded_code is None:
             if skipped := _skipped_layer(frame.f_code):

@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 from collections.abc import Sequence
+from types import CodeType
 
 import torch
 from torch import fx
@@ -36,11 +37,25 @@ def _cause(graph: fx.GraphModule, edge: Edge) -> frames.Break | None:
     return ending if ending and ending.is_ddps else frames.break_before(in_caller=False)
 
 
+def _lines(code: CodeType) -> dict[int, str]:
+    """By number. A resumed function may still hold some that ran before."""
+    numbers = sorted({number for *_, number in code.co_lines() if number and number >= code.co_firstlineno})
+    return {number: linecache.getline(code.co_filename, number).partition("#")[0] for number in numbers}
+
+
+def _has_products(lines: dict[int, str]) -> bool:
+    return len(_PRODUCT.findall("".join(lines.values()))) >= 2
+
+
 def _weighs_an_input(node: fx.Node) -> bool:
     """Whether it is a softmax over the rows of matrices, one for each batch and head, that come into the graph."""
     if not is_softmax(node) or not isinstance(probs := node.meta.get("example_value"), torch.Tensor):
         return False
-    if probs.dim() < 4 or node.kwargs.get("dim", node.args[1] if node.args[1:] else None) not in (-1, probs.dim() - 1):
+    # A language model's logits have three dimensions too.
+    code = frames.compiling()
+    if probs.dim() < (3 if code and _has_products(_lines(frames.before_breaks(code))) else 4):
+        return False
+    if node.kwargs.get("dim", node.args[1] if node.args[1:] else None) not in (-1, probs.dim() - 1):
         return False
     queue = [node]
     for each in queue:
@@ -82,15 +97,13 @@ def _blame(site: Site, cause: frames.Break, effect: str) -> None:
 
 
 def _line_of_attention(skipped: frames.Skipped) -> int | None:
-    """By its text, since no graph is made of it. A resumed function still holds the lines that ran before."""
-    code = skipped.code
-    names = "|".join([*_LIBRARY_FUNCTIONS, *(alias for alias, name in skipped.callees if name in _LIBRARY_FUNCTIONS)])
-    library = re.compile(rf"\b(?:{names})\(|=\s*(?:\w+\.)*(?:{names})\s*$")  # called, or given a local name
-    numbers = sorted({number for *_, number in code.co_lines() if number and number >= code.co_firstlineno})
-    lines = {number: linecache.getline(code.co_filename, number).partition("#")[0] for number in numbers}
-    has_products = len(_PRODUCT.findall("".join(lines.values()))) >= 2
-    found = (n for n, line in lines.items() if library.search(line) or (has_products and "softmax(" in line))
-    return next(found, None)
+    """By its text, since no graph is made of it."""
+    lines = _lines(skipped.code)
+    has_products = _has_products(lines)
+    functions = (*_LIBRARY_FUNCTIONS, "softmax") if has_products else _LIBRARY_FUNCTIONS
+    names = "|".join([*functions, *(alias for alias, name in skipped.callees if name in functions)])
+    call = re.compile(rf"\b(?:{names})\(|=\s*(?:\w+\.)*(?:{names})\s*$")  # or given a local name
+    return next((n for n, line in lines.items() if call.search(line) or (has_products and "softmax(" in line)), None)
 
 
 def uncompiled(skipped: frames.Skipped, settings: Settings) -> Site | None:

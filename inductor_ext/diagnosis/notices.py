@@ -27,6 +27,7 @@ class _Run:
 
     has_compiled: bool = False
     has_sites: bool = False
+    follows_end: bool = False  # a command ends the run before Python does
     needs_warning: bool = True  # until a site is matched, or the warning is given
     unmatched: set[str] = field(default_factory=set)  # patterns
     settled: set[str] = field(default_factory=set)
@@ -107,6 +108,7 @@ def at_end(uncompiled: Sequence[Site] = ()) -> None:
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
     if run.has_sites:
         warn_of_unmatched(run.unmatched, [*sites, *uncompiled])
-    elif sites and not run.has_compiled:  # those of a loaded program
+    elif sites and not (run.has_compiled or run.follows_end):  # those of a loaded program
         warn_of_unmatched(resolve(None)[0].exclude, sites)
     _run.cache_clear()
+    _run(registry.resets()).follows_end = True

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from inductor_ext.compat.torch import base_of
 from inductor_ext.diagnosis.reach import filled_slots, reachable, stored_items
 
 
@@ -46,6 +47,12 @@ def _restore_tensor(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad
 
 
+def _restore_leaf(tensor: Tensor) -> None:
+    """Writing to it may have given it a history, through which a later backward would go too."""
+    if not tensor.is_leaf:
+        tensor.detach_()
+
+
 def _restore_dict(items: dict[Any, Any], saved: dict[Any, Any]) -> None:
     now = stored_items(items)
     if not (_same(now, saved) and _same(now.values(), saved.values())):
@@ -76,6 +83,8 @@ def _save_tensor(tensor: Tensor, undo: contextlib.ExitStack) -> None:
     if is_dense and not (tensor.is_meta or nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__")):
         data = tensor.data
         undo.callback(_restore_tensor, tensor, data, tensor.grad if tensor.is_leaf else None)
+        if (base := base_of(tensor)).is_leaf:
+            undo.callback(_restore_leaf, base)
         if _has_memory(data):  # the copy is on the host, since a model may fill its card
             undo.callback(_restore_values, _stored(data), _stored(data).to("cpu", copy=True))
 
@@ -99,6 +108,21 @@ def _save(item: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(item.setstate, item.getstate())
     elif slots := filled_slots(item):
         undo.callback(_restore_slots, item, slots)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    found = tensor.detach().requires_grad_(tensor.requires_grad)
+    with torch.enable_grad():
+        found = found if tensor.is_leaf else found.clone()
+    vars(found).update(vars(tensor))  # such as its dynamic dimensions
+    return found
+
+
+def with_own_histories(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments, with stand-ins for views and results. What it adds to their histories cannot be undone."""
+    tensors = (each for each in (*args, *kwargs.values()) if type(each) is Tensor)
+    others = {id(each): _stand_in(each) for each in tensors if not each.is_leaf or base_of(each) is not each}
+    return [others.get(id(each), each) for each in args], {key: others.get(id(x), x) for key, x in kwargs.items()}
 
 
 @contextlib.contextmanager

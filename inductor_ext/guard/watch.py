@@ -94,11 +94,11 @@ class Watch:
 
     def take(self) -> Reading | None:
         """The pending reading, once it has arrived."""
-        if self._pending is None or (values := self._mailbox.receive()) is None:
+        if (reader := self._pending) is None or (values := self._mailbox.receive()) is None:
             return None
         _awaited.discard(self._mailbox)
-        reader, self._pending = self._pending, None
-        return reader(*values) if reader else None  # another thread may have been first
+        self._pending = None
+        return reader(*values)
 
     def cover(self, reading: Reading) -> None:
         """Says that a call with these peaks is checked."""

@@ -137,7 +137,9 @@ class Bench:
 
     def headline(self) -> str:
         step, found = self.step(), []
-        if step.outcome == "same":
+        if not step.is_clear:
+            found.append("The step shows no clear difference from stock Inductor's: its times overlap.")
+        elif step.outcome == "same":
             found.append("The step takes about as long as under stock Inductor.")
         elif step.outcome:
             found.append(f"The step is {step.verdict} than under stock Inductor.")

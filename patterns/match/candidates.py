@@ -144,6 +144,7 @@ def _near_miss(softmax: SoftmaxMatch, qks: list[fx.Node], pvs: list[fx.Node]) ->
     advice = "compile both products and the softmax together"
     if any(matmuls.is_batched(qk) and matmuls.leaves_graph(softmax, qk) for qk in qks):
         reason = "the attention weights leave the compiled graph before any product with values"
+        advice += "; if SDPA computes the same attention beside it, use `weights @ values` in its place"
         return Decline(reason, softmax.probs, advice, Edge.OUTPUT)
     if any(matmuls.is_batched(pv) and matmuls.enters_graph(softmax, pv) for pv in pvs):
         reason = "the scores are computed outside the compiled graph or checkpointed region"

@@ -229,7 +229,9 @@ class _Search:
 
 def find_readers(aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, pv: fx.Node | None) -> Readers | None:
     """None if the rows cannot be followed from `qk` to the weights."""
-    if (directions := _directions(softmax, qk)) is None or shape(softmax.logits)[softmax.dim] == 1:
+    if shape(softmax.logits)[softmax.dim] == 1 or 0 in shape(softmax.logits):
+        raise Decline("its scores or weights have other uses, and it has only one key or no scores", softmax.probs)
+    if (directions := _directions(softmax, qk)) is None:
         return None
 
     def search(takes_entropies: bool) -> Readers:

@@ -73,11 +73,17 @@ def _rearranged(derived: DerivedChain) -> Decline:
     return Decline("the weights are rearranged before they are summed", derived.reader, advice)
 
 
-def _describe_derived(derived: DerivedChain, describe: Describe, stops: Collection[fx.Node]) -> MatchedSite:
+def _describe_derived(
+    derived: DerivedChain, describe: Describe, stops: Collection[fx.Node], has_sink: bool
+) -> MatchedSite:
     try:
         site = replace(describe(derived.chain, stops, False), purpose=derived.purpose)
     except Decline as decline:
-        if derived.probe is not None and derived.probe.is_rearranged:  # its reason would be of a site that we made up
+        # Its own reason would be of a site that we made up.
+        if derived.probe is not None and has_sink and not derived.probe.is_rearranged:
+            advice = "read only the keys' weights, and take the sink's as `exp(sink - scores.logsumexp(-1))`"
+            raise Decline("the weight of its sink is read", derived.reader, advice) from decline
+        if derived.probe is not None and derived.probe.is_rearranged:
             raise _rearranged(derived) from decline
         raise
     if (probe := derived.probe) is None:
@@ -133,7 +139,8 @@ def _describe(
         chain = replace(chain_between(aten_graph, softmax, qk, pv), statistics=statistics)
         site = describe(chain, readers.nodes, is_alone)
         sites.append(_ahead_of(aten_graph, site, derivation.own_readers) if statistics else site)
-    sites += [_describe_derived(derived, describe, readers.nodes) for derived in derivation.chains]
+    has_sink = any(site.attention.sink is not None for site in sites)
+    sites += [_describe_derived(derived, describe, readers.nodes, has_sink) for derived in derivation.chains]
     if len(sites) > 1:
         _require_one_mask(sites)
         _require_gain(sites, softmax)

@@ -12,7 +12,7 @@ from torch import fx
 from inductor_ext.ir.binding import View
 from inductor_ext.patterns.trace.axes import ONE, ZERO, Index, Indexer, broadcast, product, same_size
 from inductor_ext.patterns.trace.graph import arg, first, is_tensor, packet, rank, shape, value
-from inductor_ext.patterns.trace.symints import size_of
+from inductor_ext.patterns.trace.symints import size_of, surely
 
 aten = torch.ops.aten
 
@@ -72,8 +72,10 @@ def _repeat(node: fx.Node, index: Index, indexer: Indexer) -> Index:
 
 def from_start(position: Any, size: sympy.Expr) -> sympy.Expr | None:
     """A Python index as an offset, if its sign is known."""
-    position = size_of(position)
-    return position if position.is_nonnegative else sympy.expand(size + position) if position.is_negative else None
+    offset = size_of(position)
+    if offset.is_nonnegative or surely(position >= 0):
+        return offset
+    return sympy.expand(size + offset) if offset.is_negative or surely(position < 0) else None
 
 
 @_rule(aten.slice)

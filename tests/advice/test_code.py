@@ -397,6 +397,27 @@ def test_advice_on_weights_that_are_rearranged_and_summed():
     assert_matched(with_sums(lambda p: p.sum(0).reshape(4, 6, T)), *args)
 
 
+def test_advice_on_the_weight_of_a_sink():
+    def with_sink(read):
+        def fn(q, k, v, sink):
+            logits = torch.cat([scores(q, k), sink.expand(B, H, T, 1)], -1)
+            return (p := logits.softmax(-1))[..., :-1] @ v, read(p, logits, sink)
+
+        return fn
+
+    args = *qkv(B, H, T, D), rand(1)
+    assert_advice("exp(sink - scores.logsumexp(-1))", with_sink(lambda p, *_: p[..., -1].mean()), *args)
+    assert_matched(with_sink(lambda _, logits, sink: (sink - logits.logsumexp(-1)).exp().mean()), *args)
+
+
+def test_advice_on_weights_that_are_computed_beside_sdpa():
+    def beside(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v), weights(q, k).mean(1)
+
+    assert "in its place" in inductor_ext.explain(beside, *qkv(B, H, T, D)).sites[1].advice
+    assert_matched(lambda q, k, v: ((p := weights(q, k)) @ v, p.mean(1)), *qkv(B, H, T, D))
+
+
 def test_advice_on_many_batch_axes():
     def fn(q, k, v):
         return torch.einsum("...qk,kd->...qd", weights(q, k), v)

@@ -68,6 +68,16 @@ def test_assignments(fn):
 
 
 @pytest.mark.slow
+def test_a_slice_from_the_end_whose_length_is_dynamic():
+    def fn(q, k, v, bias):
+        s, last = scores(q, k), q.shape[2] - 4
+        s[..., -last:, -last:] += bias[:last, :last]
+        return s.softmax(-1) @ v
+
+    check(fn, *qkv(1, H, T, D), rand(3 * T, 3 * T), dynamic=True)
+
+
+@pytest.mark.slow
 def test_a_slice_with_steps_is_declined():
     def fn(q, k, v):
         s = scores(q, k)

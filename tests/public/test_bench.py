@@ -9,15 +9,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import inductor_ext
 from inductor_ext import progress
 from inductor_ext.cli.bench import meters, recording
 from inductor_ext.cli.bench.recording import Recorder
 from inductor_ext.cli.bench.sides import Contest
 from inductor_ext.cli.main import main
+from inductor_ext.cli.script import StopScript
 from inductor_ext.cli.steps import Steps
 from inductor_ext.records import Check, Site
 from inductor_ext.reporting import Report, text
 from inductor_ext.reporting.bench import Bench, Side, SiteBench
+from tests.attention import compiled, plain, qkv
 
 TRAINS = """
 import sys, torch
@@ -105,7 +108,11 @@ def test_a_training_script_beside_stock_inductor(bench, monkeypatch, tmp_path):
     for side in (site["ours"], site["stock"]):
         assert side["forward_ms"] > 0 and 0 < side["output_error"] < 1e-5 and 0 < side["gradient_error"] < 1e-5
     assert "step 7" in err and "step 9" not in err and "comparing sites" in err
-    assert "than under stock Inductor" in (page := (tmp_path / "page.html").read_text()) or "about as long" in page
+    assert (
+        "than under stock Inductor" in (page := (tmp_path / "page.html").read_text())
+        or "about as long" in page
+        or "no clear" in page
+    )
 
 
 @pytest.mark.slow
@@ -163,6 +170,31 @@ def test_steps_that_build_a_kernel_or_warm_up_are_not_timed():
     assert len(recorder.steps_ms["ours"]) == 2  # the fourth and the sixth
 
 
+@pytest.mark.parametrize(("flags", "timed"), [({}, 2), ({"check_every": 1}, 3)])
+def test_steps_with_a_check_are_timed_only_if_the_user_asks_for_many(quick, flags, timed):
+    step, recorder = compiled(plain, **flags), Recorder(steps_per_side=9)
+    with recorder.active():
+        for number in range(1, 6):
+            if number == 4:
+                inductor_ext.recheck()
+            step(*qkv(1, 1, 16, 16, grad=False))
+            recorder.after_step(number)
+    assert len(recorder.steps_ms["ours"]) == timed
+
+
+def test_layers_that_share_a_compiled_function_are_one_step():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return shared(x)
+
+    steps, calls = Steps(2), []
+    shared, model = steps.watch(lambda x: calls.append(x) or x), torch.nn.Sequential(*(Layer() for _ in range(3)))
+    with pytest.raises(StopScript):
+        for step in range(9):
+            model(step)
+    assert calls == [0, 0, 0, 1, 1, 1]
+
+
 @pytest.mark.parametrize("evaluates_with_gradients", [False, True])
 def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch, evaluates_with_gradients):
     now, weight = 0, torch.zeros((), requires_grad=True)
@@ -212,7 +244,7 @@ def test_losses_are_as_plain_as_gains():
     ]
     assert lines[-1] == "The step is 1.19x slower than under stock Inductor. Fused attention takes 25% of it."
     found.stock_steps_ms = [8.0, 10.0, 14.0]
-    assert found.step().verdict == "no clear difference"
+    assert found.step().verdict == "no clear difference" and "no clear difference" in found.headline()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 
 import inductor_ext
 from inductor_ext.cli.main import main
+from inductor_ext.diagnosis import notices
 from tests.attention import statuses
 from tests.public.helpers import python
 
@@ -337,3 +338,32 @@ def test_check_sees_the_sites_of_an_exported_program(script, capfd, exclude, sta
     """)
     assert main(["check", name]) == 0
     assert statuses() == [status] and "those of an exported program" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit()"])
+def test_a_thread_that_outlives_the_script_can_pickle_its_classes(script, tmp_path, ending):
+    name = script(f"""
+        import pathlib, pickle, threading
+        threading.Timer(0.1, lambda: pathlib.Path("saved").write_bytes(pickle.dumps(Attention))).start()
+        {ending}
+    """)
+    own = sys.modules["__main__"]
+    main(["dump", name])
+    assert b"Attention" in (tmp_path / "saved").read_bytes() and sys.modules["__main__"] is own
+
+
+def test_an_uncompiled_function_can_be_excluded_by_its_options(script, monkeypatch, recwarn):
+    name = script("""
+        def given_up(x):
+            for _ in range(2):
+                print(end="")
+                x = (x @ x.mT).softmax(-1) @ x
+            return x
+
+        torch.compile(model)(x)
+        torch.compile(given_up, options={"inductor_ext.exclude": "job.py:23"})(x)
+    """)
+    assert main(["check", "--match-only", name]) == 0
+    monkeypatch.setenv("INDUCTOR_EXT_EXCLUDE", "job.py:23")
+    notices.at_end()  # as when Python exits
+    assert not [each for each in recwarn if "matches no attention site" in str(each.message)]

@@ -310,6 +310,61 @@ def test_a_graph_break_that_splits_an_attention_is_named(fn):
     assert statuses() == ["fused"]
 
 
+def test_scores_of_three_dimensions_between_two_breaks_are_told_from_a_models_logits():
+    def attend(x):
+        logits = torch.bmm(x, x.mT)
+        log(True)
+        weights = logits.softmax(-1)
+        log(True)
+        return torch.bmm(weights, x)
+
+    def predict(x):
+        logits = x + 1
+        log(True)
+        chances = logits.softmax(-1)
+        log(True)
+        return chances + 1
+
+    x = torch.randn(2, 8, 16, device=DEVICE)
+    assert [site.status for site in inductor_ext.explain(attend, x).sites] == ["declined"]
+    assert not inductor_ext.explain(predict, x).sites
+
+
+class WithSoftmaxLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend = nn.Softmax(-1)
+
+    def forward(self, x):
+        for _ in range(2):
+            logits = torch.matmul(x, x.mT)
+            print(end="")
+            x = torch.matmul(self.attend(logits), x)
+        return x
+
+
+def test_a_softmax_layer_in_a_function_that_torch_gives_up_is_reported_and_can_be_excluded():
+    (site,) = inductor_ext.explain(WithSoftmaxLayer(), tokens()).sites
+    assert (site.kind, site.excluded) == ("uncompiled", False) and "self.attend" in site.code
+    model = compiled(WithSoftmaxLayer(), fullgraph=False, exclude=site.source.rpartition("/")[2])
+    assert [site.excluded for site in inductor_ext.explain(model, tokens()).sites] == [True]
+
+
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x[:], lambda x: x.requires_grad_() * 1])
+def test_explain_leaves_no_history_on_what_the_model_writes_to(make):
+    position, total = torch.ones((), device=DEVICE, requires_grad=True), torch.zeros((), device=DEVICE)
+
+    def step(x):
+        x += position
+        total.add_(position)
+        return x.sum() + total
+
+    x = make(torch.zeros(1, device=DEVICE))
+    inductor_ext.explain(step, x)
+    step(x).backward()
+    assert position.grad == 2
+
+
 def test_attention_in_a_function_that_torch_gives_up_is_reported():
     def chunked(x):
         for _ in range(2):

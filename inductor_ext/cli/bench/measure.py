@@ -90,7 +90,7 @@ def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
     elif all(recorder.steps_ms.values()):
         return
     elif steps.reached:
-        yield "Too many steps compiled a graph or built a kernel for the step to be compared. Raise --steps."
+        yield "Too many steps compiled, built or checked something new for the step to be compared. Raise --steps."
     elif steps.has_optimizer and not steps.done:
         yield "The script's optimizer never stepped, and its steps are what is compared. To time inference, make none."
     else:

@@ -18,7 +18,9 @@ from inductor_ext.cli.bench.meters import cards_in_use, now_ms
 from inductor_ext.cli.output import is_first_rank, say
 from inductor_ext.compat import frames
 from inductor_ext.compat.torch import without_dispatch_modes
+from inductor_ext.flags import Settings
 from inductor_ext.ir.spec import SiteSpec
+from inductor_ext.runtime.guarding.checker import Checker
 from inductor_ext.runtime.runner import SiteRunner
 
 
@@ -51,11 +53,6 @@ def likeness(runner: SiteRunner) -> Hashable:
 def _is_capturing() -> bool:
     """While a CUDA graph is being recorded, waiting for the card is an error."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def _preparations() -> tuple[int, int]:
-    """It changes in a step that compiles a graph or builds a kernel."""
-    return frames.num_compiled(), progress.num_started()
 
 
 @dataclass
@@ -92,9 +89,14 @@ class Recorder:
         self._clocked_step: _Step | None = None
         self._step = _Step()
         self._start: float | None = None
-        self._prepared = _preparations()
+        self._rare_checks = 0
+        self._prepared = self._preparations()
         self._cards: list[torch.device] = []
         self._undo = ExitStack()
+
+    def _preparations(self) -> tuple[int, int, int]:
+        """It changes in a step that compiles a graph, builds a kernel or has one of the guard's rare checks."""
+        return frames.num_compiled(), progress.num_started(), self._rare_checks
 
     def _announce(self, compiler: str) -> None:
         if is_first_rank():
@@ -133,8 +135,8 @@ class Recorder:
         return functools.partial(self._step.lead_ends_by, now_ms(()) - self._start, self._step.in_sites.copy())
 
     def after_step(self, number: int) -> None:
-        if _preparations() != self._prepared:
-            self._prepared, self._cards = _preparations(), cards_in_use()
+        if self._preparations() != self._prepared:
+            self._prepared, self._cards = self._preparations(), cards_in_use()
         elif self._start is not None and not _is_capturing():
             self._count(now_ms(self._cards) - self._start)
         if number == self._steps_per_side:
@@ -174,6 +176,16 @@ class Recorder:
 
         return clocked
 
+    def _noted(self, check: Callable[..., Any]) -> Callable[..., Any]:
+        """A run's first steps have most of its checks, unless the user has asked for more than the default."""
+
+        @functools.wraps(check)
+        def noted(checker: Checker, *arguments: Any) -> Any:
+            self._rare_checks += not 0 < checker.spec.settings.check_every < Settings().check_every
+            return check(checker, *arguments)
+
+        return noted
+
     @contextmanager
     def active(self) -> Iterator[None]:
         self._announce("inductor_ext")
@@ -181,4 +193,6 @@ class Recorder:
             for name in ("forward", "backward", "block_mask"):
                 clocked = self._clocked(getattr(SiteRunner, name), keeps=name != "block_mask")
                 self._undo.enter_context(mock.patch.object(SiteRunner, name, clocked))
+            for name in ("forward", "backward"):
+                self._undo.enter_context(mock.patch.object(Checker, name, self._noted(getattr(Checker, name))))
             yield
