@@ -74,7 +74,9 @@ def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: np.r
     largest = stacked.reshape(-1, total, queries).max(2)
     # What is left to chance is drawn while the device is still busy.
     others, edges = rng.choice(total, min(total, 2 * count), replace=False), np.arange(length + 1) * queries // length
-    spreads = rng.permuted(rng.integers(edges[:-1], edges[1:], (count, length)), axis=1).tolist()
+    # Each position takes another row of each stretch, so that a fault in one row of all heads is soon met.
+    within = (rng.integers(widths := np.diff(edges)) + np.arange(count)[:, None]) % widths
+    spreads = rng.permuted(edges[:-1] + within, axis=1).tolist()
     heights, places = (each.cpu().numpy() for each in largest)
     peaks = sorted(zip(heights.max(1).tolist(), heights.argmax(1).tolist()), key=lambda peak: math.isfinite(peak[0]))
     # At least one position is left to chance, so that every head is reached in time.

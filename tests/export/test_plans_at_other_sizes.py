@@ -62,4 +62,4 @@ def test_the_plan_for_a_tiny_call_serves_a_package_at_any_batch_size():
 
     (conditions, _), (_, large) = planned(2), planned(512)
     assert [each for each in conditions.preconditions if not evaluator(each)(large)] == []
-    assert any(str(TINY_WORK) in each and not evaluator(each)(large) for each in conditions.limits)
+    assert any(str(4 * TINY_WORK) in each and not evaluator(each)(large) for each in conditions.limits)
