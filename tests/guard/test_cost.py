@@ -69,9 +69,12 @@ def test_a_check_takes_few_operations_and_syncs(costs, monkeypatch):
     monkeypatch.setattr(sampling, "SCORES", 1)
     monkeypatch.setattr(sampled, "WHOLE_ELEMENTS", B * T)
     keep = torch.arange(T, device=DEVICE) < torch.tensor([[T], [T], [20], [9]], device=DEVICE)
-    evaluate(compiled(gpt2, kernel="template"), (rand(B, T, 3 * H * D, dtype=torch.bfloat16), keep))
+    step = compiled(gpt2, kernel="template", check_every=1)
+    for _ in range(3):
+        evaluate(step, (rand(B, T, 3 * H * D, dtype=torch.bfloat16), keep))
     assert_fused()
-    forward, backward = costs
+    forward, backward, *_, replayed_forward, replayed_backward = costs
+    assert replayed_forward["operations"] <= 95 and replayed_backward["operations"] <= 175, costs
     assert forward["operations"] <= 135 and forward["syncs"] <= 7, forward
     assert backward["operations"] <= 205 and backward["syncs"] <= 15, backward
 
