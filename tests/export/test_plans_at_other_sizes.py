@@ -60,6 +60,6 @@ def test_the_plan_for_a_tiny_call_serves_a_package_at_any_batch_size():
         assert problem.is_tiny == (batch == 2)
         return problem.conditions, problem._call.values
 
-    (conditions, _), (_, large) = planned(2), planned(512)
+    (conditions, _), (_, large) = planned(2), planned(1024)
     assert [each for each in conditions.preconditions if not evaluator(each)(large)] == []
     assert any(str(4 * TINY_WORK) in each and not evaluator(each)(large) for each in conditions.limits)
