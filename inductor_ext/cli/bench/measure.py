@@ -24,6 +24,8 @@ Sides = tuple[Side, Side | None, list[str]]  # ours, stock's, and notes
 
 log = logging.getLogger(__name__)
 
+_HICCUP_MS = 100  # a busy host pauses a script for up to this long, with no other work of its own
+
 
 def _device(report: Report) -> str:
     cards = sorted({site.device for site in report.sites if site.device.startswith("cuda")})
@@ -79,7 +81,7 @@ def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> Sit
 def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
     if interpreting():
         yield "Our kernels ran in Triton's interpreter, so their times and memory mean nothing. Unset TRITON_INTERPRET."
-    if recorder.paused_ms > 0.05 * sum(map(sum, recorder.steps_ms.values())):
+    if recorder.paused_ms > max(_HICCUP_MS, 0.05 * sum(map(sum, recorder.steps_ms.values()))):
         yield (
             f"Between some steps the script did other work, such as saving or evaluating, for "
             f"{recorder.paused_ms / 1e3:.2f} s in all. The step's time leaves that out."
