@@ -15,8 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inductor_ext.cli.script import StopScript
 from inductor_ext.compat.torch import base_of, calling_modules, like_compiled, tensors_in
-
-_MAX_LAYERS = 1024  # in a step. A script may make its modules anew for each
+from inductor_ext.guard.schedule import MAX_FIRST_STEP_CALLS
 
 
 class Steps:
@@ -75,7 +74,8 @@ class Steps:
                 self._ended(0)
             else:
                 callers = calling_modules()[0]
-                self._ended(max(calls[callers], len(calls) // _MAX_LAYERS))
+                # A script may make its modules anew for each call, so that no caller comes back.
+                self._ended(max(calls[callers], len(calls) // MAX_FIRST_STEP_CALLS))
                 calls[callers] += 1
             return self._forward(functools.partial(function, *args, **kwargs))
 

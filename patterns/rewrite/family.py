@@ -79,13 +79,13 @@ def _describe_derived(
     try:
         site = replace(describe(derived.chain, stops, False), purpose=derived.purpose)
     except Decline as decline:
+        if derived.probe is None or not (derived.probe.is_rearranged or has_sink):
+            raise
         # Its own reason would be of a site that we made up.
-        if derived.probe is not None and has_sink and not derived.probe.is_rearranged:
-            advice = "read only the keys' weights, and take the sink's as `exp(sink - scores.logsumexp(-1))`"
-            raise Decline("the weight of its sink is read", derived.reader, advice) from decline
-        if derived.probe is not None and derived.probe.is_rearranged:
+        if derived.probe.is_rearranged:
             raise _rearranged(derived) from decline
-        raise
+        advice = "read only the keys' weights, and take the sink's as `exp(sink - scores.logsumexp(-1))`"
+        raise Decline("the weight of its sink is read", derived.reader, advice) from decline
     if (probe := derived.probe) is None:
         return site
     number = [node for node, _ in site.inputs].index(probe.factor)

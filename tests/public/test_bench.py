@@ -20,7 +20,7 @@ from inductor_ext.cli.steps import Steps
 from inductor_ext.records import Check, Site
 from inductor_ext.reporting import Report, text
 from inductor_ext.reporting.bench import Bench, Side, SiteBench
-from tests.attention import compiled, plain, qkv
+from tests.attention import assert_fused, compiled, plain, qkv
 
 TRAINS = """
 import sys, torch
@@ -179,6 +179,7 @@ def test_steps_with_a_check_are_timed_only_if_the_user_asks_for_many(quick, flag
                 inductor_ext.recheck()
             step(*qkv(1, 1, 16, 16, grad=False))
             recorder.after_step(number)
+    assert_fused()
     assert len(recorder.steps_ms["ours"]) == timed
 
 
