@@ -117,21 +117,22 @@ class _Search:
                 inner.update(found.inner)
         self.inside |= inner
 
-    def _other_users(self, node: fx.Node) -> Iterator[fx.Node]:
-        """Of a reduction, which the softmax itself or another reduction may use too."""
+    def _other_uses(self, node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
+        """Of a reduction, which the softmax itself or another reduction may use too: what is read, and by whom."""
         for user in node.users:
             if user in self.keys and user in self.inside:
                 continue
             if user in self.inside and not info(user).in_place:
-                yield from self._other_users(user)
+                yield from self._other_uses(user)
             elif not getattr(self.reductions.get(user), "adds_max", False):
-                yield user
+                yield node, user
 
     def _add_reduction(self, found: Statistic | Entropy) -> None:
-        users = list(self._other_users(found.node))
+        uses = list(self._other_uses(found.node))
         if isinstance(found, Entropy):
             self.readers.entropies.append(found)
-        elif users:
+        elif uses:
+            users = (user for read, user in uses if not is_tensor(read) or value(read).requires_grad)
             if found.is_max and value(found.node).requires_grad and any(map(_passes_gradient, users)):
                 raise Decline("the largest score is used with its gradient", found.node, "detach it")
             self.readers.statistics.append(found)
@@ -143,9 +144,12 @@ class _Search:
                 if user in queue or user in self.reductions or user in self.weights:
                     continue
                 is_step = views.is_layout(user) or pointwise.is_pointwise(user) or packet(user) is aten.detach
-                if user not in self.inside and not (is_step and user in self.keys):
+                if user in self.inside or (is_step and user in self.keys):
+                    queue.append(user)
+                elif node in self.softmax.inner and packet(node) is aten.sum:
+                    raise Decline("the sum of the exponentials has other uses", node, "use `scores.logsumexp(-1)`")
+                else:
                     raise matmuls.shared(node, user, "scores")
-                queue.append(user)
         self.readers.passed.update(queue)
         # Beside the softmax, the scores may meet the weights only in an entropy.
         for node in queue:
@@ -215,12 +219,26 @@ class _Search:
                 raise Decline("the attention weights are kept, and changed in place", sums.node, "do it out of place")
         self.readers.passed |= self.weights & self.inside
 
+    def _require_one_way(self) -> None:
+        """The scores may reach a product only through the softmax or a statistic: nothing else of them is computed."""
+        served: list[Statistic | Entropy] = [*self.readers.statistics, *self.readers.entropies]
+        ends, reached = {self.softmax.probs, *(each.node for each in served)}, {self.qk}
+        for pv in self.readers.pvs:
+            for node in in_order(matmuls.between(self.qk, pv) - ends):
+                if reached.intersection(node.all_input_nodes):
+                    reached.add(node)
+            if pv in reached:
+                culprit = in_order(reached & matmuls.between(self.softmax.probs, pv))[0]
+                advice = "make the mask or the factor without the scores, or apply it before the softmax"
+                raise Decline("the weights are changed by a function of their own scores", culprit, advice)
+
     def run(self, takes_entropies: bool) -> Readers:
         self._find_reductions(takes_entropies)
         self._walk_scores()
         self._walk_weights()
         for node in in_order(self.reductions):
             self._add_reduction(self.reductions[node])
+        self._require_one_way()
         for node in self.readers.nodes:
             if info(node).in_place:
                 raise Decline(f"`{matmuls.describe_call(node)}` makes a statistic in place", node, "use a new tensor")

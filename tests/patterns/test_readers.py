@@ -297,5 +297,28 @@ def test_readers_that_would_be_slower(queries, width, reason):
     assert site.status == "declined" and reason in site.reason
 
 
+@cases(
+    gated=lambda s, p: p * s.sigmoid(),
+    masked=lambda s, p: p.masked_fill(s == -INF, 0),
+    by_a_statistic=lambda s, p: p * s.logsumexp(-1, keepdim=True),
+)
+def test_weights_that_are_changed_by_their_own_scores(fn):
+    def attention(q, k, v):
+        s = scores(q, k)
+        s.masked_fill_(torch.lt(*grid(T)), -INF)
+        return fn(s, s.softmax(-1)) @ v
+
+    check_declined(attention, *qkv(B, H, T, D), reason="their own scores")
+
+
+def test_the_detached_maximum_that_shifts_the_softmax_is_returned():
+    def fn(q, k, v):
+        s = scores(q, k)
+        top = s.amax(-1, keepdim=True).detach()
+        return (s - top).softmax(-1) @ v, top
+
+    check(fn, *qkv(1, H, T, D))
+
+
 def test_weights_that_are_kept_and_changed_in_place():
     check_declined(weights_changed_in_place, *qkv(B, H, T, D, grad=False), reason="changed in place")
