@@ -21,6 +21,15 @@ def has_row_max(expr: Expr) -> bool:
     return any(map(is_row_max, expr.walk()))
 
 
+def differentiated(*roots: Expr) -> set[Expr]:
+    """The nodes that a gradient reaches: not those behind a boolean or an integer."""
+    queue, seen = list(roots), set(roots)
+    for node in queue:
+        queue.extend(fresh := {arg for arg in node.args if arg.dtype == FLOAT} - seen)
+        seen |= fresh
+    return seen
+
+
 def is_biased(score: Expr) -> bool:
     """Whether a mask may have made the score hugely negative."""
 

@@ -17,6 +17,7 @@ from inductor_ext.patterns import pointwise
 from inductor_ext.patterns.arithmetic import NARROW, call, convert, round_if_masked, where
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.facts import (
+    differentiated,
     has_row_max,
     is_biased,
     is_linear,
@@ -30,7 +31,7 @@ from inductor_ext.patterns.match.inline import Inliner, Load
 from inductor_ext.patterns.match.matmuls import describe_call, factors, is_bypassed
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
-from inductor_ext.patterns.trace.axes import ZERO, Index, IterationSpace, broadcast, product, same_size, symbols
+from inductor_ext.patterns.trace.axes import ZERO, Index, IterationSpace, broadcast, product, ratio, same_size, symbols
 from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, opaque, packet, rank, shape, value
 
 aten = torch.ops.aten
@@ -134,11 +135,7 @@ class ScoreBuilder:
 
     def only_compared(self) -> set[fx.Node]:
         """The tensors that reach the result through booleans and integers alone. Eager gives them no gradient."""
-        queue = [self.score_mod, self.prob_mod, self.sink or SCORE]
-        seen = set(queue)
-        for node in queue:
-            queue.extend(fresh := {arg for arg in node.args if arg.dtype == FLOAT} - seen)
-            seen |= fresh
+        seen = differentiated(self.score_mod, self.prob_mod, self.sink or SCORE)
         moving = {self.inliner.loads[node.value].node for node in seen if node.op == "load"}
         return {load.node for load in self.used_loads()} - moving
 
@@ -220,6 +217,9 @@ class ScoreBuilder:
         along, across = position[softmax.dim], position[: softmax.dim] + position[softmax.dim + 1 :]
         offset, columns = along - self.space.position[2], shape(softmax.logits)[softmax.dim]
         spare = 0 if same_size(columns, self.space.keys, self.space.zeros) else sympy.expand(columns - self.space.keys)
+        if KEY in symbols(across) & along.free_symbols and ratio(self.space.keys, columns) not in (None, 1):
+            reason = "the product with the values sums over more than the softmax's axis"
+            raise Decline(reason, self.chain.pv, "keep the other axes in that product, and sum its result")
         if KEY in symbols(across) or offset not in (0, 1):
             advice = "attention normalises along the axis that the product with the values sums over"
             raise Decline(

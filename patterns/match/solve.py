@@ -9,13 +9,14 @@ import sympy
 import torch
 from torch import fx
 
+from inductor_ext.ir.expr import SCORE
 from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import COLUMN, FEW_QUERIES, KEY, QUERY, FloorDiv
 from inductor_ext.patterns.arithmetic import NARROW
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.around.cache_writes import with_write
 from inductor_ext.patterns.match.around.surroundings import Surroundings
-from inductor_ext.patterns.match.facts import has_one_term
+from inductor_ext.patterns.match.facts import differentiated, has_one_term
 from inductor_ext.patterns.match.matmuls import factors
 from inductor_ext.patterns.match.operands import OperandSource, find_result, find_source, join_sources
 from inductor_ext.patterns.match.score import Chain, ScoreBuilder, as_operand
@@ -106,6 +107,9 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
     builder = ScoreBuilder(chain, space, stops)
     if builder.qk_at is None or not builder.score_mod.varies:
         raise Decline("the softmax does not depend on the product of queries and keys", chain.softmax.probs)
+    if value(chain.qk).requires_grad and SCORE not in differentiated(builder.score_mod):
+        # A site would give them zeros, where eager gives none and an optimizer leaves them alone.
+        raise Decline("the product of queries and keys is only compared", chain.qk, "detach the queries and keys")
     batch, row, column, keys_last = _roles(chain, space, builder.qk_at)
     narrow = chain.softmax.spelling.operand_dtype or value(chain.pv).dtype
     qk_dtype = value(chain.qk).dtype

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from inductor_ext.ir.attention import Attention, AuxTensor, CacheWrite, ModSourc
 from inductor_ext.ir.binding import Binding, Input, InputView, View
 from inductor_ext.ir.expr import FLOAT, SCORE, Expr, const, index
 from inductor_ext.ir.expr.constants import constant_value
+from inductor_ext.ir.expr.pretty import type_name
 from inductor_ext.ir.index import COLUMN, KEY, QUERY, dynamic_size, param
 from inductor_ext.ir.reference import Node, Ref, ReferenceGraph, Write
 from inductor_ext.ir.spec import Ring
@@ -44,6 +46,11 @@ from inductor_ext.patterns.trace.symints import size_of, typical
 aten = torch.ops.aten
 
 _MAX_NODES = 1000
+# Eager converts their numbers to the tensor's type, and raises an error if that overflows. Inductor does not.
+_CONVERTS_NUMBERS = {
+    *(aten.masked_fill, aten.fill, aten.full, aten.scalar_tensor, aten.constant_pad_nd),
+    *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.threshold),
+}
 
 
 @dataclass(frozen=True)
@@ -208,6 +215,9 @@ class _Describer:
         sizes, dtype = (
             (self.shape(shape(node)), self.inputs.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
         )
+        converted = args if getattr(target, "overloadpacket", None) in _CONVERTS_NUMBERS else [kwargs.get("alpha")]
+        if is_tensor(node):
+            _require_in_range(converted, dtype, node)
         keywords = tuple((key, self.argument(arg)) for key, arg in kwargs.items())
         return Node(
             target,
@@ -394,6 +404,17 @@ class _Describer:
             bypassed=frozenset(self.builder.inliner.inlined.union(*passed)),
             writes=tuple(source.node for source in self.caches),
         )
+
+
+def _require_in_range(numbers: Iterable[Any], dtype: torch.dtype, node: fx.Node) -> None:
+    """Code that eager cannot run has no reference to be checked against, and none to fall back to."""
+    if not dtype.is_floating_point or (rank(node) == 0 and value(node).device.type == "cpu"):
+        return  # a CPU rounds the number of a 0-d tensor
+    largest = torch.finfo(dtype).max
+    for number in numbers:
+        if isinstance(number, (int, float)) and largest < abs(number) < math.inf:
+            reason = f"the number {number:g} overflows {type_name(dtype)}, which is an error in eager"
+            raise Decline(reason, node, "use `torch.finfo(scores.dtype).min`, or an infinity")
 
 
 def _allows_tf32() -> bool:

@@ -47,10 +47,11 @@ def size_of(size: int | torch.SymInt) -> sympy.Expr:
 def guarded_zeros() -> frozenset[sympy.Expr]:
     """What the graph's guards hold at zero. Torch keeps both spellings of such a size, as `4 * (s0 // 4)` and `s0`."""
     mode, found = torch._guards.detect_fake_mode(), set()
-    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
-        if isinstance(guard.expr, sympy.Eq):
+    guards = mode.shape_env.guards if mode and mode.shape_env else ()
+    for condition in (each for guard in guards for each in sympy.And.make_args(guard.expr)):
+        if isinstance(condition, sympy.Eq):
             with contextlib.suppress(Decline):
-                zero = _plain(guard.expr.lhs) - _plain(guard.expr.rhs)
+                zero = _plain(condition.lhs) - _plain(condition.rhs)
                 found.add(zero.replace(Mod, lambda whole, part: whole - part * FloorDiv(whole, part)))
     return frozenset(found)
 

@@ -313,6 +313,31 @@ CASES = {
         lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s.mean()),
         lambda q, k, v: (plain(q, k, v), scores(q, k).mean()),
     ),
+    "own_scores": (
+        "without the scores",
+        lambda q, k, v: (s := scores(q, k).masked_fill(v[..., :T] > 1, -99)).softmax(-1).masked_fill(s == -99, 0) @ v,
+        lambda q, k, v: scores(q, k).masked_fill(v[..., :T] > 1, -99).softmax(-1).masked_fill(v[..., :T] > 1, 0) @ v,
+    ),
+    "only_compared": (
+        "detach the queries and keys",
+        lambda q, k, v: (scores(q, k) > 0).float().softmax(-1) @ v,
+        lambda q, k, v: torch.where(scores(q.detach(), k.detach()) > 0, 1.0, 0.0).softmax(-1) @ v,
+    ),
+    "sum_of_exponentials": (
+        "logsumexp",
+        lambda q, k, v: ((e := scores(q, k).exp()) / (total := e.sum(-1, keepdim=True)) @ v, total),
+        lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s.logsumexp(-1).exp()),
+    ),
+    "summed_heads": (
+        "sum its result",
+        lambda q, k, v: torch.einsum("bhij,bhjd->bid", weights(q, k), v),
+        lambda q, k, v: torch.einsum("bhij,bhjd->bhid", weights(q, k), v).sum(1),
+    ),
+    "noise": (
+        "make that tensor apart",
+        lambda q, k, v: ((s := scores(q, k)) + torch.randn_like(s)).softmax(-1) @ v,
+        lambda q, k, v: ((s := scores(q, k)) + torch.randn(s.shape, device=s.device)).softmax(-1) @ v,
+    ),
     "two_hops": (
         "with the values first",
         lambda q, k, v: (p := weights(q, k)) @ p @ v,

@@ -14,6 +14,7 @@ from tests.attention import (
     check,
     check_declined,
     compiled,
+    grid,
     plain,
     qkv,
     rand,
@@ -383,3 +384,20 @@ def test_a_fault_in_the_matcher_only_declines(place, monkeypatch):
 
 def test_a_graph_without_attention_has_no_sites():
     check(lambda x: x.softmax(-1).exp(), rand(4, 4), count=0)
+
+
+@pytest.mark.slow
+@cases(
+    filled=lambda s, fill: s.masked_fill(torch.lt(*grid(T)), fill),
+    added=lambda s, fill: s + s.new_full((T, T), fill).triu(1),
+    scaled=lambda s, fill: s.add(torch.lt(*grid(T)).to(s.dtype), alpha=fill),
+)
+def test_numbers_that_only_inductor_can_convert(fn):
+    def filled_with(fill):
+        return lambda q, k, v: fn(scores(q, k), fill).softmax(-1) @ v
+
+    args, advised = qkv(1, 2, T, D, dtype=torch.float16, grad=False), filled_with(torch.finfo(torch.float16).min)
+    torch.testing.assert_close(compiled(filled_with(-1e9))(*args), advised(*args), atol=5e-3, rtol=5e-3)
+    (site,) = sites()
+    assert site.status == "declined" and "overflows float16" in site.reason and "torch.finfo" in site.advice
+    assert [site.status for site in inductor_ext.explain(advised, *args).sites] == ["matched"]

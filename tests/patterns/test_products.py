@@ -14,6 +14,7 @@ from tests.attention import (
     biased,
     cases,
     check,
+    close,
     compiled,
     evaluate,
     grid,
@@ -180,6 +181,26 @@ def test_a_head_size_that_is_computed_from_dynamic_sizes():
 @pytest.mark.core
 def test_as_many_heads_as_sequences_with_dynamic_sizes():
     check(biased, *qkv(3, 3, T, D), rand(3, 1, 1, T), dynamic=True)
+
+
+@pytest.mark.slow
+def test_batch_sizes_that_only_the_products_hold_equal():
+    def fn(q, k, v):
+        return torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).softmax(2).bmm(v.flatten(0, 1))
+
+    function = compiled(fn, dynamic=True)
+    for batch, queries, keys in ((2, 6, 6), (3, 5, 11)):  # the second graph has a symbol for each operand's batch
+        args = [rand(batch, 4, length, 8) for length in (queries, keys, keys)]
+        with without_codegen():
+            close(evaluate(function, args), evaluate(fn, args))
+    assert_fused(2)
+
+
+def test_a_product_that_is_only_compared_gets_no_gradient():
+    def fn(q, k, v, other):
+        return torch.where(scores(other, k) > 0, scores(q, k), -5.0).softmax(-1) @ v
+
+    check(fn, *qkv(1, H, T, D), rand(1, H, T, D))
 
 
 def test_sequence_first():
