@@ -25,6 +25,7 @@ class Outcome(Enum):
     OUT_OF_MEMORY = auto()
     BAD_BATCH = auto()  # an input is not finite, which leaves too little to compare
     BAD_BATCH_DIFFERS = auto()  # the same, and the results are not eager's, though they are without those numbers
+    SAVED_DIFFERS = auto()  # the gradients are off, but the backward did not get what the forward saves
     OUT_OF_TOLERANCE = auto()
     ERROR = auto()  # the reference could not be run
 

@@ -24,6 +24,10 @@ _NO_GRADIENT = Note(
     "The latest check of gradients was put off: the incoming gradient was zero or not finite.", NoteKind.NO_GRADIENT
 )
 _OUT_OF_MEMORY = Note("A check was put off for want of memory.", NoteKind.OUT_OF_MEMORY)
+_SAVED_DIFFERS = Note(
+    "Each backward runs the forward again, since saved tensors came back changed, as from hooks that compress them.",
+    NoteKind.FELL_BACK,
+)
 
 
 class SiteLog:
@@ -81,6 +85,8 @@ class SiteLog:
             self._note(_NO_GRADIENT)
         elif verdict.outcome is Outcome.OUT_OF_MEMORY:
             self._note(_OUT_OF_MEMORY)
+        elif verdict.outcome is Outcome.SAVED_DIFFERS:
+            self._note(_SAVED_DIFFERS)
         elif verdict.outcome is Outcome.PASSED and self.record.status == "fused":  # another thread may have rejected it
             self.record.reason = f"within tolerance ({self._settings.guard})"
 

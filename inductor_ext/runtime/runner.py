@@ -54,6 +54,7 @@ class SiteRunner:
         self._tier_in_users_graph: Tier | None = None
         self._failure: Verdict | None = None  # on the tier before this one
         self._saved_by_failed_tier = False  # whether a backward that is still to come may get such tensors
+        self._saved_differs = False
         self._enter(fallback_order(self.spec)[0])
         self._started = False
 
@@ -121,7 +122,7 @@ class SiteRunner:
     @property
     def _trusts_saved(self) -> bool:
         """If not, the backward runs the forward again for what it needs."""
-        return not (self._saved_by_failed_tier or self._ran_eager)
+        return not (self._saved_by_failed_tier or self._saved_differs or self._ran_eager)
 
     def _is_capturing(self) -> bool:
         """Whether a CUDA graph is being recorded. Nothing can then be read back from the device."""
@@ -257,7 +258,7 @@ class SiteRunner:
         grads: Sequence[Tensor],
         capturing: bool,
     ) -> Attempt:
-        if not self._trusts_saved:
+        if is_recomputed := not self._trusts_saved:
             saved = launcher.forward(arguments)[0][self.spec.num_outputs :]
         is_donated = False
 
@@ -272,7 +273,10 @@ class SiteRunner:
         if capturing or is_donated or not self.schedule.backward_is_due(used.bucket_kernel):
             return results, None
         with self._lock, outside_graph_pool(grads[0].device):
-            verdict = self._checker.backward(launcher, arguments, results, saved, grads)
+            verdict = self._checker.backward(launcher, arguments, results, saved, grads, is_recomputed)
+        if verdict.outcome is Outcome.SAVED_DIFFERS:
+            self._saved_differs = True
+            return self._try_backward(launcher, arguments, saved, grads, capturing)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             results = self._eager_backward(arguments, grads)
         if not verdict.failed:

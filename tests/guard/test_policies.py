@@ -128,6 +128,31 @@ def test_a_rejected_site_keeps_its_dropout():
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+def test_hooks_that_compress_saved_tensors_cost_no_kernel():
+    args, function = qkv(1, 2, 16, 16, std=2), compiled(plain)
+    rounded = evaluate(plain, [each.bfloat16().float() for each in args])
+    hooks = (lambda x: (x.bfloat16() if x.is_floating_point() else x, x.dtype)), (lambda x: x[0].to(x[1]))
+    for _ in range(2):  # the second is not checked
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            got = evaluate(function, args)
+        torch.testing.assert_close(got[1:], rounded[1:], atol=1e-4, rtol=1e-4)
+    (site,) = sites()
+    assert site.status == "fused" and ["hooks" in note for note in site.notes] == [True]
+    assert all(check.passed for check in site.worst.values())
+
+
+def test_anomaly_mode_does_not_see_the_references():
+    def fn(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0) @ v
+
+    args = [*qkv(1, 1, 8, 16), torch.le(*grid(8))]  # the first row sees no key
+    with torch.autograd.set_detect_anomaly(True):
+        got = evaluate(compiled(fn), args)
+        assert torch.is_anomaly_enabled()
+    assert_fused()
+    torch.testing.assert_close(got, evaluate(fn, args), atol=1e-4, rtol=1e-4)
+
+
 def test_large_float32_biases_raise_no_alarm():
     q, k, v = qkv(1, 4, 100, 16)
     check(biased, q * 0, k, v, rand(4, 1, 100, mean=500, grad=False))

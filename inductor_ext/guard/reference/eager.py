@@ -51,6 +51,8 @@ def isolated(device: torch.device, grad: bool = False) -> Iterator[None]:
                 stack.enter_context(hooks)
             if torch.is_inference_mode_enabled():  # sums of the weights are a gradient, in any mode
                 stack.enter_context(torch.inference_mode(False))
+            if torch.is_anomaly_enabled():  # a NaN that a mask removes again is no anomaly of the compiled graph
+                stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(with_autograd())
         yield
 

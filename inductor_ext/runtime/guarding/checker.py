@@ -111,6 +111,7 @@ class Checker:
 
         with _unseen(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
+            self.log.checked(verdict)
             if verdict.outcome is Outcome.PASSED and (peaks := launcher.peaks(used, tensors)) is not None:
                 reading = self._reader(launcher, used.lowering.uses_library)(*peaks.amax(1).tolist())
                 self.log.saw_logit(reading)
@@ -124,6 +125,7 @@ class Checker:
         results: Sequence[Tensor],
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
+        is_recomputed: bool,
     ) -> Verdict:
         def line_up(arguments: Arguments, results: Sequence[Tensor], saved: Sequence[Tensor]) -> LineUp:
             def again(grads: Sequence[Tensor]) -> list[Tensor]:
@@ -138,6 +140,10 @@ class Checker:
 
         with _unseen(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results, line_up(arguments, results, saved), rerun)
+            if verdict.outcome is Outcome.OUT_OF_TOLERANCE and not is_recomputed:
+                if self._saves_otherwise(launcher, arguments, saved):
+                    verdict = Verdict(Outcome.SAVED_DIFFERS)
+            self.log.checked(verdict)
         if verdict.outcome is Outcome.PASSED:
             self.log.gradients_passed()
         return verdict
@@ -169,8 +175,15 @@ class Checker:
                 verdict = Verdict(Outcome.BAD_BATCH, verdict.checks)
             elif not (verdict := self._on_finite_inputs(arguments, spoilt, rerun)).failed:
                 verdict = Verdict(Outcome.BAD_BATCH_DIFFERS)
-        self.log.checked(verdict)
         return verdict
+
+    def _saves_otherwise(self, launcher: Launcher, arguments: Arguments, saved: Sequence[Tensor]) -> bool:
+        """Whether the forward of these inputs saves other values, as when hooks keep both in fewer bits."""
+        try:
+            fresh = launcher.forward(arguments)[0][self.spec.num_outputs :]
+            return not all(map(partial(torch.allclose, equal_nan=True), saved, fresh))
+        except torch.OutOfMemoryError:
+            return False
 
     def _judge(self, original: Original, line_up: LineUp) -> Verdict:
         comparisons = partial(line_up, self.spec.attention, original, memory=self._memory)
