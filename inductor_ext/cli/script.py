@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib.util
 import os
 import runpy
@@ -68,6 +69,8 @@ class Script:
                 status = self._status_of(partial(_wait_for_threads, earlier)) or status
         finally:
             signal.signal(signal.SIGTERM, usual)
+            # The script's exit handlers may pickle its classes too. This one runs before them.
+            atexit.register(sys.modules.update, __main__=sys.modules["__main__"])
             sys.modules["__main__"] = own_main
         return status
 

@@ -340,6 +340,16 @@ def test_check_sees_the_sites_of_an_exported_program(script, capfd, exclude, sta
     assert statuses() == [status] and "those of an exported program" in capfd.readouterr().err
 
 
+@pytest.mark.slow
+def test_an_exit_handler_can_pickle_the_scripts_classes(script, tmp_path):
+    name = script("""
+        import atexit, pathlib, pickle
+        atexit.register(lambda: pathlib.Path("saved").write_bytes(pickle.dumps(Attention)))
+    """)
+    python("-m", "inductor_ext", "dump", name, cwd=tmp_path)
+    assert b"Attention" in (tmp_path / "saved").read_bytes()
+
+
 @pytest.mark.parametrize("ending", ["", "sys.exit()"])
 def test_a_thread_that_outlives_the_script_can_pickle_its_classes(script, tmp_path, ending):
     name = script(f"""
