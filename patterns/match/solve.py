@@ -30,7 +30,7 @@ from inductor_ext.patterns.trace.axes import (
     ratio,
     symbols,
 )
-from inductor_ext.patterns.trace.graph import info, name, packet, shape, value
+from inductor_ext.patterns.trace.graph import info, name, origin, packet, shape, value
 from inductor_ext.patterns.trace.symints import fixed, guarded_zeros, size_of, typical_size
 
 aten = torch.ops.aten
@@ -68,6 +68,8 @@ def solve(chain: Chain, stops: set[fx.Node], taken: Collection[fx.Node] | None =
     if packet(chain.pv) not in (aten.bmm, aten.mm):
         reason = f"the product with the values is `{name(chain.pv)}`, which can also scale and add"
         raise Decline(reason, chain.pv, "use `@`, and scale or add after it")
+    if origin(chain.pv).kwargs.get("out") is not None:
+        raise Decline("the product with the values is written to `out`", chain.pv, "copy its result there")
     # Kernels are built per head size, so it cannot stay dynamic.
     left, right = factors(chain.qk)
     for node, dim in ((left, -1), (right, -2), (chain.pv, -1 if chain.weights_first else -2)):

@@ -102,7 +102,11 @@ class Replacer:
         self._renamed: dict[fx.Node, fx.Node] = {}  # Dynamo nodes -> what now stands for them
         self.results: dict[fx.Node, fx.Node] = {}  # what the ops give, by ATen node
         self._needless: set[fx.Node] = set()
-        self._writers = {write.origin for writes in aten_graph.writes.values() for write in writes}
+        self._taken_over: set[fx.Node] = set()  # needless calls whose effect the op has in their place
+        self._writers: dict[fx.Node, set[int]] = {}  # with the storages that they write
+        for storage, writes in aten_graph.writes.items():
+            for write in writes:
+                self._writers.setdefault(write.origin, set()).add(storage)
         self._added: list[fx.Node] = []
         self._before: Any = None  # where calls go
         self.sharding: dtensor.Sharding | None = None  # of the site at hand, if it has DTensors
@@ -176,7 +180,7 @@ class Replacer:
             self._before = call
             holders += (own := [call] if call in held else list(call.users))
             used = (each for each in own if each in held and (held[each].users or held[each] in given))
-            new |= {each: self._placed_like(each, after(held[each])) for each in used}
+            new |= {each: self._placed_like(each, self._as_view(held[each], after(held[each]))) for each in used}
         for division in filter(None, (site.division for site in sites)):
             self._divide_by_one(division)
         for holder, node in new.items():
@@ -188,6 +192,11 @@ class Replacer:
         self._needless.update(holders)
         for site in sites:
             self._discard(site)
+
+    def _as_view(self, node: fx.Node, result: fx.Node) -> fx.Node:
+        """AOTAutograd fails on `transpose_` and the like of a tensor with views, unless it is one, as a matmul's is."""
+        writes = self.aten_graph.writes.get(value(node).storage, ())
+        return self.call(aten.alias.default, result) if any(each.reshapes for each in writes) else result
 
     def _placed_like(self, holder: fx.Node, shard: fx.Node) -> fx.Node:
         if (sharding := dtensor.sharding_of(holder)) is None:
@@ -208,20 +217,24 @@ class Replacer:
         for write in map(origin, site.writes):
             write.replace_all_uses_with(cache := write.all_input_nodes[0])
             self._renamed[write] = cache
-            self._needless.add(write)
+            self._taken_over.add(write)
         # Dead code that draws random numbers would be kept, and with it the scores.
         dropout = origin(site.dropout) if site.dropout else None
         if dropout is not None and "dropout" in call_name(dropout):
             for holder in [dropout] if dropout in self.aten_graph.held else list(dropout.users):
                 holder.replace_all_uses_with(dropout.all_input_nodes[0])
-                self._needless.add(holder)
+                self._taken_over.add(holder)
 
     def finish(self) -> None:
-        """Removes what the replaced sites have left unused."""
-        self._needless |= self.aten_graph.superseded - self._writers
+        """Removes what the replaced sites have left unused. A write stays if anything that stays can see it."""
+        self._needless |= self.aten_graph.superseded - self._writers.keys()
+        held, seen = self.aten_graph.held, set(self.aten_graph.input_storages)
         for node in reversed(self.graph.nodes):
-            if node in self._needless and not node.users:
+            is_needless = node in self._needless and seen.isdisjoint(self._writers.get(node, ()))
+            if (is_needless or node in self._taken_over) and not node.users:
                 self.graph.erase_node(node)
+            else:
+                seen.update(value(held[each]).storage for each in node.all_input_nodes if each in held)
         for node in self.graph.find_nodes(op="get_attr"):
             if not node.users:
                 self.graph.erase_node(node)

@@ -102,6 +102,7 @@ class StorageWrite:
     node: fx.Node
     origin: fx.Node
     grad_enabled: bool
+    reshapes: bool = False  # it changes a tensor's sizes or strides, as `transpose_` does
 
 
 @dataclass

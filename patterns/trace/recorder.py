@@ -127,9 +127,9 @@ class Recorder(TorchDispatchMode):
             detached = info(node).detached = self.aten_graph.add(aten.detach.default, (node,), {}, self.origin, known)
         return detached
 
-    def note_write(self, tensor: Tensor, node: fx.Node) -> None:
+    def note_write(self, tensor: Tensor, node: fx.Node, reshapes: bool = False) -> None:
         storage = value(self._nodes[id(tensor)][1]).storage
-        self.aten_graph.writes[storage].append(StorageWrite(node, self.origin, self.grad_enabled))
+        self.aten_graph.writes[storage].append(StorageWrite(node, self.origin, self.grad_enabled, reshapes))
 
     def _bind_literal(self, tensor: Tensor) -> fx.Node:
         """A tensor made from Python numbers, as by `torch.tensor(-1e9)`."""
@@ -239,7 +239,7 @@ class Recorder(TorchDispatchMode):
             value(node).visible = value(before).visible
             info(node).filled_storage = storage_id(tensor) if not reshapes and _fills_storage(tensor) else None
             info(node).in_place = True
-            self.note_write(tensor, node)
+            self.note_write(tensor, node, reshapes)
 
 
 def _as_masked_fill(target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:

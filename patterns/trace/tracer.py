@@ -321,9 +321,12 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
     aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
+    had_grad: dict[fx.GraphModule, bool] = {}
 
     def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
-        if body not in aten_graphs:
+        """Calls with and without gradients may share a body. Its sites must then have a backward."""
+        if body not in aten_graphs or (torch.is_grad_enabled() and not had_grad[body]):
+            had_grad[body] = torch.is_grad_enabled()
             with torch.set_grad_enabled(torch.is_grad_enabled()):
                 aten_graphs[body] = Tracer(AtenGraph(body, shape_env=shape_env), visit, in_loop).run()
         return aten_graphs[body]

@@ -333,6 +333,11 @@ CASES = {
         lambda q, k, v: torch.einsum("bhij,bhjd->bid", weights(q, k), v),
         lambda q, k, v: torch.einsum("bhij,bhjd->bhid", weights(q, k), v).sum(1),
     ),
+    "out": (
+        "copy its result",
+        lambda q, k, v: torch.matmul(weights(q, k).detach(), v.detach(), out=torch.empty_like(v)),
+        lambda q, k, v: torch.empty_like(v).copy_(weights(q, k).detach() @ v.detach()),
+    ),
     "noise": (
         "make that tensor apart",
         lambda q, k, v: ((s := scores(q, k)) + torch.randn_like(s)).softmax(-1) @ v,

@@ -231,6 +231,8 @@ class RowInliner(Inliner):
         (end, element), *rest = pieces
         if not rest:
             return element()
+        if at.free_symbols & self._data.keys():
+            raise Unreadable(node)  # kernels would check the looked-up index against each piece
         row, column = self._split(node, at)
         if column == 0:
             if self.indexer.within(row, end) or (row - end).is_nonnegative:
