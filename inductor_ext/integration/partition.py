@@ -93,7 +93,10 @@ class _Halves:
                     copy = self.forward.call_function(ops.kept_copy, (stale,))
                 with stale.meta["val"].fake_mode:
                     copy.meta["val"] = torch.empty_like(stale.meta["val"])
-                self._taken_as(stale).meta = {**copy.meta, "is_static_input": False}  # it has no fixed address
+                taken = self._taken_as(stale)
+                taken.meta = {**copy.meta, "is_static_input": False}  # it has no fixed address
+                # Inductor may write over a copy. Its cache must not give that code to a graph with the input itself.
+                taken.name = taken.target = f"{taken.name}_copy"
                 self.saved = [copy if node is stale else node for node in self.saved]
 
     def save_draws(self) -> None:

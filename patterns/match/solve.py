@@ -110,8 +110,9 @@ def _attempt(chain: Chain, space: IterationSpace, stops: set[fx.Node]) -> Soluti
     if builder.qk_at is None or not builder.score_mod.varies:
         raise Decline("the softmax does not depend on the product of queries and keys", chain.softmax.probs)
     if value(chain.qk).requires_grad and SCORE not in differentiated(builder.score_mod):
-        # A site would give them zeros, where eager gives none and an optimizer leaves them alone.
-        raise Decline("the product of queries and keys is only compared", chain.qk, "detach the queries and keys")
+        if value(chain.pv).requires_grad:  # a site would give them zeros, where eager gives none
+            raise Decline("the product of queries and keys is only compared", chain.qk, "detach the queries and keys")
+        builder.is_detached = True
     batch, row, column, keys_last = _roles(chain, space, builder.qk_at)
     narrow = chain.softmax.spelling.operand_dtype or value(chain.pv).dtype
     qk_dtype = value(chain.qk).dtype

@@ -173,7 +173,7 @@ class Derivation:
         for each in group:
             with extending(self.aten_graph, origin(each.node)) as extension:
                 if isinstance(each, Entropy):
-                    found = self._entropy(extension, each, results)
+                    found = self._entropy(extension, each, scores, results)
                 else:
                     found = self._statistic(extension, each, results)
                 # A copy, since readers share the site's results and the model may write over its own.
@@ -190,9 +190,9 @@ class Derivation:
             return rows.amax(dims) if found.is_max else rows.logsumexp(dims)
         return rows
 
-    def _entropy(self, extension: Extension, found: Entropy, results: RowStatistics) -> Tensor:
+    def _entropy(self, extension: Extension, found: Entropy, scores: fx.Node, results: RowStatistics) -> Tensor:
         """The log-sum-exp loses the sum beside a huge mask, so a first site finds that of the shifted rows."""
-        scores, logarithm, peaks = results.scores, found.logarithm, extension.tensor(results.top)
+        logarithm, peaks = found.logarithm, extension.tensor(results.top)
         logits = extension.tensor(scores) if value(found.node).requires_grad else extension.tensor(scores).detach()
         rounds = any(value(node).dtype in NARROW for node in matmuls.between(self.qk, scores))
         down = (peaks < _MASKED_ROW) * _KEPT_DOWN if rounds else None

@@ -58,7 +58,7 @@ def follow(qk: fx.Node, dim: int) -> Dims:
 def reduced_dims(node: fx.Node) -> tuple[int, ...]:
     dims = arg(node, 1, "dim")
     dims = [dims] if isinstance(dims, int) else dims or range(rank(first(node)))
-    return tuple(sorted(dim % rank(first(node)) for dim in dims))
+    return tuple(sorted(dim % rank(first(node)) for dim in dims if rank(first(node))))
 
 
 def is_copy(node: fx.Node) -> bool:
@@ -66,8 +66,8 @@ def is_copy(node: fx.Node) -> bool:
     if not is_tensor(node) or packet(node) not in (aten._to_copy, aten.detach, *views.RESHAPES):
         return False
     own, source = value(node), value(first(node))
-    is_cast = packet(node) is aten._to_copy and keeps_fractions(node) and own.device == source.device
-    return shape(node) == shape(first(node)) and (is_cast or (own.dtype, own.device) == (source.dtype, source.device))
+    is_cast = packet(node) is aten._to_copy and keeps_fractions(node) and source.dtype.is_floating_point
+    return shape(node) == shape(first(node)) and own.device == source.device and (is_cast or own.dtype == source.dtype)
 
 
 def is_exact_copy(node: fx.Node) -> bool:

@@ -69,11 +69,28 @@ def _directions(softmax: SoftmaxMatch, qk: fx.Node) -> tuple[Dims, Dims] | None:
     return None
 
 
-def _passes_gradient(node: fx.Node) -> bool:
+def passes_gradient(use: fx.Node) -> bool:
     """Whether a gradient may come back from this use of a tensor."""
-    if node.target is opaque:
-        return call_name(origin(node)) not in ("item", "tolist")
-    return (not is_tensor(node) or value(node).requires_grad) and any(map(_passes_gradient, node.users))
+    queue, seen = [use], {use}
+    for node in queue:
+        if node.target is opaque:
+            if call_name(origin(node)) not in ("item", "tolist"):
+                return True
+        elif not is_tensor(node) or value(node).requires_grad:
+            queue.extend(fresh := node.users.keys() - seen)
+            seen |= fresh
+    return False
+
+
+def _depends_on_strides(part: fx.Node) -> bool:
+    """Whether it would show if a slice were dense. `reshape` would then share memory with it, where it copies now."""
+    aliases, uses = [part], list[fx.Node]()
+    for node in aliases:
+        for user in node.users:
+            is_alias = is_tensor(user) and value(user).storage == value(part).storage
+            (aliases if is_alias and user not in aliases else uses).append(user)
+    is_copied = any(packet(use) is aten.clone and call_name(origin(use)) != "clone" for use in uses)
+    return (is_copied and len(uses) > 1) or any(packet(node) is aten.as_strided for node in aliases)
 
 
 class _Search:
@@ -133,7 +150,7 @@ class _Search:
             self.readers.entropies.append(found)
         elif uses:
             users = (user for read, user in uses if not is_tensor(read) or value(read).requires_grad)
-            if found.is_max and value(found.node).requires_grad and any(map(_passes_gradient, users)):
+            if found.is_max and value(found.node).requires_grad and any(map(passes_gradient, users)):
                 raise Decline("the largest score is used with its gradient", found.node, "detach it")
             self.readers.statistics.append(found)
 
@@ -184,7 +201,8 @@ class _Search:
             else:
                 further = None
             if further is None:
-                sums = summed(cuts[-1], weights, cuts) if self._is_given(cuts[-1]) else None
+                may_stand_in = self._is_given(cuts[-1]) and not _depends_on_strides(cuts[-1])
+                sums = summed(cuts[-1], weights, cuts) if may_stand_in else None
                 return [sums] if sums and sums.dims else None
             found += further
         return found
@@ -255,7 +273,7 @@ def find_readers(aten_graph: AtenGraph, softmax: SoftmaxMatch, qk: fx.Node, pv: 
     def search(takes_entropies: bool) -> Readers:
         return _Search(aten_graph, softmax, qk, Readers(*directions, [pv] if pv else [])).run(takes_entropies)
 
-    found = search(True)
+    found = search(not softmax.zero_dead_rows)  # a row of zeros has no logsumexp to take its entropy from
     if found.entropies and any(not sums.dims for sums in found.sums):
         with contextlib.suppress(Decline):
             return search(False)  # weights that are kept anyway give their entropy for less

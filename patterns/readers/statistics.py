@@ -94,7 +94,7 @@ def _with_max_added(node: fx.Node) -> Statistic | None:
             continue
         # The gradients through the maximum cancel only if it is detached in both places or in neither.
         flows = [value(each).requires_grad for each in (peak, arg(shifted, 1))]
-        if flows[0] == flows[1] and value(rest).requires_grad == value(shifted).requires_grad:
+        if flows[0] == flows[1] and value(rest).requires_grad == value(first(shifted)).requires_grad:
             inner = (*passed, *found.inner, found.node, shifted)
             return Statistic(node, False, first(shifted), found.dims, inner, adds_max=True)
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,10 +47,8 @@ aten = torch.ops.aten
 
 _MAX_NODES = 1000
 # Eager converts their numbers to the tensor's type, and raises an error if that overflows. Inductor does not.
-_CONVERTS_NUMBERS = {
-    *(aten.masked_fill, aten.fill, aten.full, aten.scalar_tensor, aten.constant_pad_nd),
-    *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.threshold),
-}
+_FILLS = {aten.masked_fill, aten.fill, aten.full, aten.scalar_tensor, aten.constant_pad_nd, aten.threshold}
+_CLAMPS = {aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh}  # only on a CPU
 
 
 @dataclass(frozen=True)
@@ -215,9 +213,8 @@ class _Describer:
         sizes, dtype = (
             (self.shape(shape(node)), self.inputs.get(node, value(node).dtype)) if is_tensor(node) else ((), FLOAT)
         )
-        converted = args if getattr(target, "overloadpacket", None) in _CONVERTS_NUMBERS else [kwargs.get("alpha")]
         if is_tensor(node):
-            _require_in_range(converted, dtype, node)
+            _require_in_range(node, getattr(target, "overloadpacket", None), args, kwargs)
         keywords = tuple((key, self.argument(arg)) for key, arg in kwargs.items())
         return Node(
             target,
@@ -406,14 +403,18 @@ class _Describer:
         )
 
 
-def _require_in_range(numbers: Iterable[Any], dtype: torch.dtype, node: fx.Node) -> None:
+def _require_in_range(node: fx.Node, kind: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Code that eager cannot run has no reference to be checked against, and none to fall back to."""
-    if not dtype.is_floating_point or (rank(node) == 0 and value(node).device.type == "cpu"):
-        return  # a CPU rounds the number of a 0-d tensor
-    largest = torch.finfo(dtype).max
-    for number in numbers:
-        if isinstance(number, (int, float)) and largest < abs(number) < math.inf:
-            reason = f"the number {number:g} overflows {type_name(dtype)}, which is an error in eager"
+    dtype, on_cpu = value(node).dtype, value(node).device.type == "cpu"
+    if not dtype.is_floating_point or (on_cpu and kind is aten.full and math.prod(shape(node)) == 1):
+        return  # a CPU rounds the fill of a single element
+    if kind in (aten.add, aten.sub):
+        args = [kwargs.get("alpha")]
+    elif kind not in _FILLS and not (on_cpu and kind in _CLAMPS):
+        return
+    for number in args:
+        if isinstance(number, (int, float)) and torch.finfo(dtype).max < abs(number) < math.inf:
+            reason = f"the number {number:g} overflows {type_name(dtype)}"
             raise Decline(reason, node, "use `torch.finfo(scores.dtype).min`, or an infinity")
 
 

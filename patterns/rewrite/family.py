@@ -12,7 +12,7 @@ from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.score import Chain
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.readers.derive import Derivation, DerivedChain, chain_between
-from inductor_ext.patterns.readers.search import Readers
+from inductor_ext.patterns.readers.search import Readers, passes_gradient
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace.extension import tentatively
 from inductor_ext.patterns.trace.graph import (
@@ -49,8 +49,10 @@ def _ahead_of(aten_graph: AtenGraph, site: MatchedSite, readers: Collection[fx.N
     while call.op != "placeholder" and aten_graph.grad_enabled[call] != aten_graph.grad_enabled[site.before]:
         call = call.prev
     flows = site.statistics is not None and value(site.statistics.lse).requires_grad
-    if not all(_is_ready(node, call) for node, _ in site.inputs) or (flows and not value(site.result).requires_grad):
+    if not all(_is_ready(node, call) for node, _ in site.inputs):
         raise Decline("its statistics are read before its values are made")
+    if flows and not passes_gradient(site.result):
+        raise Decline("its statistics have a gradient, which its values must not get")
     return replace(site, before=call)
 
 

@@ -101,6 +101,8 @@ class Tracer:
         self.jagged_calls = jagged.JaggedCalls(self.recorder)
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
         self.transforms = 0
+        # Dynamo's examples show each tensor as it is at the graph's end.
+        self.detaches_in_place = any(call_name(node) == "detach_" for node in self.graph.graph.nodes)
 
     def run(self) -> AtenGraph:
         backends = sdpa_backends.allowed()
@@ -279,6 +281,8 @@ class Tracer:
             tensor = torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=own.device)
             known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(own))))
             known.requires_grad, known.is_parameter = like.requires_grad, isinstance(like, torch.nn.Parameter)
+            if self.detaches_in_place and call_name(node) != "detach_" and like.is_floating_point():
+                known.requires_grad |= any(value(each).requires_grad for each in use.all_input_nodes)
             return dtensor.placed_like(like, tensor)
 
         return tree_map_only(Tensor, fresh, example)

@@ -75,3 +75,25 @@ def test_the_backward_reads_buffers_as_the_forward_did(budget):
         close(evaluate(compiled(ours), args), evaluate(eager, args))
     close(ours.state_dict(), eager.state_dict())
     assert_fused()
+
+
+@pytest.mark.slow
+def test_a_backward_that_reuses_a_copy_is_not_cached_for_the_input():
+    def fn(q, k, v, gain, writes):
+        def block():
+            keys = F.rms_norm(F.layer_norm(k * 1, (D,), gain), (D,), gain, 1e-3)
+            return scores(q, keys).softmax(-1) @ v
+
+        out = checkpointed(block)()
+        if writes:
+            k.copy_(k.roll(1, -1))
+        return out
+
+    for writes in (True, False):
+        torch._dynamo.reset()
+        q, k, v = (rand(2, 2, 6, D, grad=role != "k") for role in "qkv")
+        out = compiled(fn)(q, k, v, rand(D, grad=False), writes)
+        before = k.clone()
+        out.square().sum().backward()
+        assert torch.equal(k, before)
+    assert_fused()

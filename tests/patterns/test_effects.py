@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.attention import DEVICE, assert_fused, check, close, compiled, plain, qkv, rand, scores, without_codegen
 
@@ -53,6 +54,15 @@ def test_a_region_that_runs_without_gradients_and_then_with_them():
         return layer(q, k, v) + target
 
     check(fn, *qkv(1, H, T, D), codegen=True)
+
+
+def test_an_operand_that_is_detached_afterwards():
+    def fn(x, k, v):
+        out = plain(q := checkpoint(torch.sin, x, use_reentrant=False), k, v)
+        q.detach_()
+        return out
+
+    check(fn, *qkv(1, H, T, D))
 
 
 def test_keys_that_are_joined_and_then_looked_up():

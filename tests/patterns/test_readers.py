@@ -262,6 +262,51 @@ def test_detached_weights_beside_a_learned_gate():
     check(lambda q, k, v: (scores(q, k).softmax(-1).detach() @ v.detach()) * q.sigmoid(), *qkv(1, H, T, D))
 
 
+def entropy_of_a_zeroed_row(q, k, v):
+    s = scores(q, k).masked_fill(torch.le(*grid(T)), -INF)
+    p = torch.where((s == -INF).all(-1, keepdim=True), 0, s.softmax(-1))
+    return p @ v, (p * (p + 1e-6).log()).sum(-1)
+
+
+def row_and_its_changed_copy(s, p):
+    row = p[:, :, 0]
+    copy = row.contiguous()
+    copy[..., 0] = 0
+    return row, copy
+
+
+def entropy_before_the_values(q, k, v):
+    p = scores(q, k).softmax(-1)
+    entropy = (p * p.log()).sum(-1)
+    return p @ (v * 2), entropy
+
+
+@slow
+@cases(
+    entropy_of_a_zeroed_row,
+    entropy_before_the_values,
+    changed_copy=with_readers(row_and_its_changed_copy),
+    strided=with_readers(lambda s, p: p[:, :, 0].as_strided((2, 2), (T, 1))),
+    any_large=with_readers(lambda s, p: (s > 1).float().amax(-1)),
+    scalar=with_readers(lambda s, p: p.sum().amax(-1)),
+    detached_output=lambda q, k, v: (((s := scores(q, k)).softmax(-1) @ v).detach(), s.logsumexp(-1)),
+)
+def test_readers_at_the_edge_of_their_rules(fn):
+    args = qkv(1, H, T, D)
+    with without_codegen():
+        got = evaluate(compiled(fn), args)
+    assert set(statuses()) == {"fused"}
+    assert_agrees(got, evaluate(fn, args), evaluate(fn, args, wide=True))
+
+
+def test_a_logsumexp_whose_gradient_cancels():
+    def read(s, p):
+        top = s.amax(-1, keepdim=True)
+        return top + (s.detach() - top).exp().sum(-1, keepdim=True).log()
+
+    check_declined(with_readers(read), *qkv(1, H, T, D), reason="with its gradient")
+
+
 def weights_changed_in_place(q, k, v):
     p = scores(q, k).detach().softmax(-1)
     return p @ v, p.mul_(2)
