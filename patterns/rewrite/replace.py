@@ -31,7 +31,7 @@ from inductor_ext.patterns.trace.graph import (
     value,
 )
 from inductor_ext.patterns.trace.library import jagged
-from inductor_ext.patterns.trace.private import set_grad_enabled
+from inductor_ext.patterns.trace.private import enter_autocast, exit_autocast, set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
 
@@ -307,7 +307,14 @@ class Replacer:
                 return float(arg)
             return tensor(arg) if isinstance(arg, fx.Node) else arg
 
-        return self.call(node.target, *argument(node.args), **{key: argument(arg) for key, arg in node.kwargs.items()})
+        args, kwargs = argument(node.args), {key: argument(arg) for key, arg in node.kwargs.items()}
+        here, there = (self.aten_graph.autocast[each] for each in (self._before, origin(node)))
+        # Its own casts are spelled out, and it must not get those of a region that it has been moved into.
+        entered = [self.call(enter_autocast, device, None, False, None) for device in here if here != there]
+        repeated = self.call(node.target, *args, **kwargs)
+        for each in reversed(entered):
+            self.call(exit_autocast, each)
+        return repeated
 
     def size(self, size: sympy.Expr) -> Any:
         if size.is_Integer:

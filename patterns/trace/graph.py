@@ -120,6 +120,7 @@ class AtenGraph:
     superseded: set[fx.Node] = field(default_factory=set)
     backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
     grad_enabled: dict[fx.Node, bool] = field(default_factory=dict)  # as each call begins
+    autocast: dict[fx.Node, dict[str, torch.dtype]] = field(default_factory=dict)  # the same, where it is on
     shape_env: Any = None
     is_checkpointed: bool = False  # whether `source` is the body of a checkpoint
     count: int = 0

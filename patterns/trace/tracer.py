@@ -43,6 +43,7 @@ _READ_ONLY = {"tag_activation_checkpoint", "flex_attention", "cond", "item", "to
 # Their bodies are traced for the first turn, in which the state may not need a gradient yet.
 _LOOPS = {"scan", "while_loop", "associative_scan"}
 _ENTERS, _EXITS = ("_increment_nesting", "enter_dual_level"), ("_decrement_nesting", "exit_dual_level")
+_DEVICES = ("cpu", "cuda")
 _PLAIN_MODULES = ("torch", "_operator", "operator", "builtins", "einops")
 
 
@@ -109,6 +110,8 @@ class Tracer:
         for node in self.graph.graph.nodes:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
             self.aten_graph.backends[node], self.aten_graph.grad_enabled[node] = backends, torch.is_grad_enabled()
+            casting = filter(torch.is_autocast_enabled, _DEVICES)
+            self.aten_graph.autocast[node] = {device: torch.get_autocast_dtype(device) for device in casting}
             result = self.env[node] = self._evaluate(node)
             if call_name(node) == "_sdpa_kernel":
                 backends = sdpa_backends.allowed()
@@ -280,6 +283,7 @@ class Tracer:
             own = dtensor.local(like)
             tensor = torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=own.device)
             known = value(self.recorder.bind(tensor, opaque, (use,), storage=self.aliases.get(storage_id(own))))
+            self.aliases.setdefault(storage_id(own), known.storage)  # a body's results may be views of each other
             known.requires_grad, known.is_parameter = like.requires_grad, isinstance(like, torch.nn.Parameter)
             if self.detaches_in_place and call_name(node) != "detach_" and like.is_floating_point():
                 known.requires_grad |= any(value(each).requires_grad for each in use.all_input_nodes)
@@ -305,7 +309,7 @@ def on_fake_tensors(shape_env: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         grad = torch.is_grad_enabled()
         # A graph that ends at a graph break can leave autocast changed.
-        for device in ("cpu", "cuda"):
+        for device in _DEVICES:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         stack.enter_context(sdpa_backends.restored())

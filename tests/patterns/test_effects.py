@@ -65,6 +65,28 @@ def test_an_operand_that_is_detached_afterwards():
     check(fn, *qkv(1, H, T, D))
 
 
+def test_a_projection_stays_outside_the_autocast_that_the_output_enters():
+    def fn(x, weight, k, v):
+        out = plain((x @ weight).view(1, T, H, D).transpose(1, 2), k, v).transpose(1, 2)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return out.flatten(2)
+
+    check(fn, rand(1, T, D), rand(D, H * D, std=0.25), rand(1, H, T, D), rand(1, H, T, D))
+
+
+def test_a_write_reaches_the_other_results_of_a_checkpoint():
+    def projected(x):
+        return (whole := x * 2), whole.transpose(1, 2)
+
+    def fn(q, x, table, v):
+        whole, keys = checkpoint(projected, x, use_reentrant=False)
+        joined = torch.cat([keys[..., : D // 2], table], -1)
+        whole[..., 1] = 0.5
+        return plain(q, joined, v)
+
+    check(fn, *(rand(1, *shape, grad=False) for shape in ((H, T, D), (T, H, D), (H, T, D // 2), (H, T, D))))
+
+
 def test_keys_that_are_joined_and_then_looked_up():
     def fn(q, past, new, v, chosen):
         return plain(q, torch.cat([past, new], 2).index_select(2, chosen), v)
