@@ -22,7 +22,7 @@ from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace import dtensor, views
 from inductor_ext.patterns.trace.graph import AtenGraph, first, info, origin, packet, value
 from inductor_ext.patterns.trace.private import saved_sdpa_masks
-from inductor_ext.patterns.trace.provenance import call_name, is_buffer
+from inductor_ext.patterns.trace.provenance import call_name, is_buffer, is_inference_tensor
 from inductor_ext.patterns.trace.recorder import storage_id
 from inductor_ext.patterns.trace.symints import typical
 
@@ -91,8 +91,11 @@ class _Inputs:
             return
         for number, (site_input, _) in enumerate(self.site.inputs):
             path = _path_from_input(self.aten_graph, site_input)
-            if path and (self.aten_graph.overwriter(path[0]) is not None or self._may_be_refilled(number, path)):
+            if path and (self._cannot_be_saved(path[0]) or self._may_be_refilled(number, path)):
                 yield number, path
+
+    def _cannot_be_saved(self, source: fx.Node) -> bool:
+        return self.aten_graph.overwriter(source) is not None or is_inference_tensor(origin(source))
 
     def _may_be_refilled(self, number: int, path: list[fx.Node]) -> bool:
         """Whether the input is worth a copy in case it is changed between the graph's end and its backward."""

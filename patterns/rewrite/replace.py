@@ -43,12 +43,14 @@ def _hidden(node: fx.Node) -> Decline:
     return Decline(reason, node, "make that tensor apart, then multiply by it or add it")
 
 
-def require_arguments(site: MatchedSite) -> None:
+def require_arguments(aten_graph: AtenGraph, site: MatchedSite) -> None:
     """Declines a site whose tensors the Dynamo graph cannot give."""
     queue, sharding = [node for node, _ in site.inputs], dtensor.sharding(call_result(site.result))
     if sharding is not None:
         _require_shards(site, sharding)
     for node in queue:
+        if site.attention.needs_grad and origin(node) in aten_graph.in_inference_mode:
+            raise Decline("its backward needs a tensor that is made in inference mode", node, "use `torch.no_grad`")
         if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
             if node.target in (opaque, reference.dropout):
                 raise _hidden(node)

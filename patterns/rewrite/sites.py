@@ -124,6 +124,8 @@ def _describe_shared(
     if readers is None or not (readers.pvs or readers.nodes):
         return []
     for node in (*readers.nodes, *readers.pvs):
+        if (origin(node) in aten_graph.in_inference_mode) != (origin(qk) in aten_graph.in_inference_mode):
+            raise Decline("its scores or weights are read in and out of inference mode", node, "use `torch.no_grad`")
         if node in taken.results | taken.bypassed | taken.pvs:
             raise Decline("its scores or weights are combined with those of another attention", node)
 
@@ -136,15 +138,18 @@ def _describe_shared(
 
 def _describe_chain(chain: Chain, taken: _Taken) -> MatchedSite:
     """With the work around it if it can, and else without."""
+    if not chain.aten_graph.has_one_autocast:
+        reason = "its region is called under different settings of autocast, and a kernel has one type"
+        raise Decline(reason, chain.pv, "set autocast inside the region, or do not make it a region")
     if taken.nodes is not None and not chain.others and dtensor.sharding_of(origin(chain.pv)) is None:
         try:
             site = describe(solve(chain, taken.results, taken.nodes))
-            require_arguments(site)
+            require_arguments(chain.aten_graph, site)
             return site
         except Exception:
             log.debug("no site with mods", exc_info=True)
     site = describe(solve(chain, taken.results))
-    require_arguments(site)
+    require_arguments(chain.aten_graph, site)
     return site
 
 

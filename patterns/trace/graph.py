@@ -121,8 +121,10 @@ class AtenGraph:
     backends: dict[fx.Node, tuple[str, ...]] = field(default_factory=dict)  # those of SDPA that each call may use
     grad_enabled: dict[fx.Node, bool] = field(default_factory=dict)  # as each call begins
     autocast: dict[fx.Node, dict[str, torch.dtype]] = field(default_factory=dict)  # the same, where it is on
+    in_inference_mode: set[fx.Node] = field(default_factory=set)  # the calls for which the graph itself turns it on
     shape_env: Any = None
     is_checkpointed: bool = False  # whether `source` is the body of a checkpoint
+    has_one_autocast: bool = True  # whether all calls of `source` have the same
     count: int = 0
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, origin: fx.Node, tensor: Value | None) -> fx.Node:

@@ -102,6 +102,12 @@ def is_buffer(node: fx.Node) -> bool:
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def is_inference_tensor(node: fx.Node) -> bool:
+    """Whether the input was made in inference mode, which its fake tensor does not tell."""
+    real = getattr(node.meta.get("grapharg"), "example", None)
+    return isinstance(real, torch.Tensor) and real.is_inference()
+
+
 def is_softmax(node: fx.Node) -> bool:
     return call_name(node) in ("softmax", "_softmax", "special_softmax")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,6 +73,10 @@ def is_decomposed(node: fx.Node) -> bool:
     return is_library_call(node) and _decomposition(node) is not None
 
 
+def _autocast() -> dict[str, torch.dtype]:
+    return {device: torch.get_autocast_dtype(device) for device in filter(torch.is_autocast_enabled, _DEVICES)}
+
+
 def _converts(node: fx.Node) -> bool:
     return call_name(node).endswith(dtensor.CONVERSIONS)
 
@@ -106,15 +111,20 @@ class Tracer:
         self.detaches_in_place = any(call_name(node) == "detach_" for node in self.graph.graph.nodes)
 
     def run(self) -> AtenGraph:
-        backends = sdpa_backends.allowed()
+        backends, inference_modes = sdpa_backends.allowed(), [False]
         for node in self.graph.graph.nodes:
             self.recorder.origin, self.recorder.grad_enabled = node, torch.is_grad_enabled()
             self.aten_graph.backends[node], self.aten_graph.grad_enabled[node] = backends, torch.is_grad_enabled()
-            casting = filter(torch.is_autocast_enabled, _DEVICES)
-            self.aten_graph.autocast[node] = {device: torch.get_autocast_dtype(device) for device in casting}
+            self.aten_graph.autocast[node] = _autocast()
+            if inference_modes[-1]:
+                self.aten_graph.in_inference_mode.add(node)
             result = self.env[node] = self._evaluate(node)
             if call_name(node) == "_sdpa_kernel":
                 backends = sdpa_backends.allowed()
+            elif call_name(node) == "_enter_inference_mode":
+                inference_modes.append(bool(node.args[0]))
+            elif call_name(node) == "_exit_inference_mode":
+                inference_modes.pop()
             if isinstance(result, Tensor):
                 self._hold(node, dtensor.local(result))
             elif isinstance(result, torch.SymFloat):
@@ -330,13 +340,17 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
     aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
     had_grad: dict[fx.GraphModule, bool] = {}
+    autocasts: dict[fx.GraphModule, list[dict[str, torch.dtype]]] = defaultdict(list)
 
     def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
         """Calls with and without gradients may share a body. Its sites must then have a backward."""
-        if body not in aten_graphs or (torch.is_grad_enabled() and not had_grad[body]):
+        if is_new := _autocast() not in autocasts[body]:
+            autocasts[body].append(_autocast())
+        if is_new or (torch.is_grad_enabled() and not had_grad[body]):
             had_grad[body] = torch.is_grad_enabled()
             with torch.set_grad_enabled(torch.is_grad_enabled()):
                 aten_graphs[body] = Tracer(AtenGraph(body, shape_env=shape_env), visit, in_loop).run()
+            aten_graphs[body].has_one_autocast = len(autocasts[body]) == 1
         return aten_graphs[body]
 
     with on_fake_tensors(shape_env):
