@@ -210,7 +210,8 @@ class _Search:
     def _sums_of(self, node: fx.Node) -> list[WeightSums] | None:
         """What serves the uses of these weights. None if that takes the weights, and only a call's inside has them."""
         if info(node).must_materialize:
-            raise Decline("the attention weights have other uses, and a hook or an assignment", node)
+            advice = "put a hook on the queries, the keys, the values or the output instead"
+            raise Decline("the attention weights have other uses, and a hook or an assignment", node, advice)
         found: list[WeightSums] = []
         for user in node.users:
             if user in self.inside or user in self.reductions:

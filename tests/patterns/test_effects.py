@@ -25,6 +25,7 @@ from tests.attention import (
 pytestmark = pytest.mark.core
 
 H, T, D = 2, 8, 16
+ON_OLDEST = torch.__version__.startswith("2.11.")
 
 
 @pytest.mark.slow
@@ -60,6 +61,7 @@ def test_an_output_with_a_view_is_transposed_in_place():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not ON_OLDEST, reason="stock Inductor gives no gradients either")
 def test_a_region_that_runs_without_gradients_and_then_with_them():
     layer = torch.compiler.nested_compile_region(plain)
 
@@ -103,6 +105,7 @@ def test_a_write_reaches_the_other_results_of_a_checkpoint():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not ON_OLDEST, reason="each call has a body of its own")
 def test_a_region_that_is_called_with_and_without_autocast():
     def twice(layer):
         def fn(q, k, v):
