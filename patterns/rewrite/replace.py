@@ -49,7 +49,7 @@ def require_arguments(aten_graph: AtenGraph, site: MatchedSite) -> None:
     if sharding is not None:
         _require_shards(site, sharding)
     for node in queue:
-        if site.attention.needs_grad and origin(node) in aten_graph.in_inference_mode:
+        if site.attention.needs_grad and is_tensor(node) and value(node).visible in aten_graph.in_inference_mode:
             raise Decline("its backward needs a tensor that is made in inference mode", node, "use `torch.no_grad`")
         if not is_tensor(node) or (value(node).visible is None and value(node).constant is None):
             if node.target in (opaque, reference.dropout):
