@@ -242,13 +242,18 @@ def _drops(node: fx.Node) -> bool:
     return node.target is reference.dropout
 
 
-def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
-    """Whether some way from `start` to `end` avoids `node`."""
+def reached_around(avoided: set[fx.Node], start: fx.Node, end: fx.Node) -> set[fx.Node]:
+    """The nodes from `start` towards `end` that some way reaches without passing an `avoided` one."""
     reached = {start}
-    for each in in_order(between(start, end) - {node}):
+    for each in in_order(between(start, end) - avoided):
         if reached.intersection(each.all_input_nodes):
             reached.add(each)
-    return end in reached
+    return reached
+
+
+def is_bypassed(node: fx.Node, start: fx.Node, end: fx.Node) -> bool:
+    """Whether some way from `start` to `end` avoids `node`."""
+    return end in reached_around({node}, start, end)
 
 
 def shared(node: fx.Node, user: fx.Node, what: str) -> Decline:

@@ -241,12 +241,9 @@ class _Search:
     def _require_one_way(self) -> None:
         """The scores may reach a product only through the softmax or a statistic: nothing else of them is computed."""
         served: list[Statistic | Entropy] = [*self.readers.statistics, *self.readers.entropies]
-        ends, reached = {self.softmax.probs, *(each.node for each in served)}, {self.qk}
+        ends = {self.softmax.probs, *(each.node for each in served)}
         for pv in self.readers.pvs:
-            for node in in_order(matmuls.between(self.qk, pv) - ends):
-                if reached.intersection(node.all_input_nodes):
-                    reached.add(node)
-            if pv in reached:
+            if pv in (reached := matmuls.reached_around(ends, self.qk, pv)):
                 culprit = in_order(reached & matmuls.between(self.softmax.probs, pv))[0]
                 advice = "make the mask or the factor without the scores, or apply it before the softmax"
                 raise Decline("the weights are changed by a function of their own scores", culprit, advice)

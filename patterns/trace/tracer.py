@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -119,11 +118,11 @@ class Tracer:
             if inference_modes[-1]:
                 self.aten_graph.in_inference_mode.add(node)
             result = self.env[node] = self._evaluate(node)
-            if call_name(node) == "_sdpa_kernel":
+            if (name := call_name(node)) == "_sdpa_kernel":
                 backends = sdpa_backends.allowed()
-            elif call_name(node) == "_enter_inference_mode":
+            elif name == "_enter_inference_mode":
                 inference_modes.append(bool(node.args[0]))
-            elif call_name(node) == "_exit_inference_mode":
+            elif name == "_exit_inference_mode":
                 inference_modes.pop()
             if isinstance(result, Tensor):
                 self._hold(node, dtensor.local(result))
@@ -339,18 +338,19 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
     aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
-    had_grad: dict[fx.GraphModule, bool] = {}
-    autocasts: dict[fx.GraphModule, list[dict[str, torch.dtype]]] = defaultdict(list)
 
     def visit(body: fx.GraphModule, in_loop: bool) -> AtenGraph:
         """Calls with and without gradients may share a body. Its sites must then have a backward."""
-        if is_new := _autocast() not in autocasts[body]:
-            autocasts[body].append(_autocast())
-        if is_new or (torch.is_grad_enabled() and not had_grad[body]):
-            had_grad[body] = torch.is_grad_enabled()
-            with torch.set_grad_enabled(torch.is_grad_enabled()):
-                aten_graphs[body] = Tracer(AtenGraph(body, shape_env=shape_env), visit, in_loop).run()
-            aten_graphs[body].has_one_autocast = len(autocasts[body]) == 1
+        has_one_autocast = True
+        if (known := aten_graphs.get(body)) is not None:
+            start = next(iter(body.graph.nodes))
+            is_same = known.autocast[start] == _autocast()
+            if is_same and (known.grad_enabled[start] or not torch.is_grad_enabled()):
+                return known
+            has_one_autocast = known.has_one_autocast and is_same
+        aten_graph = AtenGraph(body, shape_env=shape_env, has_one_autocast=has_one_autocast)
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            aten_graphs[body] = Tracer(aten_graph, visit, in_loop).run()
         return aten_graphs[body]
 
     with on_fake_tensors(shape_env):
