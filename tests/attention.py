@@ -15,6 +15,8 @@ from inductor_ext.records import NoteKind
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FULL_ZOO = os.environ.get("ZOO") == "all"
+_FIRST_CHAIN, _CHAINS = map(int, os.environ.get("CHAINS", "0,24").split(","))
+CHAIN_SEEDS = range(_FIRST_CHAIN, _FIRST_CHAIN + _CHAINS)
 # The largest error, as a share of the largest element. Past it, a result must be within 3 times eager's error.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 

@@ -1,13 +1,12 @@
 """Random chains, look-alikes included: each is fused and agrees with float64 with the guard off, or is declined."""
 
 import math
-import os
 import random
 
 import pytest
 import torch
 
-from tests.attention import DEVICE, assert_agrees, compiled, evaluate, rand, sites, without_codegen
+from tests.attention import CHAIN_SEEDS, DEVICE, assert_agrees, compiled, evaluate, rand, sites, without_codegen
 
 pytestmark = pytest.mark.slow
 
@@ -100,10 +99,7 @@ class Chain:
         return [lambda: p @ v, lambda: torch.einsum("bhij,bhjd->bihd", p, v), lambda: v.mT @ p.mT][self.mix]()
 
 
-FIRST, COUNT = map(int, os.environ.get("CHAINS", "0,24").split(","))
-
-
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.parametrize("seed", CHAIN_SEEDS)
 def test_random_chain(seed):
     chain = Chain(seed)
     with without_codegen():

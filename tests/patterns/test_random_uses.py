@@ -1,12 +1,11 @@
-"""Random attention whose matrices are written in place and read again. Fused or not, it agrees with eager unguarded."""
+"""Random attention whose matrices are written in place and read again. It agrees with eager with the guard off."""
 
-import os
 import random
 
 import pytest
 import torch
 
-from tests.attention import assert_agrees, compiled, evaluate, rand, sites, without_codegen
+from tests.attention import CHAIN_SEEDS, assert_agrees, assert_fused, compiled, evaluate, rand, sites, without_codegen
 
 pytestmark = pytest.mark.slow
 
@@ -62,10 +61,7 @@ def program(chance):
     return "\n    ".join(["def fn(q, k, v, bias, mask):", *body])
 
 
-FIRST, COUNT = map(int, os.environ.get("CHAINS", "0,24").split(","))
-
-
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.parametrize("seed", CHAIN_SEEDS)
 def test_random_uses(seed):
     chance, names = random.Random(seed), {"torch": torch}
     exec(source := program(chance), names)
@@ -80,4 +76,6 @@ def test_random_uses(seed):
     with without_codegen():
         got = evaluate(compiled(fn, guard="off"), args)
     assert not [site.reason for site in sites() if "report" in site.advice]
+    if "x0" not in source and source.endswith("out = p @ v\n    return out, kept"):  # nothing else reads or writes
+        assert_fused()
     assert_agrees(got, eager, evaluate(fn, args, wide=True))
