@@ -1,6 +1,6 @@
 """The guard's figures: its cost, training and generation under it, and errors on inputs that are hard in bfloat16.
 
-python -m benchmarks.guard [--tiny] [cost] [bfloat16] [float16] [generation] [errors]
+python -m benchmarks.guard [--tiny] [cost] [cost_graphs] [bfloat16] [float16] [generation] [errors]
 """
 
 from __future__ import annotations
@@ -9,14 +9,20 @@ import argparse
 import copy
 import itertools
 import json
+import math
 import os
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+
+from benchmarks.harness import timing
+from benchmarks.harness.timing import Step
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, Any]
@@ -37,19 +43,22 @@ def _loss(model: Callable[..., Any], ids: torch.Tensor, dtype: torch.dtype = tor
     return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
 
 
-def cost(tiny: bool) -> Figures:
+def cost(graphs: bool, tiny: bool) -> Figures:
     """A step of GPT-2 (4 layers, 16 x 1024 tokens) with no check, one site's and all, by the host's clock."""
     import inductor_ext
-    from benchmarks.harness.timing import wall_ms
     from inductor_ext.runtime import registry
 
-    model = _gpt(tiny, vocab_size=8192)
-    fn, ids = torch.compile(model, backend="inductor_ext"), torch.randint(8192, (2, 17) if tiny else (16, 1025))
-    ids = ids.to(DEVICE)
+    model, ids = _gpt(tiny, vocab_size=8192), torch.randint(8192, (2, 17) if tiny else (16, 1025), device=DEVICE)
 
-    def step() -> None:
-        _loss(fn, ids).backward()
-        model.zero_grad()
+    def step_under(guard: str) -> Step:
+        options: Any = {"inductor_ext.guard": guard, "triton.cudagraphs": graphs}
+        fn = torch.compile(model, backend="inductor_ext", options=options)
+
+        def step() -> None:
+            _loss(fn, ids).backward()
+            model.zero_grad()
+
+        return step
 
     def checked_step() -> None:
         inductor_ext.recheck()
@@ -60,15 +69,33 @@ def cost(tiny: bool) -> Figures:
         next(schedules).recheck()
         step()
 
-    wall_ms(checked_step, 2)
+    step, unguarded = step_under("accuracy"), step_under("off")
+    step()
     schedules = itertools.cycle([registry.fused(site.id).schedule for site in inductor_ext.report().sites])
-    plain = wall_ms(step, 1 if tiny else 50)
-    turn, checked = (wall_ms(each, 1 if tiny else 20) for each in (one_sites_turn, checked_step))
-    figures = {"step_ms": plain, "one_site_checked_ms": turn, "all_checked_ms": checked}
+    for each in (checked_step, step, unguarded) * (1 if tiny else 3):
+        each()
+    plain = timing.wall_ms(step, 1 if tiny else 50)
+    turn, checked = (timing.wall_ms(each, 1 if tiny else 20) for each in (one_sites_turn, checked_step))
+    figures: Figures = {"step_ms": plain, "one_site_checked_ms": turn, "all_checked_ms": checked}
+    figures["whole_guard"] = _share(step, unguarded, tiny)
     return figures if DEVICE == "cpu" else {**figures, "step": _work(step), "checked_step": _work(checked_step)}
 
 
-def _work(step: Callable[[], None]) -> Figures:
+def _share(step: Step, unguarded: Step, tiny: bool) -> Figures:
+    """Mean times under the default schedule and with the guard off, in turns, from just after a round of checks."""
+    from inductor_ext.flags import FLAGS
+    from inductor_ext.guard import pace
+
+    with mock.patch.object(pace, "SHARE", math.inf):  # or the checks so far would be paid for first
+        timing.wall_ms(step, 1 if tiny else FLAGS["check_every"].default + 8)
+    (turns, steps), before = (1, 1) if tiny else (30, 40), pace.PACE.turns
+    with mock.patch.object(pace, "SHARE", pace.SHARE / 2):  # half of the time is the other side's
+        times = [[timing.wall_ms(each, steps) for each in (step, unguarded)] for _ in range(turns)]
+    on, off = map(statistics.mean, zip(*times, strict=True))
+    return {"steps": turns * steps, "checks": pace.PACE.turns - before, "ms": on, "ms_without": off}
+
+
+def _work(step: Step) -> Figures:
     """What a step asks of the card, by the profiler."""
     with torch.profiler.profile() as profile:
         step()
@@ -153,7 +180,8 @@ def errors(tiny: bool) -> Figures:
 
 
 PARTS: dict[str, Callable[[bool], Figures]] = {
-    "cost": cost,
+    "cost": partial(cost, False),
+    "cost_graphs": partial(cost, True),
     "bfloat16": partial(training, torch.bfloat16),
     "float16": partial(training, torch.float16),
     "generation": generation,

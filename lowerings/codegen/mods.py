@@ -301,4 +301,4 @@ class TileCode:
 
 
 def dialect_for(analysis: ScoreAnalysis, ns: str, interpreted: bool = False, int64_index: bool = False) -> Dialect:
-    return Dialect(ns, interpreted, int64_index, fast_tanh=not (analysis.precise or interpreted))
+    return Dialect(ns, interpreted, int64_index, approximates=not (analysis.precise or interpreted))

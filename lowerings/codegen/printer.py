@@ -29,6 +29,8 @@ FUNCTIONS = {"abs", "floor", "ceil", "sqrt", "rsqrt", "exp", "exp2", "log", "log
 EXTREMES = {"maximum": "maximum", "clamp_min": "maximum", "minimum": "minimum", "clamp_max": "minimum"}
 # Half the instructions of `exp` and a division, which take care of subnormal numbers. 0fBFB8AA3B is -log2(e).
 _SIGMOID = "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+# Two instructions in place of about twenty. Its error, 2**-22, is absolute near 1. 0f3F317218 is ln(2).
+_LOG = "lg2.approx.f32 $0, $1; mul.f32 $0, $0, 0f3F317218;"
 STARTS = {
     QUERY: sympy.Symbol("i0", integer=True, nonnegative=True),
     KEY: sympy.Symbol("j0", integer=True, nonnegative=True),
@@ -41,7 +43,7 @@ class Dialect:
     # The interpreter has no inline assembly, and neither rounds to bfloat16 nor computes in it.
     interpreted: bool = False
     int64_index: bool = False
-    fast_tanh: bool = False
+    approximates: bool = False  # with the hardware's tanh, reciprocal and logarithm
     streaming: bool = False  # tiles that are loaded should not push the operands out of the L2 cache
 
     def assembly(self, text: str, constraints: str, args: Sequence[str]) -> str:
@@ -144,10 +146,12 @@ class Printer:
         return self.names[node]
 
     def _print(self, node: Expr) -> str:
-        if node.op == "tanh" and self.dialect.fast_tanh:
+        if node.op == "tanh" and self.dialect.approximates:
             return self.let(self.dialect.assembly("tanh.approx.f32 $0, $1;", "=f,f", [self.emit(node.args[0])]))
-        if node.op == "sigmoid" and self.dialect.fast_tanh:
+        if node.op == "sigmoid" and self.dialect.approximates:
             return self.let(self.dialect.assembly(_SIGMOID, "=f,f", [self.emit(node.args[0])]))
+        if node.op == "log" and node.varies and self.dialect.approximates:
+            return self.let(self.dialect.assembly(_LOG, "=f,f", [self.emit(node.args[0])]))
         named = tuple(simplify.variable(self.emit(arg)) if arg == self.sealed else arg for arg in node.args)
         if (simpler := spelled_out(Expr(node.op, node.dtype, named, node.value))) is not None:
             return self.emit(simpler)
@@ -205,7 +209,7 @@ class Printer:
     def _operator(self, op: str, dtype: torch.dtype, args: list[str]) -> str:
         ns = self.dialect.ns
         if op == "div":
-            return f"{ns}.div_rn({args[0]}, {args[1]})" if not self.dialect.fast_tanh else f"{args[0]} / {args[1]}"
+            return f"{ns}.div_rn({args[0]}, {args[1]})" if not self.dialect.approximates else f"{args[0]} / {args[1]}"
         if op in INFIX:
             return f"{args[0]} {INFIX[op]} {args[1]}"
         if op in ("neg", "not"):

@@ -250,7 +250,7 @@ def sources_of(mod: RowMod, names: Sequence[str]) -> list[RowTensor]:
 
 def row_dialect(mod: RowMod, ns: str, interpreted: bool = False, int64_index: bool = False) -> Dialect:
     """The hardware's quick tanh and division are finer than bfloat16 alone."""
-    return Dialect(ns, interpreted, int64_index, fast_tanh=mod.dtype == torch.bfloat16 and not interpreted)
+    return Dialect(ns, interpreted, int64_index, approximates=mod.dtype == torch.bfloat16 and not interpreted)
 
 
 class RowCode:
