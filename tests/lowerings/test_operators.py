@@ -135,6 +135,18 @@ def test_float_operators(device, values):
         )
 
 
+@pytest.mark.gpu
+def test_the_hardwares_logarithm_of_a_score(device):
+    edges = [0.0, -0.0, 1e-40, 1e-30, 0.999999, 1.0, 1.000001, 3e38, math.inf, -math.inf, -1.0, math.nan]
+    scores = torch.cat([torch.tensor(edges), torch.logspace(-6, 6, 256 - len(edges))]).to(device)
+    named, printer = {"S": scores, "R": torch.empty_like(scores)}, Printer(Dialect(approximates=True), [])
+    value = printer.emit(op.log(SCORE))
+    lines = ["s = tl.load(S + tl.arange(0, 256))", *printer.take(), f"tl.store(R + tl.arange(0, 256), {value})"]
+    run_alone(launch(shapes_of(named), Body("logarithm", "\n".join(lines) + "\n"), 1), named)
+    assert "lg2.approx" in lines[1]
+    torch.testing.assert_close(named["R"].double(), scores.double().log(), rtol=2**-21, atol=2**-22, equal_nan=True)
+
+
 def test_integer_operators(device):
     names, a = sorted(taking(INT) - {"pow", "shift_left", "shift_right"}), torch.tensor(INTS, device=device)
     exprs = applied(names, INT)
