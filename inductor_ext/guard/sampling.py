@@ -76,15 +76,18 @@ def draw(geometry: Geometry, head_dim: int, signals: Sequence[Tensor], rng: np.r
     others, edges = rng.choice(total, min(total, 2 * count), replace=False), np.arange(length + 1) * queries // length
     # Each position takes another row of each stretch, so that a fault in one row of all heads is soon met.
     within = (rng.integers(widths := np.diff(edges)) + np.arange(count)[:, None]) % widths
-    spreads = rng.permuted(edges[:-1] + within, axis=1).tolist()
+    spreads = rng.permuted(edges[:-1] + within, axis=1)
     heights, places = (each.cpu().numpy() for each in largest)
     peaks = sorted(zip(heights.max(1).tolist(), heights.argmax(1).tolist()), key=lambda peak: math.isfinite(peak[0]))
     # At least one position is left to chance, so that every head is reached in time.
     chosen = _distinct([*(position for _, position in peaks), total - 1, 0], count - 1)
     chosen = _distinct([*chosen, *others.tolist()], count)
-    pairs = zip(places.T[chosen].tolist(), spreads, strict=True)
-    rows = [_distinct([0, queries - 1, *suspects, *spread], length) for suspects, spread in pairs]
-    return Sample(np.array(chosen)[:, None, None], np.array(rows)[..., None], signals[0].device)
+    rows = np.hstack([np.tile((0, queries - 1), (count, 1)), places.T[chosen], spreads])
+    # A spread has no row twice, so only the rows before it can be repeated.
+    first = np.arange(rows.shape[1] - length)
+    is_repeat = ((rows[:, None] == rows[:, first, None]) & (first[:, None] < np.arange(rows.shape[1]))).any(1)
+    rows = np.take_along_axis(rows, is_repeat.argsort(1, kind="stable")[:, :length], 1)
+    return Sample(np.array(chosen)[:, None, None], rows[..., None], signals[0].device)
 
 
 def _distinct(numbers: list[int], count: int) -> list[int]:
