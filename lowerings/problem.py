@@ -41,6 +41,7 @@ class Problem(Shapes):
     def __init__(
         self, analysis: ScoreAnalysis, direction: Direction, call: Call, device: Device, options: Options
     ) -> None:
+        analysis = analysis.forward if direction == "forward" else analysis
         super().__init__(call, device, analysis.loads)
         self.analysis, self.attention = analysis, analysis.attention
         self.direction, self.options = direction, options

@@ -67,6 +67,7 @@ class AuxTensor:
     dtype: torch.dtype
     rank: int
     needs_grad: bool = False
+    is_ones: bool = False  # a factor on the weights that is there only for its gradient
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,14 @@ class ScoreAnalysis:
         mask = masks.Mask(simplify.FALSE, simplify.TRUE, (), self.attention.batch_rank, (), is_pruned=True)
         return replace(self, mask=mask, band=None, flat_rows=None)
 
+    @cached_property
+    def forward(self) -> ScoreAnalysis:
+        """For that pass, which need not read factors that are ones."""
+        attention = self.attention
+        ones = {node: simplify.ONE for slot, node in self.loads.items() if attention.aux[slot].is_ones}
+        folded = replace(attention, prob_mod=simplify.substitute(attention.prob_mod, ones))
+        return replace(self, attention=folded) if ones else self
+
     @property
     def is_pruned(self) -> bool:
         return self.mask is not None and self.mask.is_pruned

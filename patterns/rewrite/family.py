@@ -56,11 +56,12 @@ def _ahead_of(aten_graph: AtenGraph, site: MatchedSite, readers: Collection[fx.N
     return replace(site, before=call)
 
 
-def _only_with_gradient(site: MatchedSite, number: int, order: tuple[int, ...]) -> MatchedSite:
-    """The site as it is if only this aux tensor needs a gradient."""
+def _probed(site: MatchedSite, number: int, order: tuple[int, ...]) -> MatchedSite:
+    """The site as it is if this input is ones, and alone needs a gradient."""
     attention, binding = site.attention, site.binding
     operands = {role: replace(getattr(attention, role), needs_grad=False) for role in ("query", "key", "value")}
-    aux = (replace(each, needs_grad=use.input == number) for each, use in zip(attention.aux, binding.aux, strict=True))
+    probes = [use.input == number for use in binding.aux]
+    aux = (replace(each, needs_grad=is_it, is_ones=is_it) for each, is_it in zip(attention.aux, probes, strict=True))
     inputs = [replace(each, needs_grad=False) for each in binding.inputs]
     inputs[number] = replace(inputs[number], needs_grad=True, order=order, needs_order=False)
     return replace(
@@ -94,7 +95,7 @@ def _describe_derived(
     if any(use.input == number and use.view is None for use in site.binding.aux):
         raise _rearranged(derived)
     gradient = replace(site, purpose=f"the gradient through {site.purpose}") if site.attention.needs_grad else None
-    return replace(_only_with_gradient(site, number, memory_order(probe.sums)), probe=probe, gradient=gradient)
+    return replace(_probed(site, number, memory_order(probe.sums)), probe=probe, gradient=gradient)
 
 
 def _widths(attention: Attention) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from inductor_ext.runtime import registry
 from tests.attention import (
     DEVICE,
     assert_agrees,
@@ -69,6 +70,13 @@ def test_statistics_come_from_the_site_itself():
         return s.softmax(-1) @ v, by_head, z_loss, whole, s.detach()[:, 1].amax(-1), s.max().detach()
 
     check(fn, *qkv(B, H, T, D))
+
+
+def test_the_forward_for_sums_of_the_weights_does_not_read_its_factor_of_ones():
+    check(with_readers(lambda s, p: p.detach().sum(-2), causal), *qkv(B, H, T, D, grad=False), count=2)
+    (site,) = (site for site in sites() if "gives" in site.formula)
+    plans = registry.fused(site.id).latest_plans()
+    assert "G0 = workspace" in str(plans["backward"]) and "T0: *" not in str(plans["forward"])
 
 
 def merged_by_hand(q, k, v):
