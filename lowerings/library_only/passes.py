@@ -6,9 +6,11 @@ rows show in its results. Looking at those waits for the device, so a CUDA graph
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -43,13 +45,19 @@ class Recipe:
         factor = self.score.factor
         return self.score.scale if factor == ONE else self.score.scale * float(whole.evaluate(factor))
 
+    @cached_property
+    def _bias_axes(self) -> tuple[list[int], bool, bool]:
+        """The batch axes along which the bias varies, and whether it does with the query and with the key."""
+        symbols, rank = self.score.bias.symbols, self.analysis.attention.batch_rank
+        return [axis for axis in range(rank) if batch_axis(axis) in symbols], QUERY in symbols, KEY in symbols
+
     def pieces(self, whole: Region) -> Iterator[tuple[Region, Tensor | None]]:
         """Parts of the call, each with its bias. Eager need not have built the sum of its masks for every head."""
-        bias, (*batch, queries, keys) = self.score.bias, whole.shape
-        matrix = (queries if QUERY in bias.symbols else 1) * (keys if KEY in bias.symbols else 1)
+        bias, (axes, *along) = self.score.bias, self._bias_axes
+        matrix = math.prod(itertools.compress(whole.shape[-2:], along))
         # The CPU's backward gives each thread whole heads.
         room = max(self.library.bias_elements // matrix, torch.get_num_threads() if whole.device.type == "cpu" else 1)
-        for region in whole.split([axis for axis in range(len(batch)) if batch_axis(axis) in bias.symbols], room):
+        for region in whole.split(axes, room):
             yield region, None if bias == ZERO else _bias_as_heads(region.evaluate(bias), region.batch)
 
     def as_heads(self, tensor: Tensor, region: Region) -> Tensor:
@@ -100,8 +108,11 @@ def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], 
     return _are_finite(out, operands[1]) if recipe.causal else _are_finite(out)
 
 
-def _hard_rows(lse: Tensor) -> Tensor:
-    """Those that are hard in any head. For a row that sees no key, some libraries give exactly 0."""
+def _hard_rows(lse: Tensor) -> Tensor | None:
+    """Those that are hard in any head, if there are any. For a row that sees no key, some libraries give exactly 0."""
+    least, most = map(float, lse.aminmax())
+    if least >= LOWEST_MAX and most <= HIGHEST_PRECISE_MAX and (least > 0 or lse.all()):
+        return None
     hard = (lse.clamp(LOWEST_MAX, HIGHEST_PRECISE_MAX) != lse) | (lse == 0)
     heads = tuple(range(1, lse.dim() - 1))
     return hard.any(heads, keepdim=True) if heads else hard
@@ -125,35 +136,43 @@ def library_forward(
     result = saved[0] if saved else out
     is_usable = not _is_capturing(out) and _library_forward(recipe, whole, operands, result, lse)
     hard = _hard_rows(lse) if is_usable else None
-    if hard is None or hard.any():
+    if not is_usable or hard is not None:
         careful.forward(recipe.analysis, whole, hard, operands, result)
     if saved:
         out.copy_(result)
-        saved[2].copy_(saved[2].new_zeros(()) if hard is None else ~hard)
+        saved[2].copy_(saved[2].new_full((), is_usable) if hard is None else ~hard)
 
 
-def _zero_total(gradient: Tensor | None, operand: Tensor) -> Tensor:
+def _total(gradient: Tensor | None, operand: Tensor) -> Tensor:
     """Where an operand's gradient is added up in float32."""
     if gradient is not None and gradient.dtype == torch.float32:
-        return gradient.zero_()
-    return torch.zeros_like(operand, dtype=torch.float32)
+        return gradient
+    return torch.empty_like(operand, dtype=torch.float32)
+
+
+def _zero(totals: Sequence[Tensor]) -> None:
+    for total in totals:
+        total.zero_()
 
 
 def _library_backward(
     recipe: Recipe, whole: Region, given: Sequence[Tensor], lse: Tensor, totals: Sequence[Tensor]
 ) -> bool:
-    """`given` are the incoming gradient, the operands and the output. Returns whether it met only finite numbers."""
+    """Fills `totals`, and returns whether they are finite. `given` are the incoming gradient, operands and output."""
     scale = recipe.scale(whole)
-    for region, bias in recipe.pieces(whole):
+    for number, (region, bias) in enumerate(recipe.pieces(whole)):
+        if region is not whole and number == 0:
+            _zero(totals)
         *heads, out = (recipe.as_heads(each, region) for each in given)
         sums = region.of(lse).reshape(out.shape[:-1])
         found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, scale)
         for total, part in zip(map(region.of, totals), found, strict=True):
-            total += _from_heads(part, region, total.shape[-1]).sum_to_size(total.shape)
+            enter = total.copy_ if region is whole else total.add_
+            enter(_from_heads(part, region, total.shape[-1]).sum_to_size(total.shape))
     return _are_finite(*totals)
 
 
-def _add_gradients(
+def _fill_totals(
     recipe: Recipe,
     whole: Region,
     operands: Sequence[Tensor],
@@ -166,10 +185,9 @@ def _add_gradients(
     if 0 < easy < sums.numel():  # an infinite sum leaves the library no weights in the hard rows
         hard = sums == 0
         out, lse = out.masked_fill(hard[..., None], 0), lse.masked_fill(hard, math.inf)
-    if easy and not _library_backward(recipe, whole, (incoming, *operands, out), lse, totals):
+    if not (easy and _library_backward(recipe, whole, (incoming, *operands, out), lse, totals)):
         easy, hard = 0, None
-        for total in totals:
-            total.zero_()
+        _zero(totals)
     if easy < sums.numel():
         careful.backward(recipe.analysis, whole, hard, operands, incoming, totals)
 
@@ -186,9 +204,11 @@ def library_backward(
     dv: Tensor | None = None,
 ) -> None:
     whole = Region((*incoming.shape[:-1], operands[1].shape[-2]), aux, params, incoming.device)
-    totals = list(map(_zero_total, (dq, dk, dv), operands))
-    if 0 not in whole.shape:
-        _add_gradients(recipe, whole, operands, incoming, saved, totals)
+    totals = list(map(_total, (dq, dk, dv), operands))
+    if 0 in whole.shape:
+        _zero(totals)
+    else:
+        _fill_totals(recipe, whole, operands, incoming, saved, totals)
     for target, total in zip((dq, dk, dv), totals, strict=True):
         if target is not None and target is not total:
             target.copy_(total)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,20 @@ from inductor_ext.ir import Expr
 from inductor_ext.ir.expr import simplify
 from inductor_ext.ir.expr.interpret import evaluate, positions
 from inductor_ext.lowerings.analysis.score import direct_axes
+
+
+@lru_cache(maxsize=1024)
+def _with_views(expr: Expr) -> tuple[Expr, dict[int, Sequence[str | None]]]:
+    """With a variable for each load that a view can serve, and their axes by slot. A gather would take far longer."""
+    views: dict[int, Sequence[str | None]] = {}
+
+    def as_view(node: Expr) -> Expr:
+        if node.op != "load" or (axes := direct_axes(node)) is None:
+            return node
+        views[node.value] = axes
+        return simplify.variable(f"t{node.value}", node.dtype)
+
+    return expr.rewrite(as_view), views
 
 
 @dataclass(frozen=True)
@@ -66,18 +81,16 @@ class Region:
 
     def evaluate(self, expr: Expr, **given: Tensor) -> Tensor:
         """The values, with size 1 along the axes that they do not depend on."""
+        expr, views = _with_views(expr)
+        names = self._positions() if expr.symbols else {}
+        names |= {f"t{slot}": self._spread(self.aux[slot], axes) for slot, axes in views.items()}
+        found = evaluate(expr, names | given, self.aux, self.device)
+        return found if found.dim() == len(self.shape) else found[(None,) * (len(self.shape) - found.dim())]
+
+    def _positions(self) -> dict[str, Tensor | int]:
         *batch, queries, keys = self.shape
         rows = torch.arange(queries, device=self.device) if self.rows is None else self.rows
         names = positions(batch, rows, torch.arange(keys, device=self.device), self.params)
         for axis, cut in enumerate(self.cuts):
             names[f"b{axis}"] = names[f"b{axis}"][cut]  # type: ignore[index]
-
-        def as_view(node: Expr) -> Expr:
-            """A gather would take longer than the attention."""
-            if node.op != "load" or (axes := direct_axes(node)) is None:
-                return node
-            names[f"t{node.value}"] = self._spread(self.aux[node.value], axes)
-            return simplify.variable(f"t{node.value}", node.dtype)
-
-        found = evaluate(expr.rewrite(as_view), names | given, self.aux, self.device)
-        return found[(None,) * (len(self.shape) - found.dim())]
+        return names
