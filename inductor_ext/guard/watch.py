@@ -1,4 +1,4 @@
-"""Watches a site's largest logit and output between checks. A check holds only for calls that are near its own."""
+"""Watches a site's logits and outputs between checks. A check holds only for calls that are near its own."""
 
 from __future__ import annotations
 
@@ -27,11 +27,16 @@ class Reading(NamedTuple):
     layer: int
     is_exact: bool  # a library gives only the log-sum-exp, which is a little larger than the logit
     logit: float
+    depth: float  # how far below zero the largest logit of a row lies at most, in the rows that are not masked
     output: float
 
+    @property
+    def logit_size(self) -> float:
+        return max(self.logit, self.depth)
 
-# Makes a call's reading from its two peaks, as the kernel has left them.
-Reader = Callable[[float, float], Reading]
+
+# Makes a call's reading from its peaks, as the kernel has left them.
+Reader = Callable[[float, float, float], Reading]
 
 
 class _Mailbox:
@@ -61,7 +66,7 @@ _awaited: set[_Mailbox] = set()
 
 
 class Watch:
-    """`peaks` is the layout of a call's peaks: a row of logits and a row of outputs."""
+    """`peaks` is the layout of a call's peaks: a row for each."""
 
     def __init__(self, peaks: Layout, on_cuda: bool) -> None:
         self._peaks, self._on_cuda = peaks, on_cuda
@@ -102,7 +107,7 @@ class Watch:
 
     def cover(self, reading: Reading) -> None:
         """Says that a call with these peaks is checked."""
-        self._covered_logit = max(self._covered_logit, reading.logit)
+        self._covered_logit = max(self._covered_logit, reading.logit_size)
         if math.isfinite(reading.output):
             self._covered_output = max(self._covered_output, reading.output)
 
@@ -113,7 +118,7 @@ class Watch:
         else:
             self._non_finite_readings += 1
             is_due = self._non_finite_readings.bit_count() == 1
-        if is_due or reading.logit > _GROWTH * self._covered_logit:
+        if is_due or reading.logit_size > _GROWTH * self._covered_logit:
             self.cover(reading)
             return True
         return False

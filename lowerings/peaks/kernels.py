@@ -13,13 +13,14 @@ INFINITY = constant(math.inf)
 
 
 @triton.jit
-def _largest_logit(config: tl.constexpr, row_max: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    largest = tl.full([config.tile], -INFINITY, tl.float32)
+def _logit_range(config: tl.constexpr, row_max: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    largest, deepest = tl.full([config.tile], -INFINITY, tl.float32), tl.zeros([config.tile], tl.float32)
     for first in range(tl.program_id(0).to(tl.int64) * config.tile, rows, config.ctas * config.tile):
         at = first + tl.arange(0, config.tile)
         logits = tl.load(row_max + at, mask=at < rows, other=-INFINITY)
         largest = tl.maximum(largest, tl.where(logits < INFINITY, logits, -INFINITY))
-    return tl.max(largest)
+        deepest = tl.maximum(deepest, tl.where(logits > config.floor, -logits, 0.0))
+    return tl.max(largest), tl.max(deepest)
 
 
 @triton.jit
@@ -42,5 +43,7 @@ def find_peaks(config: tl.constexpr, logits: tl.tuple, outputs: tl.tuple, peaks:
     """Each CTA fills its own columns of `peaks`, so that nothing has to clear them first."""
     own: tl.constexpr = config.parts // config.ctas
     columns = tl.program_id(0) * own + tl.arange(0, own)
-    tl.store(peaks + columns, _largest_logit(config, *logits))
-    tl.store(peaks + config.parts + columns, _largest_output(config, *outputs))
+    largest, deepest = _logit_range(config, *logits)
+    tl.store(peaks + columns, largest)
+    tl.store(peaks + config.parts + columns, deepest)
+    tl.store(peaks + 2 * config.parts + columns, _largest_output(config, *outputs))

@@ -22,14 +22,15 @@ def checked_steps():
     return sorted({check.step for check in sites()[0].history})
 
 
-def test_growing_logits_bring_a_check_forward():
+@pytest.mark.parametrize("change", [lambda q, k: (q * 8, k * 8), lambda q, k: (q + 8, k - 8)], ids=["up", "down"])
+def test_growing_logits_bring_a_check_forward(change):
     function = compiled(plain, guard="parity", atol=2e-2, rtol=2e-2, on_reject="ignore")
     q, k, v = qkv(1, 1, 32, 16, dtype=BF16, grad=False)
     for _ in range(5):
         function(q, k, v)
     assert statuses() == ["fused"]
     for _ in range(10):
-        function(q * 8, k * 8, v)
+        function(*change(q, k), v)
     assert statuses() == ["rejected"]
 
 
@@ -56,7 +57,7 @@ def test_outputs_that_grow_or_stop_being_finite_bring_a_check_forward(plant, fac
 
 def test_nans_that_keep_coming_set_off_ever_fewer_checks():
     watch = Watch(PEAKS, on_cuda=False)
-    alarms = [watch.alarms(Reading(step, 0, True, 1.0, math.inf)) for step in range(1000)]
+    alarms = [watch.alarms(Reading(step, 0, True, 1.0, 0.0, math.inf)) for step in range(1000)]
     assert alarms[0] and sum(alarms) == 10
 
 

@@ -1,4 +1,4 @@
-"""The largest logit and output of a call, by our kernel and by torch's operations."""
+"""The range of logits and the largest output of a call, by our kernel and by torch's operations."""
 
 import math
 
@@ -27,12 +27,13 @@ def test_peaks_are_those_of_all_logits_and_of_every_seventh_output(shape, dtype,
     row_max = torch.randn(shape[:-1], device=DEVICE) - 9
     by_rows = torch.randn(shape, device=DEVICE, dtype=dtype)
     for out in (by_rows, by_rows.mT.contiguous().mT):
-        assert peaks_of(row_max, out, has_kernels) == [row_max.max().item(), out[..., ::7, :].abs().max().item()]
+        expected = row_max.max(), -row_max.min(), out[..., ::7, :].abs().max()
+        assert peaks_of(row_max, out, has_kernels) == [each.item() for each in expected]
 
 
 @each_way
-def test_logits_that_are_not_finite_are_left_out_and_such_an_output_is_infinite(has_kernels):
-    row_max = torch.tensor([[math.nan, math.inf, -math.inf, 3.0]], device=DEVICE)
-    out = torch.ones(1, 4, 16, device=DEVICE)
+def test_masked_and_non_finite_logits_are_left_out_and_such_an_output_is_infinite(has_kernels):
+    row_max = torch.tensor([[math.nan, math.inf, -math.inf, -1e4, 3.0]], device=DEVICE)
+    out = torch.ones(1, 5, 16, device=DEVICE)
     out[0, 0, 15] = math.nan
-    assert peaks_of(row_max, out, has_kernels) == [3.0, math.inf]
+    assert peaks_of(row_max, out, has_kernels) == [3.0, 0.0, math.inf]

@@ -98,7 +98,11 @@ class Checker:
     def _reader(self, launcher: Launcher, by_library: bool) -> Reader:
         step, layer = self.schedule.step, self.schedule.layer
         as_logit: Callable[[float], float] = float if by_library else launcher.kernels.analysis.logit_of
-        return lambda logit, output: Reading(step, layer, not by_library, as_logit(logit), output)
+
+        def read(logit: float, depth: float, output: float) -> Reading:
+            return Reading(step, layer, not by_library, as_logit(logit), as_logit(depth), output)
+
+        return read
 
     def forward(
         self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]
