@@ -17,9 +17,10 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from inductor_ext.compat import frames
-from inductor_ext.compat.torch import WRAPPED, calling_modules
+from inductor_ext.compat.torch import WRAPPED, calling_modules, is_profiling
 from inductor_ext.flags import Settings
 from inductor_ext.guard.schedule import MAX_FIRST_STEP_CALLS
+from inductor_ext.integration.machinery import profiling
 from inductor_ext.records import Site, module_path
 from inductor_ext.runtime import registry
 
@@ -111,7 +112,8 @@ def keep_excluded_layers_apart(sites: Sequence[Site], settings: Settings, layer:
 def counting_layers(compiled: Callable[..., Any], sites: Sequence[Site]) -> Callable[..., Any]:
     """The compiled graph, which now tells the report which layers call it in its first step.
 
-    That step ends when a layer comes back in a new call of the outermost module. Later calls read no stack.
+    That step ends when a layer comes back in a new call of the outermost module.
+    Later calls read the stack only under the profiler.
     """
     calls: Counter[str] = Counter()  # emptied by a reset
     outer_calls: dict[str, object] = {}  # by layer, while the first step lasts
@@ -130,6 +132,9 @@ def counting_layers(compiled: Callable[..., Any], sites: Sequence[Site]) -> Call
     def counted(*args: Any) -> Any:
         if outer_calls or not calls:
             count()
-        return compiled(*args)
+        if not is_profiling():
+            return compiled(*args)
+        with profiling.in_layer(current_layer()):
+            return compiled(*args)
 
     return counted

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.compat.torch import is_batching, num_dispatch_modes, without_dispatch_modes
 from inductor_ext.integration import cpp_wrapper
+from inductor_ext.integration.machinery import profiling
 from inductor_ext.integration.machinery.batching import one_at_a_time
 from inductor_ext.integration.machinery.checkpointing import saved_like_sdpa
 from inductor_ext.ir.shapes import allocate
@@ -29,10 +30,12 @@ _ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? 
 
 def _watched(op: Any, spec: str, *arguments: Any) -> Any:
     """Dispatch modes see the operator, and not the work inside it, which differs from call to call."""
-    site = parse_spec(spec)
-    name = f"{op.name()} ({site.origin.module or site.origin.code})"
-    with torch._C._profiler._RecordFunctionFast(name), saved_like_sdpa(forward) as is_checkpointed:
+    site, is_profiled = parse_spec(spec), profiler._is_profiler_enabled
+    name = profiling.site_name(site, saved=arguments[-2] if is_profiled and op is backward else ())
+    with torch._C._profiler._RecordFunctionFast(f"{op.name()} ({name})"), saved_like_sdpa(forward) as is_checkpointed:
         results = op(spec, *arguments)
+    if op is forward and is_profiled:
+        profiling.note_saved(results[site.num_outputs :])
     if op is forward and is_checkpointed:  # the checkpoint may keep the outputs, which Inductor may write over
         with without_dispatch_modes():
             return [*(each.clone() for each in results[: site.num_outputs]), *results[site.num_outputs :]]

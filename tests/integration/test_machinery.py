@@ -46,6 +46,23 @@ class Layer(torch.nn.Module):
         return plain(q, k, v)
 
 
+def test_the_profiler_names_layers_that_are_compiled_one_by_one():
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return plain(x, x * 2, x * 3)
+
+    model, args = torch.nn.Sequential(Block(), Block()), [rand(1, H, T, D)]
+    for layer in model:
+        layer.compile(backend="inductor_ext")
+    evaluate(model, args)
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        evaluate(model, args)
+    assert {site.status for site in sites()} == {"fused"}
+    names = [event.name.removeprefix("inductor_ext::attention_") for event in profiler.events()]
+    expected = ["forward (0)", "forward (1)", "backward (1)", "backward (0)"]
+    assert [name for name in names if name.startswith(("forward (", "backward ("))] == expected
+
+
 def test_flops_the_profiler_and_batched_gradients():
     model, args = torch.nn.Sequential(), qkv(1, H, T, D)
     model.attention = Layer()
