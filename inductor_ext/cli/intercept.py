@@ -97,7 +97,7 @@ class Interceptor:
         if self.status:
             yield f"the script failed with status {self.status}; the report covers what ran until then"
         if self.steps and self.steps.reached:
-            yield f"stopped the script after {self.steps.limit} step{'s' * (self.steps.limit != 1)}"
+            yield f"stopped the script after {self.steps.limit} step{'' if self.steps.limit == 1 else 's'}"
         if not self.started and report.sites:
             yield "the script never called torch.compile in this process: its sites are those of an exported program"
         elif not self.started:

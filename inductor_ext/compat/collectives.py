@@ -49,7 +49,7 @@ def all_gather_numbers(own: Sequence[int], device: torch.device, size: int, grou
 
 def start_sending(tensor: Tensor, target: int | None, source: int | None, size: int, group: str) -> Tensor:
     """Sends it to `target`, if any. Returns a tensor to `wait` for: one like it from `source`, or an empty one."""
-    sent, received = ([len(tensor) * (rank == peer) for rank in range(size)] for peer in (target, source))
+    sent, received = ([len(tensor) if rank == peer else 0 for rank in range(size)] for peer in (target, source))
     arriving: Tensor = _c10d.all_to_all_single(tensor[: sum(sent)], received, sent, group)
     return arriving
 

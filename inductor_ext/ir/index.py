@@ -40,7 +40,7 @@ def is_param(symbol: sympy.Symbol) -> bool:
 
 
 class FloorDiv(sympy.Function):
-    """Python's `//` on integers."""
+    """Python's `//` on integers. Torch's functions of these two names may assume that nothing is negative."""
 
     is_integer = True
 

@@ -79,6 +79,7 @@ def write(key: str, timings: Timings) -> None:
     artifacts.record(_artifact(key), entry)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Inductor's `write_atomic` names its file by the process id, which hosts that share a folder have in common.
         with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
             temporary = file.name
             json.dump(entry, file, indent=1)

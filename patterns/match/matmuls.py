@@ -43,7 +43,7 @@ _PASSABLE = {
     *(aten.fake_quantize_per_tensor_affine_cachemask, aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams),
     *(aten.stack, operator.getitem, reference.dropout),
 }
-_REACH, _WEIGHT_REACH = 400, 32
+_REACH, _WEIGHT_REACH = 4000, 32
 
 Neighbours = Callable[[fx.Node], Iterable[fx.Node]]
 

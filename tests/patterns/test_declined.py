@@ -217,7 +217,7 @@ CASES = {
     ),
     "many_tensors": (with_biases(17), "17 captured tensors, past the limit of 16"),
     "long_score": (with_steps(110), "in a row, past the limit of 100"),
-    "longer_score": (with_steps(200), "in a row between its two products are past the limit of 150"),
+    "longer_score": (with_steps(450), "in a row between its two products are past the limit of 150"),
     "wide_heads": (lambda q, k, v: plain(q.repeat(1, 1, 1, 100) / 9, k.repeat(1, 1, 1, 100), v), "head size is 1600"),
 }
 

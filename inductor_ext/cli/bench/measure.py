@@ -97,8 +97,8 @@ def _notes(recorder: Recorder, steps: Steps, error: str) -> Iterator[str]:
         yield "The script's optimizer never stepped, and its steps are what is compared. To time inference, make none."
     else:
         yield (
-            f"The script ended after {steps.done} whole step{'s' * (steps.done != 1)}, and comparing steps takes "
-            f"{steps.limit}, the second half under stock Inductor. Let it run longer, or lower --steps."
+            f"The script ended after {steps.done} whole step{'' if steps.done == 1 else 's'}, and comparing steps "
+            f"takes {steps.limit}, the second half under stock Inductor. Let it run longer, or lower --steps."
         )
 
 
