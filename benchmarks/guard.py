@@ -83,11 +83,11 @@ def cost(graphs: bool, tiny: bool) -> Figures:
 
 def _share(step: Step, unguarded: Step, tiny: bool) -> Figures:
     """Mean times under the default schedule and with the guard off, in turns, from just after a round of checks."""
-    from inductor_ext.flags import FLAGS
+    from inductor_ext.flags import Settings
     from inductor_ext.guard import pace
 
     with mock.patch.object(pace, "SHARE", math.inf):  # or the checks so far would be paid for first
-        timing.wall_ms(step, 1 if tiny else FLAGS["check_every"].default + 8)
+        timing.wall_ms(step, 1 if tiny else Settings().check_every + 8)
     (turns, steps), before = (1, 1) if tiny else (30, 40), pace.PACE.turns
     with mock.patch.object(pace, "SHARE", pace.SHARE / 2):  # half of the time is the other side's
         times = [[timing.wall_ms(each, steps) for each in (step, unguarded)] for _ in range(turns)]
