@@ -7,6 +7,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, 
 from inductor_ext.lowerings.block_mask.classify import EMPTY, FULL, PARTIAL
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, record_size, row_states
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
+from inductor_ext.lowerings.device_code.floats import widen
 
 
 @triton.jit
@@ -21,12 +22,13 @@ def _kinds(config: tl.constexpr, problem: DeviceProblem, b: tl.tuple, j0: tl.ten
 @triton.jit
 def _move(
     source: Matrices, target: Matrices, b: tl.tuple, rows: tl.tuple, ok: tl.tensor, head_dim: tl.constexpr
-) -> None:
-    """From the first of the `rows` to the second."""
+) -> tl.tensor:
+    """From the first of the `rows` to the second. Returns the elements."""
     columns = tl.arange(0, triton.next_power_of_2(head_dim))[None, :]
     old, new, is_real = matrix_at(source, b), matrix_at(target, b), ok & (columns < head_dim)
-    elements = tl.load(old.base + rows[0] * old.row_stride + columns * old.column_stride, mask=is_real)
+    elements = tl.load(old.base + rows[0] * old.row_stride + columns * old.column_stride, mask=is_real, other=0)
     tl.store(new.base + rows[1] * new.row_stride + columns * new.column_stride, elements, mask=is_real)
+    return elements
 
 
 @triton.jit
@@ -63,8 +65,22 @@ def sort_keys(
 
 
 @triton.jit
-def move_keys(config: tl.constexpr, problem: DeviceProblem, places: tl.tensor, pairs: tl.tuple) -> None:
-    """Each pair is a tensor and its sorted copy. Fills the copies, or with `config.goes_back` the tensors."""
+def _keep_blocks(problem: DeviceProblem, record: tl.tensor, place: tl.tensor, keys: tl.tensor) -> None:
+    """Those that keys which are not finite go to. As in eager, a masked one then makes dQ NaN."""
+    is_spoilt = tl.sum(widen(keys) * 0.0, 1, keep_dims=True) != 0
+    if tl.max(is_spoilt.to(tl.int32)) > 0:
+        for row in range(0, tl.cdiv(problem.seqlen_q, BLOCK)):
+            tl.store(row_states(problem, record, row) + place // BLOCK, PARTIAL, mask=is_spoilt)
+
+
+@triton.jit
+def move_keys(
+    config: tl.constexpr, problem: DeviceProblem, places: tl.tensor, pairs: tl.tuple, block_mask: tl.tensor = None
+) -> None:
+    """Each pair is a tensor and its sorted copy. Fills the copies, or with `config.goes_back` the tensors.
+
+    With a `block_mask`, the first pair is the keys.
+    """
     tiles = tl.cdiv(problem.seqlen_k, config.block)
     b = unflatten(origin(problem.batch), tl.program_id(0) // tiles, problem.batch, config.axes)
     j = tl.program_id(0) % tiles * config.block + tl.arange(0, config.block)[:, None]
@@ -74,4 +90,6 @@ def move_keys(config: tl.constexpr, problem: DeviceProblem, places: tl.tensor, p
         if config.goes_back:
             _move(pairs[n][1], pairs[n][0], b, (place, j), ok, config.head_dims[n])
         else:
-            _move(pairs[n][0], pairs[n][1], b, (j, place), ok, config.head_dims[n])
+            moved = _move(pairs[n][0], pairs[n][1], b, (j, place), ok, config.head_dims[n])
+            if block_mask is not None and n == 0:
+                _keep_blocks(problem, block_mask + record * record_size(problem), place, moved)

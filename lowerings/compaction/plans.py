@@ -102,21 +102,24 @@ class Compaction:
         code = LoopCode(analysis, dialect_for(analysis, "tl", problem.device.interpreted), "j", ["j"])
         conditions = {name: code.invariant(self.mask.in_site(getattr(self.mask, name))) for name in ("masked", "clear")}
         config = {"run": 1024, "num_pairs": len(self.aux), "hoist": code.hoist, **conditions}
-        sort = self._launch("sort_keys", config, self.aux, self.records, code.aux, block_mask=self.block_mask.name)
-        lines = self.records * sum(ceil_div(length, BLOCK) for length in problem.lengths)
-        return sort + plan_lists(problem, lines, self.block_mask)
+        return self._launch("sort_keys", config, self.aux, self.records, code.aux, block_mask=self.block_mask.name)
 
-    def _plan_move(self, names: Sequence[str], goes_back: bool) -> LaunchPlan:
+    def _plan_move(self, names: Sequence[str], goes_back: bool, **arguments: str) -> LaunchPlan:
         problem = self.problem
         head_dims = tuple(hint(problem.tensors[name].shape[-1]) for name in names)
         axes = tuple(axis for axis, spans in enumerate(problem.attention.key.spans) if spans)
         block = max(rows_in(4096, max(head_dims)), 1)
         config = {"block": block, "axes": axes, "head_dims": head_dims, "goes_back": goes_back}
         grid = product(problem.batch[axis] for axis in axes) * ceil_div(problem.seqlen_k, block)
-        return self._launch("move_keys", config, names, grid)
+        return self._launch("move_keys", config, names, grid, **arguments)
 
     def around(self, plan: LaunchPlan) -> LaunchPlan:
         """A plan for `sorted`, as one for the problem itself."""
-        before = self._plan_sort() + self._plan_move(("K", "V"), goes_back=False)
+        problem = self.problem
+        # A forward in the keys' own order may have read a masked NaN, and so left it to this backward to spread.
+        marks = {"block_mask": self.block_mask.name} if problem.direction == "backward" else {}
+        lines = self.records * sum(ceil_div(length, BLOCK) for length in problem.lengths)
+        moves = self._plan_sort() + self._plan_move(("K", "V"), goes_back=False, **marks)
+        before = moves + plan_lists(problem, lines, self.block_mask)
         after = self._plan_move(self.gradients, goes_back=True) if self.gradients else LaunchPlan()
         return before + plan.redirected({**self.copies, "BLOCK_MASK": self.block_mask}) + after

@@ -10,7 +10,7 @@ from inductor_ext.lowerings.block_mask import layout
 from inductor_ext.lowerings.compaction import plans
 from inductor_ext.lowerings.executor import BoundPlan, CompiledPlan
 from inductor_ext.lowerings.plan import LaunchPlan
-from tests.lowerings.harness import B0, B1, BF16, CARDS, COL, FP32, Driver, Site, check, op
+from tests.lowerings.harness import B0, B1, BF16, CARDS, COL, FP32, Driver, Site, check, op, plain, saved_of
 from tests.lowerings.variants import VARIANTS, add_mask, keep_only
 
 KEYS = 400
@@ -81,6 +81,20 @@ def test_masked_keys_count_where_they_do_in_eager(compacts_when_it_may, device):
     site.value[1, 0, site.aux[0][1].argmin(), 3] = math.nan
     out = check(site, only=None)["out"]
     assert out[0].isfinite().all() and out[1, ..., 3].isnan().all()
+
+
+def test_a_masked_nan_key_reaches_the_gradient_when_only_the_backward_is_compacted(monkeypatch, pick_only, device):
+    site, driver = site_of(boolean, device, dtype=BF16), Driver(only=None)
+    site.aux[0][1, -1], site.key.data[1, 0, -1, 3] = False, math.nan
+    inputs, outputs, gradients = site.inputs(), site.outputs(), site.gradients()
+    driver.run("forward", site, inputs | outputs)
+    monkeypatch.setattr(plans, "SHORTEST", 40)
+    pick_only("compacted")
+    driver.run("backward", site, inputs | saved_of(outputs) | gradients)
+    assert [name.endswith("compacted") for name in driver.chosen().values()] == [False, True]
+    assert outputs["OUT"].isfinite().all()
+    assert torch.equal(gradients["DQ"].isnan(), plain(site, exact=False)["query"].isnan())
+    assert gradients["DQ"][1, ..., 3].isnan().all()
 
 
 def by_head_under_shared_keys(site):
