@@ -211,8 +211,7 @@ class _Passes:
         for slot in problem.analysis.tile_slots:
             if aux_grad_name(slot) in problem.tensors and slot not in done:
                 choices, fallbacks = (aux_grads.dbias_choices(problem, slot, smaller) for smaller in (False, True))
-                choices = self._few(choices, 1 if aux_grads.shared_axes(problem, slot) else QUICK)
-                self.add(self._pick(f"backward t{slot}", choices, fallbacks, self.lowering.plan).plan)
+                self.add(self._pick(f"backward t{slot}", self._few(choices, 1), fallbacks, self.lowering.plan).plan)
 
 
 def fill_without_scores(

@@ -155,19 +155,14 @@ def dbias_tables(problem: Problem, slot: int, copies: int = 1) -> Buffer:
     return Buffer(f"TABLES{slot}", (copies, *problem.tensors[aux_grad_name(slot)].shape))
 
 
-def shared_axes(problem: Problem, slot: int) -> tuple[int, ...]:
-    """The batch axes that an aux tensor's gradient is summed along."""
-    symbols = problem.analysis.loads[slot].symbols
-    return tuple(axis for axis in range(len(problem.batch)) if batch_axis(axis) not in symbols)
-
-
 class _DBias:
     """The kernel for the gradient of one tensor that varies with both the query and the key."""
 
     def __init__(self, problem: Problem, slot: int, tiling: Tiling, is_fixup: bool = False) -> None:
         self.problem, self.slot, self.tiling, self.name = problem, slot, tiling, aux_grad_name(slot)
         self.reading = Reading(problem, problem.analysis.loads[slot])
-        self.gradient, self.shared = self.reading.gradient, shared_axes(problem, slot)
+        self.gradient, symbols = self.reading.gradient, self.reading.load.symbols
+        self.shared = tuple(axis for axis in range(len(problem.batch)) if batch_axis(axis) not in symbols)
         self.context = context_for(problem, tiling, shared=self.shared, slot=slot, is_fixup=is_fixup)
         self.members = product(problem.batch[axis] for axis in self.shared)
         self.matrices = product(size for axis, size in enumerate(problem.batch) if axis not in self.shared)
