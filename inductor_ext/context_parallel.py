@@ -93,7 +93,8 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
                     lengths |= {site.queries, site.space.keys}
                     _span(site, group, lengthener)
                     spanning.append(locate(call).portable_source)
-                problems.pop(call, None)
+                for each in group:
+                    problems.pop(each.call, None)
             except Exception as error:
                 problems[call] = failure(error)
         if lengthener is not None:
@@ -201,9 +202,7 @@ def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) ->
         raise Decline(f"{has}, and a shard has {context.length // context.size} tokens")
     if site.queries != site.space.keys:
         raise Decline("only one of its two lengths is dynamic", advice="compile with dynamic=False or dynamic=True")
-    if len(group) > 1 or site.probe is not None:
-        raise Decline("it has several softmaxes or values, or its weights have other uses")
-    lengthener.lengthen(site)
+    lengthener.lengthen([*map(_hand_written, group)])
 
 
 def _warning(call: fx.Node, problem: Decline) -> str:

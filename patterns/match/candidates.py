@@ -106,12 +106,12 @@ def summands(softmaxes: list[SoftmaxMatch], pv: fx.Node) -> list[Summand]:
     return [Summand(softmax, pv, path, all_paths) for softmax, path in paths]
 
 
-def require_one_rank(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch], pv: fx.Node) -> None:
-    """Declines a site on DTensors that a rank cannot compute from its own shards."""
-    if not (aten_graph.exchanging or dtensor.sharding_of(origin(pv))):
+def require_one_rank(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch], end: fx.Node) -> None:
+    """Declines a product with values, or a reader, on DTensors that a rank cannot compute from its own shards."""
+    if not (aten_graph.exchanging or dtensor.sharding_of(origin(end))):
         return
     for softmax in softmaxes:
-        for node in in_order(matmuls.between(matmuls.qk_candidates(softmax)[0], pv)):
+        for node in in_order(matmuls.between(matmuls.qk_candidates(softmax)[0], end)):
             if origin(node) in aten_graph.exchanging:
                 raise dtensor.exchanges(call_name(origin(node)), node)
             if info(node).shards_a_replica:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import sympy
@@ -24,11 +25,24 @@ from inductor_ext.patterns.match.matmuls import describe_call, factors
 from inductor_ext.patterns.match.score import as_operand
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.rewrite.replace import Replacer
+from inductor_ext.patterns.rewrite.row_reductions import RowReductions
 from inductor_ext.patterns.rewrite.shard_length import ShardLength, require_shard, unclear
 from inductor_ext.patterns.rewrite.shards import PRODUCTS
 from inductor_ext.patterns.trace import private, views
 from inductor_ext.patterns.trace.axes import ZERO, Index, Indexer, broadcast, symbols
-from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, origin, packet, rank, shape, value
+from inductor_ext.patterns.trace.graph import (
+    AtenGraph,
+    arg,
+    first,
+    in_order,
+    info,
+    opaque,
+    origin,
+    packet,
+    rank,
+    shape,
+    value,
+)
 from inductor_ext.patterns.trace.sequence.sdpa import balanced_positions
 from inductor_ext.patterns.trace.symints import size_of, typical_size
 
@@ -46,24 +60,52 @@ class Lengthener(Replacer):
         super().__init__(aten_graph)
         self.ranks = context
 
-    def lengthen(self, site: MatchedSite) -> None:
-        """Raises a `Decline` if the site has no one meaning over the whole sequence, and then changes nothing."""
-        self.site, self._before, self.length = site, site.before, site.space.keys
+    def lengthen(self, sites: list[MatchedSite]) -> None:
+        """Raises a `Decline` if the group has no one meaning over the whole sequence, and then changes nothing."""
+        self.site, self.length = (site := sites[0]), site.space.keys
         self._indexer = Indexer(((QUERY, self.length), (KEY, self.length)), frozenset(), site.space.zeros)
         self._shard = ShardLength(self.length, site.attention.query.head_dim)
         self._longer: dict[Any, fx.Node] = {}
+        self._without_gradients: set[fx.Node] = set()  # of those, the ones that are made where gradients are off
+        # A site that serves readers is not written again. The model's own operations for those readers are.
+        written, self._reductions = [site, *(each for each in sites[1:] if not each.purpose)], RowReductions(sites)
+        self._path = self._reductions.path.union(*(each.chain for each in written))
+        self._bypassed = {node for each in written for node in each.bypassed}
         with self.edit():
-            # Autocast has had its say in the operations, and may have been set otherwise for each.
-            entered = self.call(private.enter_autocast, value(site.result).device.type, None, False, None)
-            self.results[site.result] = self._result(site.result)
-            if (statistics := site.statistics) is not None:
-                scores = self.call(aten._to_copy.default, self._longer[statistics.scores], dtype=torch.float32)
-                self.results[statistics.lse] = self.call(aten.logsumexp.default, scores, [statistics.dim], True)
-                self.results[statistics.top] = self.call(aten.amax.default, scores, [statistics.dim], True)
-            self.call(private.exit_autocast, entered)
+            for before, write in sorted(self._writers_of(written), key=operator.itemgetter(0)):
+                self._before = before
+                # Autocast has had its say in the operations, and may have been set otherwise for each.
+                entered = self.call(private.enter_autocast, value(site.result).device.type, None, False, None)
+                write()
+                self.call(private.exit_autocast, entered)
             # Now, so that an operation which does not fit its longer operands undoes the edit.
             private.add_example_values(self.graph, self.aten_graph.grad_enabled)
-            self.replace([site])
+            self.replace(sites)
+
+    def _writers_of(self, sites: list[MatchedSite]) -> Iterator[tuple[fx.Node, Callable[[], object]]]:
+        """Each with the Dynamo node that it goes before. Gradients may be off for a reader and on for its matrices."""
+        for site in sites:
+            yield site.before, partial(self._write_site, site)
+        for node in in_order(self._reductions.path):
+            if node in self._reductions.readers:
+                yield origin(node), partial(self._write_reader, node)
+            elif (index := self._reductions.index(node)) is not None:
+                yield origin(node).next, partial(self._at, node, index)
+
+    def _write_site(self, site: MatchedSite) -> None:
+        self.results[site.result] = self._result(site, site.result)
+        if (statistics := site.statistics) is not None:
+            scores = self.call(aten._to_copy.default, self._longer[statistics.scores], dtype=torch.float32)
+            self.results[statistics.lse] = self.call(aten.logsumexp.default, scores, [statistics.dim], True)
+            self.results[statistics.top] = self.call(aten.amax.default, scores, [statistics.dim], True)
+
+    def _write_reader(self, reader: fx.Node) -> None:
+        def longer(node: fx.Node) -> fx.Node:
+            if (index := self._reductions.index(node)) is not None:
+                return self._at(node, index)
+            return self._repeat(node, longer) if node in self._path else self._tensor(node)
+
+        self.results[reader] = longer(reader)
 
     def finish(self) -> None:
         older = self.aten_graph.grad_enabled
@@ -72,13 +114,13 @@ class Lengthener(Replacer):
             super().finish()
             private.add_example_values(self.graph, older)
 
-    def _result(self, node: fx.Node) -> fx.Node:
-        if node is not self.site.chain[-1]:
-            return self._repeat(node, self._result)
+    def _result(self, site: MatchedSite, node: fx.Node) -> fx.Node:
+        if node is not site.chain[-1]:
+            return self._repeat(node, partial(self._result, site))
         left, right = factors(node)
-        is_plain = left in self.site.chain
+        is_plain = left in site.chain
         weights, values = (left, right) if is_plain else (right, left)
-        row = self.site.space.position[1].xreplace(dict.fromkeys(self.site.space.outer, ZERO))
+        row = site.space.position[1].xreplace(dict.fromkeys(site.space.outer, ZERO))
         found = {
             weights: self._at(weights, as_operand(weights, ZERO, row, KEY, is_plain)),
             values: self._operand(values, as_operand(values, ZERO, KEY, ZERO, is_plain)),
@@ -87,13 +129,16 @@ class Lengthener(Replacer):
 
     def _at(self, node: fx.Node, index: Index) -> fx.Node:
         """The longer form of scores, weights, a mask or a bias."""
-        is_on_path = node in self.site.chain
+        is_on_path, has_gradients = node in self._path, self.aten_graph.grad_enabled[self._before]
         if not (is_on_path or {QUERY, KEY} & symbols(index)):
             return self._shared(node)
         if (key := node if is_on_path else (node, index)) not in self._longer:
             made = self._longer[key] = self._on_path(node, index) if is_on_path else self._beside(node, index)
             if is_on_path:  # reports name the user's line
                 made.meta.update({name: each for name, each in origin(node).meta.items() if "stack" in name})
+            self._without_gradients.update(() if has_gradients else [made])
+        if has_gradients and value(node).requires_grad and self._longer[key] in self._without_gradients:
+            raise Decline("a part of its scores is read without gradients first, and then with them", node)
         return self._longer[key]
 
     def _shared(self, node: fx.Node) -> fx.Node:
@@ -132,7 +177,7 @@ class Lengthener(Replacer):
         """The queries as they are, or all keys or values. Grouped ones are gathered before they are repeated."""
         if KEY not in symbols(index):
             return self._tensor(node)
-        if node in self.site.bypassed and views.keeps_all(node) and not info(node).must_materialize:
+        if node in self._bypassed and views.keeps_all(node) and not info(node).must_materialize:
             with contextlib.suppress(Decline):  # as behind a linear layer, whose rows are the batch times the keys
                 return self._elementwise(node, index, self._operand)
         return self._gathered(node, index)
@@ -204,7 +249,7 @@ class Lengthener(Replacer):
         parts = [(part, stride) for terms in places for part, stride in terms.items() if part != 1]
         if found is None or any(part not in (QUERY, KEY) or not stride.is_positive for part, stride in parts):
             raise unclear(node, f"use `{describe_call(node)}`, which rearranges this rank's part of the sequence")
-        return found if node in self.site.chain else tuple(at - at.xreplace({QUERY: 0, KEY: 0}) for at in found)
+        return found if node in self._path else tuple(at - at.xreplace({QUERY: 0, KEY: 0}) for at in found)
 
     def _sizes(self, node: fx.Node, index: Index) -> list[sympy.Expr]:
         """A sink's column stays one, and a dimension that holds more than the keys grows as they do."""

@@ -167,7 +167,7 @@ class Replacer:
         given = {site.result: self.results[site.result] for site in sites if not site.purpose}
         for reader, stand_in in sites[0].stand_ins:
             self._before = origin(reader)
-            given[reader] = self._tensor(stand_in)
+            given[reader] = self.results.get(reader) or self._tensor(stand_in)
         calls = set(map(origin, given))
 
         def after(node: fx.Node) -> fx.Node:

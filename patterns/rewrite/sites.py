@@ -22,6 +22,8 @@ from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, value
 from inductor_ext.patterns.trace.provenance import call_kind, call_name, is_library_call
 
+_GATHER = "pass local tensors, with the keys and values from inductor_ext.distributed.gather_sequence"
+
 
 @dataclass
 class MatchResult:
@@ -106,7 +108,7 @@ def _describe_summand(aten_graph: AtenGraph, term: Summand, taken: _Taken) -> li
         try:
             if (use := term.other_use(qk)) is None:
                 return [_describe_chain(term.chain_from(qk, aten_graph), taken)]
-            if term.path != term.all_paths or dtensor.sharding_of(origin(term.pv)) is not None:
+            if term.path != term.all_paths:
                 raise use
             if not (sites := _describe_shared(aten_graph, term.softmax, qk, term.pv, taken)):
                 raise use
@@ -124,6 +126,9 @@ def _describe_shared(
     if readers is None or not (readers.pvs or readers.nodes):
         return []
     for node in (*readers.nodes, *readers.pvs):
+        require_one_rank(aten_graph, [softmax], node)
+        if origin(node) in aten_graph.superseded:  # in the trace it has this rank's rows, whatever DTensor gives it
+            raise Decline("its weights are kept, and are a DTensor that is sharded over the sequence", node, _GATHER)
         if (origin(node) in aten_graph.in_inference_mode) != (origin(qk) in aten_graph.in_inference_mode):
             raise Decline("its scores or weights are read in and out of inference mode", node, "use `torch.no_grad`")
         if node in taken.results | taken.bypassed | taken.pvs:

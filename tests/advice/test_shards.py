@@ -64,6 +64,19 @@ def test_advice_on_partial_values(placed):
     assert_matched(plain, q, k, v.redistribute(placements=[Replicate()]))
 
 
+def test_advice_on_weights_that_are_kept_and_sharded_over_the_sequence(placed):
+    args = placed(*[Shard(2)] * 3)
+
+    def kept(q, k, v):
+        return (p := weights(q, k)) @ v, p
+
+    def gathered(q, k, v):
+        return kept(q, *(gather_sequence(each, args[0].device_mesh, 2) for each in (k, v)))
+
+    assert_advice("pass local tensors", kept, *args)
+    assert {site.status for site in inductor_ext.explain(gathered, *map(DTensor.to_local, args)).sites} == {"matched"}
+
+
 def test_advice_on_a_plain_bias_that_is_learned(placed):
     args, bias = placed(*[Shard(1)] * 3), rand(T, T)
     with implicit_replication():

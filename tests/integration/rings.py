@@ -103,6 +103,32 @@ def unedited_attention_spans_the_sequence(mesh):
         assert sites()[0].code.count("softmax") == 1
 
 
+def with_two_values_and_entropy(q, k, v, positions):
+    i, j = grid(q.shape[2])
+    scores = q @ k.mT / 4
+    weights = scores.masked_fill(j > i, -1e9).softmax(-1)
+    with torch.no_grad():
+        largest = scores.abs().amax(-1, keepdim=True)
+    return weights @ v * largest + (weights @ k).tanh() * (weights * (weights + 1e-6).log()).sum(-1, keepdim=True)
+
+
+def differential(q, k, v, positions):
+    i, j = grid(q.shape[2])
+    halves = zip(q.chunk(2, -1), k.chunk(2, -1), strict=True)
+    first, second = ((a @ b.mT).masked_fill(j > i, -torch.inf).softmax(-1) for a, b in halves)
+    return (first - 0.4 * second) @ v
+
+
+@case(2)
+def several_sites_of_one_attention_span_the_sequence(mesh):
+    for fn, count in [(with_two_values_and_entropy, 5), (differential, 2)]:
+        fresh()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "inductor_ext: under context_parallel")
+            agrees_in_a_ring(compiled(fn, guard="off"), fn, mesh)
+        assert_fused(count)
+
+
 class Projections(torch.nn.Module):
     """A linear layer's rows are the batch times the tokens. Its gates are a forgetting transformer's."""
 

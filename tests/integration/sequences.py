@@ -263,6 +263,21 @@ def biases_in_every_placement(mesh):
 
 
 @case(2)
+def readers_of_sharded_scores(mesh):
+    def fn(q, k, v):
+        weights = (scores := q @ k.mT / 4).softmax(-1)
+        return weights @ v * scores.logsumexp(-1, keepdim=True) + (weights @ k).tanh() * scores.detach().amax()
+
+    def kept(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return (weights @ v).sum(-1) + weights.square().sum(-1)
+
+    for placed in (SEQUENCE, HEADS):
+        fuses(fn, mesh, qkv(1, 2, 12, 16), [placed] * 3, count=2, guard="off")
+    declines(kept, mesh, qkv(1, 2, 12, 16), [SEQUENCE] * 3, "weights are kept")
+
+
+@case(2)
 def the_result_is_placed_as_in_eager(mesh):
     """DTensor's own choice depends on the shapes."""
     seen = set()

@@ -91,6 +91,17 @@ def test_scores_that_are_scaled_by_the_length_stay_local(mesh):
     assert "number 12" in message and spans() == [False]
 
 
+@pytest.mark.parametrize(
+    ("read", "cause"), [(lambda p: p.sum(-2), "single keys"), (lambda p: p[..., :2].sum(-1), "cut or rearranged")]
+)
+def test_weights_that_are_read_by_key_stay_local(read, cause, mesh):
+    def fn(q, k, v):
+        return (weights := (q @ k.mT / 4).softmax(-1)) @ v, read(weights)
+
+    (message,) = said(compiled(fn), mesh, *shards())
+    assert cause in message and spans() == [False, False]
+
+
 def test_the_usual_scale_is_not_taken_for_the_length(mesh):
     assert not said(compiled(plain), mesh, *shards(4), whole=8)
     assert spans() == [True]

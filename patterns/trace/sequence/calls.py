@@ -8,9 +8,11 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.provenance import PRODUCTS, call_name, is_library_call, is_softmax
 
+_REDUCTIONS = ("logsumexp", "amax", "sum", "mean")
+
 
 def calls_on_scores(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
-    """Those from a product through an exponential to the next product, and apart from them these last products."""
+    """Those from a product through an exponential to the next product or a reduction, and apart these last ones."""
     scores, weights, last = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
         name, inputs = call_name(node), node.all_input_nodes
@@ -24,8 +26,18 @@ def calls_on_scores(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
             scores.add(node)
             if is_softmax(node) or name in ("exp", "exp_") or weights.intersection(inputs):
                 weights.add(node)
-    found = {each for node in last for each in node.all_input_nodes if each in weights}
+    inner = _leading_to(graph, last, weights, scores) - last
+    read = set(inner)
+    for node in graph.nodes:
+        if node in scores and node not in inner and node not in last and read.intersection(node.all_input_nodes):
+            (last if call_name(node) in _REDUCTIONS else read).add(node)
+    return inner | _leading_to(graph, last, read, read), last
+
+
+def _leading_to(graph: fx.Graph, ends: set[fx.Node], direct: set[fx.Node], among: set[fx.Node]) -> set[fx.Node]:
+    """The inputs of `ends` that are in `direct`, and what those are made from, back to a product."""
+    found = direct.intersection(each for node in ends for each in node.all_input_nodes)
     for node in reversed(graph.nodes):
         if node in found and call_name(node) not in PRODUCTS:
-            found.update(scores.intersection(node.all_input_nodes))
-    return found - last, last
+            found.update(among.intersection(node.all_input_nodes))
+    return found
