@@ -32,7 +32,7 @@ def _has_terminal() -> bool:
 
 
 @functools.cache
-def _import_rich() -> None:
+def import_rich() -> None:
     """It draws from Python's generator as it loads, which must not change a seeded run."""
     state = random.getstate()
     importlib.import_module("rich.progress")
@@ -120,7 +120,7 @@ def task(doing: str, total: int | None = None, patience: float | None = None) ->
             undo.callback(setattr, outer, "inner", None)
         else:
             if _has_terminal():
-                _import_rich()
+                import_rich()
             ended = threading.Event()
             arguments = ended, PATIENCE if patience is None else patience
             thread = threading.Thread(target=made._show, args=arguments, daemon=True)  # noqa: SLF001

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 COLUMNS = ("", "stock Inductor", "inductor_ext", "")
+_BRIEF_MS = 250  # of steps on one side
 SAME = 1.05  # a ratio below this is not called a difference
 
 
@@ -134,6 +135,16 @@ class Bench:
 
     def rows(self) -> list[Row]:
         return [step] if (step := self.step()).ours is not None else []
+
+    def steps_timed(self) -> str:
+        """What the step's verdict rests on."""
+        sides = {"with inductor_ext": self.our_steps_ms, "under stock Inductor": self.stock_steps_ms}
+        timed = {name: steps for name, steps in sides.items() if steps}
+        found = "; ".join(
+            f"{len(x)} {name}, {_milliseconds(min(x))} to {_milliseconds(max(x))}" for name, x in timed.items()
+        )
+        is_brief = any(sum(steps) < _BRIEF_MS for steps in timed.values())
+        return f"{found}. A busy moment can distort so short a run: raise --steps" if is_brief else found or "none"
 
     def headline(self) -> str:
         step, found = self.step(), []

@@ -7,8 +7,10 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
+from types import ModuleType
 from typing import Any, get_args
 
+from inductor_ext import progress
 from inductor_ext.records import Note, Site, Status
 from inductor_ext.reporting.bench import Bench
 from inductor_ext.reporting.groups import fold, short_path
@@ -30,6 +32,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _text() -> ModuleType:
+    """The module for terminals. Rich is loaded only once a report is shown."""
+    progress.import_rich()
+    from inductor_ext.reporting import text
+
+    return text
 
 
 class Report:
@@ -78,16 +88,11 @@ class Report:
 
     def details(self) -> str:
         """All that is known of each site, as `inductor-ext dump` prints it."""
-        from inductor_ext.reporting import text
-
+        text = _text()
         return text.plain(text.details(fold(self.sites)))
 
     def __rich__(self) -> Any:
-        from inductor_ext.reporting import text
-
-        return text.summary(fold(self.sites))
+        return _text().summary(fold(self.sites))
 
     def __repr__(self) -> str:
-        from inductor_ext.reporting import text
-
-        return text.plain(self.__rich__())
+        return _text().plain(self.__rich__())

@@ -122,7 +122,8 @@ def comparison(measured: bench.Bench) -> Lines:
     if rows := measured.rows():
         parts += [_compared(rows), ""]
     parts += [_text(f"Note: {note}") for note in measured.notes]
-    return Lines(*parts, _text(f"Measured on: {measured.device}"), Text(measured.headline(), style="bold"))
+    parts += [_text(f"Steps timed: {measured.steps_timed()}"), _text(f"Measured on: {measured.device}")]
+    return Lines(*parts, Text(measured.headline(), style="bold"))
 
 
 def plain(content: RenderableType) -> str:

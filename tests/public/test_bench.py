@@ -246,6 +246,9 @@ def test_losses_are_as_plain_as_gains():
     assert lines[-1] == "The step is 1.19x slower than under stock Inductor. Fused attention takes 25% of it."
     found.stock_steps_ms = [8.0, 10.0, 14.0]
     assert found.step().verdict == "no clear difference" and "no clear difference" in found.headline()
+    assert found.steps_timed().endswith("raise --steps") and "3 under stock Inductor, 8 ms to 14" in found.steps_timed()
+    found.our_steps_ms, found.stock_steps_ms = [200.0, 300.0], []
+    assert found.steps_timed() == "2 with inductor_ext, 200 ms to 300 ms"
 
 
 @pytest.mark.slow

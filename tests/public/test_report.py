@@ -8,7 +8,7 @@ from rich.console import Console
 
 from inductor_ext.records import Check, Site
 from inductor_ext.reporting import Report
-from tests.public.helpers import ROOT
+from tests.public.helpers import ROOT, python
 
 pytestmark = pytest.mark.core
 
@@ -17,6 +17,11 @@ def layer(number, error=1e-3, status="fused", **more):
     checks = [Check(step, "output", "accuracy", "norm", error, 2e-3, 4e-3, error <= 4e-3) for step in (0, 50)]
     known = dict(latest={"output": checks[-1]}, worst={"output": checks[-1]}, history=checks)
     return Site(status, "", "/x/site-packages/lib/gpt.py:7", "portable", module=f"h.{number}.fc1", **known | more)
+
+
+def test_showing_a_report_leaves_pythons_random_state():
+    code = "import random; from inductor_ext.reporting import Report; state = random.getstate(); print(Report([]))"
+    assert python("-c", f"{code}; print(state == random.getstate())").stdout.endswith("True\n")
 
 
 def test_identical_layers_fold_and_show_the_worst_of_them():
