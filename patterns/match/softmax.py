@@ -173,7 +173,8 @@ def exponential(node: fx.Node) -> SoftmaxMatch | None:
         found = _log_sum(source.args[1], passed)
         if found and found[0] is source.args[0]:
             return SoftmaxMatch(node, *found, (*passed, source))
-    for user in node.users:
+    # A division that was moved in front of a product comes before any other of the same exponentials.
+    for user in sorted(node.users, key=lambda user: info(user).late_division is None):
         if softmax := _normalised(node, user):
             return softmax
     if _is_summed(node):

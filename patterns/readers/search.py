@@ -209,13 +209,12 @@ class _Search:
 
     def _sums_of(self, node: fx.Node) -> list[WeightSums] | None:
         """What serves the uses of these weights. None if that takes the weights, and only a call's inside has them."""
-        if info(node).must_materialize:
+        others = [user for user in node.users if user not in self.inside and user not in self.reductions]
+        if others and info(node).must_materialize:
             advice = "put a hook on the queries, the keys, the values or the output instead"
             raise Decline("the attention weights have other uses, and a hook or an assignment", node, advice)
         found: list[WeightSums] = []
-        for user in node.users:
-            if user in self.inside or user in self.reductions:
-                continue
+        for user in others:
             if is_sum(user):
                 further: list[WeightSums] | None = [WeightSums(user, node, reduced_dims(user))]
             elif packet(user) in (aten.slice, aten.select):

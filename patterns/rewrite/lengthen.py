@@ -132,7 +132,7 @@ class Lengthener(Replacer):
         is_on_path, has_gradients = node in self._path, self.aten_graph.grad_enabled[self._before]
         if not (is_on_path or {QUERY, KEY} & symbols(index)):
             return self._shared(node)
-        if (key := node if is_on_path else (node, index)) not in self._longer:
+        if (key := node if is_on_path else (node, index, self.context)) not in self._longer:
             made = self._longer[key] = self._on_path(node, index) if is_on_path else self._beside(node, index)
             if is_on_path:  # reports name the user's line
                 made.meta.update({name: each for name, each in origin(node).meta.items() if "stack" in name})
@@ -188,7 +188,8 @@ class Lengthener(Replacer):
         ranks = self.ranks
         arguments = self._tensor(node), index.index(KEY), ranks.rank, ranks.size, ranks.group
         # Each site has its own, since it can merge shards only if nothing else reads their gather.
-        return self.once((*arguments, self.site.result), lambda: self.call(collectives.all_gather, *arguments))
+        key = *arguments, self.site.result, self.context
+        return self.once(key, lambda: self.call(collectives.all_gather, *arguments))
 
     def _beside(self, node: fx.Node, index: Index) -> fx.Node:
         kind, roles = packet(node), {QUERY, KEY} & symbols(index)
@@ -332,9 +333,9 @@ class Lengthener(Replacer):
 
         Neighbours may be compared on the way, as by `diff`, so `dim` may also hold a token more or less, or just one.
         """
-        if (node, dim) not in self._longer:
-            self._longer[node, dim] = self._ordered(node, dim) if rank(node) >= -dim else self._shared(node)
-        return self._longer[node, dim]
+        if (key := (node, dim, self.context)) not in self._longer:
+            self._longer[key] = self._ordered(node, dim) if rank(node) >= -dim else self._shared(node)
+        return self._longer[key]
 
     def _ordered(self, node: fx.Node, dim: int) -> fx.Node:
         kind, size = packet(node), shape(node)[dim]

@@ -112,6 +112,13 @@ def with_two_values_and_entropy(q, k, v, positions):
     return weights @ v * largest + (weights @ k).tanh() * (weights * (weights + 1e-6).log()).sum(-1, keepdim=True)
 
 
+def with_values_read_without_gradients_first(q, k, v, positions):
+    weights = (q @ k.mT / 4).softmax(-1)
+    with torch.no_grad():
+        first_channel = (weights * v[..., :1].mT).sum(-1, keepdim=True)
+    return weights @ v * first_channel
+
+
 def differential(q, k, v, positions):
     i, j = grid(q.shape[2])
     halves = zip(q.chunk(2, -1), k.chunk(2, -1), strict=True)
@@ -121,7 +128,11 @@ def differential(q, k, v, positions):
 
 @case(2)
 def several_sites_of_one_attention_span_the_sequence(mesh):
-    for fn, count in [(with_two_values_and_entropy, 5), (differential, 2)]:
+    for fn, count in [
+        (with_two_values_and_entropy, 5),
+        (with_values_read_without_gradients_first, 2),
+        (differential, 2),
+    ]:
         fresh()
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "inductor_ext: under context_parallel")

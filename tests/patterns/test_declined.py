@@ -230,6 +230,14 @@ def test_declined(name):
     assert site.source.startswith((__file__, plain.__code__.co_filename)) and site.stopped_code
 
 
+def test_exponentials_that_are_divided_after_the_product_and_once_more():
+    def fn(q, k, v):
+        total = (e := scores(q, k).exp()).sum(-1, keepdim=True)
+        return e @ v / total * (e / total).square().sum(-1, keepdim=True)
+
+    check_declined(fn, *qkv(B, H, T, D), reason="used twice")
+
+
 def test_row_sums_whose_bits_are_read_as_another_type():
     fn = with_total(lambda e: row_sums(e).half().view(torch.bfloat16).float())
     check_declined(fn, *qkv(B, H, T, D, grad=False), reason="cast to bfloat16")

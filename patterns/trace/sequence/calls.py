@@ -24,7 +24,8 @@ def calls_on_scores(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
                 last.add(node)
         elif scores.intersection(inputs) and name != "linear" and not is_library_call(node):
             scores.add(node)
-            if is_softmax(node) or name in ("exp", "exp_") or weights.intersection(inputs):
+            follows_weights = weights.intersection(inputs) and name not in _REDUCTIONS
+            if is_softmax(node) or name in ("exp", "exp_") or follows_weights:
                 weights.add(node)
     inner = _leading_to(graph, last, weights, scores) - last
     read = set(inner)
