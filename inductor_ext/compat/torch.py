@@ -33,7 +33,7 @@ writes_arguments: Callable[[OpOverload], bool] = attrgetter("_schema.is_mutable"
 is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
 num_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+is_profiling: Callable[[], bool] = partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 # The index of the current CUDA device, and the raw handle of the current stream on the device with an index.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _without_cuda)

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._guards import TracingContext
-from torch.autograd import profiler
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext.compat.torch import is_batching, num_dispatch_modes, without_dispatch_modes
+from inductor_ext.compat.torch import is_batching, is_profiling, num_dispatch_modes, without_dispatch_modes
 from inductor_ext.integration import cpp_wrapper
 from inductor_ext.integration.machinery import profiling
 from inductor_ext.integration.machinery.batching import one_at_a_time
@@ -30,7 +29,7 @@ _ARGUMENTS = "str spec, Tensor[] tensors, SymInt[] sizes, Tensor? seed, Tensor? 
 
 def _watched(op: Any, spec: str, *arguments: Any) -> Any:
     """Dispatch modes see the operator, and not the work inside it, which differs from call to call."""
-    site, is_profiled = parse_spec(spec), profiler._is_profiler_enabled
+    site, is_profiled = parse_spec(spec), is_profiling()
     name = profiling.site_name(site, saved=arguments[-2] if is_profiled and op is backward else ())
     with torch._C._profiler._RecordFunctionFast(f"{op.name()} ({name})"), saved_like_sdpa(forward) as is_checkpointed:
         results = op(spec, *arguments)
@@ -53,7 +52,7 @@ def _define_for_site(schema: str, run: Callable[..., Any], fake: Any) -> Any:
 
     def direct(spec: str, *arguments: Any) -> Any:
         """The last argument is not the operator's: it is the buffers that Inductor has planned for the results."""
-        if num_dispatch_modes() or profiler._is_profiler_enabled or is_batching():
+        if num_dispatch_modes() or is_profiling() or is_batching():
             return _watched(op, spec, *arguments[:-1])
         return run(runner_for(spec), *arguments)
 

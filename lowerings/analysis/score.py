@@ -23,6 +23,7 @@ LOG2E = math.log2(math.e)
 # The fast path keeps a row only if its largest logit lies between these. Below, a mask may have swallowed the
 # scores and skipped tiles may count. Above, `logit * log2(e) - max` is too coarse for the operands' precision.
 LOWEST_MAX = -1024.0
+FLOOR = round(LOWEST_MAX * LOG2E)  # the same in base 2, as the fast path has its logits
 HIGHEST_MAX, HIGHEST_PRECISE_MAX = 16384.0, 4096.0
 SMALLEST_SCALE = 2.0**-16  # that a scale in a tensor is taken to have
 
@@ -57,8 +58,9 @@ class ScoreAnalysis:
         """For that pass, which need not read factors that are ones."""
         attention = self.attention
         ones = {node: simplify.ONE for slot, node in self.loads.items() if attention.aux[slot].is_ones}
-        folded = replace(attention, prob_mod=simplify.substitute(attention.prob_mod, ones))
-        return replace(self, attention=folded) if ones else self
+        if not ones:
+            return self
+        return replace(self, attention=replace(attention, prob_mod=simplify.substitute(attention.prob_mod, ones)))
 
     @property
     def is_pruned(self) -> bool:
@@ -102,7 +104,7 @@ class ScoreAnalysis:
 
     @property
     def floor(self) -> float:
-        return float(round(LOWEST_MAX * LOG2E))
+        return float(FLOOR)
 
     @property
     def ceiling(self) -> float:

@@ -6,11 +6,9 @@ rows show in its results. Looking at those waits for the device, so a CUDA graph
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -45,19 +43,13 @@ class Recipe:
         factor = self.score.factor
         return self.score.scale if factor == ONE else self.score.scale * float(whole.evaluate(factor))
 
-    @cached_property
-    def _bias_axes(self) -> tuple[list[int], bool, bool]:
-        """The batch axes along which the bias varies, and whether it does with the query and with the key."""
-        symbols, rank = self.score.bias.symbols, self.analysis.attention.batch_rank
-        return [axis for axis in range(rank) if batch_axis(axis) in symbols], QUERY in symbols, KEY in symbols
-
     def pieces(self, whole: Region) -> Iterator[tuple[Region, Tensor | None]]:
         """Parts of the call, each with its bias. Eager need not have built the sum of its masks for every head."""
-        bias, (axes, *along) = self.score.bias, self._bias_axes
-        matrix = math.prod(itertools.compress(whole.shape[-2:], along))
+        bias, (*batch, queries, keys) = self.score.bias, whole.shape
+        matrix = (queries if QUERY in bias.symbols else 1) * (keys if KEY in bias.symbols else 1)
         # The CPU's backward gives each thread whole heads.
         room = max(self.library.bias_elements // matrix, torch.get_num_threads() if whole.device.type == "cpu" else 1)
-        for region in whole.split(axes, room):
+        for region in whole.split([axis for axis in range(len(batch)) if batch_axis(axis) in bias.symbols], room):
             yield region, None if bias == ZERO else _bias_as_heads(region.evaluate(bias), region.batch)
 
     def as_heads(self, tensor: Tensor, region: Region) -> Tensor:

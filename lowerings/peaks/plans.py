@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.ir.shapes import contiguous
-from inductor_ext.lowerings.analysis.score import LOG2E, LOWEST_MAX
+from inductor_ext.lowerings.analysis.score import FLOOR
 from inductor_ext.lowerings.caches import BoundedCache
 from inductor_ext.lowerings.call import Call, Placement
 from inductor_ext.lowerings.codegen import compiler
@@ -23,9 +23,8 @@ from inductor_ext.lowerings.sizes import ceil_div, product
 
 _PARTS = 128  # about one for each SM
 # For every part of the call: the largest finite logit, how far below 0 a row's largest one lies at most, and the size
-# of the largest output, in which a NaN counts as inf.
+# of the largest output, in which a NaN counts as inf. Rows below FLOOR are masked, and would hide all others.
 PEAKS = contiguous((3, _PARTS), torch.float32)
-_FLOOR = round(LOWEST_MAX * LOG2E)  # rows from here down are masked, and would hide all others
 _ROW_STEP = 7  # between the output's rows that are read; odd, so that they lie at every place in a tile
 _TILE = 4096  # elements
 
@@ -35,7 +34,7 @@ _latest: BoundedCache[CompiledPlan] = BoundedCache()
 def _peaks_by_torch(row_max: Tensor, out: Tensor, peaks: Tensor) -> None:
     """`peaks` may be pinned memory, to which only a dense copy goes without a wait."""
     logit = row_max.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
-    depth = -row_max.where(row_max > _FLOOR, 0).amin().clamp_(max=0)
+    depth = -row_max.where(row_max > FLOOR, 0).amin().clamp_(max=0)
     output = torch.linalg.vector_norm(out, math.inf, dtype=peaks.dtype).nan_to_num(math.inf, math.inf)
     peaks.copy_(torch.stack([each.expand(_PARTS) for each in (logit, depth, output)]), non_blocking=True)
 
@@ -51,7 +50,7 @@ def plan_peaks(call: Call, device: Device) -> LaunchPlan:
         "COLUMN_STRIDE": Integer(out.strides[-1], unit=True),
     }
     width = 1 << (head_dim - 1).bit_length()
-    config = {"parts": _PARTS, "ctas": ctas, "tile": _TILE, "head_dim": head_dim, "width": width, "floor": _FLOOR}
+    config = {"parts": _PARTS, "ctas": ctas, "tile": _TILE, "head_dim": head_dim, "width": width, "floor": FLOOR}
     arguments = {
         "logits": tuple_of(["MAX", "MAX_ROWS"]),
         "outputs": tuple_of(["OUT", "OUT_ROWS", tuple_of(sizes), tuple_of(strides), "COLUMN_STRIDE"]),

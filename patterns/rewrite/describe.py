@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -27,6 +27,7 @@ from inductor_ext.patterns.match.operands import MatchedMod, OperandSource, valu
 from inductor_ext.patterns.match.score import RowStatistics
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.readers.derive import Probe
+from inductor_ext.patterns.readers.dims import Dims
 from inductor_ext.patterns.rewrite.rows import numbering, row_order
 from inductor_ext.patterns.trace.axes import IterationSpace
 from inductor_ext.patterns.trace.graph import (
@@ -75,6 +76,7 @@ class MatchedSite:
     writes: tuple[fx.Node, ...] = ()  # into caches, which the op makes in their place
     # The rest is for a family. Its first site has each reader with the node that stands in for it.
     stand_ins: tuple[tuple[fx.Node, fx.Node], ...] = ()
+    directions: tuple[Dims, Dims] = field(default_factory=lambda: ({}, {}))  # where the keys go, and the queries
     purpose: str = ""  # of a site that only serves readers, and whose own result is not used
     probe: Probe | None = None  # if set, the op gives its gradient
     gradient: MatchedSite | None = None  # the site that differentiates that gradient

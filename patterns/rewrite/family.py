@@ -148,7 +148,10 @@ def _describe(
         _require_one_mask(sites)
         _require_gain(sites, softmax)
     sites[0] = replace(
-        sites[0], stand_ins=tuple(derivation.stand_ins.items()), replaced=sites[0].replaced | readers.passed
+        sites[0],
+        stand_ins=tuple(derivation.stand_ins.items()),
+        directions=(readers.keys, readers.queries),
+        replaced=sites[0].replaced | readers.passed,
     )
     return sites
 

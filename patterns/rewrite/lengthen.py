@@ -62,7 +62,8 @@ class Lengthener(Replacer):
 
     def lengthen(self, sites: list[MatchedSite]) -> None:
         """Raises a `Decline` if the group has no one meaning over the whole sequence, and then changes nothing."""
-        self.site, self.length = (site := sites[0]), site.space.keys
+        site = sites[0]
+        self.site, self.length = site, site.space.keys
         self._indexer = Indexer(((QUERY, self.length), (KEY, self.length)), frozenset(), site.space.zeros)
         self._shard = ShardLength(self.length, site.attention.query.head_dim)
         self._longer: dict[Any, fx.Node] = {}

@@ -7,8 +7,8 @@ from torch import fx
 
 from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.patterns.decline import Decline
-from inductor_ext.patterns.match.matmuls import between, factors
-from inductor_ext.patterns.readers.dims import Dims, follow, reduced_dims
+from inductor_ext.patterns.match.matmuls import between
+from inductor_ext.patterns.readers.dims import reduced_dims
 from inductor_ext.patterns.rewrite.describe import MatchedSite
 from inductor_ext.patterns.trace.axes import ZERO, Index
 from inductor_ext.patterns.trace.graph import packet, rank, shape
@@ -23,13 +23,6 @@ def _is_served_by(site: MatchedSite, stand_in: fx.Node) -> bool:
     return any(between(each, stand_in) for each in (*results, *([site.probe.sums] if site.probe else ())))
 
 
-def _keys_and_queries(site: MatchedSite) -> tuple[Dims, Dims]:
-    columns, rows = (follow(site.chain[0], dim) for dim in (-1, -2))
-    left, right = factors(site.chain[-1])
-    weights, summed = (left, -1) if left in site.chain else (right, -2)
-    return (columns, rows) if columns.get(weights) == summed % rank(weights) else (rows, columns)
-
-
 class RowReductions:
     """The readers that a group's first site does not serve alone. Raises a `Decline` if one is of another kind."""
 
@@ -40,7 +33,7 @@ class RowReductions:
         pairs = self._site.stand_ins
         self.readers = [reader for reader, stand_in in pairs if any(_is_served_by(each, stand_in) for each in others)]
         self.path = {node for reader in self.readers for node in between(self._site.chain[0], reader)}
-        self._keys, self._queries = _keys_and_queries(self._site) if self.readers else ({}, {})
+        self._keys, self._queries = self._site.directions
         for reader in self.readers:
             self._require_whole_rows(reader)
 
