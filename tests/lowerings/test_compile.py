@@ -35,8 +35,6 @@ def python(*arguments, prefix=()):
 @pytest.mark.parametrize("capability", [80, 86, pytest.param(90, marks=pytest.mark.core), 100])
 def test_kernels_compile_and_fit(capability):
     kernels, first_choices = json.loads(python("-m", "tests.lowerings.offline", str(capability)))
-    if not torch.__version__.startswith("2.11."):  # a newer Triton mixes swizzles there, which `sass_check` refuses
-        first_choices.pop("rows_and_columns backward", None)
     assert first_choices and all(first_choices.values()), "a first choice did not build, and a smaller one stood in"
     assert "attention_forward" in dict(kernels)
     assert 0 < max(shared for _, shared in kernels) <= SHARED_MEMORY_KIB[capability] * 1024
