@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from inductor_ext.reporting import Report
+    from inductor_ext.runtime.guarding.replays import ReplayGuard
 
 __version__ = "0.2.0.dev0"
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "enable",
     "explain",
     "fuse",
+    "guard_replays",
     "recheck",
     "report",
     "reset",
@@ -97,6 +99,13 @@ def recheck() -> None:
     from inductor_ext.runtime import registry
 
     registry.recheck()
+
+
+def guard_replays() -> ReplayGuard:
+    """A context for the capture of your own CUDA graph. Ask its `check_is_due()` before each replay."""
+    from inductor_ext.runtime.guarding.replays import ReplayGuard
+
+    return ReplayGuard()
 
 
 def reset() -> None:

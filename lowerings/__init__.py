@@ -13,14 +13,13 @@ from inductor_ext.lowerings.device import device_of
 from inductor_ext.lowerings.executor import BoundPlan
 from inductor_ext.lowerings.kernels import ASSUMED_CARD, Kernels, clear_caches, unsupported
 from inductor_ext.lowerings.library_only.kernels import LibraryKernels, library_unsupported
-from inductor_ext.lowerings.peaks.plans import PEAKS, bind_peaks, build_peaks_ahead
+from inductor_ext.lowerings.peaks.plans import bind_sending, build_sending_ahead
 from inductor_ext.lowerings.pipeline import Lowering
 from inductor_ext.lowerings.plan import LaunchPlan
 from inductor_ext.lowerings.problem import Direction, Options
 
 __all__ = [
     "ASSUMED_CARD",
-    "PEAKS",
     "SAVED",
     "BoundPlan",
     "BoundedCache",
@@ -36,10 +35,10 @@ __all__ = [
     "advice_at_limit",
     "aux_name",
     "bind_block_mask",
-    "bind_peaks",
+    "bind_sending",
     "block_mask_size",
     "build_classifier_ahead",
-    "build_peaks_ahead",
+    "build_sending_ahead",
     "can_build_ahead",
     "clear_caches",
     "device_of",

@@ -10,6 +10,7 @@
 | OUT, LSE, TOP | the output, and each row's log-sum-exp and largest score if the site returns them |
 | Y, DY | with an output mod, its result and that one's gradient. They take the place of OUT and DO |
 | OUT32, MAX, SUM | what the backward needs: see `analysis.saved_tensors` |
+| PEAKS | running figures of the forward, if the guard watches it: see `ir.peaks` |
 | DO, DLSE | the incoming gradients |
 | DQ, DK, DV, DQS0, DT0... | the gradients that are wanted |
 

@@ -64,6 +64,11 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     return getattr(guards, f"_empty_strided_{device.type}")
 
 
+def unseen_by_modes() -> contextlib.AbstractContextManager[object]:
+    """For work that is not the model's. A graph's first call runs under a dispatch mode."""
+    return without_dispatch_modes() if num_dispatch_modes() else contextlib.nullcontext()  # which is much quicker
+
+
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
     """Turns on autograd's dispatch keys, which are off inside a higher-order operator or a dispatch mode."""

@@ -1,42 +1,34 @@
-"""Watches a site's logits and outputs between checks. A check holds only for calls that are near its own."""
+"""Watches a layer's running peaks between checks. A check holds only for calls that are near its own."""
 
 from __future__ import annotations
 
 import math
-import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from inductor_ext.ir.shapes import Layout
+from inductor_ext.ir.peaks import HALF, PLACES, Peaks
 
-# Calls from one reading to the next. They vary, so that each of the layers that share a site has its turn.
-_GAPS = range(5, 9)
+GAP = 8  # calls from one reading to the next, which leaves two for it to arrive and a check to follow within ten
 _GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of each of its peaks, or of this one
 
 
 class Reading(NamedTuple):
-    """One call's peaks."""
+    """What the kernels have met in some steps."""
 
+    first_step: int
     step: int
-    layer: int
-    is_exact: bool  # a library gives only the log-sum-exp, which is a little larger than the logit
-    logit: float
-    depth: float  # how far below zero the largest logit of a row lies at most, in the rows that are not masked
-    output: float
+    peaks: Peaks
+    spoilt: list[str]  # the peaks that were not finite
 
-    @property
-    def logit_size(self) -> float:
-        return max(self.logit, self.depth)
-
-
-# Makes a call's reading from its peaks, as the kernel has left them.
-Reader = Callable[[float, float, float], Reading]
+    @classmethod
+    def of(cls, first_step: int, step: int, values: Sequence[float]) -> Reading:
+        spoilt = [name for name, place in PLACES.items() if values[HALF + place] > 0] if math.inf in values else []
+        return cls(first_step, step, Peaks._make(values[: len(PLACES)]), spoilt)
 
 
 class _Mailbox:
@@ -45,20 +37,10 @@ class _Mailbox:
     Looking there takes the host far less time than a copy and an event would.
     """
 
-    def __init__(self, layout: Layout, is_pinned: bool) -> None:
-        shape, _, dtype = layout
+    def __init__(self, like: Tensor) -> None:
         with torch.inference_mode(False):
-            self.tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
-        self._array = self.tensor.numpy()
-
-    def empty(self) -> None:
-        self._array.fill(math.nan)
-
-    def receive(self) -> list[float] | None:
-        if math.isnan(self._array.item(-1)):
-            return None
-        values = np.maximum.reduce(self._array, 1).tolist()
-        return None if any(map(math.isnan, values)) else values
+            self.tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+        self.values = self.tensor.numpy()
 
 
 # Torch does not know of a kernel's writes, and would hand out the memory of a mailbox that is dropped before them.
@@ -66,59 +48,60 @@ _awaited: set[_Mailbox] = set()
 
 
 class Watch:
-    """`peaks` is the layout of a call's peaks: a row for each."""
+    """`send(peaks, mailbox)` has the device move the one into the other, without a wait."""
 
-    def __init__(self, peaks: Layout, on_cuda: bool) -> None:
-        self._peaks, self._on_cuda = peaks, on_cuda
-        self._pending: Reader | None = None
-        self._lock = threading.Lock()
-        self._rng, self._wait = random.Random(0), _GAPS[0]
-        self._covered_logit = self._covered_output = _HARMLESS
-        self._non_finite_readings = 0
+    def __init__(self, layer: int, peaks: Tensor, send: Callable[[Tensor, Tensor], object]) -> None:
+        self.layer, self.peaks, self._send = layer, peaks, send
+        self._lock, self._wait = threading.Lock(), GAP
+        self._step = 0  # the last that was read or sent
+        self._sent: tuple[int, int] | None = None  # the steps that are on their way
+        self._covered = [_HARMLESS] * len(PLACES)
+        self._spoilt_readings = 0
 
     @cached_property
     def _mailbox(self) -> _Mailbox:
-        return _Mailbox(self._peaks, is_pinned=self._on_cuda)
+        return _Mailbox(self.peaks)
 
-    def is_due(self) -> bool:
-        """Counts a call."""
+    def count_call(self) -> bool:
+        """Returns whether `attend` has something to do."""
         self._wait -= 1
-        if self._wait > 0 or self._pending is not None:
-            return False
-        self._wait = self._rng.choice(_GAPS)
-        return True
+        return self._wait <= 0 and not (self._sent and math.isnan(self._mailbox.values.item(-1)))
 
-    def start(self, send: Callable[[Tensor], Tensor | None], reader: Reader) -> None:
-        """`send` has the device write the peaks to a tensor, without a wait. It returns None if the call has none."""
+    def _steps_until(self, step: int) -> tuple[int, int]:
+        first, self._step = min(self._step + 1, step), step
+        return first, step
+
+    def attend(self, step: int) -> Reading | None:
+        """Sends for a reading, or takes it once it has arrived."""
         with self._lock:
-            if self._pending is None:  # another thread may have been first
-                self._mailbox.empty()
-                if send(self._mailbox.tensor) is not None:
-                    _awaited.add(self._mailbox)
-                    self._pending = reader
+            mailbox = self._mailbox
+            if self._sent is None:
+                mailbox.values.fill(math.nan)
+                self._send(self.peaks, mailbox.tensor)
+                _awaited.add(mailbox)
+                self._sent = self._steps_until(step)
+            if any(map(math.isnan, values := mailbox.values.tolist())):
+                return None
+            _awaited.discard(mailbox)
+            steps, self._sent, self._wait = self._sent, None, self._wait + GAP
+        return Reading.of(*steps, values)
 
-    def take(self) -> Reading | None:
-        """The pending reading, once it has arrived."""
-        if (reader := self._pending) is None or (values := self._mailbox.receive()) is None:
-            return None
-        _awaited.discard(self._mailbox)
-        self._pending = None
-        return reader(*values)
+    def read_now(self, step: int) -> Reading:
+        """Waits for the device."""
+        values = self.peaks.tolist()
+        self.peaks.fill_(-math.inf)
+        return Reading.of(*self._steps_until(step), values)
 
     def cover(self, reading: Reading) -> None:
-        """Says that a call with these peaks is checked."""
-        self._covered_logit = max(self._covered_logit, reading.logit_size)
-        if math.isfinite(reading.output):
-            self._covered_output = max(self._covered_output, reading.output)
+        """Says that calls with these peaks are checked."""
+        self._covered = [*map(max, self._covered, reading.peaks)]
 
     def alarms(self, reading: Reading) -> bool:
         """Whether a check is due. Each alarm at least doubles what the next of its kind takes, so a run has few."""
-        if math.isfinite(reading.output):
-            is_due = reading.output > _GROWTH * self._covered_output
-        else:
-            self._non_finite_readings += 1
-            is_due = self._non_finite_readings.bit_count() == 1
-        if is_due or reading.logit_size > _GROWTH * self._covered_logit:
+        is_due = any(peak > _GROWTH * covered for peak, covered in zip(reading.peaks, self._covered, strict=True))
+        if "output" in reading.spoilt:
+            self._spoilt_readings += 1
+            is_due |= self._spoilt_readings.bit_count() == 1
+        if is_due:
             self.cover(reading)
-            return True
-        return False
+        return is_due

@@ -19,24 +19,22 @@ from inductor_ext.runtime.registry import runner_for
 
 def guarding_replays(compiled: Callable[..., Any], specs: Sequence[SiteSpec]) -> Callable[..., Any]:
     keys = [sys.intern(spec.json) for spec in specs]
-    captures: list[Capture] = []
+    captures = [Capture() for _ in specs]
 
     @functools.wraps(compiled)
     def guarded(*args: Any) -> Any:
-        if not captures:
-            captures.extend(Capture(spec.origin.device) for spec in specs)
         must_run, forwards = False, []
         for runner, capture in zip(map(runner_for, keys), captures, strict=True):
             runner.capture = capture
             must_run |= runner.must_run()  # each is asked, so that all that are due share one such step
-            forwards.append((runner, runner.forwards))
+            forwards.append((runner, runner.forwards, capture))
         if must_run:
             with config.patch({"triton.force_cudagraphs_warmup": True}):
                 return compiled(*args)
         results = compiled(*args)
-        for runner, before in forwards:
-            if runner.forwards == before:
-                runner.replayed()
+        for runner, before, capture in forwards:
+            if runner.forwards == before and capture.has_forward:
+                runner.count_replay()
         return results
 
     return guarded

@@ -17,6 +17,7 @@ from inductor_ext import lowerings
 from inductor_ext.compat.inductor import outside_graph_pool
 from inductor_ext.compat.torch import allocator, current_device, is_deterministic
 from inductor_ext.guard.schedule import BucketKernel
+from inductor_ext.ir.peaks import PEAKS
 from inductor_ext.ir.shapes import Geometry, Layout, StridedView, allocate, contiguous
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.lowerings import BoundedCache, BoundPlan, Call, Direction, Lowering, Placement
@@ -73,7 +74,6 @@ class Pass:
     lowering: Lowering
     bucket_kernel: BucketKernel
     finish: Callable[[list[Tensor]], list[Tensor]] | None  # from the new tensors to the results, if those differ
-    find_peaks: Prepared | None = None  # once the guard has asked for them
 
 
 # Equal sites share their passes at further sizes. At the first ones each has its own, which keep their addresses.
@@ -118,9 +118,13 @@ class Launcher:
     """One site on one set of kernels. The forward's results are its outputs, then what it saves for the backward."""
 
     def __init__(
-        self, spec: SiteSpec, kernels: lowerings.Kernels | lowerings.LibraryKernels, is_general: bool = False
+        self,
+        spec: SiteSpec,
+        kernels: lowerings.Kernels | lowerings.LibraryKernels,
+        is_general: bool = False,
+        has_peaks: bool = False,
     ) -> None:
-        self.spec, self.kernels, self._is_general = spec, kernels, is_general
+        self.spec, self.kernels, self._is_general, self._has_peaks = spec, kernels, is_general, has_peaks
         self.latest: dict[Direction, Lowering] = {}
         self._uses = dict(zip(lowerings.input_names(spec.attention), spec.uses.values(), strict=True))
         self._out = lowerings.output_name(spec.attention)
@@ -128,7 +132,7 @@ class Launcher:
         self._aux_inputs = [*(use.input for use in spec.binding.aux), *spec.binding.inputs_of(*spec.attention.mods)]
         self._passes: BoundedCache[Pass] = BoundedCache()
         self._first_sizes: set[Hashable] = set()
-        equals = spec.equals, kernels.identity, is_general
+        equals = spec.equals, kernels.identity, is_general, has_peaks
         self._further = _further_passes.setdefault(equals, BoundedCache(KEPT_PASSES))
 
     @property
@@ -159,8 +163,8 @@ class Launcher:
         assert isinstance(self.kernels, lowerings.Kernels)
         call = replace(self._unplanned(direction, arguments, tensors).call, device=self.spec.device)
         self.kernels.build_ahead(direction, call)
-        if direction == "forward" and self.spec.settings.guard != "off":
-            lowerings.build_peaks_ahead(call.views[self._out], call.device)
+        if direction == "forward" and self._has_peaks:
+            lowerings.build_sending_ahead(call.device)
 
     def _unplanned(self, direction: Direction, arguments: Arguments, tensors: Sequence[Tensor]) -> _Unplanned:
         return (self._unplanned_forward if direction == "forward" else self._unplanned_backward)(arguments, tensors)
@@ -190,9 +194,11 @@ class Launcher:
         )
 
     def forward_call(self, arguments: Arguments, tensors: Sequence[Tensor]) -> Call:
-        """`tensors` are those of `arguments`, and then the new ones."""
+        """`tensors` are those of `arguments`, the peaks if it has any, and then the new ones."""
         spec, geometry = self.spec, Geometry(self.spec.binding, arguments.sizes)
         first, views = len(arguments.tensors()), self._input_views(arguments, geometry)
+        if self._has_peaks:
+            views["PEAKS"], first = Placement.whole(tensors, first), first + 1
         if spec.binding.fp32_output:
             views[self._out] = Placement.whole(tensors, len(tensors) - 1)
         else:
@@ -210,7 +216,7 @@ class Launcher:
         is_widened, kept = spec.binding.fp32_output, spec.num_outputs
         if is_widened:  # the result is a copy of what is kept, and the kernel's own output goes nowhere
             layouts.append(contiguous(layouts[kept][0], spec.attention.value.dtype))
-        tensors = [*given, *allocate(layouts, given[0].device)]
+        tensors = [*given, *allocate([PEAKS] * self._has_peaks + layouts, given[0].device)]
 
         def widen(made: list[Tensor]) -> list[Tensor]:
             geometry.out(made[0]).copy_(made[kept])
@@ -250,10 +256,14 @@ class Launcher:
         finish = add_up if additions or unwritten else None
         return _Unplanned(_call(geometry, views, device), tensors, layouts, finish)
 
-    def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
-        """The results, the pass that made them, and the tensors in which its views lie."""
+    def forward(
+        self, arguments: Arguments, into: Buffers = (), peaks: Tensor | None = None
+    ) -> tuple[list[Tensor], Pass, list[Tensor]]:
+        """The results, the pass that made them, and the tensors in which its views lie. It raises `peaks`, if given."""
         tensors = arguments.tensors()
         found = self.prepare("forward", arguments, tensors)
+        if self._has_peaks:
+            tensors.append(allocate([PEAKS], tensors[0].device)[0] if peaks is None else peaks)
         made = found.run(tensors, into)
         return found.finish(made) if found.finish else made, found, tensors
 
@@ -270,17 +280,6 @@ class Launcher:
         found = self.prepare("backward", arguments, tensors)
         made = found.run(tensors, into, may_donate is not None and may_donate(found.bucket_kernel))
         return found.finish(made) if found.finish else made, found
-
-    def peaks(self, forward: Pass, tensors: Sequence[Tensor], into: Buffers = ()) -> Tensor | None:
-        """The call's `lowerings.PEAKS`, unless it has no rows."""
-        row_max, out = forward.run.views.get("MAX"), forward.run.views[self._out]
-        if row_max is None or 0 in out.shape:
-            return None
-        if forward.find_peaks is None:
-            device = tensors[0].device
-            run = lowerings.bind_peaks(row_max, out, device, has_kernels=not self.spec.on_library)
-            forward.find_peaks = Prepared(run, [lowerings.PEAKS], device)
-        return forward.find_peaks([tensors[row_max.base], tensors[out.base]], into)[0]
 
     def tiles(self, arguments: Arguments) -> tuple[dict[str, int], list[str]]:
         """Counts of empty, partial and full blocks, and a picture. Waits for the device."""

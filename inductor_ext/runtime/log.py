@@ -9,15 +9,15 @@ from typing import NoReturn
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
 from inductor_ext.flags import Settings
 from inductor_ext.guard.check import Outcome, Verdict
-from inductor_ext.guard.watch import Reading
 from inductor_ext.ir.expr import MASKED_BELOW
 from inductor_ext.lowerings import Lowering
 from inductor_ext.records import Check, Logit, Note, NoteKind, Site
 
 _HISTORY = 512
 
-_USERS_GRAPH = Note(
-    "Captured in a CUDA graph of your own: calls outside the graph are checked, replays are not.", NoteKind.CUDA_GRAPH
+_UNGUARDED_GRAPH = Note(
+    "Captured in a CUDA graph of your own, without `guard_replays()`: calls outside it are checked, replays are not.",
+    NoteKind.CUDA_GRAPH,
 )
 _LEFT_GRAPH = Note("Its compiled graph runs without CUDA graphs, which cannot hold the fallback.", NoteKind.CUDA_GRAPH)
 _NO_GRADIENT = Note(
@@ -51,23 +51,24 @@ class SiteLog:
     def saw_tiles(self, counts: dict[str, int], picture: list[str]) -> None:
         self.record.tiles, self.record.tile_picture = counts, picture
 
-    def saw_logit(self, reading: Reading) -> None:
-        if not reading.is_exact or (value := reading.logit) <= MASKED_BELOW:
+    def saw_logit(self, step: int, layer: int, value: float) -> None:
+        if value <= MASKED_BELOW:
             return
         logits, half = self.record.logits, _HISTORY // 2
-        logits.append(Logit(reading.step, reading.layer, value))
+        logits.append(Logit(step, layer, value))
         if len(logits) > _HISTORY:
             self.record.logits = logits[:half:2] + logits[half:]
 
-    def saw_bad_batch(self, operands: Sequence[str], step: int) -> None:
-        text = f"At step {step}, {' and '.join(operands)} held a NaN or an infinity."
+    def saw_bad_batch(self, operands: Sequence[str], first_step: int, last_step: int) -> None:
+        when = f"At step {last_step}" if first_step == last_step else f"Within steps {first_step} to {last_step}"
+        text = f"{when}, {' and '.join(operands)} held a NaN or an infinity."
         others = [note for note in self.record.notes if note.kind is not NoteKind.BAD_BATCH]
         self.record.notes = [*others, Note(text, NoteKind.BAD_BATCH)]
 
-    def captured(self, kernel: str, by_user: bool) -> None:
+    def captured(self, kernel: str, is_guarded: bool) -> None:
         self.record.kernel = kernel
-        if by_user:
-            self._note(_USERS_GRAPH)
+        if not is_guarded:
+            self._note(_UNGUARDED_GRAPH)
 
     def left_cuda_graph(self) -> None:
         self._note(_LEFT_GRAPH)

@@ -16,14 +16,16 @@ from inductor_ext.errors import KernelBuildError
 from inductor_ext.guard.check import Outcome, Verdict
 from inductor_ext.guard.schedule import BucketKernel
 from inductor_ext.guard.tolerance import NO_TOLERANCE, allows_no_difference
+from inductor_ext.guard.watch import Watch
 from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.records import Site
 from inductor_ext.runtime import unfused
+from inductor_ext.runtime.guarding import replays
 from inductor_ext.runtime.guarding.capture import Capture
 from inductor_ext.runtime.guarding.checker import Checker
 from inductor_ext.runtime.guarding.fallback import Tier, fallback_order, next_tier
-from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Buffers, Launcher
+from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Buffers, Launcher, Pass
 from inductor_ext.runtime.layouts import forward_layouts
 from inductor_ext.runtime.log import SiteLog
 
@@ -93,7 +95,7 @@ class SiteRunner:
         self._tier, self._launcher = tier, None if tier is Tier.EAGER else self._launcher_of(tier)
 
     def _launcher_of(self, tier: Tier) -> Launcher:
-        return Launcher(self.spec, self._kernels_of(tier))
+        return Launcher(self.spec, self._kernels_of(tier), has_peaks=self._checker.is_on)
 
     def _kernels_of(self, tier: Tier) -> lowerings.Kernels | lowerings.LibraryKernels:
         if self.spec.on_library:
@@ -175,30 +177,44 @@ class SiteRunner:
         return self._eager_backward(arguments, grads) if results is None else results
 
     def _captured(self) -> None:
+        is_forward, is_guarded = backward_pass() == -1, True
         if (capture := self.capture) is None:
             self._tier_in_users_graph = self._tier
+            is_guarded = not is_forward or replays.add_captured(self)
         else:
             capture.tier = self._tier
-            capture.has_forward |= backward_pass() == -1
+            capture.has_forward |= is_forward
         if (launcher := self._launcher) is not None:
-            self.log.captured(launcher.kernel, by_user=capture is None)
+            self.log.captured(launcher.kernel, is_guarded)
 
     def must_run(self) -> bool:
         """Whether no replay can stand in for the next call: a check is due, or it would run the wrong code."""
         assert self.capture is not None
-        is_fused = self._launcher is not None
-        if self.capture.tier not in (None, self._tier) or (self._ran_in_blocks and not is_fused):
+        if self.capture.tier not in (None, self._tier) or (self._ran_in_blocks and self._launcher is None):
             self.log.left_cuda_graph()
             return True
-        return is_fused and self.capture.has_forward and self.schedule.wants_next_call()
+        return self.capture.has_forward and self.wants_check()
 
-    def replayed(self) -> None:
-        """For a call of the compiled graph in which this site's forward did not run."""
-        if (capture := self.capture) is not None and capture.has_forward:
-            self.log.called()
-            self.schedule.count_replay()
-            if self._launcher is not None and capture.is_watched:
-                self._checker.watch_replay(self._launcher, capture)
+    def wants_check(self) -> bool:
+        """Whether the next call or its backward has one."""
+        return self._launcher is not None and self.schedule.wants_next_call()
+
+    def count_replay(self) -> None:
+        """For a forward that a CUDA graph runs."""
+        self.log.called()
+        self.schedule.count_replay()
+        if (launcher := self._launcher) is not None and (watch := self._checker.watch()) and watch.count_call():
+            self._checker.attend(watch, launcher)
+
+    def _watched_forward(
+        self, launcher: Launcher, arguments: Arguments, watch: Watch | None, capturing: bool
+    ) -> tuple[list[Tensor], Pass, list[Tensor]]:
+        if watch is None:
+            return launcher.forward(arguments, arguments.into)
+        found = launcher.forward(arguments, arguments.into, watch.peaks)
+        if not capturing and watch.count_call():
+            self._checker.attend(watch, launcher)
+        return found
 
     def _first_accepted(self, attempt: Callable[..., Attempt], *arguments: object) -> list[Tensor] | None:
         """The results of the first tier whose kernels build and do not fail a check. None if that leaves `EAGER`."""
@@ -233,17 +249,12 @@ class SiteRunner:
         return unfused.backward(self.spec, arguments, grads, self._block_size(arguments))
 
     def _try_forward(self, launcher: Launcher, arguments: Arguments, counted: bool, capturing: bool) -> Attempt:
-        results, used, tensors = launcher.forward(arguments, arguments.into)
-        if capturing:
-            if self.capture is not None:
-                self._checker.watch_in_graph(launcher, self.capture, used, tensors)
-            return results, None
-        if counted:
-            self._checker.watch(launcher, used, tensors)
-        if not self.schedule.forward_is_due(counted, used.bucket_kernel):
+        watch = self._checker.watch() if counted else None
+        results, used, tensors = self._watched_forward(launcher, arguments, watch, capturing)
+        if capturing or not self.schedule.forward_is_due(counted, used.bucket_kernel):
             return results, None
         with self._lock, outside_graph_pool(results[0].device):
-            verdict = self._checker.forward(launcher, arguments, results, used, tensors)
+            verdict = self._checker.forward(launcher, arguments, results, used, tensors, watch)
         if verdict.outcome is Outcome.BAD_BATCH_DIFFERS:
             unfused.forward(self.spec, arguments, results[: self.spec.num_outputs], self._block_size(arguments))
         if not verdict.failed:

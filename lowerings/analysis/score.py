@@ -110,9 +110,11 @@ class ScoreAnalysis:
     def ceiling(self) -> float:
         return float(round((HIGHEST_PRECISE_MAX if self.precise else HIGHEST_MAX) * LOG2E))
 
-    def logit_of(self, row_max: float) -> float:
-        """From what our kernels leave for a row, which is in base 2 on the fast path."""
-        return row_max / LOG2E if self.floor < row_max < self.ceiling else row_max
+    @property
+    def has_bias(self) -> bool:
+        """Whether the logits read floats other than the scores."""
+        slots = (node.value for node in self.logits["careful"].walk() if node.op == "load")
+        return any(self.attention.aux[slot].dtype.is_floating_point for slot in slots)
 
     @property
     def keep_scale(self) -> float:

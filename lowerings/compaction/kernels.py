@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, matrix_at
+from inductor_ext.lowerings.backends.portable.kernels.matrices import Matrices, matrix_at, zero_if_finite
 from inductor_ext.lowerings.block_mask.classify import EMPTY, FULL, PARTIAL
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, record_size, row_states
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, origin, unflatten
@@ -67,7 +67,7 @@ def sort_keys(
 @triton.jit
 def _keep_blocks(problem: DeviceProblem, record: tl.tensor, place: tl.tensor, keys: tl.tensor) -> None:
     """Those that keys which are not finite go to. As in eager, a masked one then makes dQ NaN."""
-    is_spoilt = tl.sum(widen(keys) * 0.0, 1, keep_dims=True) != 0
+    is_spoilt = zero_if_finite((widen(keys),)) != 0
     if tl.max(is_spoilt.to(tl.int32)) > 0:
         for row in range(0, tl.cdiv(problem.seqlen_q, BLOCK)):
             tl.store(row_states(problem, record, row) + place // BLOCK, PARTIAL, mask=is_spoilt)

@@ -21,9 +21,10 @@ def table_columns(width: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def entry_bytes(pointers: tl.tensor, is_real: tl.tensor, is_second: tl.constexpr) -> tl.tuple:
-    """Each with its place value. A load without a run of addresses lays the first axis along those rows."""
+    """Each with its place value. A second factor is loaded flat: Tritons differ in the axis they lay along rows."""
     if is_second:
-        entries = tl.trans(tl.load(tl.trans(pointers), mask=tl.trans(is_real), other=0))
+        is_loaded = tl.ravel(tl.broadcast_to(is_real, pointers.shape))
+        entries = tl.reshape(tl.load(tl.ravel(pointers), mask=is_loaded, other=0), pointers.shape)
     else:
         entries = tl.load(pointers, mask=is_real, other=0)
     bits = entries.to(tl.uint16, bitcast=True).to(tl.int32)

@@ -93,7 +93,7 @@ class LibraryKernels:
             "saved": SAVED if self.analysis.attention.needs_grad else (),
         }
         if direction == "forward":
-            names |= {"out": "OUT", "lse": "MAX"}
+            names |= {"out": "OUT", "lse": "MAX"} | ({"peaks": "PEAKS"} if "PEAKS" in call.views else {})
         else:
             names |= {"incoming": "DO"} | {name.lower(): name for name in ("DQ", "DK", "DV") if name in call.views}
         recipe, function = self._recipe(call), library_forward if direction == "forward" else library_backward

@@ -21,6 +21,7 @@ from inductor_ext.lowerings.analysis.score import HIGHEST_PRECISE_MAX, LOWEST_MA
 from inductor_ext.lowerings.library_only import careful
 from inductor_ext.lowerings.library_only.bias import Additive
 from inductor_ext.lowerings.library_only.libraries import DeviceLibrary
+from inductor_ext.lowerings.library_only.peaks import raise_by_sample, raise_by_search
 from inductor_ext.lowerings.library_only.region import Region
 
 
@@ -100,9 +101,8 @@ def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], 
     return _are_finite(out, operands[1]) if recipe.causal else _are_finite(out)
 
 
-def _hard_rows(lse: Tensor) -> Tensor | None:
+def _hard_rows(lse: Tensor, least: float, most: float) -> Tensor | None:
     """Those that are hard in any head, if there are any. For a row that sees no key, some libraries give exactly 0."""
-    least, most = map(float, lse.aminmax())
     if least >= LOWEST_MAX and most <= HIGHEST_PRECISE_MAX and (least > 0 or lse.all()):
         return None
     hard = (lse.clamp(LOWEST_MAX, HIGHEST_PRECISE_MAX) != lse) | (lse == 0)
@@ -118,6 +118,7 @@ def library_forward(
     saved: Sequence[Tensor],
     params: Sequence[int],
     recipe: Recipe,
+    peaks: Tensor | None = None,
 ) -> None:
     """`saved`, if any, gets the output, the log-sum-exp in place of the maximum, and a sum of 1, or 0 in hard rows."""
     whole = Region((*out.shape[:-1], operands[1].shape[-2]), aux, params, out.device)
@@ -127,9 +128,16 @@ def library_forward(
         return
     result = saved[0] if saved else out
     is_usable = not _is_capturing(out) and _library_forward(recipe, whole, operands, result, lse)
-    hard = _hard_rows(lse) if is_usable else None
+    hard = None
+    if is_usable:
+        least, most = map(float, lse.aminmax())
+        hard = _hard_rows(lse, least, most)
+        if peaks is not None:
+            raise_by_sample(peaks, operands, lse, least, most)
     if not is_usable or hard is not None:
         careful.forward(recipe.analysis, whole, hard, operands, result)
+    if not is_usable and peaks is not None and not _is_capturing(out):
+        raise_by_search(peaks, operands, result)
     if saved:
         out.copy_(result)
         saved[2].copy_(saved[2].new_full((), is_usable) if hard is None else ~hard)

@@ -1,1 +1,1 @@
-"""The largest logit and output of a forward call, which the guard watches between checks."""
+"""Sends a site's running peaks to the host."""

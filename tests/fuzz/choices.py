@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from dataclasses import replace
 from unittest import mock
 
@@ -9,8 +10,10 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from inductor_ext import lowerings
+from inductor_ext.guard.watch import Watch
 from inductor_ext.integration import fuse_attention
 from inductor_ext.ir.dropout import keep_mask
+from inductor_ext.ir.peaks import PEAKS
 from inductor_ext.lowerings import caches, kernels, problem
 from inductor_ext.lowerings.autotune import tuner
 from inductor_ext.lowerings.backends.base import Kind
@@ -18,6 +21,7 @@ from inductor_ext.lowerings.compaction import plans as compaction
 from inductor_ext.lowerings.executor import CompiledPlan
 from inductor_ext.lowerings.pruning import plans as pruning
 from inductor_ext.runtime import launcher, runner
+from tests.attention import DEVICE
 
 HALVES = ("backward queries", "backward keys")  # picked apart under max-autotune, and joined as one "backward"
 _stock_flex_options = flex._apply_kernel_options
@@ -38,6 +42,7 @@ class Choices:
         self.unbuilt = {}  # by pass and choice, the error
         self._token, self._current = object(), None
         self._picks, self._counts = {}, {}
+        self._peaks = torch.full(PEAKS[0], -math.inf, device=DEVICE)
 
     def select(self, shape, number):
         """Returns whether this is the first call with that choice."""
@@ -54,6 +59,10 @@ class Choices:
     def picks(self):
         """The selected kernels' names, by pass."""
         return {name: kernel for name, kernel in self._picks[self._current].items() if name not in HALVES}
+
+    def reading(self):
+        """Of the peaks since the last one."""
+        return Watch(0, self._peaks, send=None).read_now(step=0)
 
     def _pick(self, original, problem, trial, part, choices, fallbacks, before):
         _, shape, number = self._current
@@ -85,8 +94,15 @@ class Choices:
             def add(self, key, value):
                 return super().add((choices._current, key), value)
 
+        class Watched(launcher.Launcher):
+            def __init__(self, spec, kernels, has_peaks):
+                super().__init__(spec, kernels, has_peaks="default_guard" in choices.flags)
+
+            def forward(self, arguments, into=()):
+                return super().forward(arguments, into, choices._peaks)
+
         def start_unguarded(site):
-            # A site that was compiled for the guard saves what it does by default, but nothing checks it.
+            # A site that was compiled for the guard runs what it does by default, but nothing checks it.
             site.spec = replace(site.spec, settings=replace(site.spec.settings, guard="off"))
             start(site)
 
@@ -103,6 +119,7 @@ class Choices:
             (compaction, "SHORTEST", 129),
             (kernels, "_shared", functools.cache(lambda *args: kernels._Shared(plans=ForEachChoice()))),
             (launcher, "BoundedCache", ForEachChoice),
+            (runner, "Launcher", Watched),
             (runner.SiteRunner, "reset", start_unguarded),
             (lowerings, "Kernels", with_tier),
             (flex, "_validate_device", lambda *tensors: None),  # stock flex has no backward on the CPU

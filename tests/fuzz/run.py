@@ -1,5 +1,6 @@
 """Runs one site: each of its shapes and value ranges, through each kernel choice, several times."""
 
+import math
 import time
 import traceback
 import warnings
@@ -160,6 +161,9 @@ class _Run:
         for name in changed if first else ():
             if name in OUTPUTS or "deterministic" in self.site.flags:
                 problems[name] = f"differs from the first call; {problems.get(name, 'within tolerance')}"
+        reading = self.choices.reading()
+        if any(map(math.isnan, reading.peaks)) or (self.outcome.doing.range == "plain" and "output" in reading.spoilt):
+            problems["peaks"] = str(reading)
         return problems
 
     def raised(self, number, choice, error):

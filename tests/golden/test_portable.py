@@ -14,16 +14,16 @@ def test_forward_plan():
         """\
 TAINT = workspace[B0 * B1, NQ]
 launch attention_forward[B0 * B1 * ((NQ + 127) // 128)]
-    K: *bf16, MAX: *fp32, OUT: *bf16, OUT32: *fp32, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B0: i32, B1: i32,
-    HIGH: i32 = max(min(NK, 0), -NQ), K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1, LOW: i32 = -NQ,
+    K: *bf16, MAX: *fp32, OUT: *bf16, OUT32: *fp32, PEAKS: *fp32, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B0: i32,
+    B1: i32, HIGH: i32 = max(min(NK, 0), -NQ), K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1, LOW: i32 = -NQ,
     MATRICES: i32 = B0 * B1, NK: i32, NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1,
     PROBES: i32 = 0, Q_s0: i32, Q_s1: i32, Q_s2: i32, Q_s3: constexpr = 1, SECTION: i32 = 16, V_s0: i32, V_s1: i32,
     V_s2: i32, V_s3: constexpr = 1
 launch attention_forward_fixup[132]
-    K: *bf16, MAX: *fp32, OUT: *bf16, OUT32: *fp32, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B0: i32, B1: i32,
-    HIGH: i32 = max(min(NK, 0), -NQ), K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1, LOW: i32 = -NQ, NK: i32,
-    NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, PROBES: i32 = 0,
-    QUERY_RUN: i32 = (B0 * B1 * ((NQ + 127) // 128) + 131) // 132, QUERY_TILES: i32 = B0 * B1 * ((NQ + 127) // 128),
+    K: *bf16, MAX: *fp32, OUT: *bf16, OUT32: *fp32, PEAKS: *fp32, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B0: i32,
+    B1: i32, HIGH: i32 = max(min(NK, 0), -NQ), K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1, LOW: i32 = -NQ,
+    NK: i32, NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, PROBES: i32 = 0,
+    QUERY_RUN: i32 = (B0 * B1 * ((NQ + 127) // 128) + 123) // 124, QUERY_TILES: i32 = B0 * B1 * ((NQ + 127) // 128),
     Q_s0: i32, Q_s1: i32, Q_s2: i32, Q_s3: constexpr = 1, V_s0: i32, V_s1: i32, V_s2: i32, V_s3: constexpr = 1""",
     )
 
@@ -160,8 +160,8 @@ class Config:
 
 @triton.jit
 def attention_forward(
-    K, MAX, OUT, OUT32, Q, SUM, TAINT, V, B0, B1, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ, OUT_s0,
-    OUT_s1, OUT_s2, OUT_s3, PROBES, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, V_s0, V_s1, V_s2, V_s3,
+    K, MAX, OUT, OUT32, PEAKS, Q, SUM, TAINT, V, B0, B1, HIGH, K_s0, K_s1, K_s2, K_s3, LOW, MATRICES, NK, NQ,
+    OUT_s0, OUT_s1, OUT_s2, OUT_s3, PROBES, Q_s0, Q_s1, Q_s2, Q_s3, SECTION, V_s0, V_s1, V_s2, V_s3,
 ):
     problem = DeviceProblem((B0, B1), NQ, seqlen_k=NK, band=(LOW, HIGH), aux=())
     operands = Operands(
@@ -174,6 +174,7 @@ def attention_forward(
         Matrices(OUT, (OUT_s0, OUT_s1), OUT_s2, OUT_s3),
         OUT32,
         RowOutputs(MAX, sum=SUM, taint=TAINT, probes=PROBES),
+        peaks=PEAKS,
     )
     forward(Config, problem=problem, operands=operands, order=order, outputs=outputs)
 """,

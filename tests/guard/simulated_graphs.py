@@ -15,12 +15,12 @@ class SimulatedGraphs:
     """`mode` is that of the latest forward, and so of its backward: "run", "capture" or "replay"."""
 
     def __init__(self, monkeypatch):
-        self.mode, self.modes, self._launchers = "run", [], {}
+        self.mode, self.modes, self._launchers, self._watches = "run", [], {}, {}
         forward, backward = SiteRunner.forward, SiteRunner.backward
 
         def site_forward(runner, *arguments):
             if self.mode == "capture":
-                self._launchers[runner] = runner._launcher
+                self._launchers[runner], self._watches[runner] = runner._launcher, runner._checker.watch()
             return (
                 self._forward(runner, Arguments(*arguments)) if self.mode == "replay" else forward(runner, *arguments)
             )
@@ -38,9 +38,7 @@ class SimulatedGraphs:
     def _forward(self, runner, arguments):
         if (launcher := self._launchers[runner]) is None:
             return unfused.eager.forward(unfused.original_of(runner.spec, arguments), False)
-        results, used, tensors = launcher.forward(arguments)
-        runner._checker.watch_in_graph(launcher, runner.capture, used, tensors)
-        return results
+        return launcher.forward(arguments, peaks=self._watches[runner] and self._watches[runner].peaks)[0]
 
     def _compile(self, graph, inputs, config_patches):
         """As Inductor's trees do, it warms up, captures, and then replays unless it is told to warm up."""

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
-from inductor_ext.guard.watch import Reading, Watch
-from inductor_ext.lowerings import PEAKS
+from inductor_ext.guard.watch import GAP, Reading, Watch
+from inductor_ext.ir.peaks import PEAKS, Peaks
 from inductor_ext.records import NoteKind
-from tests.attention import assert_fused, close, compiled, evaluate, plain, qkv, scores, sites, statuses
+from tests.attention import assert_fused, close, compiled, evaluate, grid, plain, qkv, rand, scores, sites, statuses
 from tests.faults import WRONG_SCALE
 
 BF16 = torch.bfloat16
@@ -32,6 +32,29 @@ def test_growing_logits_bring_a_check_forward(change):
     for _ in range(10):
         function(*change(q, k), v)
     assert statuses() == ["rejected"]
+
+
+def biased(q, k, v, bias):
+    return (scores(q, k) + bias).softmax(-1) @ v
+
+
+SPIKES = {
+    "one logit": lambda q, k, v, bias: (q, k, v, bias + 50 * (grid(16)[0] + grid(16)[1] == 0)),
+    "a bias that lowers no row's largest logit": lambda q, k, v, bias: (q, k, v, bias - 50 * (grid(16)[1] % 2)),
+    "queries, with the same logits": lambda q, k, v, bias: (q * 64, k / 64, v, bias),
+    "keys, with the same logits": lambda q, k, v, bias: (q / 64, k * 64, v, bias),
+    "values": lambda q, k, v, bias: (q, k, v * 64, bias),
+}
+
+
+@pytest.mark.parametrize(("spike", "at"), [*zip(SPIKES, (2, 5, 8, 9, 12))])
+def test_a_spike_in_a_single_call_brings_a_check_within_ten(spike, at):
+    function, args = compiled(biased, kernel="template"), (*qkv(1, 1, 16, 16, grad=False), rand(16, 16, grad=False))
+    for step in range(1, 24):
+        function(*(SPIKES[spike](*args) if step == at else args)).sum().item()
+    assert_fused()
+    first, second = checked_steps()
+    assert first == 1 and at <= second <= at + 10
 
 
 @pytest.mark.slow
@@ -56,21 +79,17 @@ def test_outputs_that_grow_or_stop_being_finite_bring_a_check_forward(plant, fac
 
 
 def test_nans_that_keep_coming_set_off_ever_fewer_checks():
-    watch = Watch(PEAKS, on_cuda=False)
-    alarms = [watch.alarms(Reading(step, 0, True, 1.0, 0.0, math.inf)) for step in range(1000)]
+    watch = Watch(0, torch.empty(PEAKS[0]), send=None)
+    alarms = [watch.alarms(Reading(step, step, Peaks(*[1.0] * 7), ["output"])) for step in range(1000)]
     assert alarms[0] and sum(alarms) == 10
 
 
 def test_the_watch_outlives_threads_that_share_it():
-    watch, interval = Watch(PEAKS, on_cuda=False), sys.getswitchinterval()
+    watch, interval = Watch(0, torch.empty(PEAKS[0]), lambda peaks, box: box.copy_(peaks)), sys.getswitchinterval()
 
     def readings(logit):
-        found = []
-        for call in range(2000):
-            if watch.is_due():  # some calls have no peaks
-                watch.start(lambda mailbox, call=call: mailbox.fill_(logit) if call % 3 else None, max)
-            found.append(watch.take())
-        return found
+        watch.peaks.fill_(logit)
+        return [watch.attend(step).peaks.logit for step in range(2000) if watch.count_call()]
 
     sys.setswitchinterval(1e-6)
     try:
@@ -78,7 +97,16 @@ def test_the_watch_outlives_threads_that_share_it():
             list(pool.map(readings, [1.0] * 4))
     finally:
         sys.setswitchinterval(interval)
-    assert 2.0 in readings(2.0)
+    assert readings(2.0).count(2.0) >= 2000 // GAP - 1
+
+
+def test_a_reading_that_is_late_is_waited_for_and_none_is_sent_meanwhile():
+    sent = []
+    watch = Watch(0, torch.empty(PEAKS[0]), lambda peaks, mailbox: sent.append(mailbox))
+    assert [watch.attend(step) for step in range(1, 100) if watch.count_call()] == [None]
+    sent[0].fill_(3.0)
+    assert watch.count_call() and watch.attend(100) == Reading(1, GAP, Peaks(*[3.0] * 7), [])
+    assert len(sent) == 1
 
 
 def test_the_largest_logit_of_each_layer_is_reported():
@@ -114,6 +142,20 @@ def test_a_bad_batch_costs_the_site_nothing(operand, bad):
     (note,) = sites()[0].notes
     assert note.kind is NoteKind.BAD_BATCH and f"step 1, {operand} held" in note
     assert all(check.step == 2 and check.passed for check in sites()[0].latest.values())
+
+
+@pytest.mark.parametrize("operand", ["query", "key", "value"])
+def test_a_bad_batch_between_checks_gives_eagers_result_and_a_note(operand):
+    function, good = compiled(plain, kernel="template"), qkv(1, 2, 16, 16, grad=False)
+    spoilt = [each.clone() for each in good]
+    spoilt[("query", "key", "value").index(operand)][0, 1, 5, 2] = math.nan
+    for step in range(1, 14):
+        args = spoilt if step == 3 else good
+        torch.testing.assert_close(function(*args), plain(*args), equal_nan=True)
+    assert_fused()
+    (note,) = sites()[0].notes
+    assert note.kind is NoteKind.BAD_BATCH and f"steps 2 to 8, {operand} held" in note
+    assert len(checked_steps()) == 2
 
 
 def test_a_fault_that_only_a_bad_batch_shows_gives_that_call_eagers_result(plant):

@@ -24,7 +24,7 @@ def ways(monkeypatch):
     lower, run = kernels.lower, Prepared.__call__
 
     def noted(self, *args):
-        if self._layouts != [lowerings.PEAKS]:  # the watch's own
+        if self._layouts:  # the watch sends its peaks with none
             taken.append("planned" if planned else "reused" if self in prepared else "bound")
             planned.clear(), prepared.add(self)
         return run(self, *args)

@@ -7,7 +7,7 @@ import inductor_ext
 from inductor_ext import FusionRejectedError
 from inductor_ext.records import NoteKind
 from inductor_ext.runtime import registry, unfused
-from tests.attention import DEVICE, assert_fused, plain, qkv, scores, sites, statuses
+from tests.attention import DEVICE, assert_fused, compiled, plain, qkv, scores, sites, statuses
 from tests.guard.simulated_graphs import SimulatedGraphs
 
 BF16 = torch.bfloat16
@@ -86,18 +86,69 @@ def test_a_site_that_is_rejected_at_once_is_captured_unless_it_runs_in_blocks(mo
     assert statuses() == ["rejected"] and calls_in_python() == in_python
 
 
+def captured(graphs, step):
+    """Returns what replays it."""
+    if graphs is None:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        return graph.replay
+
+    def run_in(mode):
+        graphs.mode = mode
+        step()
+        graphs.mode = "run"
+
+    run_in("capture")
+    return lambda: run_in("replay")
+
+
+def serving(graphs, **flags):
+    """The queries of a graph that a user has captured, and what runs one step as the manual says."""
+    function, (q, k, v) = compiled(plain, kernel="template", **flags), qkv(1, 1, 48, 16, dtype=BF16, grad=False)
+    function(q, k, v)
+    with inductor_ext.guard_replays() as guard:
+        replay = captured(graphs, lambda: function(q, k, v))
+
+    def step():
+        function(q, k, v) if guard.check_is_due() else replay()
+        q.sum().item()
+
+    return q, step
+
+
+def test_a_users_replays_are_counted_and_checked_on_schedule_and_on_request(graphs):
+    _, step = serving(graphs, check_every=5)
+    for number in range(3, 16):
+        if number == 13:
+            inductor_ext.recheck()
+        step()
+    assert_fused()
+    assert steps_with("output") == [1, 6, 11, 13]
+    assert (sites()[0].calls, calls_in_python(), sites()[0].notes) == (15, 5, [])
+
+
+def test_logits_that_grow_in_a_users_replays_raise_within_ten(graphs):
+    q, step = serving(graphs, **PARITY)
+    for _ in range(12):
+        step()
+    assert calls_in_python() == 2
+    q *= 64
+    with pytest.raises(FusionRejectedError, match="capture it again"):
+        for _ in range(11):
+            step()
+
+
+def test_a_guard_is_asked_only_after_its_capture():
+    with inductor_ext.guard_replays() as guard, pytest.raises(inductor_ext.InductorExtError, match="after the `with`"):
+        guard.check_is_due()
+
+
 def test_a_rejection_raises_if_a_users_graph_holds_the_kernel(graphs):
     options = {f"inductor_ext.{name}": value for name, value in PARITY.items()}
     function = torch.compile(plain, backend="inductor_ext", options=options)
     q, k, v = qkv(1, 1, 48, 16, dtype=BF16, grad=False)
     function(q, k, v)
-    if graphs is None:
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            function(q, k, v)
-    else:
-        graphs.mode = "capture"
-        function(q, k, v)
-        graphs.mode = "run"
+    captured(graphs, lambda: function(q, k, v))
     assert "replays are not" in sites()[0].notes[0]
     inductor_ext.recheck()
     with pytest.raises(FusionRejectedError, match="capture it again"):

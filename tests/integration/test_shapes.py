@@ -147,8 +147,8 @@ def test_expanded_and_misaligned_operands(dtype):
 
 
 def by_hand(self, tensors, donate):
-    if "PEAKS" in self.views:
-        return self.views["PEAKS"].of(tensors).fill_(1.0)
+    if "MAILBOX" in self.views:
+        return self.views["MAILBOX"].of(tensors).fill_(-1.0)
     if self._workspace:
         tensors.append(torch.zeros(self._workspace))
     query, key, value, out = (self.views[name].of(tensors) for name in ("Q", "K", "V", "OUT"))

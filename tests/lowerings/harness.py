@@ -10,6 +10,7 @@ from inductor_ext.ir import KEY, PROB, QUERY, SCORE, Attention, AuxTensor, Expr,
 from inductor_ext.ir.dropout import keep_mask
 from inductor_ext.ir.expr import FLOAT, apply, const, index, load
 from inductor_ext.ir.expr.interpret import evaluate, positions
+from inductor_ext.ir.peaks import PEAKS
 from inductor_ext.lowerings import Call, Kernels, Options, Placement
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.device import Device, device_of
@@ -76,6 +77,7 @@ class Site:
     aux: list = field(default_factory=list)
     params: tuple = ()
     options: dict = field(default_factory=dict)
+    has_peaks: bool = True
 
     @classmethod
     def random(cls, device, batch=(1, 2), queries=40, keys=None, width=16, dtype=FP32, kv_batch=None, value_width=None):
@@ -148,7 +150,8 @@ class Site:
             layouts.update(zip(lowerings.SAVED, lowerings.saved_shapes(attention, self.batch, rows[-1]), strict=True))
         if attention.returns_lse:
             layouts.update(LSE=(rows, FP32), TOP=(rows, FP32))
-        return {name: self.value.new_full(shape, math.nan, dtype=dtype) for name, (shape, dtype) in layouts.items()}
+        made = {name: self.value.new_full(shape, math.nan, dtype=dtype) for name, (shape, dtype) in layouts.items()}
+        return made | ({"PEAKS": self.value.new_full(PEAKS[0], -math.inf, dtype=FP32)} if self.has_peaks else {})
 
     def cotangents(self):
         generator = torch.Generator(self.query.device).manual_seed(1)

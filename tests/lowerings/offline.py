@@ -4,8 +4,6 @@ import json
 import sys
 from dataclasses import replace
 
-import torch
-
 from inductor_ext.lowerings.autotune.tuner import Tuner
 from inductor_ext.lowerings.backends.library import backend as library
 from inductor_ext.lowerings.backends.library.sdpa import LIBRARIES
@@ -14,7 +12,7 @@ from inductor_ext.lowerings.block_mask.builder import plan_classifier
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.compaction.plans import Compaction
 from inductor_ext.lowerings.executor import CompiledPlan
-from inductor_ext.lowerings.peaks.plans import PEAKS, plan_peaks
+from inductor_ext.lowerings.peaks.plans import plan_sending
 from inductor_ext.lowerings.pipeline import lower
 from inductor_ext.lowerings.plan import LaunchPlan
 from tests.lowerings.harness import BF16, CARDS, FP16, FP32, Site
@@ -50,8 +48,7 @@ def compile_site(site, capability, fixups=False, general=False):
         if fixups and direction == "forward":
             plans.append(library.plan_forward(site.frozen().problem(direction, card), LIBRARIES[0]))
             plans.append(forward.plan_fixup(problem))
-            watched = {"MAX": torch.empty(2, 2, 256), "OUT": site.query, "PEAKS": torch.empty(PEAKS[0])}
-            plans.append(plan_peaks(site.call(watched)[0], card))
+            plans.append(plan_sending(card))
         elif fixups:
             plans.append(library.plan_backward(problem, LIBRARIES[0]))
             plans.append(backward.plan_preprocess(problem, backward.dq_accumulator(problem)))

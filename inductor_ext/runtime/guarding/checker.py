@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from inductor_ext.compat.torch import num_dispatch_modes, without_dispatch_modes
+from inductor_ext.compat.torch import unseen_by_modes
 from inductor_ext.flags import FLAGS
 from inductor_ext.guard import compare
 from inductor_ext.guard.check import Outcome, Verdict, check
@@ -20,14 +19,12 @@ from inductor_ext.guard.reference.eager import Original
 from inductor_ext.guard.reference.replay import Tapes
 from inductor_ext.guard.schedule import Equals, Schedule
 from inductor_ext.guard.tolerance import Comparison
-from inductor_ext.guard.watch import Reader, Reading, Watch
+from inductor_ext.guard.watch import Reading, Watch
 from inductor_ext.ir import serialize
-from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.ir.spec import SiteSpec
-from inductor_ext.lowerings import PEAKS
 from inductor_ext.runtime import unfused
 from inductor_ext.runtime.guarding import bad_batch
-from inductor_ext.runtime.guarding.capture import Capture
+from inductor_ext.runtime.guarding.watches import Watches
 from inductor_ext.runtime.launcher import Arguments, BlockMaskLauncher, Launcher, Pass
 from inductor_ext.runtime.log import SiteLog
 
@@ -42,21 +39,16 @@ def _row_max(used: Pass, tensors: Sequence[Tensor]) -> Tensor | None:
     return used.run.views["MAX"].of(tensors) if "MAX" in used.run.views else None
 
 
-def _unseen() -> AbstractContextManager[object]:
-    """The guard's work is not the model's, and a graph's first call runs under a dispatch mode."""
-    return without_dispatch_modes() if num_dispatch_modes() else nullcontext()  # which takes much less time
-
-
 class Checker:
     """`used` and `tensors` are what `Launcher.forward` returns beside the results."""
 
     def __init__(self, spec: SiteSpec, log: SiteLog, classify: BlockMaskLauncher | None) -> None:
         self.spec, self.log, self._classify = spec, log, classify
-        self._guarded = spec.settings.guard != "off"
-        every = spec.settings.check_every if self._guarded else 0
+        self.is_on = spec.settings.guard != "off"
+        every = spec.settings.check_every if self.is_on else 0
         pace = PACE if every == FLAGS["check_every"].default else None
-        self.schedule = Schedule(every, self._guarded, _equals.setdefault(spec.equals, Equals()), pace)
-        self._watch = Watch(PEAKS, on_cuda=spec.origin.device.startswith("cuda"))
+        self.schedule = Schedule(every, self.is_on, _equals.setdefault(spec.equals, Equals()), pace)
+        self._watches = Watches(spec, log.record.id)
         self._sizes: tuple[int, ...] = ()
         self._checks_at_sizes = 0
 
@@ -65,47 +57,33 @@ class Checker:
         """Equal sites share their tapes only if they are spelled alike too."""
         return compare.Memory(_tapes.setdefault((self.spec.equals, serialize.dumps(self.spec.reference)), Tapes()))
 
-    def watch(self, launcher: Launcher, used: Pass, tensors: Sequence[Tensor]) -> None:
-        """For each forward call. Brings a check forward if its peaks have grown, and does not wait for the device."""
-        if self._guarded and self._watch.is_due():
-            reader = self._reader(launcher, used.lowering.uses_library)
-            with _unseen():
-                self._watch.start(lambda mailbox: launcher.peaks(used, tensors, into=[mailbox]), reader)
-        if (reading := self._watch.take()) is not None:
-            self._act_on(reading)
+    def watch(self) -> Watch | None:
+        """That of the layer which made the latest call."""
+        return self._watches[self.schedule.layer] if self.is_on else None
 
-    def watch_in_graph(self, launcher: Launcher, capture: Capture, used: Pass, tensors: Sequence[Tensor]) -> None:
-        """While a forward is captured. That adds a launch to each replay, which is too much for a decode step."""
-        if not self._guarded or (row_max := used.run.views.get("MAX")) is None:
-            return
-        if self.spec.attention.needs_grad or row_max.shape[-1] > FEW_QUERIES:
-            capture.is_watched |= launcher.peaks(used, tensors, into=[capture.peaks]) is not None
-            capture.uses_library |= used.lowering.uses_library
+    def attend(self, watch: Watch, launcher: Launcher) -> None:
+        """Brings a check forward if its peaks have grown. Does not wait for the device."""
+        with unseen_by_modes():
+            reading = watch.attend(self.schedule.step)
+        if reading is not None:
+            self._record(reading, watch, launcher)
+            if watch.alarms(reading) and self.spec.settings.check_every:
+                self.schedule.recheck()
 
-    def watch_replay(self, launcher: Launcher, capture: Capture) -> None:
-        if self._watch.is_due():
-            reader = self._reader(launcher, capture.uses_library)
-            with _unseen():
-                self._watch.start(lambda mailbox: mailbox.copy_(capture.peaks, non_blocking=True), reader)
-        if (reading := self._watch.take()) is not None:
-            self._act_on(reading)
-
-    def _act_on(self, reading: Reading) -> None:
-        self.log.saw_logit(reading)
-        if self._watch.alarms(reading) and self.spec.settings.check_every:
-            self.schedule.recheck()
-
-    def _reader(self, launcher: Launcher, by_library: bool) -> Reader:
-        step, layer = self.schedule.step, self.schedule.layer
-        as_logit: Callable[[float], float] = float if by_library else launcher.kernels.analysis.logit_of
-
-        def read(logit: float, depth: float, output: float) -> Reading:
-            return Reading(step, layer, not by_library, as_logit(logit), as_logit(depth), output)
-
-        return read
+    def _record(self, reading: Reading, watch: Watch, launcher: Launcher) -> None:
+        if not launcher.latest["forward"].uses_library:  # which gives only the log-sum-exp
+            self.log.saw_logit(reading.step, watch.layer, reading.peaks.logit)
+        if "output" in reading.spoilt and (operands := [name for name in reading.spoilt if name != "output"]):
+            self.log.saw_bad_batch(operands, reading.first_step, reading.step)
 
     def forward(
-        self, launcher: Launcher, arguments: Arguments, results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]
+        self,
+        launcher: Launcher,
+        arguments: Arguments,
+        results: Sequence[Tensor],
+        used: Pass,
+        tensors: Sequence[Tensor],
+        watch: Watch | None,
     ) -> Verdict:
         def line_up(results: Sequence[Tensor], used: Pass, tensors: Sequence[Tensor]) -> LineUp:
             return partial(compare.outputs, fused=results[: self.spec.num_outputs], row_max=_row_max(used, tensors))
@@ -113,13 +91,13 @@ class Checker:
         def rerun(other: Arguments) -> LineUp:
             return line_up(*launcher.forward(other))
 
-        with _unseen(), PACE.charging():
+        with unseen_by_modes(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
             self.log.checked(verdict)
-            if verdict.outcome is Outcome.PASSED and (peaks := launcher.peaks(used, tensors)) is not None:
-                reading = self._reader(launcher, used.lowering.uses_library)(*peaks.amax(1).tolist())
-                self.log.saw_logit(reading)
-                self._watch.cover(reading)
+            reading = None if watch is None else watch.read_now(self.schedule.step)
+        if watch is not None and reading is not None and verdict.outcome is Outcome.PASSED:
+            self._record(reading, watch, launcher)
+            watch.cover(reading)
         return verdict
 
     def backward(
@@ -142,7 +120,7 @@ class Checker:
             saved = launcher.forward(other)[0][self.spec.num_outputs :]
             return line_up(other, launcher.backward(other, saved, grads)[0], saved)
 
-        with _unseen(), PACE.charging():
+        with unseen_by_modes(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results, line_up(arguments, results, saved), rerun)
             if verdict.outcome is Outcome.OUT_OF_TOLERANCE and not is_recomputed:
                 if self._saves_otherwise(launcher, arguments, saved):
@@ -169,12 +147,12 @@ class Checker:
         self._sizes = geometry.values
         if self._checks_at_sizes.bit_count() == 1:  # only the report needs them, so ever more seldom
             self.log.saw_tiles(*launcher.tiles(arguments))
-        if not self._guarded:
+        if not self.is_on:
             return Verdict(Outcome.SKIPPED)
         verdict = self._judge(original, line_up)
         is_suspect = verdict.checks and (verdict.failed or not all(map(bad_batch.is_finite, results)))
         if is_suspect and (spoilt := bad_batch.spoilt_inputs(self.spec, arguments.inputs)):
-            self.log.saw_bad_batch(list(spoilt.values()), self.schedule.step)
+            self.log.saw_bad_batch(list(spoilt.values()), self.schedule.step, self.schedule.step)
             if not verdict.failed:
                 verdict = Verdict(Outcome.BAD_BATCH, verdict.checks)
             elif not (verdict := self._on_finite_inputs(arguments, spoilt, rerun)).failed:

@@ -111,9 +111,10 @@ class MergingLauncher(Launcher):
     Given this rank's keys and values, a pass is a collective. Given those of all ranks, it does the same work alone.
     """
 
-    def __init__(self, whole: SiteSpec, ring: Ring, like: lowerings.Kernels) -> None:
+    def __init__(self, whole: SiteSpec, ring: Ring, like: lowerings.Kernels, has_peaks: bool) -> None:
         spec = part_spec(whole)
-        super().__init__(spec, lowerings.Kernels(spec.attention, like.options, like.analysis.fp32_matmul))
+        kernels = lowerings.Kernels(spec.attention, like.options, like.analysis.fp32_matmul)
+        super().__init__(spec, kernels, has_peaks=has_peaks)
         self.whole, self.ring, self.key_dims = whole, ring, key_dims(whole.attention, whole.binding)
         analysis = self.kernels.analysis
         self.classify = BlockMaskLauncher(spec, analysis.mask) if analysis.mask else None
@@ -129,8 +130,10 @@ class MergingLauncher(Launcher):
         incoming = [parts.geometry.out(grads[0]), *map(Tensor.contiguous, grads[1:])] if grads else []
         return self.prepare("backward" if grads else "forward", own, [*own.tensors(), *saved, *incoming]).bucket_kernel
 
-    def forward(self, arguments: Arguments, into: Buffers = ()) -> tuple[list[Tensor], Pass, list[Tensor]]:
-        parts, run = _Parts(self, arguments), super().forward
+    def forward(
+        self, arguments: Arguments, into: Buffers = (), peaks: Tensor | None = None
+    ) -> tuple[list[Tensor], Pass, list[Tensor]]:
+        parts, run = _Parts(self, arguments), partial(super().forward, peaks=peaks)
         found: list[tuple[Merged, Pass, list[Tensor]]] = []
 
         def visit(owner: int, shard: Sequence[Tensor]) -> list[Tensor]:

@@ -31,7 +31,7 @@ class RingRunner(SiteRunner):
     def _launcher_of(self, tier: Tier) -> Launcher:
         kernels = self._kernels_of(tier)
         assert isinstance(kernels, lowerings.Kernels)
-        return MergingLauncher(self.spec, self.ring, kernels)
+        return MergingLauncher(self.spec, self.ring, kernels, has_peaks=self._checker.is_on)
 
     def _forward(self, arguments: Arguments, counted: bool) -> list[Tensor]:
         arguments = self._with_keys(arguments, _sequence_first)
@@ -40,10 +40,7 @@ class RingRunner(SiteRunner):
             return super()._forward(self._gathered(arguments), counted)
         if self.spec.settings.guard == "off":  # its first call is still written into the record
             return self._try_forward(launcher, arguments, counted, capturing=False)[0]
-        results, used, tensors = launcher.forward(arguments)
-        if counted:
-            self._checker.watch(launcher, used, tensors)
-        return results
+        return self._watched_forward(launcher, arguments, self._checker.watch() if counted else None, False)[0]
 
     def _backward(self, arguments: Arguments, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
         arguments = self._with_keys(arguments, _sequence_first)

@@ -57,6 +57,8 @@ def _forward_config(context: Context, code: LoopCode, kinds: Sequence[str], fini
             "values_may_overflow": torch.finfo(attention.value.dtype).max > 1e30,
             "skips_empty_blocks": bool(analysis.mask and analysis.skips_minus_infinity and analysis.weight == PROB),
         }
+        if context.has_peaks:
+            config |= {"samples": context.samples, "has_bias": analysis.has_bias}
     return context.config(**config)
 
 
@@ -67,8 +69,8 @@ def forward_outputs(context: Context, has_fixup: bool) -> str:
     rows |= {"lse": "LSE", "top": "TOP"} if attention.returns_lse else {}
     row_outputs = call("RowOutputs", "MAX", **rows, **(TAINT if context.spreads else {}))
     mod = {"aux": context.row_mods["output"][0].aux} if attention.output_mod else {}
-    out = context.matrices(output_name(attention))
-    return call("Outputs", out, "OUT32" if attention.needs_grad else None, row_outputs, **mod)
+    out, peaks = context.matrices(output_name(attention)), {"peaks": "PEAKS"} if context.has_peaks else {}
+    return call("Outputs", out, "OUT32" if attention.needs_grad else None, row_outputs, **mod, **peaks)
 
 
 def _forward_outputs(context: Context) -> dict[str, object]:

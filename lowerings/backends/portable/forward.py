@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from inductor_ext.ir.index import FEW_QUERIES
 from inductor_ext.lowerings.backends.base import Choice
@@ -27,6 +28,7 @@ L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together 
 # One CTA joins all splits of so many rows, and reads only about 17 GB/s.
 COMBINED_ROWS, COMBINED_BYTES = 16, 2**18
 COMBINED_COLUMNS = 16  # for each of its warps
+SAMPLES = 8  # tiles whose operands count for the peaks
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:
@@ -73,6 +75,15 @@ def _score_bounds(problem: Problem) -> tuple[dict[str, Int], dict[str, Buffer]]:
     return {"NUM_NORMS": count}, {"NORMS": Buffer("NORMS", (2 * count,))}
 
 
+def _watching(problem: Problem) -> dict[str, Any]:
+    """Fields of a `Context`. A decode step is too short to hide a sample in."""
+    if "PEAKS" not in problem.tensors:
+        return {}
+    with problem.conditions.for_speed():
+        is_decoding = problem.has_few_queries and problem.seqlen_q < problem.seqlen_k
+    return {"has_peaks": True, "samples": 0 if is_decoding else 1 if problem.device.interpreted else SAMPLES}
+
+
 def plan_score_bound(problem: Problem) -> LaunchPlan:
     """What comes before any forward of a site with a `score_limit`."""
     if not problem.analysis.score_limit:
@@ -92,7 +103,9 @@ def plan_forward(problem: Problem, tiling: Tiling, gqa_axis: int | None = None, 
     buffers["PARTS"] = Buffer("PARTS", partials)
 
     def stage(caller: Caller, tiling: Tiling, inner_length: Int | None, copies: int = 1) -> LaunchPlan:
-        context = context_for(problem, tiling, inner_length, gqa_axis=gqa_axis, tables=multiplied_tables(problem))
+        fields = {} if caller is calls.forward_split else _watching(problem)
+        fields |= {"gqa_axis": gqa_axis, "tables": multiplied_tables(problem)}
+        context = context_for(problem, tiling, inner_length, **fields)
         grid = matrices * ceil_div(rows, tiling.outer) * copies
         return launch_kernel(problem, caller, context, grid, integers, buffers)
 
@@ -125,8 +138,9 @@ def plan_fixup(problem: Problem) -> LaunchPlan:
     if problem.spreads and problem.analysis.masked_biases:
         scan, buffers["BIAS_FLAGS"] = bias_scan.plan_scan(problem), bias_scan.flags(problem)
         integers["NUM_FLAGS"] = buffers["BIAS_FLAGS"].shape[0]
-    fixup = calls.forward_fixup, context_for(problem, tiling, is_fixup=True), tiles
-    return scan + launch_fixups(problem, {"QUERY": fixup}, integers, buffers)
+    context = context_for(problem, tiling, is_fixup=True, **_watching(problem))
+    passes = {"QUERY": (calls.forward_fixup, context, tiles)}
+    return scan + launch_fixups(problem, passes, integers, buffers, spare=context.samples)
 
 
 def _plan_probes(problem: Problem) -> LaunchPlan:

@@ -79,17 +79,18 @@ def launch_fixups(
     passes: Mapping[str, tuple[Caller, Context, Int]],
     integers: Mapping[str, Int],
     buffers: Mapping[str, Buffer] | None = None,
+    spare: int = 0,
 ) -> LaunchPlan:
     """One launch of few CTAs, each with a run of each pass's tiles. Nearly always it finds nothing to do.
 
-    The passes go by what their tiles are of, "QUERY" or "KEY", and end with their number.
+    The passes go by what their tiles are of, "QUERY" or "KEY", and end with their number. `spare` CTAs have no run.
     """
-    grid = min(problem.device.num_sms, max(hint(tiles) for *_, tiles in passes.values()))
+    grid = min(max(problem.device.num_sms - spare, 1), max(hint(tiles) for *_, tiles in passes.values()))
     counts = {**problem.side_integers(), **integers}
     for position, (*_, tiles) in passes.items():
         counts |= {f"{position}_TILES": tiles, f"{position}_RUN": ceil_div(tiles, grid)}
     body = _body(tuple((caller, context) for caller, context, _ in passes.values()), f"{problem.direction}_fixup")
-    return launch(problem, body, grid, counts, buffers)
+    return launch(problem, body, grid + spare, counts, buffers)
 
 
 def typical_source(analysis: ScoreAnalysis) -> str:

@@ -26,6 +26,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
 from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, BLOCKS, NUM_LIVE, record_of, row_list
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem
+from inductor_ext.lowerings.device_code.peaks import INFINITY, LOGIT, largest_size, logit_range, raise_peaks
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, relative
 
 
@@ -34,6 +35,7 @@ class Outputs(NamedTuple):
     out32: tl.tensor  # the contiguous float32 copy for a backward
     rows: RowOutputs
     aux: tl.tuple = None  # the arguments of the output's mod
+    peaks: tl.tensor = None
 
 
 class _Sums(NamedTuple):
@@ -169,8 +171,11 @@ def redo_hard_rows(
     sink: tl.tensor,
     hard: tl.tensor,
     is_tainted: tl.tensor = None,
-) -> None:
-    """Leaves their sums negated, by which the backward knows them. A tainted batch position skips no block."""
+) -> tl.tensor:
+    """Leaves their sums negated, by which the backward knows them. A tainted batch position skips no block.
+
+    Returns whether a row that sees a key has an output that is not finite.
+    """
     sums = _sums(config, problem, operands, queries, closure, sink, is_tainted)
     acc, unit, top, total, exact_total, spoiled, blanks = sums
     is_dead = (top == float("-inf")) & (total == total)
@@ -191,9 +196,14 @@ def redo_hard_rows(
             kept += (tl.where(is_dead, acc[n] - acc[n] if config.reads_masked else 0.0, out[n]),)
         out = kept
     store_output(config, outputs, queries, out, hard)
+    size = largest_size(out, hard & (is_dead == 0))
+    if outputs.peaks is not None:
+        logit, depth = logit_range(top, hard & (top > config.floor) & (top < INFINITY), 1.0)
+        raise_peaks(outputs.peaks, LOGIT, (logit, depth, size))
     if config.zero_dead_rows:
         # With these the backward's fast path gives such a row no weight, and its careful path has nothing to do.
         top, total = tl.where(is_dead, float("inf"), top), tl.where(is_dead, -1.0, total)
     tl.store(outputs.rows.max + queries.row, top, mask=hard)
     if outputs.out32 is not None:
         tl.store(outputs.rows.sum + queries.row, -total, mask=hard)
+    return size == INFINITY

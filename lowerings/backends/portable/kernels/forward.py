@@ -25,7 +25,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.rows import check_indices, check_key_indices, write_new_rows
-from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags
+from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags, survey
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     SCAN,
     Queries,
@@ -35,10 +35,13 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     own_queries,
     own_run,
     own_tile,
+    sampled_tile,
     tiles_in_range,
 )
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
+from inductor_ext.lowerings.device_code.floats import LN2
+from inductor_ext.lowerings.device_code.peaks import LOGIT, largest_size, logit_range, raise_peaks
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import (
     RowOutputs,
@@ -182,12 +185,24 @@ def _finish(
     stats = RowStats(stats.max, stats.sum + zero_if_finite(acc), stats.exact_sum)
     hard = queries.ok & (_is_easy(config, stats.max, stats.sum, is_bounded) == 0)
     done = queries.ok & (hard == 0) if outputs.rows.taint is None else queries.ok
-    store_output(config, outputs, queries, scaled(acc, scale / stats.sum), done)
+    out = scaled(acc, scale / stats.sum)
+    store_output(config, outputs, queries, out, done)
     check_indices(config.output, outputs.aux, queries.b, queries.i, queries.ok)
     store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, done)
+    if outputs.peaks is not None:
+        easy = queries.ok & (hard == 0)
+        logit, depth = logit_range(stats.max, easy, LN2)
+        raise_peaks(outputs.peaks, LOGIT, (logit, depth, largest_size(out, easy)))
     if outputs.rows.taint is None:
+        is_spoilt = queries.i0 < 0
         if tl.max(hard.to(tl.int32)) > 0:
-            redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard)
+            is_spoilt = redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard)
+        if outputs.peaks is not None:
+            is_surveyed = is_spoilt
+            if config.samples:
+                is_surveyed |= tl.program_id(0) % (tl.num_programs(0) // config.samples | 1) == 0
+            if is_surveyed:
+                survey(config, problem, operands, outputs.peaks, queries, closure, is_spoilt)
 
 
 @triton.jit
@@ -277,14 +292,14 @@ def forward_combine(
 def _has_hard_rows(
     config: tl.constexpr,
     problem: DeviceProblem,
-    rows: RowOutputs,
+    outputs: Outputs,
     first: tl.tensor,
     end: tl.tensor,
     bounded: tl.tensor,
     bias_flag: tl.tensor,
 ) -> tl.tensor:
-    """Whether a run of tiles has any, or one of its batch positions is tainted."""
-    tiles = tl.cdiv(problem.seqlen_q, config.block)
+    """Whether a run of tiles has any, or one of its batch positions is tainted. The others raise the peaks."""
+    rows, tiles = outputs.rows, tl.cdiv(problem.seqlen_q, config.block)
     low = (first // tiles).to(tl.int64) * problem.seqlen_q + first % tiles * config.block
     count = ((end // tiles).to(tl.int64) * problem.seqlen_q + end % tiles * config.block - low).to(tl.int32)
     reach = count
@@ -298,7 +313,10 @@ def _has_hard_rows(
         row_sum = tl.load(rows.sum + low + lanes, mask=lanes < count, other=1.0)
         if rows.taint is not None:
             row_sum += tl.load(taint + lanes, mask=lanes < reach, other=0.0) * 0.0 + bias_flag
-        found |= _is_easy(config, row_max, row_sum, bounded) == 0
+        is_easy = _is_easy(config, row_max, row_sum, bounded)
+        found |= is_easy == 0
+        if outputs.peaks is not None:
+            raise_peaks(outputs.peaks, LOGIT, logit_range(row_max, is_easy & (lanes < count), LN2))
     return tl.max(found.to(tl.int32)) > 0
 
 
@@ -333,11 +351,15 @@ def forward_fixup(
     norms: Flags = None,
     bias_flags: Flags = None,
 ) -> None:
-    """Redoes the hard rows that another kernel has left. All rows of a tainted batch position are hard."""
+    """Redoes the hard rows that another kernel has left. All rows of a tainted batch position are hard.
+
+    CTAs without a run each survey a sample meanwhile, and those that meet a spoilt row search for the cause.
+    """
     bounded, bias_flag = is_bounded(config, norms), sum_flags(bias_flags)
     first, end = own_run(runs)
+    surveyed = tl.where(first < end, -1, sampled_tile(runs))
     if first < end:
-        is_needed = _has_hard_rows(config, problem, outputs.rows, first, end, bounded, bias_flag)
+        is_needed = _has_hard_rows(config, problem, outputs, first, end, bounded, bias_flag)
         mean, mean_of = zeros(1, config.v), first * 0 - 1  # and its batch position
         taint, taint_from = first < 0, first * 0 - 1
         for offset in range(0, tl.where(is_needed, end - first, 0)):
@@ -364,4 +386,10 @@ def forward_fixup(
                         _store_flat_rows(config, outputs, queries, mean, is_flat)
                     hard &= is_flat == 0
             if tl.max(hard.to(tl.int32)) > 0:
-                redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard, is_tainted)
+                is_spoilt = redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard, is_tainted)
+                surveyed = tl.where(is_spoilt, first + offset, surveyed)
+    if outputs.peaks is not None:
+        if surveyed >= 0:
+            queries = own_queries(config, problem, surveyed, None)
+            closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
+            survey(config, problem, operands, outputs.peaks, queries, closure, first < end)

@@ -1,4 +1,4 @@
-"""Searches for what a skipped tile would hide: huge scores, NaNs and infinities."""
+"""Searches of the operands: for the huge scores, NaNs and infinities that a skipped tile would hide, and for peaks."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton.language as tl
 
 from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     Matrices,
+    Operands,
     load_rows,
     load_tile,
     matrix_at,
@@ -14,10 +15,11 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     row_products,
     zero_if_finite,
 )
-from inductor_ext.lowerings.backends.portable.kernels.tiles import own_queries
+from inductor_ext.lowerings.backends.portable.kernels.tiles import Queries, own_queries
 from inductor_ext.lowerings.block_mask.lookup import BLOCK, NUM_LIVE, column_list, record_of
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, origin, strided_offset, unflatten
 from inductor_ext.lowerings.device_code.floats import widen
+from inductor_ext.lowerings.device_code.peaks import QUERY, largest_size, raise_peaks
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, taint_of
 
 
@@ -123,6 +125,35 @@ def sum_flags(flags: Flags) -> tl.tensor:
         return 0.0
     else:
         return tl.sum(tl.load(flags.base + tl.arange(0, 1024), mask=tl.arange(0, 1024) < flags.count, other=0.0))
+
+
+@triton.jit
+def survey(
+    config: tl.constexpr,
+    problem: DeviceProblem,
+    operands: Operands,
+    peaks: tl.tensor,
+    queries: Queries,
+    closure: tl.tuple,
+    reads_all_keys: tl.tensor,
+) -> None:
+    """Raises the peaks of the operands and biases, by these queries and the tile of keys beside them, or all keys."""
+    mods: tl.constexpr = config.careful
+    q = load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok)
+    beside = tl.maximum(queries.i0 + problem.seqlen_k - problem.seqlen_q, 0) // mods.size * mods.size
+    first, end = tl.where(reads_all_keys, 0, beside), tl.where(reads_all_keys, problem.seqlen_k, beside + 1)
+    key, value, bias = 0.0, 0.0, 0.0
+    for start in tl.range(first, end, mods.size, num_stages=1):
+        j0 = tl.multiple_of(start, mods.size)
+        k = load_tile(operand_at(operands.k, config.k, queries.b), config.k, j0, mods.size, problem.seqlen_k)
+        v = load_tile(operand_at(operands.v, config.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)
+        if config.has_bias:
+            j = j0 + tl.arange(0, mods.size)[None, :]
+            x, _ = mods.score_mod(tl.zeros([config.block, mods.size], tl.float32), (j0, j), closure)
+            counts = queries.ok & (j < problem.seqlen_k) & ((x <= config.floor) == 0)
+            bias = tl.maximum(bias, largest_size((x,), counts))
+        key, value = tl.maximum(key, largest_size(k, True)), tl.maximum(value, largest_size(v, True))
+    raise_peaks(peaks, QUERY, (largest_size(q, True), key, value, bias))
 
 
 @triton.jit

@@ -56,6 +56,13 @@ def own_run(runs: Runs) -> tl.tuple:
 
 
 @triton.jit
+def sampled_tile(runs: Runs) -> tl.tensor:
+    """For a CTA past the last run. Steps of the golden ratio spread any number of them over all tiles."""
+    share = (tl.program_id(0).to(tl.int64) * 40503) & 0xFFFF
+    return (share * runs.tiles >> 16).to(runs.tiles.dtype)
+
+
+@triton.jit
 def own_tile(number: tl.tensor, tiles: tl.tensor, order: Order, last_first: tl.constexpr) -> tl.tuple:
     """A matrix and one of its tiles. With an order, those that a causal mask makes longest come first."""
     if order is None:
