@@ -60,10 +60,9 @@ def _opened_context(card: int) -> bool:
     return True
 
 
-def _call(function: Any, arguments: Sequence[Any], card: int, doing: str) -> None:
+def _retry(status: int, function: Any, arguments: Sequence[Any], card: int, doing: str) -> None:
     """Asks for the context only after a failure, which spares all other calls the time."""
-    if status := function(*arguments):
-        _check(function(*arguments) if _opened_context(card) else status, doing)
+    _check(function(*arguments) if _opened_context(card) else status, doing)
 
 
 class LoadedKernel:
@@ -113,7 +112,8 @@ class _Descriptor:
 
     def point_at(self, address: int) -> None:
         self.address, self._wanted.value = -1, address
-        _call(_library().cuTensorMapEncodeTiled, self._arguments, self._card, "description of a tensor for TMA")
+        if status := (encode := _library().cuTensorMapEncodeTiled)(*self._arguments):
+            _retry(status, encode, self._arguments, self._card, "description of a tensor for TMA")
         self.address = address
         if self._is_mislabelled:
             self.words[1] &= ~(1 << 21)
@@ -167,4 +167,5 @@ class BoundLaunch:
             if addresses != self._addresses:  # they recur from step to step
                 self._point_at(addresses)
             self._config.stream = current_stream(self._card)
-            _call(self._launch, self._arguments, self._card, self._name)
+            if status := self._launch(*self._arguments):
+                _retry(status, self._launch, self._arguments, self._card, self._name)

@@ -5,22 +5,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from inductor_ext.ir.digest import digest
 
 
-def _defined_once(spec: str) -> str:
-    """The name of a constant at the top of the generated module, which holds the spec."""
-    wrapper, name = V.graph.wrapper_code, f"site_{digest(spec.encode())}"
+def _defined_once(name: str, *lines: str) -> str:
+    """The name of a constant that these lines define at the top of the generated module, and so not in each call."""
+    wrapper = V.graph.wrapper_code
     while (parent := getattr(wrapper, "parent_wrapper", None)) is not None:  # of a subgraph or a partition
         wrapper = parent
-    defined = vars(wrapper).setdefault("inductor_ext_specs", set())
+    defined = vars(wrapper).setdefault("inductor_ext_constants", set())
     if name not in defined:
         defined.add(name)
-        wrapper.header.writelines(["import sys", f"{name} = sys.intern({spec!r})"])
+        wrapper.header.writelines(lines)
     return name
+
+
+def _spec_constant(spec: str) -> str:
+    name = f"site_{digest(spec.encode())}"
+    return _defined_once(name, "import sys", f"{name} = sys.intern({spec!r})")
+
+
+def _device_constant(device: torch.device) -> str:
+    name = f"device_{device.type}{device.index or 0}"
+    return _defined_once(name, f"{name} = torch.{device!r}")
 
 
 class SiteCall(ir.FallbackKernel):
@@ -49,7 +60,9 @@ class SiteCall(ir.FallbackKernel):
     def codegen_args(self) -> list[str]:
         names = (output.get_name() for output in self.results)
         buffers = ", ".join("None" if name in V.graph.removed_buffers else name for name in names)
-        return [_defined_once(self.spec), *super().codegen_args()[1:], f"[{buffers}]"]
+        device = self.results[0].get_device()
+        rest = [_device_constant(device) if text == repr(device) else text for text in super().codegen_args()[1:]]
+        return [_spec_constant(self.spec), *rest, f"[{buffers}]"]
 
     def codegen(self, wrapper: Any) -> None:
         for output in self.results:

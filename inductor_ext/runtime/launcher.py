@@ -42,7 +42,12 @@ class Arguments(NamedTuple):
     into: Buffers = ()  # only for the run that gives the operator's results, and not for the guard's own
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.inputs, self.seed, self.block_mask) if tensor is not None]
+        tensors = [*self.inputs]
+        if self.seed is not None:
+            tensors.append(self.seed)
+        if self.block_mask is not None:
+            tensors.append(self.block_mask)
+        return tensors
 
 
 class Prepared:
@@ -142,8 +147,7 @@ class Launcher:
 
     def prepare(self, direction: Direction, arguments: Arguments, tensors: Sequence[Tensor]) -> Pass:
         """`tensors` are those of `arguments`, and for a backward then the saved ones and the incoming gradients."""
-        inputs, device = arguments.inputs, tensors[0].device
-        aux_shapes = [inputs[number].shape for number in self._aux_inputs]
+        device, aux_shapes = tensors[0].device, [tensors[number].shape for number in self._aux_inputs]
         key = (direction, device, is_deterministic(), *arguments.sizes, *aux_shapes, *_layout_key(tensors))
         found = self._passes.get(key)
         if found is None and len(self._first_sizes) == PLANNED_SIZES:
