@@ -120,11 +120,16 @@ class Schedule:
         """The latest call's place in its step."""
         return (self._calls - 1) % self._layers
 
-    def recheck(self) -> None:
+    def bring_forward(self) -> None:
+        """Has the next round of checks begin at once."""
         self._pending_forwards, self._round_start = self._layers, self._calls + 1
+        self._forward_tries.wait = self._backward_tries.wait = 0
+
+    def recheck(self) -> None:
+        """The same, and each shape bucket is checked again when it next comes."""
+        self.bring_forward()
         self._checked_forwards.clear()
         self._checked_backwards.clear()
-        self._forward_tries.wait = self._backward_tries.wait = 0
 
     def count_call(self) -> bool:
         """Counts a forward call, or returns False if it is only a checkpoint's second forward.

@@ -48,11 +48,14 @@ _awaited: set[_Mailbox] = set()
 
 
 class Watch:
-    """`send(peaks, mailbox)` has the device move the one into the other, without a wait."""
+    """`send(peaks, mailbox)` has the device move the one into the other, without a wait.
 
-    def __init__(self, layer: int, peaks: Tensor, send: Callable[[Tensor, Tensor], object]) -> None:
+    Watches with different `turn`s are read in different steps, so that their checks seldom hold up the same one.
+    """
+
+    def __init__(self, layer: int, peaks: Tensor, send: Callable[[Tensor, Tensor], object], turn: int = 0) -> None:
         self.layer, self.peaks, self._send = layer, peaks, send
-        self._lock, self._wait = threading.Lock(), GAP
+        self._lock, self._wait = threading.Lock(), GAP - turn % GAP
         self._step = 0  # the last that was read or sent
         self._sent: tuple[int, int] | None = None  # the steps that are on their way
         self._covered = [_HARMLESS] * len(PLACES)

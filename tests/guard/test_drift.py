@@ -1,6 +1,7 @@
 """Between scheduled checks: logits that grow, and batches that are not finite."""
 
 import math
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,6 +56,25 @@ def test_a_spike_in_a_single_call_brings_a_check_within_ten(spike, at):
     assert_fused()
     first, second = checked_steps()
     assert first == 1 and at <= second <= at + 10
+
+
+def test_grown_logits_cost_one_check_however_many_lengths_were_checked():
+    function = compiled(plain, dynamic=True)
+    for step in range(24):
+        q, k, v = qkv(1, 2, (5, 12, 20)[step % 3], 16, grad=False)
+        function(q * (1 if step < 6 else 40), k, v).sum().item()
+    assert_fused()
+    assert checked_steps()[:3] == [1, 2, 3] and len(checked_steps()) == 4
+
+
+def test_sites_are_read_in_turns():
+    def stack(q, k, v):
+        return plain(plain(q, k, v), k, v) + plain(k, q, v)
+
+    function, args = compiled(stack, kernel="template"), qkv(1, 1, 8, 16, grad=False)
+    for _ in range(2 * GAP + 1):
+        function(*args).sum().item()
+    assert len({site.logits[-1].step for site in sites()}) == len(sites()) == 3
 
 
 @pytest.mark.slow
@@ -154,7 +174,9 @@ def test_a_bad_batch_between_checks_gives_eagers_result_and_a_note(operand):
         torch.testing.assert_close(function(*args), plain(*args), equal_nan=True)
     assert_fused()
     (note,) = sites()[0].notes
-    assert note.kind is NoteKind.BAD_BATCH and f"steps 2 to 8, {operand} held" in note
+    steps = [*map(int, re.findall(r"\d+", note))]
+    assert note.kind is NoteKind.BAD_BATCH and f", {operand} held" in note
+    assert 1 < steps[0] <= 3 <= steps[-1] < steps[0] + GAP
     assert len(checked_steps()) == 2
 
 

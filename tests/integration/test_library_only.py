@@ -100,6 +100,18 @@ def test_numbers_that_are_not_finite(masked, quick):
             agrees_with_eager(function, fn, *args, *rest)
 
 
+@pytest.mark.parametrize(("factor", "notes"), [(64, []), (math.nan, ["key held a NaN or an infinity."])])
+def test_a_spike_between_checks_is_seen(factor, notes, quick):
+    function, (q, k, v) = compiled(causal), qkv(B, H, T, D, grad=False)
+    spiked = k.clone()
+    spiked[1, 2, 3] *= factor
+    for step in range(1, 14):
+        function(q, spiked if step == 3 else k, v).sum().item()
+    assert_fused()
+    assert len({each.step for each in sites()[0].history}) == 2
+    assert [note.partition(", ")[2] for note in sites()[0].notes] == notes
+
+
 def test_scores_that_overflow_unless_the_query_is_scaled_first(quick):
     def scaled_first(q, k, v):
         return ((q / 4) @ k.mT).softmax(-1) @ v

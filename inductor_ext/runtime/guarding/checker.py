@@ -68,7 +68,7 @@ class Checker:
         if reading is not None:
             self._record(reading, watch, launcher)
             if watch.alarms(reading) and self.spec.settings.check_every:
-                self.schedule.recheck()
+                self.schedule.bring_forward()
 
     def _record(self, reading: Reading, watch: Watch, launcher: Launcher) -> None:
         if not launcher.latest["forward"].uses_library:  # which gives only the log-sum-exp

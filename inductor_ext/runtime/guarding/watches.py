@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from functools import cache, cached_property
 
@@ -17,6 +18,8 @@ from inductor_ext.ir.shapes import allocate
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.runtime.launcher import Prepared
 
+_turns = itertools.count()
+
 
 @cache
 def _peaks_of(site_id: str, layer: int, device: torch.device) -> Tensor:
@@ -29,12 +32,12 @@ class Watches(dict[int, Watch]):
     """By the layer's place in a step. Each is made at its first use."""
 
     def __init__(self, spec: SiteSpec, site_id: str) -> None:
-        self._spec, self._site_id = spec, site_id
+        self._spec, self._site_id, self._turn = spec, site_id, next(_turns)
 
     def __missing__(self, layer: int) -> Watch:
         with unseen_by_modes():
             peaks = _peaks_of(self._site_id, layer, self._spec.device).fill_(-math.inf)
-        return self.setdefault(layer, Watch(layer, peaks, lambda *tensors: self._sending([*tensors])))
+        return self.setdefault(layer, Watch(layer, peaks, lambda *tensors: self._sending([*tensors]), self._turn))
 
     @cached_property
     def _sending(self) -> Prepared:
