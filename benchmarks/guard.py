@@ -1,6 +1,6 @@
 """The guard's figures: its cost, training and generation under it, and errors on inputs that are hard in bfloat16.
 
-python -m benchmarks.guard [--tiny] [cost] [cost_graphs] [bfloat16] [float16] [generation] [errors]
+python -m benchmarks.guard [--tiny] [cost] [cost_graphs] [watch] [bfloat16] [float16] [generation] [errors]
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ import torch.nn.functional as F
 
 from benchmarks.harness import timing
 from benchmarks.harness.timing import Step
+from benchmarks.harness.workload_bench import TINY_LENGTH
+from benchmarks.workloads import WORKLOADS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, Any]
@@ -107,6 +109,34 @@ def _work(step: Step) -> Figures:
     }
 
 
+def forwards_with_and_without(name: str, tiny: bool) -> list[Step]:
+    """Of a workload: under the guard, whose kernels keep the running peaks, and with the guard off. Each has run."""
+    work = WORKLOADS[name](DEVICE, TINY_LENGTH) if tiny else WORKLOADS[name](DEVICE)
+    options: list[Any] = [{"inductor_ext.guard": guard} for guard in ("accuracy", "off")]
+    functions = [torch.compile(work.plain, backend="inductor_ext", dynamic=False, options=each) for each in options]
+    steps: list[Step] = [partial(torch.no_grad()(function), *work.args) for function in functions]
+    for step in steps:
+        step()
+    return steps
+
+
+def in_turns(steps: list[Step], rounds: int) -> list[float]:
+    """The median microseconds of each one's CUDA graph, from a cold L2 cache."""
+    replays = [*map(timing.captured, steps)]
+    times = [[timing.launched_ms(replay, window_ms=10) for replay in replays] for _ in range(rounds)]
+    return [1e3 * statistics.median(each) for each in zip(*times, strict=True)]
+
+
+def watch(tiny: bool) -> Figures:
+    """What the running peaks add to the forward of each workload."""
+    figures: Figures = {}
+    for name in list(WORKLOADS)[: 1 if tiny else None]:
+        on, off = in_turns(forwards_with_and_without(name, tiny), rounds=1 if tiny else 15)
+        figures[name] = {"us": on, "us_without": off}
+    figures["mean_share"] = statistics.geometric_mean(x["us"] / x["us_without"] for x in figures.values()) - 1
+    return figures
+
+
 def training(dtype: torch.dtype, tiny: bool) -> Figures:
     """A byte-level GPT on the text of Python's language reference, beside eager from the same start and batches."""
     text = torch.tensor(list("\n".join(topics.values()).encode()), device=DEVICE)
@@ -182,6 +212,7 @@ def errors(tiny: bool) -> Figures:
 PARTS: dict[str, Callable[[bool], Figures]] = {
     "cost": partial(cost, False),
     "cost_graphs": partial(cost, True),
+    "watch": watch,
     "bfloat16": partial(training, torch.bfloat16),
     "float16": partial(training, torch.float16),
     "generation": generation,

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import statistics
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks.drop_in.jobs import JOBS, NEW_LENGTHS, TOKENS_A_STEP
 from benchmarks.harness import timing
-from benchmarks.harness.bench import Job, Row, noting_sites, timing_ops
+from benchmarks.harness.bench import Job, Row, noting_sites
 from benchmarks.harness.card import Card
+from inductor_ext.lowerings import Kernels
+from inductor_ext.runtime.guarding.checker import Checker
+from inductor_ext.runtime.runner import SiteRunner
 
 FIRST_STEPS, LATER_STEPS = 3, 500
 ROUNDS = 20  # in which the sides take turns, since the host's speed drifts by more than they differ
+CAUSES: dict[str, tuple[Any, ...]] = {  # of a wait, each with a class and its methods
+    "launches": (SiteRunner, "block_mask", "forward", "backward"),
+    "plans": (Kernels, "bind"),
+    "checks": (Checker, "forward", "backward"),
+}
 
 
 class DropInBench:
@@ -24,13 +35,19 @@ class DropInBench:
     def _times_waits(self, side: str) -> bool:
         return side == "sdpa_ext" and self.job.case in NEW_LENGTHS
 
-    def _later_steps(self) -> list[float]:
-        """Takes the job past its start, where logits grow fast and lengths are new. Returns each step's wait for us."""
-        waits = []
-        for _ in range(1 if self.job.tiny else LATER_STEPS // TOKENS_A_STEP.get(self.job.case, 1)):
-            with timing_ops() as times:
+    def _later_steps(self) -> list[dict[str, float]]:
+        """Takes the job past its start, where logits grow fast and lengths are new.
+
+        Returns each step's wait for us in ms, by its cause.
+        """
+        waits, watch = [], timing.Stopwatch()
+        with ExitStack() as stack:
+            for name, (owner, *methods) in CAUSES.items():
+                stack.enter_context(mock.patch.multiple(owner, **watch.timed(name, owner, *methods)))
+            for _ in range(1 if self.job.tiny else LATER_STEPS // TOKENS_A_STEP.get(self.job.case, 1)):
                 timing.wall_ms(self.step)
-            waits.append(1e3 * sum(map(sum, times.values())))
+                waits.append({name: 1e3 * seconds for name, seconds in watch.seconds.items()})
+                watch.seconds.clear()
         return waits
 
     def prepare(self, side: str) -> Row:
@@ -51,8 +68,8 @@ class DropInBench:
         row: Row = {}
         with noting_sites(row, self.sites):
             if not self.rounds_ms and self._times_waits(side):
-                waits = sorted(self._later_steps())
-                row |= {"longest_wait_ms": waits[-1], "longest_waits_ms": waits[-10:]}
+                waits = sorted(self._later_steps(), key=lambda wait: sum(wait.values()))
+                row |= {"longest_wait_ms": sum(waits[-1].values()), "longest_waits": waits[-20:]}
             steps = max(1, round(2.5 * self.job.window_ms / timing.wall_ms(self.step, 2)))
             self.rounds_ms.append(timing.wall_ms(self.step, steps))
         row |= {"step_ms": statistics.median(self.rounds_ms), "rounds_ms": self.rounds_ms}

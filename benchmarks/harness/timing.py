@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -49,14 +50,18 @@ def launched_ms(step: Step, window_ms: float) -> float:
     return do_bench(step, warmup=window_ms / 4, rep=window_ms, return_mode="median")
 
 
-def replayed_ms(step: Step, window_ms: float) -> float:
-    """Median time of the step's CUDA graph, which holds no host overhead."""
+def captured(step: Step) -> Step:
+    """What replays the step's CUDA graph, which holds no host overhead. On a CPU, the step itself."""
     if not torch.cuda.is_available():
-        return launched_ms(step, window_ms)
+        return step
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    return launched_ms(graph.replay, window_ms)
+    return graph.replay
+
+
+def replayed_ms(step: Step, window_ms: float) -> float:
+    return launched_ms(captured(step), window_ms)
 
 
 def peak_mib(step: Step) -> tuple[float, float]:
@@ -91,6 +96,10 @@ class Stopwatch:
             inner = sum(self.seconds.values()) - counted
             self.seconds[name] += time.perf_counter() - start - inner
 
+    def timed(self, name: str, owner: type, *methods: str) -> dict[str, Any]:
+        """Stand-ins for the methods, which count for that part."""
+        return {method: self.part(name)(getattr(owner, method)) for method in methods}
+
     def wrap(self, name: str, owner: type, *methods: str) -> None:
-        for method in methods:
-            setattr(owner, method, self.part(name)(getattr(owner, method)))
+        for method, timed in self.timed(name, owner, *methods).items():
+            setattr(owner, method, timed)

@@ -60,7 +60,7 @@ class SiteCall(ir.FallbackKernel):
     def codegen_args(self) -> list[str]:
         names = (output.get_name() for output in self.results)
         buffers = ", ".join("None" if name in V.graph.removed_buffers else name for name in names)
-        device = self.results[0].get_device()
+        device = self.results[0].get_device_or_error()
         rest = [_device_constant(device) if text == repr(device) else text for text in super().codegen_args()[1:]]
         return [_spec_constant(self.spec), *rest, f"[{buffers}]"]
 
