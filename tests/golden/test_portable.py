@@ -23,7 +23,7 @@ launch attention_forward_fixup[132]
     K: *bf16, MAX: *fp32, OUT: *bf16, OUT32: *fp32, PEAKS: *fp32, Q: *bf16, SUM: *fp32, TAINT: *fp32, V: *bf16, B0: i32,
     B1: i32, HIGH: i32 = max(min(NK, 0), -NQ), K_s0: i32, K_s1: i32, K_s2: i32, K_s3: constexpr = 1, LOW: i32 = -NQ,
     NK: i32, NQ: i32, OUT_s0: i32, OUT_s1: i32, OUT_s2: i32, OUT_s3: constexpr = 1, PROBES: i32 = 0,
-    QUERY_RUN: i32 = (B0 * B1 * ((NQ + 127) // 128) + 123) // 124, QUERY_TILES: i32 = B0 * B1 * ((NQ + 127) // 128),
+    QUERY_RUN: i32 = (B0 * B1 * ((NQ + 127) // 128) + 127) // 128, QUERY_TILES: i32 = B0 * B1 * ((NQ + 127) // 128),
     Q_s0: i32, Q_s1: i32, Q_s2: i32, Q_s3: constexpr = 1, V_s0: i32, V_s1: i32, V_s2: i32, V_s3: constexpr = 1""",
     )
 

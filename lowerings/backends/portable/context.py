@@ -48,7 +48,7 @@ class Context:
     tables: tuple[tuple[RowTable, int], ...] = ()  # see `LoopCode`
     has_dlse: bool = False
     has_peaks: bool = False  # the call has PEAKS to raise
-    samples: int = 0  # tiles, about, in which it surveys the operands and biases
+    samples: int = 0  # about so many of its CTAs sample the operands and biases
     spreads: bool = False  # see `Problem.spreads`
     slot: int | None = None  # of the aux tensor whose gradient is made
     bias_target: BiasTarget = BiasTarget.GRADIENT

@@ -28,7 +28,7 @@ L2_BYTES = 16 * 2**20  # of streamed operands, which the CTAs that run together 
 # One CTA joins all splits of so many rows, and reads only about 17 GB/s.
 COMBINED_ROWS, COMBINED_BYTES = 16, 2**18
 COMBINED_COLUMNS = 16  # for each of its warps
-SAMPLES = 8  # tiles whose operands count for the peaks
+SAMPLES = 4  # of the operands, for the peaks. An H100 has so many SMs beyond a power of two
 
 
 def tile_order(problem: Problem, batch_heads: Int, streamed: tuple[str, str]) -> dict[str, Int]:

@@ -198,8 +198,8 @@ def redo_hard_rows(
     store_output(config, outputs, queries, out, hard)
     size = largest_size(out, hard & (is_dead == 0))
     if outputs.peaks is not None:
-        logit, depth = logit_range(top, hard & (top > config.floor) & (top < INFINITY), 1.0)
-        raise_peaks(outputs.peaks, LOGIT, (logit, depth, size))
+        logits, depths = logit_range(top, hard & (top > config.floor) & (top < INFINITY))
+        raise_peaks(outputs.peaks, LOGIT, (tl.max(logits), tl.max(depths), size))
     if config.zero_dead_rows:
         # With these the backward's fast path gives such a row no weight, and its careful path has nothing to do.
         top, total = tl.where(is_dead, float("inf"), top), tl.where(is_dead, -1.0, total)

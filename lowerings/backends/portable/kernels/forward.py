@@ -25,7 +25,7 @@ from inductor_ext.lowerings.backends.portable.kernels.matrices import (
     zeros,
 )
 from inductor_ext.lowerings.backends.portable.kernels.rows import check_indices, check_key_indices, write_new_rows
-from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, is_bounded, sum_flags, survey
+from inductor_ext.lowerings.backends.portable.kernels.scans import Flags, find_cause, is_bounded, sum_flags, take_sample
 from inductor_ext.lowerings.backends.portable.kernels.tiles import (
     SCAN,
     Queries,
@@ -41,7 +41,7 @@ from inductor_ext.lowerings.backends.portable.kernels.tiles import (
 from inductor_ext.lowerings.block_mask.lookup import BLOCK
 from inductor_ext.lowerings.device_code.addressing import DeviceProblem, flatten, moved, origin, unflatten
 from inductor_ext.lowerings.device_code.floats import LN2
-from inductor_ext.lowerings.device_code.peaks import LOGIT, largest_size, logit_range, raise_peaks
+from inductor_ext.lowerings.device_code.peaks import INFINITY, largest_size, logit_range, raise_by_rows
 from inductor_ext.lowerings.device_code.scheduling import Order
 from inductor_ext.lowerings.device_code.softmax import (
     RowOutputs,
@@ -189,20 +189,21 @@ def _finish(
     store_output(config, outputs, queries, out, done)
     check_indices(config.output, outputs.aux, queries.b, queries.i, queries.ok)
     store_row_stats(config, outputs.rows, stats, queries.bi, queries.i, problem.seqlen_q, done)
-    if outputs.peaks is not None:
+    if outputs.peaks is None:
+        has_hard_rows = tl.max(hard.to(tl.int32)) > 0
+    else:
         easy = queries.ok & (hard == 0)
-        logit, depth = logit_range(stats.max, easy, LN2)
-        raise_peaks(outputs.peaks, LOGIT, (logit, depth, largest_size(out, easy)))
+        sizes = tl.where(easy, largest_size(out, True, by_row=True), -INFINITY)
+        has_hard_rows = raise_by_rows(outputs.peaks, logit_range(stats.max * LN2, easy), sizes, hard)
     if outputs.rows.taint is None:
-        is_spoilt = queries.i0 < 0
-        if tl.max(hard.to(tl.int32)) > 0:
+        if has_hard_rows:
             is_spoilt = redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard)
-        if outputs.peaks is not None:
-            is_surveyed = is_spoilt
-            if config.samples:
-                is_surveyed |= tl.program_id(0) % (tl.num_programs(0) // config.samples | 1) == 0
-            if is_surveyed:
-                survey(config, problem, operands, outputs.peaks, queries, closure, is_spoilt)
+            if outputs.peaks is not None:
+                if is_spoilt:
+                    find_cause(config, problem, operands, outputs.peaks, queries)
+        if outputs.peaks is not None and config.samples:
+            if tl.program_id(0) % (tl.num_programs(0) // config.samples | 1) == 0:
+                take_sample(config, problem, operands, outputs.peaks, queries)
 
 
 @triton.jit
@@ -306,7 +307,8 @@ def _has_hard_rows(
     if rows.taint is not None:
         taint = taint_of(rows, first // tiles, problem.seqlen_q)
         reach = ((end - 1) // tiles - first // tiles + 1) * (problem.seqlen_q + rows.probes)
-    found = tl.zeros([SCAN], tl.int1)
+    found, nothing = tl.zeros([SCAN], tl.int1), tl.full([SCAN], -INFINITY, tl.float32)
+    logits, depths = nothing, nothing
     for start in range(0, reach, SCAN):
         lanes = start + tl.arange(0, SCAN)
         row_max = tl.load(rows.max + low + lanes, mask=lanes < count, other=0.0)
@@ -315,9 +317,12 @@ def _has_hard_rows(
             row_sum += tl.load(taint + lanes, mask=lanes < reach, other=0.0) * 0.0 + bias_flag
         is_easy = _is_easy(config, row_max, row_sum, bounded)
         found |= is_easy == 0
-        if outputs.peaks is not None:
-            raise_peaks(outputs.peaks, LOGIT, logit_range(row_max, is_easy & (lanes < count), LN2))
-    return tl.max(found.to(tl.int32)) > 0
+        more = logit_range(row_max * LN2, is_easy & (lanes < count))
+        logits, depths = tl.maximum(logits, more[0]), tl.maximum(depths, more[1])
+    if outputs.peaks is None:
+        return tl.max(found.to(tl.int32)) > 0
+    else:
+        return raise_by_rows(outputs.peaks, (logits, depths), nothing, found)
 
 
 @triton.jit
@@ -353,15 +358,15 @@ def forward_fixup(
 ) -> None:
     """Redoes the hard rows that another kernel has left. All rows of a tainted batch position are hard.
 
-    CTAs without a run each survey a sample meanwhile, and those that meet a spoilt row search for the cause.
+    CTAs without a run each take a sample meanwhile, and those that meet a spoilt row search for the cause.
     """
     bounded, bias_flag = is_bounded(config, norms), sum_flags(bias_flags)
     first, end = own_run(runs)
-    surveyed = tl.where(first < end, -1, sampled_tile(runs))
     if first < end:
         is_needed = _has_hard_rows(config, problem, outputs, first, end, bounded, bias_flag)
         mean, mean_of = zeros(1, config.v), first * 0 - 1  # and its batch position
         taint, taint_from = first < 0, first * 0 - 1
+        spoilt = first * 0 - 1
         for offset in range(0, tl.where(is_needed, end - first, 0)):
             queries = own_queries(config, problem, first + offset, None)
             closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
@@ -387,9 +392,9 @@ def forward_fixup(
                     hard &= is_flat == 0
             if tl.max(hard.to(tl.int32)) > 0:
                 is_spoilt = redo_hard_rows(config, problem, operands, outputs, queries, closure, sink, hard, is_tainted)
-                surveyed = tl.where(is_spoilt, first + offset, surveyed)
-    if outputs.peaks is not None:
-        if surveyed >= 0:
-            queries = own_queries(config, problem, surveyed, None)
-            closure = config.hoist(queries.b, (queries.bi, queries.i0, queries.i), problem.aux)
-            survey(config, problem, operands, outputs.peaks, queries, closure, first < end)
+                spoilt = tl.where(is_spoilt, first + offset, spoilt)
+        if outputs.peaks is not None:
+            if spoilt >= 0:
+                find_cause(config, problem, operands, outputs.peaks, own_queries(config, problem, spoilt, None))
+    elif outputs.peaks is not None:
+        take_sample(config, problem, operands, outputs.peaks, own_queries(config, problem, sampled_tile(runs), None))

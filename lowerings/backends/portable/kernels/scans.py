@@ -21,6 +21,9 @@ from inductor_ext.lowerings.device_code.addressing import DeviceProblem, origin,
 from inductor_ext.lowerings.device_code.floats import widen
 from inductor_ext.lowerings.device_code.peaks import QUERY, largest_size, raise_peaks
 from inductor_ext.lowerings.device_code.softmax import RowOutputs, taint_of
+from inductor_ext.lowerings.device_code.static import constant
+
+SAMPLED_ROWS = constant(32)  # so few that a sample takes no longer than a fix-up's look at its rows
 
 
 class Flags(NamedTuple):
@@ -128,32 +131,50 @@ def sum_flags(flags: Flags) -> tl.tensor:
 
 
 @triton.jit
-def survey(
+def _survey(
     config: tl.constexpr,
     problem: DeviceProblem,
     operands: Operands,
     peaks: tl.tensor,
     queries: Queries,
-    closure: tl.tuple,
-    reads_all_keys: tl.tensor,
+    i: tl.tensor,
+    keys: tl.tuple,
+    size: tl.constexpr,
 ) -> None:
-    """Raises the peaks of the operands and biases, by these queries and the tile of keys beside them, or all keys."""
-    mods: tl.constexpr = config.careful
-    q = load_rows(operand_at(operands.q, config.q, queries.b), config.q, queries.i, queries.ok)
-    beside = tl.maximum(queries.i0 + problem.seqlen_k - problem.seqlen_q, 0) // mods.size * mods.size
-    first, end = tl.where(reads_all_keys, 0, beside), tl.where(reads_all_keys, problem.seqlen_k, beside + 1)
+    """Raises the peaks of the operands and biases, by the queries `i` of a tile and a range of keys."""
+    ok = queries.ok if i.shape[0] == config.block else i < problem.seqlen_q
+    closure = config.hoist(queries.b, (queries.bi, queries.i0, i), problem.aux)
+    q = load_rows(operand_at(operands.q, config.q, queries.b), config.q, i, ok)
     key, value, bias = 0.0, 0.0, 0.0
-    for start in tl.range(first, end, mods.size, num_stages=1):
-        j0 = tl.multiple_of(start, mods.size)
-        k = load_tile(operand_at(operands.k, config.k, queries.b), config.k, j0, mods.size, problem.seqlen_k)
-        v = load_tile(operand_at(operands.v, config.v, queries.b), config.v, j0, mods.size, problem.seqlen_k)
+    for start in tl.range(keys[0], keys[1], size, num_stages=1):
+        j0 = tl.multiple_of(start, size)
+        k = load_tile(operand_at(operands.k, config.k, queries.b), config.k, j0, size, problem.seqlen_k)
+        v = load_tile(operand_at(operands.v, config.v, queries.b), config.v, j0, size, problem.seqlen_k)
         if config.has_bias:
-            j = j0 + tl.arange(0, mods.size)[None, :]
-            x, _ = mods.score_mod(tl.zeros([config.block, mods.size], tl.float32), (j0, j), closure)
-            counts = queries.ok & (j < problem.seqlen_k) & ((x <= config.floor) == 0)
-            bias = tl.maximum(bias, largest_size((x,), counts))
+            j = j0 + tl.arange(0, size)[None, :]
+            x, _ = config.careful.score_mod(tl.zeros([i.shape[0], size], tl.float32), (j0, j), closure)
+            bias = tl.maximum(bias, largest_size((x,), ok & (j < problem.seqlen_k) & ((x <= config.floor) == 0)))
         key, value = tl.maximum(key, largest_size(k, True)), tl.maximum(value, largest_size(v, True))
     raise_peaks(peaks, QUERY, (largest_size(q, True), key, value, bias))
+
+
+@triton.jit
+def take_sample(
+    config: tl.constexpr, problem: DeviceProblem, operands: Operands, peaks: tl.tensor, queries: Queries
+) -> None:
+    """Surveys the first queries of a tile, and the keys beside them."""
+    is_cut: tl.constexpr = config.block > SAMPLED_ROWS and config.gqa_axis is None
+    i = queries.i0 + tl.arange(0, SAMPLED_ROWS)[:, None] if is_cut else queries.i
+    beside = tl.maximum(queries.i0 + problem.seqlen_k - problem.seqlen_q, 0) // SAMPLED_ROWS * SAMPLED_ROWS
+    _survey(config, problem, operands, peaks, queries, i, (beside, beside + 1), SAMPLED_ROWS)
+
+
+@triton.jit
+def find_cause(
+    config: tl.constexpr, problem: DeviceProblem, operands: Operands, peaks: tl.tensor, queries: Queries
+) -> None:
+    """Surveys all that a tile reads, if one of its outputs is not finite."""
+    _survey(config, problem, operands, peaks, queries, queries.i, (0, problem.seqlen_k), config.careful.size)
 
 
 @triton.jit
