@@ -27,6 +27,7 @@ from inductor_ext.patterns.readers.sums import WeightSums, Window
 from inductor_ext.patterns.trace.extension import Extension, extending
 from inductor_ext.patterns.trace.graph import (
     AtenGraph,
+    call_result,
     first,
     info,
     memory_order,
@@ -129,6 +130,8 @@ class Derivation:
         matrices = weights.permute(*others, keys).reshape(math.prod(batch), rows, length)
         values = torch.full((1, length, _VALUE_COLUMNS), 1 / _VALUE_COLUMNS, dtype=weights.dtype, device=weights.device)
         pv = extension.read(torch.bmm(matrices, values.expand(math.prod(batch), -1, -1)))
+        # On DTensors it is sharded as the weights are, also where its reader adds up the ranks' parts.
+        info(pv).call_result = call_result(self.softmax.probs)
         return chain_between(self.aten_graph, softmax, self.qk, pv)
 
     def _results(self, extension: Extension, scores: fx.Node, dim: int, requires_grad: bool) -> RowStatistics:

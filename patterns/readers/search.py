@@ -188,7 +188,8 @@ class _Search:
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the Dynamo graph can be handed another tensor for it."""
-        return value(node).visible is not None or origin(node) is origin(self.softmax.probs)
+        is_held = value(node).visible is not None or info(node).is_moved_result
+        return is_held or origin(node) is origin(self.softmax.probs)
 
     def _sums_of_part(self, weights: fx.Node, cuts: list[fx.Node]) -> list[WeightSums] | None:
         """What serves the uses of a slice of the weights. None if that takes all of them."""

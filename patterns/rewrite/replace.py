@@ -37,6 +37,8 @@ from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
 
 aten = torch.ops.aten
 
+_GATHER = "pass local tensors, with the keys and values from inductor_ext.distributed.gather_sequence"
+
 
 def _hidden(node: fx.Node) -> Decline:
     reason = f"it reads a tensor that exists only inside `{call_name(origin(node))}`"
@@ -70,6 +72,21 @@ def _require_shards(site: MatchedSite, sharding: dtensor.Sharding) -> None:
         raise Decline(reason, site.dropout, "shard it over every dimension of the mesh, or pass local tensors")
     if site.division is not None:
         raise Decline("its DTensors are normalised after the product with the values", site.result, "use softmax")
+
+
+def require_placeable(aten_graph: AtenGraph, reader: fx.Node) -> None:
+    """Declines a reader on DTensors whose result cannot be handed to the program as that places it."""
+    call = origin(reader)
+    if call not in aten_graph.superseded:
+        return
+    if call not in aten_graph.held or not info(aten_graph.held[call]).is_moved_result:
+        reason = f"a result of `{call_name(call)}` is kept, and is a DTensor that is sharded over the sequence"
+        raise Decline(reason, reader, _GATHER)
+    traced, example = call_result(reader), call.meta["example_value"]
+    for each in (traced, example):
+        dtensor.require_even(each.shape, each.device_mesh, each.placements)
+    if traced.placements != example.placements and any(each.is_partial() for each in example.placements):
+        raise Decline(f"one of its DTensors is placed as {example.placements}", reader, _GATHER)
 
 
 def _dimension(example: Any, symbol: sympy.Symbol) -> int | None:
@@ -203,7 +220,9 @@ class Replacer:
     def _placed_like(self, holder: fx.Node, shard: fx.Node) -> fx.Node:
         if (sharding := dtensor.sharding_of(holder)) is None:
             return shard
-        whole = holder.meta["example_value"]
+        whole, held = holder.meta["example_value"], self.aten_graph.held[holder]
+        if info(held).is_moved_result and (move := dtensor.redistribution(call_result(held), whole)):
+            shard = self.call(dtensor.redistributed, shard, *move)
         shape, stride = ([self.size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
         return self.call(dtensor.from_local, shard, sharding.name, shape, stride)
 

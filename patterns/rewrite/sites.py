@@ -17,12 +17,10 @@ from inductor_ext.patterns.match.solve import solve
 from inductor_ext.patterns.readers.search import find_readers
 from inductor_ext.patterns.rewrite.describe import MatchedSite, describe
 from inductor_ext.patterns.rewrite.family import describe_family
-from inductor_ext.patterns.rewrite.replace import require_arguments
+from inductor_ext.patterns.rewrite.replace import require_arguments, require_placeable
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, in_order, origin, value
 from inductor_ext.patterns.trace.provenance import call_kind, call_name, is_library_call
-
-_GATHER = "pass local tensors, with the keys and values from inductor_ext.distributed.gather_sequence"
 
 
 @dataclass
@@ -127,8 +125,7 @@ def _describe_shared(
         return []
     for node in (*readers.nodes, *readers.pvs):
         require_one_rank(aten_graph, [softmax], node)
-        if origin(node) in aten_graph.superseded:  # in the trace it has this rank's rows, whatever DTensor gives it
-            raise Decline("its weights are kept, and are a DTensor that is sharded over the sequence", node, _GATHER)
+        require_placeable(aten_graph, node)
         if (origin(node) in aten_graph.in_inference_mode) != (origin(qk) in aten_graph.in_inference_mode):
             raise Decline("its scores or weights are read in and out of inference mode", node, "use `torch.no_grad`")
         if node in taken.results | taken.bypassed | taken.pvs:

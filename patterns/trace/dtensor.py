@@ -187,10 +187,37 @@ def to_local(tensor: Any, sharding: str) -> Any:
     return tensor.to_local(grad_placements=grads)
 
 
+class _Averaged(torch.autograd.Function):
+    """A term of a mean over ranks. `DTensor.from_local` would give it the gradient of a term of a sum."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, count: int) -> Any:
+        ctx.count = count
+        return shard.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad / ctx.count, None
+
+
+def _joined(shard: Tensor, placed: Sharding, **whole: Any) -> Any:
+    pairs = zip(placed.placements, placed.mesh.shape, strict=True)
+    if (count := math.prod(size for each, size in pairs if each.is_partial("avg"))) > 1:
+        shard = _Averaged.apply(shard, count)  # type: ignore[no-untyped-call]
+    return _api().DTensor.from_local(shard, placed.mesh, placed.placements, run_check=False, **whole)
+
+
 def from_local(shard: Tensor, sharding: str, shape: Any, stride: Any) -> Any:
     """As a node's target: a site's result."""
-    placed, whole = _NAMED[sharding], {"shape": torch.Size(shape), "stride": tuple(stride)}
-    return _api().DTensor.from_local(shard, placed.mesh, placed.placements, run_check=False, **whole)
+    return _joined(shard, _NAMED[sharding], shape=torch.Size(shape), stride=tuple(stride))
+
+
+def redistribution(traced: Any, example: Any) -> tuple[str, str, tuple[int, ...]] | None:
+    """The further arguments of `redistributed` that make the first like the second. None if it is already."""
+    if traced.placements == example.placements and shard_order(traced) == shard_order(example):
+        return None
+    ours, theirs = (Sharding(each.device_mesh, placements(each)).name for each in (traced, example))
+    return ours, theirs, shard_order(example)
 
 
 def redistributed(shard: Tensor, ours: str, theirs: str, order: Sequence[int]) -> Tensor:
@@ -198,9 +225,11 @@ def redistributed(shard: Tensor, ours: str, theirs: str, order: Sequence[int]) -
     own, wanted = _NAMED[ours], _NAMED[theirs].placements
     # Between zeros a shard is a term of the whole, so a `Partial` result takes no communication.
     kept = [mine if each.is_partial() else each for mine, each in zip(own.placements, wanted, strict=True)]
-    whole = _api().DTensor.from_local(shard, own.mesh, own.placements, run_check=False)
-    shard = whole.redistribute(own.mesh, kept).to_local()
-    for axis in (axis for axis in reversed(range(len(wanted))) if wanted[axis].is_partial()):
+    if own.placements != wanted:
+        if any(each.is_partial() for each in kept):
+            raise Decline(f"its result is a DTensor placed as {wanted}", advice=ADVICE)
+        shard = _joined(shard, own).redistribute(own.mesh, kept).to_local()
+    for axis in (axis for axis in reversed(range(len(wanted))) if wanted[axis] != kept[axis]):
         dim, inner = shard_dim(kept[axis]), [getattr(each, "dim", None) for each in wanted[axis + 1 :]]
         if dim is None or dim in inner or wanted[axis] != _api().Partial():
             raise Decline(f"its result is a DTensor placed as {wanted}", advice=ADVICE)

@@ -86,6 +86,7 @@ class NodeInfo:
     shards_a_replica: bool = False  # it cuts this rank's part out of a replicated DTensor
     crosses_ranks: bool = False  # it is a collective, which one rank's reference must never run
     call_result: Any = None  # of its origin, if that is a DTensor which the trace may place otherwise than Dynamo
+    is_moved_result: bool = False  # it is all of such a DTensor's shard, which no Dynamo node holds as it is
     detached: fx.Node | None = None  # its alias for operations that run without gradients
     dynamo_number: fx.Node | None = None  # for a `python_number`, the Dynamo node that holds it
     library_call: LibraryCall | None = None

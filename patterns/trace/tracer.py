@@ -141,6 +141,8 @@ class Tracer:
         known, example = value(held), node.meta.get("example_value")
         if node not in self.score_calls.replaced:
             known.visible = known.visible or node
+        elif origin(held) is node and info(held).call_result is self.env[node]:
+            info(held).is_moved_result = True
         if node in self.aten_graph.exchanging:
             info(held).must_materialize = True  # what lies behind it is on other ranks too
         if isinstance(example, Tensor) and _is_readable(example):
@@ -241,13 +243,17 @@ class Tracer:
         is_placed_here = decomposition is sdpa or inputs is not None
         ours, theirs = (map(dtensor.placements, tree_leaves(each)) for each in (result, node.meta.get("example_value")))
         if not is_placed_here and any(a != b for a, b in zip(ours, theirs, strict=False)):
-            raise Decline("DTensor places its result in more than one way", advice=dtensor.ADVICE)
+            if self.score_calls.replaced.isdisjoint(node.all_input_nodes):
+                raise Decline("DTensor places its result in more than one way", advice=dtensor.ADVICE)
+            # It reads weights that the program places otherwise. What it writes has just been recorded.
+            return self._stand_in(node, node.meta["example_value"], tree_leaves((args, kwargs)), writes=False)
         shards_a_replica = any(dtensor.is_cut_further(each, result) for each in tree_leaves((args, kwargs)))
+        cuts_scores = call_name(node) in ("getitem", "narrow") and node.args[0] in self.score_calls.inner
         for made in itertools.takewhile(
             lambda each: origin(each) is node, reversed(self.aten_graph.module.graph.nodes)
         ):
             info(made).call_result = result if is_placed_here else None
-            if is_tensor(made) and not views.keeps_all(made):
+            if is_tensor(made) and not views.keeps_all(made) and (shards_a_replica or not cuts_scores):
                 # This rank's part of a replicated tensor. A kernel gives gradients only for what it reads in full.
                 info(made).shards_a_replica = shards_a_replica
                 info(made).must_materialize = value(made).requires_grad

@@ -64,11 +64,12 @@ def test_advice_on_partial_values(placed):
     assert_matched(plain, q, k, v.redistribute(placements=[Replicate()]))
 
 
-def test_advice_on_weights_that_are_kept_and_sharded_over_the_sequence(placed):
+def test_advice_on_one_of_several_results_that_is_kept_and_sharded_over_the_sequence(placed):
     args = placed(*[Shard(2)] * 3)
 
     def kept(q, k, v):
-        return (p := weights(q, k)) @ v, p
+        top = (s := scores(q, k)).detach().max(-1, keepdim=True).values
+        return (s - top).softmax(-1) @ v, top
 
     def gathered(q, k, v):
         return kept(q, *(gather_sequence(each, args[0].device_mesh, 2) for each in (k, v)))

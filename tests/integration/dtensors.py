@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
@@ -41,8 +42,8 @@ def agree(compiled_fn, fn, mesh, args, placements):
     """Returns the gradients as DTensors."""
 
     def run(fn, args):
-        out = fn(*args)
-        out = out.full_tensor() if isinstance(out, DTensor) else out
+        outs = [each.full_tensor() if isinstance(each, DTensor) else each for each in tree_leaves(fn(*args))]
+        out = torch.cat([each.flatten() for each in outs]) if len(outs) > 1 else outs[0]
         wanted = [arg for arg in args if arg.requires_grad]
         weights = torch.linspace(-1, 1, out.numel(), device=out.device).view(out.shape).sin()
         return out, torch.autograd.grad(out, wanted, weights) if wanted else ()

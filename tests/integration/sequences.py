@@ -268,13 +268,57 @@ def readers_of_sharded_scores(mesh):
         weights = (scores := q @ k.mT / 4).softmax(-1)
         return weights @ v * scores.logsumexp(-1, keepdim=True) + (weights @ k).tanh() * scores.detach().amax()
 
-    def kept(q, k, v):
-        weights = (q @ k.mT / 4).softmax(-1)
-        return (weights @ v).sum(-1) + weights.square().sum(-1)
-
     for placed in (SEQUENCE, HEADS):
         fuses(fn, mesh, qkv(1, 2, 12, 16), [placed] * 3, count=2, guard="off")
-    declines(kept, mesh, qkv(1, 2, 12, 16), [SEQUENCE] * 3, "weights are kept")
+
+
+def reading(read):
+    def fn(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, read(weights)
+
+    return fn
+
+
+def purposes():
+    return {site.formula["gives"] for site in sites() if "gradient" not in site.formula.get("gives", "gradient")}
+
+
+@case(2)
+def weights_are_kept_and_placed_as_in_eager(mesh):
+    """With few queries DTensor gives each rank all the weights."""
+    fn, seen = reading(lambda p: (p, p.square().mean(1))), set()
+    for queries, keys in [(12, 12), (8, 60)]:
+        args = [rand(1, 1, length, 8) for length in (queries, keys, keys)]
+        shards = [place(each, mesh, SEQUENCE) for each in args]
+        fresh()
+        with without_codegen():
+            agree(ours := compiled(fn, guard="off"), fn, mesh, args, [SEQUENCE] * 3)
+            seen.add(placed := ours(*shards)[1][0].placements)
+        assert_fused(3)
+        assert placed == fn(*shards)[1][0].placements and purposes() == {"the weights"}
+    assert len(seen) > 1
+
+
+@case(2)
+def sums_of_the_weights_add_up_over_the_ranks(mesh):
+    for read, placed, heads in [
+        (lambda p: p.mean(1), SEQUENCE, 2),
+        (lambda p: p.sum(-2), SEQUENCE, 1),
+        (lambda p: p.mean(-2), SEQUENCE, 1),
+        (lambda p: p.mean(1), HEADS, 4),
+    ]:
+        fuses(reading(read), mesh, qkv(1, heads, 12, 16), [placed] * 3, count=3, guard="off")
+        assert purposes() == {"sums of the weights"}
+
+
+@case(2)
+def the_entropy_beside_a_sink(mesh):
+    def fn(q, k, v, sink):
+        weights = torch.cat([q @ k.mT / 4, sink.expand(1, 1, 12, 1)], -1).softmax(-1)[..., :-1]
+        return weights @ v, -(weights * (weights + 1e-9).log()).sum(-1)
+
+    fuses(fn, mesh, [*qkv(1, 1, 12, 16), rand(1)], [SEQUENCE] * 3 + [R], count=3, guard="off")
 
 
 @case(2)

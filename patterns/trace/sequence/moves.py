@@ -141,12 +141,10 @@ class Mover:
         """The present call's result, placed and laid out as the rest of the program expects it."""
         call = self.recorder.origin
         example = call.meta["example_value"]
-        order = dtensor.shard_order(example)
-        if result.placements == example.placements and dtensor.shard_order(result) == order:
+        if (move := dtensor.redistribution(result, example)) is None:
             return result
-        names = [dtensor.Sharding(each.device_mesh, dtensor.placements(each)).name for each in (result, example)]
         try:
-            shard = self._record(dtensor.redistributed, dtensor.local(result), *names, order)
+            shard = self._record(dtensor.redistributed, dtensor.local(result), *move)
         except Exception:
             self.aten_graph.exchanging.add(call)  # which declines the site
             shard = dtensor.empty_shard(example)
