@@ -75,6 +75,14 @@ def row_axes(tensor: Any) -> list[int]:
     return [axis for axis in shard_axes(tensor) if tensor.placements[axis].dim == tensor.dim() - 2]
 
 
+def first_position(tensor: Any, dim: int) -> Any:
+    """Where this rank's shard begins along that dimension, if the shards are even. A plain tensor begins at 0."""
+    number = 0
+    for axis in (axis for axis in shard_axes(tensor) if tensor.placements[axis].dim == dim):
+        number = number * tensor.device_mesh.size(axis) + tensor.device_mesh.get_local_rank(axis)
+    return number and number * local(tensor).shape[dim]
+
+
 def shard_order(tensor: Any) -> tuple[int, ...]:
     """The dimensions of this rank's shard, from outermost to innermost."""
     return tuple(sorted(range(tensor.dim()), key=lambda dim: -typical(local(tensor).stride(dim))))
@@ -133,6 +141,13 @@ def require_even(shape: Any, mesh: Any, placed: Iterable[Any]) -> None:
         if length % parts != 0:
             reason = f"a DTensor is sharded unevenly: a dimension of {length} is cut into {parts}"
             raise Decline(reason, advice="make that dimension a multiple of the number of ranks")
+
+
+def require_consecutive(tensor: Any) -> None:
+    """Declines a DTensor for which `first_position` does not hold."""
+    if not all(each.is_replicate() or shard_dim(each) is not None for each in tensor.placements):
+        raise Decline(f"one of its DTensors is placed as {tensor.placements}", advice=ADVICE)
+    require_even(tensor.shape, tensor.device_mesh, tensor.placements)
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ class NodeInfo:
     crosses_ranks: bool = False  # it is a collective, which one rank's reference must never run
     call_result: Any = None  # of its origin, if that is a DTensor which the trace may place otherwise than Dynamo
     is_moved_result: bool = False  # it is all of such a DTensor's shard, which no Dynamo node holds as it is
+    objection: Decline | None = None  # on a write that the trace cannot spell out: why not
     detached: fx.Node | None = None  # its alias for operations that run without gradients
     dynamo_number: fx.Node | None = None  # for a `python_number`, the Dynamo node that holds it
     library_call: LibraryCall | None = None

@@ -22,6 +22,7 @@ from inductor_ext.patterns.trace.library import jagged, sdpa_backends
 from inductor_ext.patterns.trace.library.operators import OPERATORS
 from inductor_ext.patterns.trace.provenance import call_name, checkpointed_bodies, is_library_call, names_attention
 from inductor_ext.patterns.trace.recorder import Recorder, storage_id
+from inductor_ext.patterns.trace.sequence.assignments import Assignments
 from inductor_ext.patterns.trace.sequence.by_hand import ScoreCalls
 from inductor_ext.patterns.trace.sequence.moves import Mover
 from inductor_ext.patterns.trace.sequence.sdpa import sdpa_on_shards
@@ -96,13 +97,18 @@ class Tracer:
     """Runs one Dynamo graph node by node. `visit` traces the bodies that it calls."""
 
     def __init__(
-        self, aten_graph: AtenGraph, visit: Callable[[fx.GraphModule, bool], AtenGraph], in_loop: bool
+        self,
+        aten_graph: AtenGraph,
+        visit: Callable[[fx.GraphModule, bool], AtenGraph],
+        in_loop: bool,
+        shard_length: int | None,
     ) -> None:
         self.aten_graph, self.graph, self.visit, self.in_loop = aten_graph, aten_graph.source, visit, in_loop
         self.recorder = Recorder(self.aten_graph)
         self.env: dict[fx.Node, Any] = {}
         self.mover = Mover(self.recorder, self.env)
         self.score_calls = ScoreCalls(self.graph.graph, self.mover)
+        self.assignments = Assignments(self.graph.graph, self.score_calls, shard_length)
         self.jagged_calls = jagged.JaggedCalls(self.recorder)
         self.aliases: dict[int, int] = {}  # storages of Dynamo's example values -> ours
         self.transforms = 0
@@ -200,6 +206,8 @@ class Tracer:
             if is_data_dependent(results) and not is_data_dependent(_tensors(inputs)):
                 return self._stand_in(node, example, inputs, writes=False)
             with self._or_giving_up(node):
+                if self.assignments.takes(node):
+                    return self.assignments.call(node)
                 call = self._call_on_shards if any(map(dtensor.is_dtensor, inputs)) else self._call
                 return call(node, args, kwargs)
         elif name != "flex_attention":
@@ -339,8 +347,11 @@ def on_fake_tensors(shape_env: Any) -> Iterator[None]:
         yield
 
 
-def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
-    """The ATen graphs of a Dynamo graph and of the bodies that it calls, such as checkpointed regions."""
+def trace_graph(graph: fx.GraphModule, shard_length: int | None = None) -> list[AtenGraph]:
+    """The ATen graphs of a Dynamo graph and of the bodies that it calls, such as checkpointed regions.
+
+    `shard_length` is given if its sites are to be lengthened under `context_parallel`.
+    """
     examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     shape_env = next((t.fake_mode.shape_env for t in map(dtensor.local, examples) if isinstance(t, FakeTensor)), None)
     aten_graphs: dict[fx.GraphModule, AtenGraph] = {}
@@ -356,7 +367,7 @@ def trace_graph(graph: fx.GraphModule) -> list[AtenGraph]:
             has_one_autocast = known.has_one_autocast and is_same
         aten_graph = AtenGraph(body, shape_env=shape_env, has_one_autocast=has_one_autocast)
         with torch.set_grad_enabled(torch.is_grad_enabled()):
-            aten_graphs[body] = Tracer(aten_graph, visit, in_loop).run()
+            aten_graphs[body] = Tracer(aten_graph, visit, in_loop, shard_length).run()
         return aten_graphs[body]
 
     with on_fake_tensors(shape_env):

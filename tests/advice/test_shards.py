@@ -78,6 +78,20 @@ def test_advice_on_one_of_several_results_that_is_kept_and_sharded_over_the_sequ
     assert {site.status for site in inductor_ext.explain(gathered, *map(DTensor.to_local, args)).sites} == {"matched"}
 
 
+def test_advice_on_a_slice_with_steps_across_the_shards(placed):
+    def stepped(q, k, v):
+        s = scores(q, k)
+        s[:, :, ::2] += 1
+        return s.softmax(-1) @ v
+
+    def selected(q, k, v):
+        s, is_even = scores(q, k), DTensor.from_local(torch.arange(T, device=DEVICE)[:, None] % 2 == 0, q.device_mesh)
+        return torch.where(is_even, s + 1, s).softmax(-1) @ v
+
+    assert_advice("with `torch.where`", stepped, *placed(*[Shard(2)] * 3))
+    assert_matched(selected, *placed(*[Shard(2)] * 3))
+
+
 def test_advice_on_a_plain_bias_that_is_learned(placed):
     args, bias = placed(*[Shard(1)] * 3), rand(T, T)
     with implicit_replication():

@@ -321,6 +321,43 @@ def the_entropy_beside_a_sink(mesh):
     fuses(fn, mesh, [*qkv(1, 1, 12, 16), rand(1)], [SEQUENCE] * 3 + [R], count=3, guard="off")
 
 
+def assigning(assign):
+    def fn(q, k, v, *others):
+        assign(scores := q @ k.mT / 4, *others)
+        return scores.softmax(-1) @ v
+
+    return fn
+
+
+@case(2)
+def a_bias_on_a_slice_counts_through_the_sequence(mesh):
+    """Left to itself, DTensor writes to a gathered copy of such a slice."""
+
+    def beside_two_class_tokens(s, down, across):
+        patches = s[:, :, 2:, 2:].view(1, 1, 2, 5, 2, 5) + down[..., None] + across[..., None, :]
+        s[:, :, 2:, 2:] = patches.view(1, 1, 10, 10)
+
+    def on_one_rank(s, bias, factor):
+        s += replicated(torch.full((12, 12), -torch.inf).triu(1), s)
+        s[:, :, 0] -= bias[0]
+        s[:, :, -3:, :-2] = bias[-3:, :-2]
+        s[:, :, 2:4, :2].mul_(factor)
+
+    def of_the_keys(s, bias):
+        s[..., 1:] += bias
+
+    merges(
+        assigning(beside_two_class_tokens),
+        mesh,
+        [*qkv(1, 1, 12, 16), rand(2, 5, 2), rand(2, 5, 5)],
+        [SEQUENCE] * 3 + [R] * 2,
+    )
+    fuses(assigning(on_one_rank), mesh, [*qkv(1, 1, 12, 16), rand(12, 12), rand(2)], [SEQUENCE] * 3 + [R, Shard(0)])
+    # With few queries DTensor would shard the scores over the keys.
+    args = [rand(1, 1, length, 8) for length in (8, 60, 60)]
+    merges(assigning(of_the_keys), mesh, [*args, rand(8, 59)], [SEQUENCE] * 3 + [Shard(0)])
+
+
 @case(2)
 def the_result_is_placed_as_in_eager(mesh):
     """DTensor's own choice depends on the shapes."""

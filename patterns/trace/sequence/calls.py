@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import fx
+from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext.patterns.trace import dtensor
@@ -11,12 +11,13 @@ from inductor_ext.patterns.trace.provenance import PRODUCTS, call_name, is_libra
 _REDUCTIONS = ("logsumexp", "amax", "sum", "mean")
 
 
-def calls_on_scores(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+def calls_on_scores(graph: fx.Graph, on_plain_tensors: bool = False) -> tuple[set[fx.Node], set[fx.Node]]:
     """Those from a product through an exponential to the next product or a reduction, and apart these last ones."""
     scores, weights, last = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
         name, inputs = call_name(node), node.all_input_nodes
-        if not any(map(dtensor.is_dtensor, tree_leaves(node.meta.get("example_value")))):
+        results = tree_leaves(node.meta.get("example_value"))
+        if not any(isinstance(each, Tensor) if on_plain_tensors else dtensor.is_dtensor(each) for each in results):
             continue
         if name in PRODUCTS:
             scores.add(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -57,6 +58,12 @@ def rehearse(call: fx.Node, inputs: dict[fx.Node, Any]) -> Any:
     except Exception:
         return None
     return None if any(op.namespace in dtensor.COLLECTIVES for op in rehearsal.operators) else result
+
+
+def communicates(call: fx.Node, inputs: dict[fx.Node, Any]) -> bool:
+    with Rehearsal() as rehearsal, contextlib.suppress(Exception):
+        invoke(call, inputs)
+    return any(op.namespace in dtensor.COLLECTIVES for op in rehearsal.operators)
 
 
 def _sharded_along(tensor: Any, axes: Collection[int]) -> list[int]:
