@@ -78,10 +78,10 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
         return not (is_excluded or _has_all_keys(call, context))
 
     problems = dict.fromkeys(filter(is_meant, _suspects(graph, context)), Decline("it is not recognised as a whole"))
-    found = _find_sites(graph)
+    found = _find_sites(graph, context)
     is_needed = any(is_meant(group[0].call) for _, groups in found for group in groups)
     if context is not None and is_needed and equate(_sizes_like_a_shard(graph, context)):
-        found = _find_sites(graph)
+        found = _find_sites(graph, context)
     older = dict.fromkeys(node for body in bodies(graph) for node in body.graph.nodes)
     lengths, spanning = set[sympy.Expr](), list[str]()
     for aten_graph, groups in found:
@@ -109,9 +109,11 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
         warnings.warn(message, InductorExtWarning, stacklevel=1)
 
 
-def _find_sites(graph: fx.GraphModule) -> list[tuple[AtenGraph, list[SiteGroup]]]:
+def _find_sites(
+    graph: fx.GraphModule, context: collectives.ContextShards | None
+) -> list[tuple[AtenGraph, list[SiteGroup]]]:
     try:
-        return find_sites(graph, takes_mods=False)
+        return find_sites(graph, takes_mods=False, shard_length=context.length // context.size if context else None)
     except Exception:  # the sites are declined with this error in a moment
         return []
 

@@ -22,17 +22,19 @@ from inductor_ext.patterns.trace.provenance import bodies, call_name, is_library
 from inductor_ext.patterns.trace.tracer import is_decomposed, trace_graph
 
 
-def find_sites(graph: fx.GraphModule, takes_mods: bool = True) -> list[tuple[AtenGraph, list[SiteGroup]]]:
+def find_sites(
+    graph: fx.GraphModule, takes_mods: bool = True, shard_length: int | None = None
+) -> list[tuple[AtenGraph, list[SiteGroup]]]:
     """The sites of a Dynamo graph, and of each body that it calls. The graph itself is not changed.
 
-    Without `takes_mods`, sites leave the work around them alone.
+    Without `takes_mods`, sites leave the work around them alone. `shard_length` is for `trace_graph`.
     """
-    found = [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in trace_graph(graph)]
+    found = [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in trace_graph(graph, shard_length)]
     forms = [_smaller_forms(aten_graph, groups) for aten_graph, groups in found]
     if not any(forms):
         return found
     # A site would copy more of a mutated input than it reads. The passes have edited the ATen graphs, so trace anew.
-    aten_graphs = trace_graph(graph)
+    aten_graphs = trace_graph(graph, shard_length)
     for aten_graph, names in zip(aten_graphs, forms, strict=True):
         stop_at_smaller_forms(aten_graph, names)
     return [(aten_graph, run_passes(aten_graph, takes_mods)) for aten_graph in aten_graphs]

@@ -67,6 +67,17 @@ class _AllGather(torch.autograd.Function):
         return reduce_scatter(grad, *ctx.arguments), None, None, None
 
 
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, terms: Tensor, dim: int, size: int, group: str) -> Any:
+        ctx.arguments = dim, size, group
+        return reduce_scatter(terms, dim, size, group).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return gather(grad, *ctx.arguments), None, None, None
+
+
 def _swap(shard: Tensor, joined: int, cut: int, size: int, group: str) -> Tensor:
     parts = shard.unflatten(cut, (size, -1)).movedim(cut, 0).contiguous()
     received = wait(_c10d.all_to_all_single(parts, [1] * size, [1] * size, group))
@@ -95,6 +106,8 @@ all_gather = _define(
     "gather_shards(Tensor shard, int dim, int rank, int size, str group) -> Tensor",
     lambda shard, dim, rank, size, group: _AllGather.apply(shard, dim, size, group),
 )
+# This rank's shard of the sum of all ranks' terms.
+sum_to_shard = _define("sum_to_shard(Tensor terms, int dim, int size, str group) -> Tensor", _ReduceScatter.apply)
 # From a shard of the dimension `joined` to one of `cut`.
 all_to_all = _define("swap_shards(Tensor shard, int joined, int cut, int size, str group) -> Tensor", _AllToAll.apply)
 

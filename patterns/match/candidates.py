@@ -107,11 +107,13 @@ def summands(softmaxes: list[SoftmaxMatch], pv: fx.Node) -> list[Summand]:
 
 
 def require_one_rank(aten_graph: AtenGraph, softmaxes: list[SoftmaxMatch], end: fx.Node) -> None:
-    """Declines a product with values, or a reader, on DTensors that a rank cannot compute from its own shards."""
-    if not (aten_graph.exchanging or dtensor.sharding_of(origin(end))):
+    """Declines a product with values, or a reader, that a rank cannot compute from its own shards."""
+    if not (aten_graph.exchanging or aten_graph.objections or dtensor.sharding_of(origin(end))):
         return
     for softmax in softmaxes:
         for node in in_order(matmuls.between(matmuls.qk_candidates(softmax)[0], end)):
+            if node in aten_graph.objections:
+                raise aten_graph.objections[node]
             if origin(node) in aten_graph.exchanging:
                 raise dtensor.exchanges(call_name(origin(node)), node)
             if info(node).shards_a_replica:

@@ -32,7 +32,7 @@ from inductor_ext.patterns.match.matmuls import describe_call, factors, is_bypas
 from inductor_ext.patterns.match.softmax import SoftmaxMatch
 from inductor_ext.patterns.trace import views
 from inductor_ext.patterns.trace.axes import ZERO, Index, IterationSpace, broadcast, product, ratio, same_size, symbols
-from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, info, opaque, packet, rank, shape, value
+from inductor_ext.patterns.trace.graph import AtenGraph, arg, first, opaque, packet, rank, shape, value
 
 aten = torch.ops.aten
 
@@ -80,18 +80,8 @@ def talking_heads(what: str, node: fx.Node) -> Decline:
     return Decline(f"{what} mixes the heads (talking heads), and a kernel sees one at a time", node)
 
 
-def _objection(node: fx.Node) -> Decline | None:
-    """What the trace has said against the earliest write that it could not spell out, if the node was written to."""
-    writes: list[fx.Node] = []
-    while node.target is opaque and len(node.all_input_nodes) > 1:
-        node, writes = node.all_input_nodes[0], node.all_input_nodes[1:] + writes
-    return next(filter(None, (info(each).objection for each in writes)), None)
-
-
 def no_rule(node: fx.Node, is_before: bool) -> Decline:
     """The decline for an operation between the two matmuls that no rule covers."""
-    if (objection := _objection(node)) is not None:
-        return objection
     called, place = describe_call(node), f"{'before' if is_before else 'after'} the softmax"
     what = f"`{called}` {place}"
     if called == "autograd_function_apply":  # Dynamo makes one of a tensor's hook too

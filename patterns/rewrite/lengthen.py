@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,7 +82,8 @@ class Lengthener(Replacer):
                 self.call(private.exit_autocast, entered)
             # Now, so that an operation which does not fit its longer operands undoes the edit.
             private.add_example_values(self.graph, self.aten_graph.grad_enabled)
-            self.replace(sites)
+            self.replace([replace(site, stand_ins=tuple(self._reductions.stand_ins)), *sites[1:]])
+            self._needless.update(map(origin, self._reductions.matrices))
 
     def _writers_of(self, sites: list[MatchedSite]) -> Iterator[tuple[fx.Node, Callable[[], object]]]:
         """Each with the Dynamo node that it goes before. Gradients may be off for a reader and on for its matrices."""
@@ -106,7 +108,16 @@ class Lengthener(Replacer):
                 return self._at(node, index)
             return self._repeat(node, longer) if node in self._path else self._tensor(node)
 
-        self.results[reader] = longer(reader)
+        if (dim := self._reductions.by_key.get(reader)) is None:
+            self.results[reader] = longer(reader)
+            return
+        # The ranks' parts are added before they are rounded.
+        dtype, ranks = value(reader).dtype, self.ranks
+        wide = torch.promote_types(dtype, torch.float32)
+        own = self.call(reader.target, longer(first(reader)), *reader.args[1:], **{**reader.kwargs, "dtype": wide})
+        total = self.call(collectives.sum_to_shard, own, dim, ranks.size, ranks.group)
+        total = self.call(torch.div, total, ranks.size) if packet(reader) is aten.mean else total
+        self.results[reader] = self.call(aten._to_copy.default, total, dtype=dtype)
 
     def finish(self) -> None:
         older = self.aten_graph.grad_enabled
@@ -294,9 +305,13 @@ class Lengthener(Replacer):
 
     def _counted(self, node: fx.Node, axis: sympy.Expr) -> fx.Node:
         start, step = (0, 1) if len(node.args) == 1 else (arg(node, 0), arg(node, 2, "step", 1))
-        if not (isinstance(start, int | float) and start >= 0 and step == 1 and shape(node) == (self.length,)):
+        is_whole = step == 1 and shape(node) == (self.length,)
+        if is_whole and isinstance(start, int | torch.SymInt) and size_of(start) == -self.length:  # from the end
+            start = self.size(-self.length * self.ranks.size)
+        elif is_whole and isinstance(start, int | float) and start >= 0:
+            self._shard.require_other(node, [start])
+        else:
             raise unclear(node, "use an `arange` whose start or step may depend on the length of the sequence")
-        self._shard.require_other(node, [start])
         counted = self.call(torch.add, self._positions(node, axis), start)
         return self.call(aten._to_copy.default, counted, dtype=value(node).dtype)
 

@@ -87,7 +87,6 @@ class NodeInfo:
     crosses_ranks: bool = False  # it is a collective, which one rank's reference must never run
     call_result: Any = None  # of its origin, if that is a DTensor which the trace may place otherwise than Dynamo
     is_moved_result: bool = False  # it is all of such a DTensor's shard, which no Dynamo node holds as it is
-    objection: Decline | None = None  # on a write that the trace cannot spell out: why not
     detached: fx.Node | None = None  # its alias for operations that run without gradients
     dynamo_number: fx.Node | None = None  # for a `python_number`, the Dynamo node that holds it
     library_call: LibraryCall | None = None
@@ -117,6 +116,7 @@ class AtenGraph:
     held: dict[fx.Node, fx.Node] = field(default_factory=dict)  # Dynamo node -> the value it had when it was made
     input_storages: set[int] = field(default_factory=set)
     unreadable: dict[fx.Node, Decline] = field(default_factory=dict)  # attention calls that could not be run
+    objections: dict[fx.Node, Decline] = field(default_factory=dict)  # writes across shards that have no spelling
     exchanging: set[fx.Node] = field(default_factory=set)  # calls on DTensors in which ranks communicate
     # Calls that the trace makes on gathered inputs. They must go once unused: dead collectives would still run.
     superseded: set[fx.Node] = field(default_factory=set)

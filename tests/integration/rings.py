@@ -140,6 +140,53 @@ def several_sites_of_one_attention_span_the_sequence(mesh):
         assert_fused(count)
 
 
+def with_sums_over_the_queries(q, k, v, positions):
+    i, j = grid(q.shape[2])
+    weights = (q @ k.mT / 4).masked_fill(j > i, -torch.inf).softmax(-1)
+    return weights @ v * weights.sum(-2)[..., None] + weights.detach().mean(1, keepdim=True).mean(2)[..., None]
+
+
+def with_assignments(q, k, v, positions):
+    scores = q @ k.mT / 4
+    scores[:, :, 1:, :2] += 2
+    scores[:, :, -3:, -2] = -torch.inf
+    scores[:, 1, 9:] *= 0.5
+    return scores.softmax(-1) @ v
+
+
+@case(2)
+def sums_over_the_queries_and_slices_span_the_sequence(mesh):
+    for fn, count in [(with_sums_over_the_queries, 4), (with_assignments, 1)]:
+        fresh()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "inductor_ext: under context_parallel")
+            agrees_in_a_ring(compiled(fn, guard="off"), fn, mesh, heads=2)
+        assert_fused(count)
+
+
+@case(2)
+def gathered_by_hand_with_weights_and_a_bias_on_a_slice(mesh):
+    """The cure for what has no one meaning on a shard. The weights' columns come in the order of the ranks."""
+    bias = rand(15, 15, grad=False)
+
+    def unedited(q, k, v, positions):
+        scores = q @ k.mT / 4
+        scores[:, :, 1:, 1:] += bias
+        return (weights := scores.softmax(-1)) @ v + weights
+
+    def gathered(q, k, v, positions):
+        k, v = gather_sequence(k, mesh, 2), gather_sequence(v, mesh, 2)
+        i, j, scores = positions[:, None], gather_sequence(positions, mesh, 0), q @ k.mT / 4
+        weights = torch.where((i >= 1) & (j >= 1), scores + bias[i - 1, j - 1], scores).softmax(-1)
+        return weights @ v + weights[..., j.argsort()]
+
+    fresh()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "inductor_ext: under context_parallel")
+        agrees_in_a_ring(compiled(gathered, guard="off"), unedited, mesh)
+    assert_fused(3)
+
+
 class Projections(torch.nn.Module):
     """A linear layer's rows are the batch times the tokens. Its gates are a forgetting transformer's."""
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from inductor_ext import backend
 from inductor_ext.compat import collectives
 from tests.attention import DEVICE, biased, compiled, plain, qkv, rand, sites
+from tests.integration.sequences import assigning
 
 LENGTH = 12  # of a shard
 TABLE = rand(40, 16, grad=False)
@@ -92,14 +93,41 @@ def test_scores_that_are_scaled_by_the_length_stay_local(mesh):
 
 
 @pytest.mark.parametrize(
-    ("read", "cause"), [(lambda p: p.sum(-2), "single keys"), (lambda p: p[..., :2].sum(-1), "cut or rearranged")]
+    ("read", "cause"),
+    [
+        (lambda p: p, "room only for this rank's keys"),
+        (lambda p: p.mean(1).amax(1), "room only for this rank's keys"),
+        (lambda p: p[..., :2].sum(-1), "cut or rearranged"),
+        (lambda p: p[:, :, -2:].sum(-2), "cut or rearranged"),
+    ],
 )
-def test_weights_that_are_read_by_key_stay_local(read, cause, mesh):
+def test_weights_that_are_kept_or_cut_stay_local(read, cause, mesh):
     def fn(q, k, v):
         return (weights := (q @ k.mT / 4).softmax(-1)) @ v, read(weights)
 
     (message,) = said(compiled(fn), mesh, *shards())
     assert cause in message and spans() == [False, False]
+
+
+def beside_a_class_token(s, bias):
+    s[:, :, 1:, 1:] += bias
+
+
+def up_to_the_length(s, bias):
+    s[..., : s.shape[-1] - 1] += 1
+
+
+def with_steps(s, bias):
+    s[..., ::2] += 1
+
+
+@pytest.mark.parametrize(
+    ("assign", "cause"),
+    [(beside_a_class_token, "entries for one shard's slice"), (up_to_the_length, "number 11"), (with_steps, "steps")],
+)
+def test_a_slice_that_holds_for_one_shard_keeps_its_site_local(assign, cause, mesh):
+    (message,) = said(compiled(assigning(assign)), mesh, *shards(), rand(LENGTH - 1, LENGTH - 1, grad=False))
+    assert cause in message and spans() == [False]
 
 
 def test_the_usual_scale_is_not_taken_for_the_length(mesh):

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.trace import dtensor
-from inductor_ext.patterns.trace.graph import info, opaque, value
+from inductor_ext.patterns.trace.graph import opaque, value
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.sequence.by_hand import ScoreCalls
 from inductor_ext.patterns.trace.sequence.calls import calls_on_scores
@@ -79,7 +79,7 @@ class Assignments:
 
     def _object(self, scores: Tensor, problem: Decline) -> None:
         write = self.aten_graph.add(opaque, [self.recorder.read(scores)], {}, self.recorder.origin, None)
-        info(write).objection = Decline(problem.reason, write, problem.advice)
+        self.aten_graph.objections[write] = Decline(problem.reason, write, problem.advice)
         self.recorder.note_write(scores, write)
 
     def _cuts(self, call: fx.Node) -> tuple[Cut, ...] | None:
