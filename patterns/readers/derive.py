@@ -88,6 +88,13 @@ def _outside(window: Window, weights: Tensor) -> Tensor:
     return is_outside.view(weights.shape[window.dim], *[1] * (weights.dim() - window.dim - 1))
 
 
+def _as_rounded(log_sums: Tensor, peaks: Tensor, dtype: torch.dtype) -> Tensor:
+    """What `logsumexp` exceeds a row's maximum by, and its gradient. In a wholly masked row, rounding decides both."""
+    exact = log_sums.detach()
+    rounded = (peaks + exact).to(dtype).float() - peaks
+    return torch.where(peaks < _MASKED_ROW, rounded + (exact - rounded).exp() * (log_sums - exact), log_sums)
+
+
 class Derivation:
     """The further chains of one softmax, and a stand-in for each reader that is made from their results.
 
@@ -207,8 +214,12 @@ class Derivation:
             return total
 
         shifted = logits.float() - peaks
-        logs = shifted - log_sum(shifted, "the sums of the rows, for their entropy")
+        logs = shifted - (row_sums := log_sum(shifted, "the sums of the rows, for their entropy"))
         inner = (logs.exp() + logarithm.epsilon).log() if logarithm.epsilon else logs
+        if logarithm.sum_dtype is not None:
+            subtracted = _as_rounded(row_sums, peaks, logarithm.sum_dtype)
+            info(extension.read(subtracted)).must_materialize = True
+            inner = shifted - subtracted
         # Eager's rounded scores, which the guard also tries, may put a weight well above 1.
         inner = inner.clamp_max(0.5)
         inner = inner if logarithm.least == -math.inf else inner.clamp_min(logarithm.least)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -25,6 +25,8 @@ class Logarithm:
     unit: float = 1.0
     epsilon: float = 0.0
     least: float = -math.inf
+    # If it is written as `s - logsumexp(s)`, that sum's type. Beside a huge mask it rounds to the largest score.
+    sum_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Entropy:
 
 def _small_number(given: object) -> float | None:
     return float(given) if isinstance(given, (int, float)) and 0 < given <= 0.1 else None
+
+
+def _lower_bound(node: fx.Node) -> float | None:
+    is_bounded = packet(node) in (aten.clamp, aten.clamp_min) and arg(node, 2, "max") is None
+    return float(bound) if is_bounded and isinstance(bound := arg(node, 1, "min"), (int, float)) else None
 
 
 class _Matcher:
@@ -76,26 +83,48 @@ class _Matcher:
         node, found = behind_copies(node, self.passed), Logarithm(unit, least=least)
         if node is weights:
             return found
-        bound = _small_number(arg(node, 1, "min"))
-        is_bounded = packet(node) in (aten.clamp, aten.clamp_min) and arg(node, 2, "max") is None
+        bound, is_bounded = _small_number(arg(node, 1, "min")), _lower_bound(node) is not None
         if bound is None or not (is_bounded or (packet(node) is aten.add and not node.kwargs)):
             return None
         self.passed.append(node)
         found = Logarithm(unit, least=math.log(bound)) if is_bounded else Logarithm(unit, epsilon=bound)
         return found if behind_copies(first(node), self.passed) is weights else None
 
-    def is_log_softmax(self, node: fx.Node) -> bool:
-        softmax, logits = self.softmax, behind_copies(self.softmax.logits)
+    def of_scores(self, node: fx.Node) -> Logarithm | None:
+        """The logarithm that `node` is, if it is the log-softmax of the scores, perhaps with a lower bound."""
+        softmax, logits, found = self.softmax, behind_copies(self.softmax.logits), Logarithm()
+        if (bound := _lower_bound(node)) is not None and bound < 0:
+            node, found = behind_copies(first(node), self.passed), Logarithm(least=max(bound, _LEAST))
+            self.passed.append(node)
         if packet(node) is aten._log_softmax:
             dims: tuple[int, ...] = (arg(node, 1) % rank(node),)
         elif packet(node) is aten.sub and not node.kwargs and is_tensor(total := arg(node, 1)):
             if packet(total) is not aten.logsumexp or rank(total) != rank(node):
-                return False
+                return None
             flows = value(total).requires_grad == value(first(node)).requires_grad
             dims = reduced_dims(total) if flows and behind_copies(first(total), self.passed) is logits else ()
+            found = replace(found, sum_dtype=value(total).dtype)
         else:
+            return None
+        return found if dims == (softmax.dim,) and behind_copies(first(node), self.passed) is logits else None
+
+    def is_weights(self, node: fx.Node) -> bool:
+        """Also if they are computed again, from the scores or their log-softmax, as `Categorical` does."""
+        if node is self.softmax.probs:
+            return True
+        is_softmax = packet(node) is aten._softmax and arg(node, 1) % rank(node) == self.softmax.dim
+        # A further site takes the softmax's own scores, which may be detached where these are not.
+        is_cut_off = value(node).requires_grad and not value(self.softmax.logits).requires_grad
+        if is_cut_off or not (is_softmax or packet(node) is aten.exp):
             return False
-        return dims == (softmax.dim,) and behind_copies(first(node), self.passed) is logits
+        self.passed.append(node)
+        source = behind_copies(first(node), self.passed)
+        if is_softmax and source is behind_copies(self.softmax.logits):
+            return True
+        self.passed.append(source)
+        found = self.of_scores(source)
+        # Where the log-sum-exp is rounded, only a softmax makes a row's sum 1 again.
+        return found is not None and found.least == -math.inf and (is_softmax or found.sum_dtype is None)
 
     def product(self, term: fx.Node, left: fx.Node, right: fx.Node) -> tuple[fx.Node, Logarithm | None]:
         weights = self.unscaled(left)
@@ -105,7 +134,7 @@ class _Matcher:
         self.passed.append(logarithm)
         if packet(logarithm) in _UNITS:
             return weights, self.of_weights(first(logarithm), weights, _UNITS[packet(logarithm)], -math.inf)
-        return weights, Logarithm() if weights is self.softmax.probs and self.is_log_softmax(logarithm) else None
+        return weights, self.of_scores(logarithm) if self.is_weights(weights) else None
 
     def match(self, node: fx.Node, order: int) -> Entropy | None:
         term, later = self.behind_views(first(node), scales=True)
@@ -120,7 +149,7 @@ class _Matcher:
         else:
             return None
         source, earlier = self.behind_views(weights, scales=False)
-        if logarithm is None or source is not self.softmax.probs:
+        if logarithm is None or not self.is_weights(source):
             return None
         return Entropy(node, self.factor, logarithm, (*earlier, *later), (*self.passed, term))
 

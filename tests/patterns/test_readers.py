@@ -215,6 +215,38 @@ def test_entropy(fn):
     check(with_readers(fn), *qkv(1, H, T, D), count=3)
 
 
+def categorical(s, p):
+    """Under -inf eager's gradient overflows into NaN, unless the entropy's is at most 1."""
+    return torch.distributions.Categorical(logits=s).entropy() / 8
+
+
+@slow
+def test_the_entropy_of_a_categorical_distribution():
+    check(with_readers(categorical, causal), *qkv(1, H, T, D), count=3)
+    assert "the weights" not in purposes()
+
+
+@slow
+@pytest.mark.parametrize("fill", [-INF, -1e9])
+def test_a_categorical_distribution_over_rows_that_see_no_key(fill):
+    """Its log-sum-exp rounds to a finite mask, so eager's entropy is 0 there, and float64 is no reference."""
+    bias = torch.zeros(T, T, device=DEVICE).masked_fill(torch.le(*grid(T)), fill)
+    fn, args = with_readers(categorical, lambda s: s + bias), qkv(1, 1, T, D)
+    with without_codegen():
+        got = evaluate(compiled(fn), args)
+    assert statuses() == ["fused"] * 3
+    torch.testing.assert_close(got, evaluate(fn, args), atol=1e-5, rtol=1e-4, equal_nan=True)
+
+
+def test_an_entropy_that_trains_beside_detached_weights_is_declined():
+    def fn(q, k, v):
+        s = scores(q, k)
+        return s.detach().half().softmax(-1).float() @ v, categorical(s, None)
+
+    (site,) = inductor_ext.explain(fn, *qkv(B, H, T, D)).sites
+    assert site.status == "declined"
+
+
 @slow
 def test_spellings_of_entropy():
     def read(s, p):
@@ -261,6 +293,7 @@ def test_what_each_reader_takes():
     assert takes(lambda s, p: p[:, :, 0]) == ["sums of the weights"]
     assert takes(lambda s, p: (p.square(), p.sum(-2))) == ["the weights"]
     assert takes(lambda s, p: (p, torch.special.entr(p).sum(-1))) == ["the weights"]
+    assert takes(lambda s, p: torch.special.entr(s.log_softmax(-1).exp()).sum(-1))[-1] == "the entropy of the rows"
     # With one factor detached this is no entropy.
     assert takes(lambda s, p: (p * p.detach().log()).sum(-1)) == ["the weights"]
 
