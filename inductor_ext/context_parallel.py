@@ -93,8 +93,9 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
                     lengths |= {site.queries, site.space.keys}
                     _span(site, group, lengthener)
                     spanning.append(locate(call).portable_source)
-                for each in group:
-                    problems.pop(each.call, None)
+                # An entropy may take the softmax once more.
+                for part in (*(each.call for each in group), *map(origin, site.replaced)):
+                    problems.pop(part, None)
             except Exception as error:
                 problems[call] = failure(error)
         if lengthener is not None:

@@ -32,7 +32,7 @@ aten = torch.ops.aten
 
 # These read only their argument's shape and type, so they are no use of it. Each gives the value filled in.
 _FILLS: dict[Any, Callable[[Any], Any]] = {
-    **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero_), lambda args: 0),
+    **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero_, aten.zero), lambda args: 0),
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda args: 1),
     **dict.fromkeys((aten.full, aten.full_like, aten.fill_, aten.fill), operator.itemgetter(1)),
     aten.new_full: operator.itemgetter(2),

@@ -151,6 +151,7 @@ def with_assignments(q, k, v, positions):
     scores[:, :, 1:, :2] += 2
     scores[:, :, -3:, -2] = -torch.inf
     scores[:, 1, 9:] *= 0.5
+    scores[:, 0, 12:, :11].zero_()
     return scores.softmax(-1) @ v
 
 

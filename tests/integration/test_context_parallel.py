@@ -109,6 +109,14 @@ def test_weights_that_are_kept_or_cut_stay_local(read, cause, mesh):
     assert cause in message and spans() == [False, False]
 
 
+def test_the_second_softmax_of_an_entropy_is_no_cause_to_warn(mesh):
+    def fn(q, k, v):
+        return (s := q @ k.mT / 4).softmax(-1) @ v, torch.distributions.Categorical(logits=s).entropy()
+
+    assert not said(compiled(fn), mesh, *shards())
+    assert spans() == [True, False, False]
+
+
 def beside_a_class_token(s, bias):
     s[:, :, 1:, 1:] += bias
 

@@ -71,15 +71,16 @@ class Assignments:
             result = self._call(call, slices)
         except Decline as problem:
             for whole in [each.whole for each in slices] or [self.env[call.all_input_nodes[0]]]:
-                self._object(dtensor.local(whole), problem)
+                self._object(whole, problem)
             raise
         self.score_calls.replaced.add(call)
         self.aten_graph.superseded.add(call)
         return result
 
-    def _object(self, scores: Tensor, problem: Decline) -> None:
+    def _object(self, whole: Tensor, problem: Decline) -> None:
+        scores, risk = dtensor.local(whole), "; DTensor itself may lose that write" if dtensor.is_dtensor(whole) else ""
         write = self.aten_graph.add(opaque, [self.recorder.read(scores)], {}, self.recorder.origin, None)
-        self.aten_graph.objections[write] = Decline(problem.reason, write, problem.advice)
+        self.aten_graph.objections[write] = Decline(problem.reason + risk, write, problem.advice)
         self.recorder.note_write(scores, write)
 
     def _cuts(self, call: fx.Node) -> tuple[Cut, ...] | None:

@@ -32,8 +32,15 @@ def calls_on_scores(graph: fx.Graph, on_plain_tensors: bool = False) -> tuple[se
     read = set(inner)
     for node in graph.nodes:
         if node in scores and node not in inner and node not in last and read.intersection(node.all_input_nodes):
-            (last if call_name(node) in _REDUCTIONS else read).add(node)
+            (last if call_name(node) in _REDUCTIONS and not _normalises(node) else read).add(node)
     return inner | _leading_to(graph, last, read, read), last
+
+
+def _normalises(call: fx.Node) -> bool:
+    """Whether it is a log-sum-exp that meets its own scores again."""
+    return call_name(call) == "logsumexp" and any(
+        call.all_input_nodes[0] in each.all_input_nodes for each in call.users
+    )
 
 
 def _leading_to(graph: fx.Graph, ends: set[fx.Node], direct: set[fx.Node], among: set[fx.Node]) -> set[fx.Node]:
