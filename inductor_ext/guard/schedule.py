@@ -205,6 +205,7 @@ class Schedule:
             self._checked_forwards.add(bucket_kernel)
         if conclusive and counted and self._pending_forwards:
             self._pending_forwards -= 1
+            self._round_start = min(self._round_start, self._calls)  # it was brought forward within this call
             self._pending_backwards = min(self._pending_backwards + 1, self._layers)
         elif conclusive and counted:
             self._equals.owed_backwards.add(bucket_kernel.bucket)

@@ -76,13 +76,21 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
     attend, counts = compiled(lambda x: plain(x, x, x)), []
     model = torch.nn.Sequential(Caller(), Caller(), Caller())
     for _ in range(3):
-        evaluate(model, [rand(1, 8, 16, grad=train)])
+        evaluate(model, [rand(1, 8, 16, grad=train) / 4])  # too small for the watch to ask for a check
         counts.append((len(reads), sum(name == "outputs" for name, _ in checks)))
         reads.clear(), checks.clear()
     assert_fused(3)
     assert len(names) == 1 + 3 * repeats + 1, "the report reads it for the compile, the first step and one call more"
     # Without a backward, only the next step's first call shows that the first is over.
     assert counts == [(3 * repeats, 3), (0 if train else 1, 0), (0, 0)]
+
+
+def test_a_round_that_is_brought_forward_within_a_call_does_not_put_off_the_next():
+    plan, kernel = schedule.Schedule(1), schedule.BucketKernel((), "triton")
+    plan.count_call()
+    plan.bring_forward()
+    plan.forward_checked(True, kernel, conclusive=True)
+    assert plan.forward_is_due(plan.count_call(), kernel)
 
 
 def test_layers_that_were_not_counted_are_reached_in_turn():
