@@ -92,6 +92,15 @@ def test_advice_on_a_slice_with_steps_across_the_shards(placed):
     assert_matched(selected, *placed(*[Shard(2)] * 3))
 
 
+@pytest.mark.parametrize("part", [lambda s: s.tensor_split([3], 2)[1], lambda s: s[:, :, 3:].data])
+def test_advice_on_a_write_that_dtensor_would_lose(part, placed):
+    def fn(q, k, v):
+        part(s := scores(q, k)).mul_(2)
+        return s.softmax(-1) @ v
+
+    assert_advice("with `torch.where`", fn, *placed(*[Shard(2)] * 3))
+
+
 def test_advice_on_a_plain_bias_that_is_learned(placed):
     args, bias = placed(*[Shard(1)] * 3), rand(T, T)
     with implicit_replication():

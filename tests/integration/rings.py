@@ -31,7 +31,16 @@ from tests.attention import (
 )
 from tests.integration.dtensors import BATCH, fresh, place
 from tests.integration.models import gradients
-from tests.integration.sequences import SEQUENCE, assert_merged, case, causal_sdpa, keys_of_sites, on_a_card
+from tests.integration.sequences import (
+    SEQUENCE,
+    assert_merged,
+    assigning,
+    case,
+    causal_sdpa,
+    keys_of_sites,
+    on_a_card,
+    through_aliases,
+)
 
 
 @contextlib.contextmanager
@@ -155,9 +164,13 @@ def with_assignments(q, k, v, positions):
     return scores.softmax(-1) @ v
 
 
+def with_aliases(q, k, v, positions):
+    return assigning(through_aliases)(q, k, v)
+
+
 @case(2)
 def sums_over_the_queries_and_slices_span_the_sequence(mesh):
-    for fn, count in [(with_sums_over_the_queries, 4), (with_assignments, 1)]:
+    for fn, count in [(with_sums_over_the_queries, 4), (with_assignments, 1), (with_aliases, 1)]:
         fresh()
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "inductor_ext: under context_parallel")

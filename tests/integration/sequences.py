@@ -358,6 +358,19 @@ def a_bias_on_a_slice_counts_through_the_sequence(mesh):
     merges(assigning(of_the_keys), mesh, [*args, rand(8, 59)], [SEQUENCE] * 3 + [Shard(0)])
 
 
+def through_aliases(s):
+    part = s[:, :, 3:].float()
+    part *= 2
+    s[:, :, 3:] = part.float() * 0.75
+    s.swapaxes(2, 3)[..., :4] *= 0.5
+    F.relu(s.expand(s.shape)[:, :, -2:], inplace=True)
+
+
+@case(2)
+def a_write_through_any_alias_reaches_the_scores(mesh):
+    fuses(assigning(through_aliases), mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, guard="off")
+
+
 @case(2)
 def the_result_is_placed_as_in_eager(mesh):
     """DTensor's own choice depends on the shapes."""

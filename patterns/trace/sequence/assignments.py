@@ -19,7 +19,14 @@ from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.sequence.by_hand import ScoreCalls
 from inductor_ext.patterns.trace.sequence.calls import calls_on_scores
 from inductor_ext.patterns.trace.sequence.moves import Rehearsal, communicates, invoke
-from inductor_ext.patterns.trace.sequence.slices import RESHAPES, Cut, assigning_calls, cuts_of, is_in_place
+from inductor_ext.patterns.trace.sequence.slices import (
+    RESHAPES,
+    Cut,
+    assigning_calls,
+    cuts_of,
+    is_in_place,
+    returns_its_operand,
+)
 from inductor_ext.patterns.trace.symints import surely, typical
 
 # Pointwise operators whose gradients do not depend on their operands, and those that lack the tag.
@@ -94,6 +101,9 @@ class Assignments:
             raise _unsupported(call)
         if source in self._slices and name in RESHAPES and call.meta["example_value"].dtype == self.env[source].dtype:
             self._slices[call] = replace(self._slices[source], reshaped_at=self._writes(source))
+            return self.env[source]
+        if source in self._slices and returns_its_operand(call) and not is_in_place(call):
+            self._slices[call] = self._slices[source]
             return self.env[source]
         if source in self._slices or call not in self._assigning:
             return self._pointwise(call, slices)

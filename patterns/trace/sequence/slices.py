@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from inductor_ext.patterns.trace.provenance import call_name
 from inductor_ext.patterns.trace.symints import expression_of, surely
 
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten")
 _CUTS = ("getitem", "narrow", "select", "diagonal", "chunk", "split", "unbind")
-# Calls whose result may share its operand's memory.
-_VIEWS = {
-    *(*RESHAPES, *_CUTS, "getattr", "transpose", "permute", "movedim", "squeeze", "unsqueeze"),
-    *("contiguous", "detach", "to", "type", "type_as", "float"),
-}
+# Calls whose result may share its operand's memory in one process, though autograd knows no view here.
+_VIEWS = {*RESHAPES, *_CUTS, "getattr", "_get_data_attr", "contiguous", "detach"}
 _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow")
 _PURE = ("and_", "or_", "not_")  # of the module `operator`
 
@@ -70,23 +69,44 @@ def _has_sign(bound: Any) -> bool:
 
 def is_in_place(call: fx.Node) -> bool:
     name = call_name(call)
-    return name.strip("_") in _AUGMENTED or (name.endswith("_") and not name.startswith("_") and name not in _PURE)
+    if name.strip("_") in _AUGMENTED or (name.endswith("_") and not name.startswith("_") and name not in _PURE):
+        return True
+    names = inspect.signature(call.target).parameters if inspect.isfunction(call.target) else ()
+    return bool({**dict(zip(names, call.args, strict=False)), **call.kwargs}.get("inplace"))
+
+
+def returns_its_operand(call: fx.Node) -> bool:
+    """As `float` does for float32, so that a write to either is one to both."""
+    return _example(call) is _example(call.all_input_nodes[0]) and isinstance(_example(call), Tensor)
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _bases(node: fx.Node) -> set[int]:
+    tensors = (each for each in tree_leaves(_example(node)) if isinstance(each, Tensor))
+    return {id(each if each._base is None else each._base) for each in tensors}
+
+
+def _is_view(call: fx.Node, of: fx.Node) -> bool:
+    return call_name(call) in _VIEWS or not _bases(call).isdisjoint(_bases(of))
 
 
 def assigning_calls(graph: fx.Graph, scores: set[fx.Node]) -> set[fx.Node]:
-    """Each `setitem` on the scores or a view of them, and each cut of those that is written to or written back."""
+    """Each `setitem` on the scores or a view of them, each view that is written to, and each cut that is written back."""
     aliases, found = set(scores), set[fx.Node]()
     for node in graph.nodes if scores else ():
         target: Any = node.args[0] if node.args else None
         if not (isinstance(target, fx.Node) and target in aliases):
             continue
-        if call_name(node) in _VIEWS or is_in_place(node):
+        if _is_view(node, target) or is_in_place(node):
             aliases.add(node)
         if (is_assignment := call_name(node) == "setitem") or is_in_place(node):
             if is_assignment:
                 found |= {node, *_cuts_behind(node.args[2], target)}
             while target not in scores:
-                found.update([target] if call_name(target) in _CUTS else ())
+                found.update(() if is_in_place(target) else [target])
                 target = target.args[0]
     return found
 
