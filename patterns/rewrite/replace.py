@@ -33,6 +33,7 @@ from inductor_ext.patterns.trace.graph import (
 from inductor_ext.patterns.trace.library import jagged
 from inductor_ext.patterns.trace.private import enter_autocast, exit_autocast, set_grad_enabled
 from inductor_ext.patterns.trace.provenance import call_name
+from inductor_ext.patterns.trace.recorder import storage_id
 from inductor_ext.patterns.trace.symints import expression_of, size_of, surely
 
 aten = torch.ops.aten
@@ -224,7 +225,14 @@ class Replacer:
         if info(held).is_moved_result and (move := dtensor.redistribution(call_result(held), whole)):
             shard = self.call(dtensor.redistributed, shard, *move)
         shape, stride = ([self.size(size_of(each)) for each in sizes] for sizes in (whole.shape, whole.stride()))
-        return self.call(dtensor.from_local, shard, sharding.name, shape, stride)
+        placed = self.call(dtensor.from_local, shard, sharding.name, shape, stride)
+        # Its shard is a view, and AOTAutograd fails if two DTensors that it returns have views of one tensor.
+        return self.call(aten.clone.default, placed) if self._count_outputs_sharing(whole) > 1 else placed
+
+    def _count_outputs_sharing(self, example: Any) -> int:
+        outputs = (each.meta.get("example_value") for each in self.graph.output_node().all_input_nodes)
+        storages = [storage_id(dtensor.local(each)) for each in outputs if dtensor.is_dtensor(each)]
+        return storages.count(storage_id(dtensor.local(example)))
 
     def _divide_by_one(self, division: fx.Node) -> None:
         """Sets the divisor to ones of its own type, which the result may take."""

@@ -313,6 +313,13 @@ def sums_of_the_weights_add_up_over_the_ranks(mesh):
 
 
 @case(2)
+def a_result_is_returned_beside_its_detached_self(mesh):
+    for read in (lambda p: p, lambda p: p.mean(-2)):
+        fn = reading(lambda p, read=read: (found := read(p), found.detach()))
+        fuses(fn, mesh, qkv(1, 1, 12, 16), [SEQUENCE] * 3, count=3, guard="off")
+
+
+@case(2)
 def the_entropy_beside_a_sink(mesh):
     def fn(q, k, v, sink):
         weights = torch.cat([q @ k.mT / 4, sink.expand(1, 1, 12, 1)], -1).softmax(-1)[..., :-1]
