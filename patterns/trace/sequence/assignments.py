@@ -1,7 +1,7 @@
 """Traces an assignment to a slice of sharded scores as a `where` over all of them, by position in the whole tensor.
 
-A slice lies across the shards, and has another size on each rank. DTensor cuts it from a gathered copy, to which a write
-is lost. Here a slice is as large as the shard, and holds its numbers in their places, so all ranks trace the same.
+A slice lies across the shards, and has another size on each rank. DTensor cuts it from a gathered copy, to which a
+write is lost. Here a slice is as large as the shard, and holds its numbers in their places, so all ranks trace alike.
 """
 
 from __future__ import annotations

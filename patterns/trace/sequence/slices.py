@@ -94,7 +94,7 @@ def _is_view(call: fx.Node, of: fx.Node) -> bool:
 
 
 def assigning_calls(graph: fx.Graph, scores: set[fx.Node]) -> set[fx.Node]:
-    """Each `setitem` on the scores or a view of them, each view that is written to, and each cut that is written back."""
+    """Each `setitem` on the scores or a view of them, each view that is written to, and each cut written back."""
     aliases, found = set(scores), set[fx.Node]()
     for node in graph.nodes if scores else ():
         target: Any = node.args[0] if node.args else None
