@@ -67,8 +67,8 @@ class Assignments:
             return self.shard_length is not None and bool(cuts)
         if cuts is None:
             return communicates(call, self.env)
-        sharded = {getattr(each, "dim", None) for each in whole.placements}
-        is_moved = whole.placements != source.meta["example_value"].placements
+        sharded = {getattr(each, "dim", None) for each in dtensor.placements(whole)}
+        is_moved = dtensor.placements(whole) != dtensor.placements(source.meta["example_value"])
         return is_moved or any(cut.dim in sharded for cut in cuts)
 
     def call(self, call: fx.Node) -> Any:
