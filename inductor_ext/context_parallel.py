@@ -25,7 +25,7 @@ from inductor_ext.patterns import Decline, MatchedSite, MatchResult, find_sites
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.rewrite import shards
 from inductor_ext.patterns.rewrite.lengthen import Lengthener
-from inductor_ext.patterns.rewrite.local_positions import example_shape, local_positions
+from inductor_ext.patterns.rewrite.local_positions import example_shape, local_positions, shares_of_a_shard
 from inductor_ext.patterns.rewrite.sites import SiteGroup
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin
@@ -47,6 +47,8 @@ _GATHER = (
     "masks from those positions"
 )
 _compiles: Counter[str] = Counter()  # of each graph in this process, so that ranks compare the same one
+_compared: set[str] = set()  # the sites whose first compile ranks have compared
+_LOCAL, _SPANS, _SUMS = "stay local", "span the sequence", "span the sequence and sum its weights over the queries"
 
 
 class _SameRanks:
@@ -83,7 +85,9 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
     if context is not None and is_needed and equate(_sizes_like_a_shard(graph, context)):
         found = _find_sites(graph, context)
     older = dict.fromkeys(node for body in bodies(graph) for node in body.graph.nodes)
-    lengths, spanning = set[sympy.Expr](), list[str]()
+    assigning = [call for aten_graph, _ in found for call in aten_graph.superseded]
+    bounds = shares_of_a_shard(assigning, context) if context else []
+    lengths, roles = set[sympy.Expr](), dict[fx.Node, str]()
     for aten_graph, groups in found:
         lengthener = Lengthener(aten_graph, context) if context else None
         for group in (each for each in groups if is_meant(each[0].call)):
@@ -91,8 +95,7 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
             try:
                 if not shards.gathers_keys(site := _hand_written(group[0])):
                     lengths |= {site.queries, site.space.keys}
-                    _span(site, group, lengthener)
-                    spanning.append(locate(call).portable_source)
+                    roles[call] = _span(site, group, lengthener)
                 # An entropy may take the softmax once more.
                 for part in (*(each.call for each in group), *map(origin, site.replaced)):
                     problems.pop(part, None)
@@ -104,8 +107,12 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
     if context is not None:
         for length in lengths:
             _reuse_only_with_same_fit(length, context)
-        _require_agreement(list(older), spanning, messages, context)
-        messages += map(_position_warning, local_positions(graph, inputs, older, context) if spanning else ())
+        new_sites = _first_compiles({x: roles.get(x, _LOCAL) for x in older if x in roles or x in problems}, context)
+        _require_agreement(list(older), [locate(call).portable_source for call in roles], messages, context)
+        _require_same_roles(new_sites, context)
+        if roles:
+            messages += map(_position_warning, local_positions(graph, inputs, older, context))
+            messages += (_bound_warning(*each) for each in bounds)
     for message in dict.fromkeys(messages):
         warnings.warn(message, InductorExtWarning, stacklevel=1)
 
@@ -160,6 +167,29 @@ def _require_agreement(
         )
 
 
+def _first_compiles(roles: dict[fx.Node, str], context: collectives.ContextShards) -> list[tuple[str, str, str]]:
+    """The name, source and role of each site that is new to this process. Later, ranks may be at different layers."""
+    found = []
+    for call, role in roles.items():
+        source = locate(call).portable_source
+        name = digest(repr((context.group, context.length, source, example_shape(call))).encode())
+        if name not in _compared:
+            _compared.add(name)
+            found.append((name, source, role))
+    return found
+
+
+def _require_same_roles(sites: list[tuple[str, str, str]], context: collectives.ContextShards) -> None:
+    """For ranks whose graphs differ, as where one of them logs the weights."""
+    for name, source, role in sites:
+        rank, theirs = json.loads(collectives.first_to_say(context.group, name, json.dumps([context.rank, role])))
+        if theirs != role:
+            raise InductorExtError(
+                f"under context_parallel, the attention at {source} would {role} on rank {context.rank}, but {theirs} "
+                f"on rank {rank}, so one would wait for ever. Read its scores and weights on all ranks or on none."
+            )
+
+
 def _suspects(graph: fx.GraphModule, context: collectives.ContextShards | None) -> Iterator[fx.Node]:
     """Also a softmax of a shard by a shard that graph breaks have parted from its products."""
     square = context and [context.length // context.size] * 2
@@ -192,7 +222,8 @@ def _hand_written(finding: MatchResult) -> MatchedSite:
     return finding.matched
 
 
-def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) -> None:
+def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) -> str:
+    """Returns its role."""
     if lengthener is None:
         raise Decline("only `with context_parallel(...)` says how the sequence is sharded")
     if dtensor.sharding_of(origin(site.result)) is not None:
@@ -206,6 +237,7 @@ def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) ->
     if site.queries != site.space.keys:
         raise Decline("only one of its two lengths is dynamic", advice="compile with dynamic=False or dynamic=True")
     lengthener.lengthen([*map(_hand_written, group)])
+    return _SUMS if lengthener.sums_over_ranks else _SPANS
 
 
 def _warning(call: fx.Node, problem: Decline) -> str:
@@ -227,4 +259,12 @@ def _position_warning(node: fx.Node) -> str:
         f"inductor_ext: under context_parallel, {what} seems to count tokens within this rank's shard. Attention that "
         "spans the whole sequence depends on it, and will then differ from one process's. Take the positions from a "
         "tensor that is among the `buffers`."
+    )
+
+
+def _bound_warning(call: fx.Node, bound: int) -> str:
+    return (
+        f"inductor_ext: under context_parallel, the bound {bound} of the slice at {short_path(locate(call).source)} is "
+        "an even share of a shard's length, and counts through the whole sequence. If it is worked out from the "
+        "length, the result will differ from one process's. Select the entries with `torch.where` on their positions."
     )

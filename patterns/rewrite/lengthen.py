@@ -85,6 +85,11 @@ class Lengthener(Replacer):
             self.replace([replace(site, stand_ins=tuple(self._reductions.stand_ins)), *sites[1:]])
             self._needless.update(map(origin, self._reductions.matrices))
 
+    @property
+    def sums_over_ranks(self) -> bool:
+        """Whether a reader of the latest group does, which takes a collective of its own."""
+        return bool(self._reductions.by_key)
+
     def _writers_of(self, sites: list[MatchedSite]) -> Iterator[tuple[fx.Node, Callable[[], object]]]:
         """Each with the Dynamo node that it goes before. Gradients may be off for a reader and on for its matrices."""
         for site in sites:

@@ -6,7 +6,7 @@ That work sees one shard. Where it numbers the tokens, as for RoPE, all ranks gi
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor, fx
 from inductor_ext.compat import collectives
 from inductor_ext.patterns.trace.provenance import bodies, call_name
 from inductor_ext.patterns.trace.symints import typical
+
+_FEW_TOKENS = 4  # such as class tokens and sinks, which a model counts out itself
 
 
 def example_shape(node: object) -> list[int]:
@@ -39,6 +41,19 @@ def local_positions(
             sources = [each for each in (*node.all_input_nodes, *passed.get(node, ())) if each not in seen]
             seen.update(sources)
             queue += sources
+
+
+def shares_of_a_shard(calls: Iterable[fx.Node], context: collectives.ContextShards) -> list[tuple[fx.Node, int]]:
+    """The slices among these calls with a bound such as `length // 2`, which Dynamo has turned into a number."""
+    length = context.length // context.size
+    shares = {length * part // whole for whole in (2, 3, 4) for part in range(1, whole)}
+    found = []
+    for call in (each for each in calls if call_name(each) in ("getitem", "setitem")):
+        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+        for cut in (each for each in index if isinstance(each, slice)):
+            bounds = (each for each in (cut.start, cut.stop) if isinstance(each, int))
+            found += [(call, each) for each in bounds if abs(each) in shares and abs(each) > _FEW_TOKENS]
+    return found
 
 
 def _reads_no_values(node: fx.Node) -> bool:

@@ -14,6 +14,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._context_parallel import _attention as cp
 
 import inductor_ext
+from inductor_ext import backend
 from inductor_ext.distributed import gather_sequence
 from inductor_ext.patterns.trace.dtensor import local
 from tests.attention import (
@@ -276,6 +277,24 @@ def ranks_that_disagree_raise_and_do_not_wait(mesh):
         if rank == 0:
             with pytest.raises(Exception, match="would span the sequence on only one of the ranks 1 and 0.*number 8"):
                 compiled(fn, guard="off")(*args, 0)
+
+
+@case(2)
+def a_sum_that_one_rank_logs_raises_and_does_not_wait(mesh):
+    def fn(q, k, v, logs):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, weights.sum(-2) if logs else None
+
+    args, rank = qkv(1, 1, 32, 16, grad=False), mesh.get_rank()
+    fresh()
+    with in_a_ring(mesh, list(args), [2] * 3), without_codegen():
+        if rank == 1:
+            with backend.running("match"):  # which communicates nothing
+                compiled(fn, guard="off")(*args, False)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(Exception, match="sum its weights over the queries on rank 0, but span .* on rank 1"):
+                compiled(fn, guard="off")(*args, True)
 
 
 @case(2)

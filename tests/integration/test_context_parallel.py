@@ -138,6 +138,15 @@ def test_a_slice_that_holds_for_one_shard_keeps_its_site_local(assign, cause, me
     assert cause in message and spans() == [False]
 
 
+@pytest.mark.parametrize(("bound", "is_named"), [(LENGTH // 2, True), (-3 * LENGTH // 4, True), (4, False), (7, False)])
+def test_a_bound_that_may_be_a_share_of_the_length_is_named(bound, is_named, mesh):
+    def assign(s):
+        s[..., :bound] += 1
+
+    messages = said(compiled(assigning(assign)), mesh, *shards())
+    assert [f"the bound {bound} of" in each for each in messages] == [True] * is_named and spans() == [True]
+
+
 def test_the_usual_scale_is_not_taken_for_the_length(mesh):
     assert not said(compiled(plain), mesh, *shards(4), whole=8)
     assert spans() == [True]

@@ -162,3 +162,14 @@ def test_pretrained_gradients_pass_the_guard(name, kind):
     assert_fused(12)
     assert all(len(site.latest) == 4 for site in sites())
     torch.testing.assert_close(logits, model(**batch).logits, atol=1e-3, rtol=1e-4)
+
+
+def test_longformers_chunks_are_reported_with_a_reason():
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.LongformerConfig(vocab_size=64, attention_window=8, **sizes)
+    model, ids = transformers.LongformerModel(config).to(DEVICE).eval(), torch.randint(3, 64, (1, 32), device=DEVICE)
+    with without_codegen():
+        torch.testing.assert_close(torch.compile(model, backend="inductor_ext")(ids)[0], model(ids)[0])
+    assert sites() and all(
+        site.status == "declined" and "longformer" in site.source and site.reason for site in sites()
+    )
