@@ -13,6 +13,7 @@ from itertools import groupby
 from inductor_ext.records import Check, Site
 
 LAYER_NUMBER = re.compile(r"(?<![^.\[])\d+(?![^.\]])")
+PATTERNS_LAYER_NUMBER = re.compile(r"(?<=['.])\d+(?=['.])")  # in the quoted pattern of an excluded site's reason
 ORDER = ("rejected", "declined", "fused", "matched")  # what needs attention comes first
 NO_SITES = "No attention sites were found."
 
@@ -32,6 +33,12 @@ def _ranges(numbers: Iterable[int]) -> str:
     return text if text.isdigit() else "{" + text + "}"
 
 
+def _with_ranges(number: re.Pattern[str], texts: Sequence[str]) -> str:
+    """One text for several that differ only in their numbers."""
+    columns = zip(*(map(int, number.findall(text)) for text in texts))
+    return number.sub(lambda _: _ranges(next(columns)), texts[0])
+
+
 @dataclass
 class Group:
     """Sites that differ only in their layer's number."""
@@ -49,8 +56,13 @@ class Group:
     @property
     def module(self) -> str:
         """Such as "h.{0-11}.attn"."""
-        columns = zip(*(map(int, LAYER_NUMBER.findall(site.module)) for site in self.sites))
-        return LAYER_NUMBER.sub(lambda _: _ranges(next(columns)), self.first.module)
+        return _with_ranges(LAYER_NUMBER, [site.module for site in self.sites])
+
+    @property
+    def reason(self) -> str:
+        if self.first.excluded:
+            return _with_ranges(PATTERNS_LAYER_NUMBER, [site.reason for site in self.sites])
+        return self.first.reason
 
     @property
     def worst(self) -> list[Check]:
@@ -69,9 +81,9 @@ class Group:
         """Why the group is not fused, and what to do about it."""
         site = self.first
         if site.excluded:  # as the user wants it
-            return [("reason", site.reason)]
+            return [("reason", self.reason)]
         stop = f"{short_path(site.stopped_at)}  {site.stopped_code}".strip()
-        rows = [("reason", site.reason), ("stopped at", stop), ("to fix", site.advice)]
+        rows = [("reason", self.reason), ("stopped at", stop), ("to fix", site.advice)]
         if site.status == "declined" and not site.advice:
             rows.append(("to accept", f"put {site.source.rpartition('/')[2]} in `exclude`, and `check` passes it"))
         return [(label, value) for label, value in rows if value]
@@ -131,14 +143,20 @@ def _tiles(tiles: dict[str, int]) -> str:
     return ", ".join(f"{tiles.get(kind, 0)} {kind}" for kind in ("full", "partial", "empty")) + size
 
 
+def _common_reason(site: Site) -> object:
+    """What a site's reason has in common with those of its like in other layers."""
+    if site.excluded:  # "h.{0-11}" is one pattern for each layer
+        return tuple(PATTERNS_LAYER_NUMBER.split(site.reason))
+    # Layers that the guard rejected alike differ in their figures, which the worst check shows.
+    return re.sub(r"\d", "", site.reason) if site.status == "rejected" else site.reason
+
+
 def fold(sites: Iterable[Site]) -> list[Group]:
     groups: dict[object, Group] = {}
     for site in sites:
         layer = tuple(LAYER_NUMBER.split(site.module))
         what = (tuple(site.operands.items()), tuple(site.formula.items()), tuple(site.tiles.items()), site.device)
-        # Layers that the guard rejected alike differ in their figures, which the worst check shows.
-        reason = re.sub(r"\d", "", site.reason) if site.status == "rejected" else site.reason
-        key = (site.status, reason, site.source, site.stopped_at, site.kernel, layer, what)
+        key = (site.status, _common_reason(site), site.source, site.stopped_at, site.kernel, layer, what)
         groups.setdefault(key, Group([])).sites.append(site)
     return sorted(groups.values(), key=lambda group: ORDER.index(group.first.status))
 

@@ -34,6 +34,17 @@ def test_identical_layers_fold_and_show_the_worst_of_them():
     ]
 
 
+def test_layers_that_a_range_excludes_fold_too():
+    patterns = ["h.0", "h.1", "h.2", "h.3.fc1", "gpt.py:7"]
+    sites = [
+        Site("declined", f"excluded by the pattern {pattern!r}", "gpt.py:7", module=f"h.{n}.fc1", excluded=True)
+        for n, pattern in enumerate(patterns)
+    ]
+    for text in (str(Report(sites)), Report(sites).details()):
+        reasons = [line.partition("the pattern ")[2].strip() for line in text.splitlines() if "the pattern" in line]
+        assert reasons == ["'h.{0-2}'", "'h.3.fc1'", "'gpt.py:7'"] and "h.{0-2}.fc1" in text
+
+
 def test_a_narrow_terminal_breaks_no_name():
     console = Console(width=60, record=True)
     console.print(Report([layer(0, operands={"query": "bfloat16[16, 12, 1024, 64]"})]))

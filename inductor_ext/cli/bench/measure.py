@@ -57,7 +57,7 @@ def _site(group: Group, recorder: Recorder, known: dict[Hashable, Sides]) -> Sit
     first = max(group.sites, key=lambda site: site.id.partition("@")[0] in shares)
     found = SiteBench([site.id for site in group.sites], first.source, group.module, first.operands.get("query", ""))
     if first.status in ("declined", "matched"):
-        found.notes.append(f"{first.status}: {first.reason}")
+        found.notes.append(f"{first.status}: {group.reason}")
         return found
     if shares:
         shared = {each.partition("@")[0] for each in found.ids} & shares.keys()
