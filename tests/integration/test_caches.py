@@ -84,6 +84,20 @@ def test_a_graph_that_calls_a_method_of_a_sites_result_is_cached():
     check(layer, *qkv(2, 2, 8, 16, grad=False), codegen=True)
 
 
+@pytest.mark.slow
+def test_a_transformers_llama_hits_the_cache(device):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = LlamaConfig(vocab_size=32, num_hidden_layers=1, use_cache=False, attn_implementation="eager", **sizes)
+    model, tokens = LlamaModel(config).to(device), torch.randint(32, (2, 16), device=device)
+    for _ in range(2):
+        torch._dynamo.reset(), inductor_ext.reset(), counters.clear()
+        torch.compile(model, backend="inductor_ext")(tokens).last_hidden_state.sum().backward()
+    assert counters["aot_autograd"]["autograd_cache_hit"] == counters["aot_autograd"]["total"] == 1
+    assert [site.status for site in inductor_ext.report().sites] == ["fused"]
+
+
 def test_a_changed_source_gets_no_stale_graph(monkeypatch):
     run = uuid.uuid4()  # cold, whatever the caches hold
 

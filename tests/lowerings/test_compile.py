@@ -16,6 +16,7 @@ from inductor_ext.lowerings.backends.portable import aux_grads
 from inductor_ext.lowerings.codegen import compiler
 from inductor_ext.lowerings.codegen.compiler import Binary
 from inductor_ext.lowerings.codegen.mods import LoopCode, dialect_for
+from inductor_ext.lowerings.device import device_of
 from tests.lowerings.harness import BF16, CARDS, Site, op
 from tests.lowerings.offline import compile_site
 from tests.lowerings.variants import VARIANTS
@@ -203,3 +204,9 @@ def test_limits_are_named():
 def test_the_cpu_needs_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert "TRITON_INTERPRET=1" in lowerings.unsupported(Site.random("cpu").describe(), torch.device("cpu"))
+
+
+def test_the_interpreter_takes_a_cards_tensors_too(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    device = device_of.__wrapped__(torch.device("cuda", 0))
+    assert device.interpreted and not device.is_card
