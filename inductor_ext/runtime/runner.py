@@ -45,6 +45,7 @@ class SiteRunner:
         # An eager forward saves nothing for a kernel. This outlives `reset`, since its backward may come after one.
         self._ran_eager = False
         self.capture: Capture | None = None  # set by the graph that is running, if Inductor makes its CUDA graphs
+        self._tier_in_users_graph: Tier | None = None  # that graph outlives `reset` too
         self.forwards = 0  # that have run in Python
         self.reset()
 
@@ -53,7 +54,7 @@ class SiteRunner:
         self.log = SiteLog(copy.deepcopy(self._blank), self.spec.settings)
         self._checker = Checker(self.spec, self.log, self._classify)
         self.schedule, self._cuts, self._ran_in_blocks = self._checker.schedule, True, False
-        self._tier_in_users_graph: Tier | None = None
+        self.failures: dict[Tier, str] = {}  # the tiers that have failed a check, and why
         self._failure: Verdict | None = None  # on the tier before this one
         self._saved_by_failed_tier = False  # whether a backward that is still to come may get such tensors
         self._saved_differs = False
@@ -150,7 +151,7 @@ class SiteRunner:
         capturing = self._is_capturing()
         results = self._first_accepted(self._try_forward, arguments, counted, capturing)
         if capturing:
-            self._captured()
+            self._captured(counted)
         return self._eager_forward(arguments) if results is None else results
 
     def backward(
@@ -173,19 +174,20 @@ class SiteRunner:
             grads = [grads[0].to(self.spec.attention.value.dtype), *grads[1:]]
         results = self._first_accepted(self._try_backward, arguments, saved, grads, capturing)
         if capturing:
-            self._captured()
+            self._captured(counted=False)
         return self._eager_backward(arguments, grads) if results is None else results
 
-    def _captured(self) -> None:
-        is_forward, is_guarded = backward_pass() == -1, True
-        if (capture := self.capture) is None:
+    def _captured(self, counted: bool) -> None:
+        is_guarded = replays.is_entered()
+        if (capture := self.capture) is None or is_guarded:
             self._tier_in_users_graph = self._tier
-            is_guarded = not is_forward or replays.add_captured(self)
+            if counted:
+                replays.add_captured(self.spec.json, self._tier)
         else:
-            capture.tier = self._tier
-            capture.has_forward |= is_forward
+            capture.tier, is_guarded = self._tier, True
+            capture.has_forward |= backward_pass() == -1
         if (launcher := self._launcher) is not None:
-            self.log.captured(launcher.kernel, is_guarded)
+            self.log.captured(launcher.kernel, is_guarded or not counted)
 
     def must_run(self) -> bool:
         """Whether no replay can stand in for the next call: a check is due, or it would run the wrong code."""
@@ -300,6 +302,7 @@ class SiteRunner:
                 return
             tier = next_tier(self.spec, self._tier, any(each.uses_library for each in list(launcher.latest.values())))
             is_in_users_graph = self._tier_in_users_graph is self._tier
+            self.failures[self._tier] = verdict.reason
             if tier is Tier.EAGER or verdict.outcome is Outcome.ERROR:
                 self._reject(verdict)
             else:

@@ -20,7 +20,8 @@ class SimulatedGraphs:
 
         def site_forward(runner, *arguments):
             if self.mode == "capture":
-                self._launchers[runner], self._watches[runner] = runner._launcher, runner._checker.watch()
+                key = runner.spec.json
+                self._launchers[key], self._watches[key] = runner._launcher, runner._checker.watch()
             return (
                 self._forward(runner, Arguments(*arguments)) if self.mode == "replay" else forward(runner, *arguments)
             )
@@ -28,7 +29,7 @@ class SimulatedGraphs:
         def site_backward(runner, *arguments):
             if self.mode != "replay":
                 return backward(runner, *arguments)
-            return self._launchers[runner].backward(Arguments(*arguments[:4]), *arguments[4:6])[0]
+            return self._launchers[runner.spec.json].backward(Arguments(*arguments[:4]), *arguments[4:6])[0]
 
         monkeypatch.setattr(SiteRunner, "forward", site_forward)
         monkeypatch.setattr(SiteRunner, "backward", site_backward)
@@ -36,9 +37,10 @@ class SimulatedGraphs:
         monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", self._compile)
 
     def _forward(self, runner, arguments):
-        if (launcher := self._launchers[runner]) is None:
+        launcher, watch = self._launchers[runner.spec.json], self._watches[runner.spec.json]
+        if launcher is None:
             return unfused.eager.forward(unfused.original_of(runner.spec, arguments), False)
-        return launcher.forward(arguments, peaks=self._watches[runner] and self._watches[runner].peaks)[0]
+        return launcher.forward(arguments, peaks=watch and watch.peaks)[0]
 
     def _compile(self, graph, inputs, config_patches):
         """As Inductor's trees do, it warms up, captures, and then replays unless it is told to warm up."""

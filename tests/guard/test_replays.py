@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext import FusionRejectedError
@@ -154,3 +155,59 @@ def test_a_rejection_raises_if_a_users_graph_holds_the_kernel(graphs):
     with pytest.raises(FusionRejectedError, match="capture it again"):
         function(q * 64, k, v)
     assert torch.equal(function(q * 64, k, v), plain(q * 64, k, v))
+
+
+def test_a_guard_that_was_never_entered_says_so():
+    with pytest.raises(inductor_ext.InductorExtError, match="after the `with`"):
+        inductor_ext.guard_replays().check_is_due()
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_users_graph_is_refused_for_as_long_as_it_holds_a_rejected_kernel(graphs, resets):
+    q, step = serving(graphs, **PARITY)
+    q *= 64
+    inductor_ext.reset() if resets else inductor_ext.recheck()
+    for _ in range(2):
+        with pytest.raises(FusionRejectedError, match="capture it again"):
+            step()
+
+
+def test_a_users_replays_go_on_when_their_site_is_compiled_again(graphs):
+    _, step = serving(graphs)
+    inductor_ext.reset()
+    torch.compiler.reset()
+    for _ in range(4):
+        step()
+    assert (sites()[0].calls, calls_in_python()) == (4, 1)
+
+
+def test_a_users_graph_is_guarded_if_inductors_graphs_have_the_same_site(graphs):
+    replayed(kernel="template")(*qkv(1, 1, 48, 16, dtype=BF16, grad=False))
+    _, step = serving(graphs)
+    before = len(sites()[0].history)
+    inductor_ext.recheck()
+    step()
+    assert len(sites()) == 1 and len(sites()[0].history) == before + 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_users_graph_counts_each_site_of_a_checkpoint_once(graphs, reentrant):
+    function, args = compiled(plain), qkv(1, 1, 16, 16)
+
+    def step():
+        checkpoint(function, *args, use_reentrant=reentrant, preserve_rng_state=False).sum().backward()
+
+    step()
+    with inductor_ext.guard_replays() as guard:
+        captured(graphs, step)
+    assert not any(guard.check_is_due() for _ in range(3))
+    assert [site.calls for site in sites()] == ([5, 5] if reentrant else [7])
+
+
+def test_a_users_graph_that_is_captured_after_a_rejection_is_replayed(graphs):
+    function, args = compiled(plain, **PARITY), qkv(1, 1, 48, 16, dtype=BF16, std=8, grad=False)
+    function(*args)
+    assert statuses() == ["rejected"]
+    with inductor_ext.guard_replays() as guard:
+        captured(graphs, lambda: function(*args))
+    assert not guard.check_is_due()
