@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 
 import pytest
@@ -11,6 +12,7 @@ if not HAS_GPU:
 
 import inductor_ext  # noqa: E402
 from inductor_ext.entry import register  # noqa: E402
+from inductor_ext.runtime.guarding import watches  # noqa: E402
 from tests.attention import without_codegen  # noqa: E402
 
 # Tracing and the interpreter make many short-lived objects, and each full collection walks all of torch.
@@ -62,3 +64,4 @@ def fresh_state():
     torch.manual_seed(0)
     register()
     inductor_ext.reset()
+    watches._turns = itertools.count()  # or the steps in which a site is read would depend on the tests before

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -31,6 +32,10 @@ class Reading(NamedTuple):
         return cls(first_step, step, Peaks._make(values[: len(PLACES)]), spoilt)
 
 
+def _exceeds(peaks: Peaks, known: Sequence[float]) -> bool:
+    return any(peak > _GROWTH * each for peak, each in zip(peaks, known, strict=True))
+
+
 class _Mailbox:
     """Pinned memory that the device writes peaks to. They hold no NaN, so a NaN shows that they are on their way.
 
@@ -55,11 +60,12 @@ class Watch:
 
     def __init__(self, layer: int, peaks: Tensor, send: Callable[[Tensor, Tensor], object], turn: int = 0) -> None:
         self.layer, self.peaks, self._send = layer, peaks, send
-        self._lock, self._wait = threading.Lock(), GAP - turn % GAP
+        self._lock, self._wait = threading.Lock(), GAP + 1 - turn % GAP  # the first call is its check's to read
         self._step = 0  # the last that was read or sent
         self._sent: tuple[int, int] | None = None  # the steps that are on their way
-        self._covered = [_HARMLESS] * len(PLACES)
-        self._spoilt_readings = 0
+        self._covered = [_HARMLESS] * len(PLACES)  # by the calls that were checked
+        self._alarmed = self._covered  # by the readings that have set off a check
+        self._grown_readings = self._spoilt_readings = 0
 
     @cached_property
     def _mailbox(self) -> _Mailbox:
@@ -95,16 +101,30 @@ class Watch:
         self.peaks.fill_(-math.inf)
         return Reading.of(*self._steps_until(step), values)
 
+    def needs_own_reading(self, reading: Reading) -> bool:
+        """Whether a checked call may cover more, while this reading of it has other calls too, or has missed it."""
+        if reading.peaks.logit == -math.inf:  # its peaks were sent before the check
+            return True
+        return reading.first_step < reading.step and any(map(operator.gt, reading.peaks, self._covered))
+
     def cover(self, reading: Reading) -> None:
-        """Says that calls with these peaks are checked."""
+        """Says that a call with these peaks has passed a check."""
+        if _exceeds(reading.peaks, self._covered):
+            self._grown_readings = 0
         self._covered = [*map(max, self._covered, reading.peaks)]
 
     def alarms(self, reading: Reading) -> bool:
-        """Whether a check is due. Each alarm at least doubles what the next of its kind takes, so a run has few."""
-        is_due = any(peak > _GROWTH * covered for peak, covered in zip(reading.peaks, self._covered, strict=True))
+        """Whether a check is due. Each alarm at least doubles what the next of its kind takes, so a run has few.
+
+        The check comes after a spike and does not cover it. So it takes twice the size, or twice as many readings.
+        """
+        is_due = False
+        if _exceeds(reading.peaks, self._covered):
+            self._grown_readings += 1
+            is_due = self._grown_readings.bit_count() == 1 or _exceeds(reading.peaks, self._alarmed)
         if "output" in reading.spoilt:
             self._spoilt_readings += 1
             is_due |= self._spoilt_readings.bit_count() == 1
         if is_due:
-            self.cover(reading)
+            self._alarmed = [*map(max, self._alarmed, reading.peaks)]
         return is_due

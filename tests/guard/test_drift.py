@@ -1,5 +1,6 @@
 """Between scheduled checks: logits that grow, and batches that are not finite."""
 
+import itertools
 import math
 import re
 import sys
@@ -13,6 +14,7 @@ import inductor_ext
 from inductor_ext.guard.watch import GAP, Reading, Watch
 from inductor_ext.ir.peaks import PEAKS, Peaks
 from inductor_ext.records import NoteKind
+from inductor_ext.runtime.guarding import watches
 from tests.attention import assert_fused, close, compiled, evaluate, grid, plain, qkv, rand, scores, sites, statuses
 from tests.faults import WRONG_SCALE
 
@@ -125,7 +127,7 @@ def test_a_reading_that_is_late_is_waited_for_and_none_is_sent_meanwhile():
     watch = Watch(0, torch.empty(PEAKS[0]), lambda peaks, mailbox: sent.append(mailbox))
     assert [watch.attend(step) for step in range(1, 100) if watch.count_call()] == [None]
     sent[0].fill_(3.0)
-    assert watch.count_call() and watch.attend(100) == Reading(1, GAP, Peaks(*[3.0] * 7), [])
+    assert watch.count_call() and watch.attend(100) == Reading(1, GAP + 1, Peaks(*[3.0] * 7), [])
     assert len(sent) == 1
 
 
@@ -196,3 +198,47 @@ def test_a_bad_batch_does_not_shield_a_faulty_kernel(plant):
     v[0, 0, 3, 0] = math.nan
     close(compiled(plain, kernel="template", on_reject="ignore")(q, k, v)[1], plain(q, k, v)[1])
     assert statuses() == ["rejected"]
+
+
+@pytest.mark.parametrize("at", [3, 6])
+def test_a_spike_that_no_check_has_met_does_not_hide_later_growth(at):
+    function = compiled(plain, guard="parity", atol=2e-2, rtol=2e-2, on_reject="ignore", kernel="template")
+    q, k, v = qkv(1, 1, 32, 16, dtype=BF16, grad=False)
+    for step in range(1, 20):
+        if step == 7:
+            inductor_ext.recheck()
+        function(q * (4096 if step == at else 1), k, v).sum().item()
+    assert statuses() == ["fused"]
+    for _ in range(10):
+        function(q * 64, k, v).sum().item()
+    assert statuses() == ["rejected"]
+
+
+def test_spikes_that_keep_coming_set_off_ever_fewer_checks_unless_they_grow():
+    watch = Watch(0, torch.empty(PEAKS[0]), send=None)
+    alarms = [watch.alarms(Reading(step, step, Peaks(*[100.0] * 7), [])) for step in range(1000)]
+    assert alarms[0] and sum(alarms) == 10
+    assert watch.alarms(Reading(1000, 1000, Peaks(*[201.0] * 7), []))
+
+
+@pytest.mark.parametrize("turn", [0, GAP - 2, GAP - 1])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_steady_large_logits_cost_no_further_check_whenever_they_are_read(monkeypatch, turn, is_late):
+    """On a card, a reading arrives only after the call that sent for it."""
+    on_their_way = []
+
+    def send_late(peaks, mailbox):
+        on_their_way.append((mailbox, peaks.clone()))
+        peaks.fill_(-math.inf)
+
+    monkeypatch.setattr(watches, "_turns", itertools.repeat(turn))
+    if is_late:
+        monkeypatch.setattr(watches.Watches, "_sending", lambda self, tensors: send_late(*tensors))
+    function, (q, k, v) = compiled(plain, kernel="template"), qkv(1, 1, 16, 16, grad=False)
+    for step in range(1, 30):
+        if step == 9:
+            inductor_ext.recheck()
+        function(q * (8 if step < 9 else 64), k, v).sum().item()
+        while on_their_way:
+            torch.Tensor.copy_(*on_their_way.pop())
+    assert checked_steps() == [1, 9]

@@ -49,7 +49,7 @@ class Layer(torch.nn.Module):
 def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     layers, counts = [compiled(Layer(), check_every=3) for _ in range(4)], []
     for _ in range(5):
-        x = rand(1, 8, 16)
+        x = rand(1, 8, 16) / 16  # too small for the watch to ask for a check
         for layer in layers:
             x = checkpoint(layer, x, use_reentrant=recompute == "reentrant") if recompute else layer(x)
         x.sum().backward()

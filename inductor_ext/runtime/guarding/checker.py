@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -94,11 +95,20 @@ class Checker:
         with unseen_by_modes(), PACE.charging():
             verdict = self._verdict(launcher, arguments, results[:1], line_up(results, used, tensors), rerun)
             self.log.checked(verdict)
-            reading = None if watch is None else watch.read_now(self.schedule.step)
-        if watch is not None and reading is not None and verdict.outcome is Outcome.PASSED:
-            self._record(reading, watch, launcher)
-            watch.cover(reading)
+            if watch is not None:
+                reading = watch.read_now(self.schedule.step)
+                if verdict.outcome is Outcome.PASSED:
+                    self._record(reading, watch, launcher)
+                    self._cover(reading, watch, launcher, arguments)
         return verdict
+
+    def _cover(self, reading: Reading, watch: Watch, launcher: Launcher, arguments: Arguments) -> None:
+        """With the checked call's own peaks. Those of a spike before it would hide all growth up to their size."""
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if watch.needs_own_reading(reading):
+                launcher.forward(arguments, peaks=watch.peaks)
+                reading = watch.read_now(self.schedule.step)
+            watch.cover(reading)
 
     def backward(
         self,
