@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NoReturn
 
 from inductor_ext.errors import FusionRejectedError, FusionRejectedWarning, InductorExtWarning
@@ -55,9 +59,13 @@ class SiteLog:
         if value <= MASKED_BELOW:
             return
         logits, half = self.record.logits, _HISTORY // 2
-        logits.append(Logit(step, layer, value))
+        # A reading may arrive after that of a later check.
+        bisect.insort(logits, Logit(step, layer, value), key=attrgetter("step"))
         if len(logits) > _HISTORY:
-            self.record.logits = logits[:half:2] + logits[half:]
+            # Every other one of each layer, since layers take turns.
+            keeps: dict[int, Iterator[bool]] = defaultdict(lambda: itertools.cycle((True, False)))
+            older = [each for each in logits[:half] if next(keeps[each.layer])]
+            self.record.logits = (older + logits[half:])[-_HISTORY:]
 
     def saw_bad_batch(self, operands: Sequence[str], first_step: int, last_step: int) -> None:
         when = f"At step {last_step}" if first_step == last_step else f"Within steps {first_step} to {last_step}"

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 import inductor_ext
 from inductor_ext.guard.watch import GAP, Reading, Watch
 from inductor_ext.ir.peaks import PEAKS, Peaks
-from inductor_ext.records import NoteKind
+from inductor_ext.records import NoteKind, Site
 from inductor_ext.runtime.guarding import watches
+from inductor_ext.runtime.log import SiteLog
 from tests.attention import assert_fused, close, compiled, evaluate, grid, plain, qkv, rand, scores, sites, statuses
 from tests.faults import WRONG_SCALE
 
@@ -242,3 +243,12 @@ def test_steady_large_logits_cost_no_further_check_whenever_they_are_read(monkey
         while on_their_way:
             torch.Tensor.copy_(*on_their_way.pop())
     assert checked_steps() == [1, 9]
+
+
+def test_a_long_run_keeps_the_early_logits_of_every_layer_in_order():
+    log = SiteLog(Site("fused", "", ""), settings=None)
+    for step, layer in itertools.product([*range(1000), 1001, 1000], range(4)):
+        log.saw_logit(step, layer, 1.0)
+    by_layer = [[each.step for each in log.record.logits if each.layer == layer] for layer in range(4)]
+    assert len(log.record.logits) <= 512
+    assert all(steps[0] == 0 and steps[-2:] == [1000, 1001] for steps in by_layer)
