@@ -211,3 +211,14 @@ def test_a_users_graph_that_is_captured_after_a_rejection_is_replayed(graphs):
     with inductor_ext.guard_replays() as guard:
         captured(graphs, lambda: function(*args))
     assert not guard.check_is_due()
+
+
+@pytest.mark.gpu
+def test_a_capture_after_a_reset_does_not_clear_the_peaks_in_each_replay():
+    function, (q, k, v) = compiled(plain, kernel="template"), qkv(1, 1, 48, 16, dtype=BF16, grad=False)
+    function(q, k, v)
+    inductor_ext.reset()
+    replay = captured(None, lambda: function(q, k, v))
+    peaks = registry.fused(sites()[0].id)._checker.watch().peaks.fill_(1000.0)
+    replay()
+    assert peaks.min() == 1000.0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inductor_ext import lowerings
 from inductor_ext.compat.inductor import outside_graph_pool
-from inductor_ext.compat.torch import unseen_by_modes
+from inductor_ext.compat.torch import is_capturing, unseen_by_modes
 from inductor_ext.guard.watch import Watch
 from inductor_ext.ir.peaks import PEAKS
 from inductor_ext.ir.shapes import allocate
@@ -25,7 +25,7 @@ _turns = itertools.count()
 def _peaks_of(site_id: str, layer: int, device: torch.device) -> Tensor:
     """Kept for good, since a CUDA graph may go on writing there."""
     with torch.inference_mode(False), outside_graph_pool(device):
-        return allocate([PEAKS], device)[0]
+        return allocate([PEAKS], device)[0].fill_(-math.inf)
 
 
 class Watches(dict[int, Watch]):
@@ -36,7 +36,9 @@ class Watches(dict[int, Watch]):
 
     def __missing__(self, layer: int) -> Watch:
         with unseen_by_modes():
-            peaks = _peaks_of(self._site_id, layer, self._spec.device).fill_(-math.inf)
+            peaks = _peaks_of(self._site_id, layer, self._spec.device)
+            if not (peaks.is_cuda and is_capturing()):  # or each replay would clear those of the earlier ones
+                peaks.fill_(-math.inf)
         return self.setdefault(layer, Watch(layer, peaks, lambda *tensors: self._sending([*tensors]), self._turn))
 
     @cached_property
