@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from inductor_ext.ir.peaks import HALF, PLACES, Peaks
 
 GAP = 8  # calls from one reading to the next, which leaves two for it to arrive and a check to follow within ten
 _GROWTH, _HARMLESS = 2.0, 4.0  # a check holds up to this multiple of each of its peaks, or of this one
+_MISSED = 4.0  # a check has missed a spike if that is over this multiple of its peaks, and not just another batch
 
 
 class Reading(NamedTuple):
@@ -32,8 +33,8 @@ class Reading(NamedTuple):
         return cls(first_step, step, Peaks._make(values[: len(PLACES)]), spoilt)
 
 
-def _exceeds(peaks: Peaks, known: Sequence[float]) -> bool:
-    return any(peak > _GROWTH * each for peak, each in zip(peaks, known, strict=True))
+def _exceeds(peaks: Peaks, known: Iterable[float], factor: float = _GROWTH) -> bool:
+    return any(peak > factor * each for peak, each in zip(peaks, known, strict=True))
 
 
 class _Mailbox:
@@ -120,8 +121,10 @@ class Watch:
         """
         is_due = False
         if _exceeds(reading.peaks, self._covered):
-            self._grown_readings += 1
-            is_due = self._grown_readings.bit_count() == 1 or _exceeds(reading.peaks, self._alarmed)
+            is_due = _exceeds(reading.peaks, map(max, self._covered, self._alarmed))
+            if _exceeds(reading.peaks, self._covered, _MISSED):
+                self._grown_readings += 1
+                is_due |= self._grown_readings.bit_count() == 1
         if "output" in reading.spoilt:
             self._spoilt_readings += 1
             is_due |= self._spoilt_readings.bit_count() == 1

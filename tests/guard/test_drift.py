@@ -252,3 +252,10 @@ def test_a_long_run_keeps_the_early_logits_of_every_layer_in_order():
     by_layer = [[each.step for each in log.record.logits if each.layer == layer] for layer in range(4)]
     assert len(log.record.logits) <= 512
     assert all(steps[0] == 0 and steps[-2:] == [1000, 1001] for steps in by_layer)
+
+
+def test_a_check_of_a_somewhat_smaller_batch_settles_an_alarm():
+    watch, reading = Watch(0, torch.empty(PEAKS[0]), send=None), Reading(1, GAP, Peaks(*[100.0] * 7), [])
+    assert watch.alarms(reading)
+    watch.cover(reading._replace(peaks=Peaks(*[30.0] * 7)))
+    assert not any(watch.alarms(reading) for _ in range(10))
