@@ -24,11 +24,11 @@ from inductor_ext.patterns.arithmetic import call
 from inductor_ext.patterns.decline import Decline
 from inductor_ext.patterns.match.inline import Load
 from inductor_ext.patterns.match.operands import MatchedMod, OperandSource, value_in_key
+from inductor_ext.patterns.match.rows import numbering, row_order
 from inductor_ext.patterns.match.score import RowStatistics
 from inductor_ext.patterns.match.solve import Solution
 from inductor_ext.patterns.readers.derive import Probe
 from inductor_ext.patterns.readers.dims import Dims
-from inductor_ext.patterns.rewrite.rows import numbering, row_order
 from inductor_ext.patterns.trace.axes import IterationSpace
 from inductor_ext.patterns.trace.graph import (
     in_order,
