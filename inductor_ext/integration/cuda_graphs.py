@@ -33,7 +33,9 @@ def guarding_replays(compiled: Callable[..., Any], specs: Sequence[SiteSpec]) ->
                 return compiled(*args)
         results = compiled(*args)
         for runner, before, capture in forwards:
-            if runner.forwards == before and capture.has_forward:
+            if runner.forwards != before:
+                capture.has_forward = capture.tier is not None
+            elif capture.has_forward:
                 runner.count_replay()
         return results
 

@@ -185,7 +185,6 @@ class SiteRunner:
                 replays.add_captured(self.spec.json, self._tier)
         else:
             capture.tier, is_guarded = self._tier, True
-            capture.has_forward |= backward_pass() == -1
         if (launcher := self._launcher) is not None:
             self.log.captured(launcher.kernel, is_guarded or not counted)
 

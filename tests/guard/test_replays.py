@@ -49,6 +49,17 @@ def test_replays_are_counted_and_checked_on_schedule_and_on_request():
     assert (sites()[0].calls, calls_in_python(), sites()[0].notes) == (12, 5, [])
 
 
+def test_a_graph_that_a_reentrant_checkpoint_replays_in_the_backward_is_checked():
+    function, args = replayed(check_every=4), qkv(1, 1, 16, 16)
+    for _ in range(10):
+        torch.compiler.cudagraph_mark_step_begin()
+        checkpoint(function, *args, use_reentrant=True, preserve_rng_state=False).sum().backward()
+        for each in args:
+            each.grad = None
+    assert_fused(2)
+    assert [check.step for check in sites()[1].history if check.tensor == "grad_key"] == [1, 5, 9]
+
+
 def test_growing_logits_reject_a_site_and_later_calls_get_eagers_results():
     function, (q, k, v) = replayed(kernel="template", **PARITY), qkv(1, 1, 48, 16, dtype=BF16, grad=False)
     for _ in range(12):
