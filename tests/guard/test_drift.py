@@ -34,7 +34,7 @@ def test_growing_logits_bring_a_check_forward(change):
         function(q, k, v)
     assert statuses() == ["fused"]
     for _ in range(10):
-        function(*change(q, k), v)
+        function(*change(q, k), v).sum().item()  # or the host may be ten calls ahead of the card
     assert statuses() == ["rejected"]
 
 
