@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +24,11 @@ class DeviceLibrary:
     backward: Callable[..., Sequence[Tensor]]
     alignment: int  # of the head size
     bias_elements: int  # so many keep the device busy, and a larger bias is built in parts
+    skips_from: float = math.inf  # keys from which it pays to search a bias for a causal mask
 
 
 LIBRARIES = {
-    "cpu": DeviceLibrary("flash_cpu", "FLASH_ATTENTION", sdpa.flash_cpu, sdpa.flash_cpu_backward, 1, 2**22),
+    "cpu": DeviceLibrary("flash_cpu", "FLASH_ATTENTION", sdpa.flash_cpu, sdpa.flash_cpu_backward, 1, 2**22, 768),
     "cuda": DeviceLibrary("efficient", "EFFICIENT_ATTENTION", sdpa.efficient, sdpa.efficient_backward, 8, 2**26),
 }
 

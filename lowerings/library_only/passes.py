@@ -20,6 +20,7 @@ from inductor_ext.ir.index import KEY, QUERY
 from inductor_ext.lowerings.analysis.score import HIGHEST_PRECISE_MAX, LOWEST_MAX, ScoreAnalysis
 from inductor_ext.lowerings.library_only import careful
 from inductor_ext.lowerings.library_only.bias import Additive
+from inductor_ext.lowerings.library_only.causal import rules_out_later_keys
 from inductor_ext.lowerings.library_only.libraries import DeviceLibrary
 from inductor_ext.lowerings.library_only.peaks import raise_by_sample, raise_by_search
 from inductor_ext.lowerings.library_only.region import Region
@@ -52,6 +53,12 @@ class Recipe:
         room = max(self.library.bias_elements // matrix, torch.get_num_threads() if whole.device.type == "cpu" else 1)
         for region in whole.split([axis for axis in range(len(batch)) if batch_axis(axis) in bias.symbols], room):
             yield region, None if bias == ZERO else _bias_as_heads(region.evaluate(bias), region.batch)
+
+    def skips_later_keys(self, query: Tensor, key: Tensor, bias: Tensor | None, scale: float) -> bool:
+        """The library's causal switch, for one of the `pieces`."""
+        if bias is None or key.shape[-2] < self.library.skips_from:
+            return self.causal
+        return query.shape[-2] == key.shape[-2] and rules_out_later_keys(bias, query, key, scale)
 
     def as_heads(self, tensor: Tensor, region: Region) -> Tensor:
         """The region's part of a `[*batch, length, head size]`, as the library takes it."""
@@ -93,8 +100,8 @@ def _library_forward(recipe: Recipe, whole: Region, operands: Sequence[Tensor], 
     if not 0 < (scale := recipe.scale(whole)) < math.inf:
         return False
     for region, bias in recipe.pieces(whole):
-        heads = (recipe.as_heads(each, region) for each in operands)
-        found, sums = recipe.library.forward(*heads, bias, recipe.causal, scale)
+        q, k, v = (recipe.as_heads(each, region) for each in operands)
+        found, sums = recipe.library.forward(q, k, v, bias, recipe.skips_later_keys(q, k, bias, scale), scale)
         region.of(out).copy_(_from_heads(found, region, out.shape[-1]))
         region.of(lse).copy_(sums.reshape(*region.batch, -1))
     # A key that a causal kernel skips may still be a NaN to eager.
@@ -163,9 +170,9 @@ def _library_backward(
     for number, (region, bias) in enumerate(recipe.pieces(whole)):
         if region is not whole and number == 0:
             _zero(totals)
-        *heads, out = (recipe.as_heads(each, region) for each in given)
+        do, q, k, v, out = (recipe.as_heads(each, region) for each in given)
         sums = region.of(lse).reshape(out.shape[:-1])
-        found = recipe.library.backward(*heads, bias, out, sums, recipe.causal, scale)
+        found = recipe.library.backward(do, q, k, v, bias, out, sums, recipe.skips_later_keys(q, k, bias, scale), scale)
         for total, part in zip(map(region.of, totals), found, strict=True):
             enter = total.copy_ if region is whole else total.add_
             enter(_from_heads(part, region, total.shape[-1]).sum_to_size(total.shape))

@@ -100,6 +100,55 @@ def test_numbers_that_are_not_finite(masked, quick):
             agrees_with_eager(function, fn, *args, *rest)
 
 
+@pytest.fixture
+def causal_switches(monkeypatch):
+    """Those of the library's calls, forward and backward."""
+    seen = []
+
+    def noting(function):
+        return lambda *args: seen.append(args[-2]) or function(*args)
+
+    passes = {"forward": noting(LIBRARY.forward), "backward": noting(LIBRARY.backward)}
+    monkeypatch.setitem(LIBRARIES, DEVICE, replace(LIBRARY, **passes))
+    return seen
+
+
+def spoil(place, number):
+    def edit(*args):
+        args[place[0]].data[(..., *place[1:])] = number
+
+    return edit
+
+
+@pytest.mark.skipif(math.isinf(LIBRARY.skips_from), reason="this device's library is not asked to")
+@pytest.mark.parametrize(
+    ("fill", "edit", "skips"),
+    [
+        (MIN, None, True),
+        (-math.inf, None, True),
+        (-1e4, None, True),
+        (MIN, spoil((2, 700, 0), math.nan), True),
+        (MIN, spoil((1, 700, 0), math.inf), False),
+        *((MIN, spoil((3, *place), 0.0), False) for place in [(0, 1), (127, 128), (130, 799), (798, 799)]),
+        (MIN, spoil((3, 200, 600), math.nan), False),
+    ],
+)
+def test_a_causal_mask_within_a_bias_skips_the_later_keys(fill, edit, skips, causal_switches, quick):
+    i, j = grid(800)
+    args = (*qkv(1, 1, 800, D), torch.where((j <= i) & (j >= 5), 0.0, fill))
+    if edit:
+        edit(*args)
+    agrees_with_eager(compiled(biased, guard="off"), biased, *args)
+    assert set(causal_switches) == {skips}
+
+
+def test_a_later_key_that_outweighs_its_mask_is_not_skipped(causal_switches, quick):
+    (i, j), (q, k, v) = grid(800), qkv(1, 1, 800, D, grad=False)
+    k[..., 700, 0] = 1e5
+    agrees_with_eager(compiled(biased, guard="off"), biased, q, k, v, torch.where(j <= i, 0.0, -1e4))
+    assert causal_switches == [False]
+
+
 @pytest.mark.parametrize(("factor", "notes"), [(64, []), (math.nan, ["key held a NaN or an infinity."])])
 def test_a_spike_between_checks_is_seen(factor, notes, quick):
     function, (q, k, v) = compiled(causal), qkv(B, H, T, D, grad=False)
