@@ -16,7 +16,7 @@ MUST_AGREE = ("suite", "device", "torch", "triton", "cuda", "tiny")
 
 def _finished(row: Row) -> bool:
     """A run that was cut short leaves sides that were never timed."""
-    return "absent" not in row and bool(row.keys() & {"fwd_ms", "train_ms", "error", "skipped"})
+    return "absent" not in row and bool(row.keys() & {"fwd_ms", "train_ms", "step_ms", "error", "skipped"})
 
 
 def merge(runs: Sequence[Row]) -> Row:

@@ -129,6 +129,13 @@ def test_the_table_counts_each_peer_and_shows_what_was_declined_or_failed():
     assert "| c | – | – | – | failed | – |" in text
 
 
+def test_a_job_that_was_cut_short_replaces_no_timed_one():
+    timed, cut_short = (
+        {"suite": "drop_in", "rows": {"lora": {"sdpa": row}}} for row in ({"step_ms": 2}, {"first_s": 3})
+    )
+    assert merge([timed, cut_short])["rows"] == timed["rows"]
+
+
 def test_a_merge_keeps_the_last_finished_result_of_each_side():
     def run(device="H100", **rows):
         return {"suite": "layers", "device": device, "rows": rows}
