@@ -49,7 +49,7 @@ class Layer(torch.nn.Module):
 def test_layers_that_share_a_graph_are_each_checked(checks, recompute):
     layers, counts = [compiled(Layer(), check_every=3) for _ in range(4)], []
     for _ in range(5):
-        x = rand(1, 8, 16) / 16  # too small for the watch to ask for a check
+        x = rand(1, 8, 16)
         for layer in layers:
             x = checkpoint(layer, x, use_reentrant=recompute == "reentrant") if recompute else layer(x)
         x.sum().backward()
@@ -76,7 +76,7 @@ def test_the_stack_is_read_only_until_the_first_step_is_over(checks, monkeypatch
     attend, counts = compiled(lambda x: plain(x, x, x)), []
     model = torch.nn.Sequential(Caller(), Caller(), Caller())
     for _ in range(3):
-        evaluate(model, [rand(1, 8, 16, grad=train) / 4])  # too small for the watch to ask for a check
+        evaluate(model, [rand(1, 8, 16, grad=train)])
         counts.append((len(reads), sum(name == "outputs" for name, _ in checks)))
         reads.clear(), checks.clear()
     assert_fused(3)
