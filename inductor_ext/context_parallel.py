@@ -121,7 +121,7 @@ def _find_sites(
     graph: fx.GraphModule, context: collectives.ContextShards | None
 ) -> list[tuple[AtenGraph, list[SiteGroup]]]:
     try:
-        return find_sites(graph, takes_mods=False, shard_length=context.length // context.size if context else None)
+        return find_sites(graph, takes_mods=False, shard_length=context.shard_length if context else None)
     except Exception:  # the sites are declined with this error in a moment
         return []
 
@@ -192,7 +192,7 @@ def _require_same_roles(sites: list[tuple[str, str, str]], context: collectives.
 
 def _suspects(graph: fx.GraphModule, context: collectives.ContextShards | None) -> Iterator[fx.Node]:
     """Also a softmax of a shard by a shard that graph breaks have parted from its products."""
-    square = context and [context.length // context.size] * 2
+    square = context and [context.shard_length] * 2
     nodes = (node for body in bodies(graph) for node in body.graph.nodes)
     return (x for x in nodes if names_attention(x) or (is_softmax(x) and example_shape(x)[-2:] == square))
 
@@ -231,9 +231,9 @@ def _span(site: MatchedSite, group: SiteGroup, lengthener: Lengthener | None) ->
     context, lengths = lengthener.ranks, [typical_size(each) for each in (site.queries, site.space.keys)]
     if context.length % context.size:
         raise Decline(f"{context.length} tokens make uneven shards", advice="pad the sequence")
-    if lengths != [context.length // context.size] * 2:
+    if lengths != [context.shard_length] * 2:
         has = "it has {} queries and {} keys".format(*lengths)
-        raise Decline(f"{has}, and a shard has {context.length // context.size} tokens")
+        raise Decline(f"{has}, and a shard has {context.shard_length} tokens")
     if site.queries != site.space.keys:
         raise Decline("only one of its two lengths is dynamic", advice="compile with dynamic=False or dynamic=True")
     lengthener.lengthen([*map(_hand_written, group)])

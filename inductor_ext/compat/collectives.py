@@ -143,6 +143,10 @@ class ContextShards:
     size: int
     group: str
 
+    @property
+    def shard_length(self) -> int:
+        return self.length // self.size
+
 
 def context() -> ContextShards | None:
     """The one that is open."""

@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 
 from inductor_ext.lowerings.analysis.masks import NEGLIGIBLE
+from inductor_ext.lowerings.library_only.peaks import largest_size
 
 _ROWS = 128  # that are searched at once. Only their square on the diagonal is copied
-
-
-def _size(tensor: Tensor) -> float:
-    least, most = tensor.aminmax()
-    return float(torch.maximum(-least, most))
 
 
 def rules_out_later_keys(bias: Tensor, query: Tensor, key: Tensor, scale: float) -> bool:
@@ -23,7 +19,7 @@ def rules_out_later_keys(bias: Tensor, query: Tensor, key: Tensor, scale: float)
     if bias.shape[-2:] != (length, length) or not bias[..., 0, 1:].amax() <= NEGLIGIBLE:
         return False
     # Eager may scale after the product, which must not overflow either. A NaN fails every comparison.
-    limit = NEGLIGIBLE - max(scale, 1) * query.shape[-1] * _size(query) * _size(key)
+    limit = NEGLIGIBLE - max(scale, 1) * query.shape[-1] * largest_size(query) * largest_size(key)
     if not limit > torch.finfo(torch.float32).min:
         return False
     is_earlier = torch.ones(_ROWS, _ROWS, dtype=torch.bool, device=bias.device).tril()

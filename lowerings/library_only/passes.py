@@ -58,7 +58,7 @@ class Recipe:
         """The library's causal switch, for one of the `pieces`."""
         if bias is None or key.shape[-2] < self.library.skips_from:
             return self.causal
-        return query.shape[-2] == key.shape[-2] and rules_out_later_keys(bias, query, key, scale)
+        return rules_out_later_keys(bias, query, key, scale)
 
     def as_heads(self, tensor: Tensor, region: Region) -> Tensor:
         """The region's part of a `[*batch, length, head size]`, as the library takes it."""

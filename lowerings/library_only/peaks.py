@@ -14,8 +14,10 @@ from inductor_ext.lowerings.analysis.score import LOWEST_MAX
 _OPERANDS = ("query", "key", "value")
 
 
-def _size(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, math.inf))
+def largest_size(tensor: Tensor) -> float:
+    """NaN if it holds one."""
+    least, most = tensor.aminmax()
+    return float(torch.maximum(-least, most))
 
 
 def _raise(peaks: Tensor, found: dict[str, float]) -> None:
@@ -32,10 +34,10 @@ def raise_by_sample(peaks: Tensor, operands: Sequence[Tensor], lse: Tensor, leas
     """The log-sum-exp, from `least` to `most`, stands for the logits, and an operand's last rows for all of it."""
     if not least > LOWEST_MAX:
         least = float(lse.where(lse > LOWEST_MAX, 0).amin())
-    sizes = {name: _size(operand[..., -1, :]) for name, operand in zip(_OPERANDS, operands, strict=True)}
+    sizes = {name: largest_size(operand[..., -1, :]) for name, operand in zip(_OPERANDS, operands, strict=True)}
     _raise(peaks, {"logit": most, "depth": -least, **sizes})
 
 
 def raise_by_search(peaks: Tensor, operands: Sequence[Tensor], out: Tensor) -> None:
     """For a call in which the library met a number that is not finite."""
-    _raise(peaks, dict(zip(("output", *_OPERANDS), map(_size, (out, *operands)), strict=True)))
+    _raise(peaks, dict(zip(("output", *_OPERANDS), map(largest_size, (out, *operands)), strict=True)))

@@ -45,7 +45,7 @@ def local_positions(
 
 def shares_of_a_shard(calls: Iterable[fx.Node], context: collectives.ContextShards) -> list[tuple[fx.Node, int]]:
     """The slices among these calls with a bound such as `length // 2`, which Dynamo has turned into a number."""
-    length = context.length // context.size
+    length = context.shard_length
     shares = {length * part // whole for whole in (2, 3, 4) for part in range(1, whole)}
     found = []
     for call in (each for each in calls if call_name(each) in ("getitem", "setitem")):
@@ -76,7 +76,7 @@ def _arguments_of_bodies(graph: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
 
 def _counts(node: fx.Node, context: collectives.ContextShards) -> bool:
     """An `arange` or a `cumsum` of a shard's length, or that many entries of a table for the whole sequence."""
-    name, shape, length = call_name(node), example_shape(node), context.length // context.size
+    name, shape, length = call_name(node), example_shape(node), context.shard_length
     if name == "arange":
         # One with a step counts something else, such as RoPE's frequencies.
         step: Any = [*node.args[2:], node.kwargs.get("step", 1)][0]
@@ -93,7 +93,7 @@ def _counts(node: fx.Node, context: collectives.ContextShards) -> bool:
 
 def _holds_a_count(given: object, context: collectives.ContextShards) -> bool:
     """Whether an input rises evenly from 0 along the shard, on a rank whose positions do not."""
-    length = context.length // context.size
+    length = context.shard_length
     if type(given) is not Tensor or given.is_meta or given.dtype == torch.bool or given.is_complex() or length < 3:
         return False
     if (context.rank == 0 and not context.is_balanced) or length not in given.shape or not given.numel():

@@ -39,6 +39,10 @@ class Rehearsal(TorchDispatchMode):
         self.operators.add(op)
         return NotImplemented if any(map(dtensor.is_dtensor_type, types)) else op(*args, **kwargs or {})
 
+    @property
+    def has_collectives(self) -> bool:
+        return any(op.namespace in dtensor.COLLECTIVES for op in self.operators)
+
 
 def invoke(call: fx.Node, inputs: dict[fx.Node, Any]) -> Any:
     args: Any = fx.node.map_arg(call.args, inputs.__getitem__)
@@ -57,13 +61,13 @@ def rehearse(call: fx.Node, inputs: dict[fx.Node, Any]) -> Any:
             result = invoke(call, inputs)
     except Exception:
         return None
-    return None if any(op.namespace in dtensor.COLLECTIVES for op in rehearsal.operators) else result
+    return None if rehearsal.has_collectives else result
 
 
 def communicates(call: fx.Node, inputs: dict[fx.Node, Any]) -> bool:
     with Rehearsal() as rehearsal, contextlib.suppress(Exception):
         invoke(call, inputs)
-    return any(op.namespace in dtensor.COLLECTIVES for op in rehearsal.operators)
+    return rehearsal.has_collectives
 
 
 def _sharded_along(tensor: Any, axes: Collection[int]) -> list[int]:
