@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import inductor_ext
 from inductor_ext.entry import register
 from tests.attention import DEVICE, assert_agrees, close, compiled, grid, rand
-from tests.integration import dtensors, rings, sequences  # noqa: F401  (`rings` adds to the cases of `sequences`)
+from tests.integration import dtensors, rings, sequences, sharded_scores  # noqa: F401  (they add to `sequences.CASES`)
 from tests.integration.models import decoder, gradients
 
 LENGTH = 4096

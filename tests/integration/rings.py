@@ -32,16 +32,8 @@ from tests.attention import (
 )
 from tests.integration.dtensors import BATCH, fresh, place
 from tests.integration.models import gradients
-from tests.integration.sequences import (
-    SEQUENCE,
-    assert_merged,
-    assigning,
-    case,
-    causal_sdpa,
-    keys_of_sites,
-    on_a_card,
-    through_aliases,
-)
+from tests.integration.sequences import SEQUENCE, assert_merged, case, causal_sdpa, keys_of_sites, on_a_card
+from tests.integration.sharded_scores import assigning, through_aliases
 
 
 @contextlib.contextmanager

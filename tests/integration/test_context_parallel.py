@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from inductor_ext import backend
 from inductor_ext.compat import collectives
 from tests.attention import DEVICE, biased, compiled, plain, qkv, rand, sites
-from tests.integration.sequences import assigning
+from tests.integration.sharded_scores import assigning
 
 LENGTH = 12  # of a shard
 TABLE = rand(40, 16, grad=False)
