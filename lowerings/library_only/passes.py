@@ -25,6 +25,8 @@ from inductor_ext.lowerings.library_only.libraries import DeviceLibrary
 from inductor_ext.lowerings.library_only.peaks import raise_by_sample, raise_by_search
 from inductor_ext.lowerings.library_only.region import Region
 
+_OUTSIZED = 64  # a key's norm, over the median of its head's
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -179,6 +181,18 @@ def _library_backward(
     return _are_finite(*totals)
 
 
+def _has_outsized_key(key: Tensor) -> bool:
+    """Where one key takes a row's whole weight, `dP - delta` is 0 in eager, and a rounding error in the library.
+
+    The query's gradient gets that error times the key. Keys of zeros, as in an empty cache, do not count.
+    """
+    norms = torch.linalg.vector_norm(key, dim=-1, dtype=torch.float32)
+    least, most = map(float, norms.aminmax())
+    if most <= _OUTSIZED * least:
+        return False
+    return bool((norms.amax(-1) > _OUTSIZED * norms.where(norms > 0, math.nan).nanmedian(-1).values).any())
+
+
 def _fill_totals(
     recipe: Recipe,
     whole: Region,
@@ -188,7 +202,8 @@ def _fill_totals(
     totals: Sequence[Tensor],
 ) -> None:
     out, lse, sums = saved
-    easy, hard = 0 if _is_capturing(out) else int(torch.count_nonzero(sums)), None
+    is_usable = not (_is_capturing(out) or _has_outsized_key(operands[1]))
+    easy, hard = int(torch.count_nonzero(sums)) if is_usable else 0, None
     if 0 < easy < sums.numel():  # an infinite sum leaves the library no weights in the hard rows
         hard = sums == 0
         out, lse = out.masked_fill(hard[..., None], 0), lse.masked_fill(hard, math.inf)

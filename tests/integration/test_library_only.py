@@ -143,10 +143,19 @@ def test_a_causal_mask_within_a_bias_skips_the_later_keys(fill, edit, skips, cau
 
 
 def test_a_later_key_that_outweighs_its_mask_is_not_skipped(causal_switches, quick):
-    (i, j), (q, k, v) = grid(800), qkv(1, 1, 800, D, grad=False)
-    k[..., 700, 0] = 1e5
+    (i, j), (q, k, v) = grid(800), qkv(1, 1, 800, D)
+    k.detach()[..., 700, 0] = 1e5
     agrees_with_eager(compiled(biased, guard="off"), biased, q, k, v, torch.where(j <= i, 0.0, -1e4))
     assert causal_switches == [False]
+
+
+@pytest.mark.parametrize(("entry", "queries"), [(1e3, 1), (1e5, 1), (1e5, 1e-3)])
+@pytest.mark.parametrize("empty", [0, 150])
+def test_the_queries_gradient_beside_an_outsized_key(entry, queries, empty, quick):
+    q, k, v = qkv(1, 2, 200, D)
+    q.detach().mul_(queries)
+    k.detach()[0, 1, 20, 0], k.detach()[..., 200 - empty :, :] = entry, 0
+    check(plain, q, k, v)
 
 
 @pytest.mark.parametrize(("factor", "notes"), [(64, []), (math.nan, ["key held a NaN or an infinity."])])
