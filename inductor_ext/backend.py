@@ -12,8 +12,9 @@ from typing import Any, Literal
 from torch import fx
 from torch.export import ExportedProgram
 
-from inductor_ext import context_parallel, jagged
+from inductor_ext import jagged
 from inductor_ext.compat import dynamo, inductor, tracing
+from inductor_ext.context_parallel.spanning import span_sequence
 from inductor_ext.diagnosis import assumed_card, breaks, layers, notices
 from inductor_ext.flags import Settings, resolve
 from inductor_ext.guard.warmup import preloading
@@ -113,7 +114,7 @@ def _compile(
     before, fusing = _readable(graph, []) if observers else "", _mode == "fuse"
     # When only matching, a copy is rewritten, so that it can be shown.
     rewritten, layer = graph if fusing else copy.deepcopy(graph), layers.compiling_layer()
-    context_parallel.span_sequence(rewritten, inputs, settings, layer)
+    span_sequence(rewritten, inputs, settings, layer)
     rewrite = _rewrite(graph, rewritten, settings, patches, layer)
     if fusing:
         jagged.retrace_if_declined(graph, rewrite.sites)

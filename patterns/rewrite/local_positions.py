@@ -6,6 +6,7 @@ That work sees one shard. Where it numbers the tokens, as for RoPE, all ranks gi
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from inductor_ext.compat import collectives
-from inductor_ext.patterns.trace.provenance import bodies, call_name
+from inductor_ext.patterns.trace.provenance import bodies, call_name, locate
 from inductor_ext.patterns.trace.symints import typical
 
 _FEW_TOKENS = 4  # such as class tokens and sinks, which a model counts out itself
+_WRITTEN_BOUND = re.compile(r"(?<=[\[,:])-?\d+(?=:)|(?<=:)-?\d+(?=[\],:])")
 
 
 def example_shape(node: object) -> list[int]:
@@ -43,16 +45,15 @@ def local_positions(
             queue += sources
 
 
-def shares_of_a_shard(calls: Iterable[fx.Node], context: collectives.ContextShards) -> list[tuple[fx.Node, int]]:
-    """The slices among these calls with a bound such as `length // 2`, which Dynamo has turned into a number."""
-    length = context.shard_length
-    shares = {length * part // whole for whole in (2, 3, 4) for part in range(1, whole)}
+def computed_bounds(calls: Iterable[fx.Node]) -> list[tuple[fx.Node, int]]:
+    """The bounds of these calls' slices that their lines do not spell out. Dynamo makes `length // 5` a number too."""
     found = []
     for call in (each for each in calls if call_name(each) in ("getitem", "setitem")):
         index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-        for cut in (each for each in index if isinstance(each, slice)):
-            bounds = (each for each in (cut.start, cut.stop) if isinstance(each, int))
-            found += [(call, each) for each in bounds if abs(each) in shares and abs(each) > _FEW_TOKENS]
+        cuts = (each for each in index if isinstance(each, slice))
+        bounds = (each for cut in cuts for each in (cut.start, cut.stop) if isinstance(each, int))
+        written = {abs(int(each)) for each in _WRITTEN_BOUND.findall(locate(call).code.replace(" ", ""))}
+        found += [(call, each) for each in bounds if abs(each) > _FEW_TOKENS and abs(each) not in written]
     return found
 
 

@@ -138,13 +138,22 @@ def test_a_slice_that_holds_for_one_shard_keeps_its_site_local(assign, cause, me
     assert cause in message and spans() == [False]
 
 
-@pytest.mark.parametrize(("bound", "is_named"), [(LENGTH // 2, True), (-3 * LENGTH // 4, True), (4, False), (7, False)])
-def test_a_bound_that_may_be_a_share_of_the_length_is_named(bound, is_named, mesh):
+@pytest.mark.parametrize(("bound", "is_named"), [(LENGTH // 2, True), (-3 * LENGTH // 4, True), (7, True), (4, False)])
+def test_a_bound_that_may_come_from_the_length_is_named(bound, is_named, mesh):
     def assign(s):
         s[..., :bound] += 1
 
     messages = said(compiled(assigning(assign)), mesh, *shards())
     assert [f"the bound {bound} of" in each for each in messages] == [True] * is_named and spans() == [True]
+
+
+def test_only_a_bound_that_is_not_written_out_is_named(mesh):
+    def assign(s):
+        s[..., 6:-5, :8] += 1
+        s[..., : s.shape[-1] - 6] += 1
+
+    (message,) = said(compiled(assigning(assign)), mesh, *shards())
+    assert "the bound 6 of" in message and spans() == [True]
 
 
 def test_the_usual_scale_is_not_taken_for_the_length(mesh):

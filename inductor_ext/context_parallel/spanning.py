@@ -7,9 +7,7 @@ process would. Attention for which that is not clear stays as it is, with a warn
 from __future__ import annotations
 
 import functools
-import json
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,14 +16,14 @@ import torch
 from torch import Tensor, fx
 
 from inductor_ext.compat import collectives, frames
-from inductor_ext.errors import InductorExtError, InductorExtWarning
+from inductor_ext.context_parallel.agreement import first_compiles, require_same_roles, require_same_sites
+from inductor_ext.errors import InductorExtWarning
 from inductor_ext.flags import Settings
-from inductor_ext.ir.digest import digest
 from inductor_ext.patterns import Decline, MatchedSite, MatchResult, find_sites
 from inductor_ext.patterns.decline import failure
 from inductor_ext.patterns.rewrite import shards
 from inductor_ext.patterns.rewrite.lengthen import Lengthener
-from inductor_ext.patterns.rewrite.local_positions import example_shape, local_positions, shares_of_a_shard
+from inductor_ext.patterns.rewrite.local_positions import computed_bounds, example_shape, local_positions
 from inductor_ext.patterns.rewrite.sites import SiteGroup
 from inductor_ext.patterns.trace import dtensor
 from inductor_ext.patterns.trace.graph import AtenGraph, origin
@@ -46,8 +44,6 @@ _GATHER = (
     "pass its keys, its values and their positions through inductor_ext.distributed.gather_sequence, and build its "
     "masks from those positions"
 )
-_compiles: Counter[str] = Counter()  # of each graph in this process, so that ranks compare the same one
-_compared: set[str] = set()  # the sites whose first compile ranks have compared
 _LOCAL, _SPANS, _SUMS = "stay local", "span the sequence", "span the sequence and sum its weights over the queries"
 
 
@@ -86,7 +82,7 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
         found = _find_sites(graph, context)
     older = dict.fromkeys(node for body in bodies(graph) for node in body.graph.nodes)
     assigning = [call for aten_graph, _ in found for call in aten_graph.superseded]
-    bounds = shares_of_a_shard(assigning, context) if context else []
+    bounds = computed_bounds(assigning)
     lengths, roles = set[sympy.Expr](), dict[fx.Node, str]()
     for aten_graph, groups in found:
         lengthener = Lengthener(aten_graph, context) if context else None
@@ -107,9 +103,9 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
     if context is not None:
         for length in lengths:
             _reuse_only_with_same_fit(length, context)
-        new_sites = _first_compiles({x: roles.get(x, _LOCAL) for x in older if x in roles or x in problems}, context)
-        _require_agreement(list(older), [locate(call).portable_source for call in roles], messages, context)
-        _require_same_roles(new_sites, context)
+        new_sites = first_compiles({x: roles.get(x, _LOCAL) for x in older if x in roles or x in problems}, context)
+        require_same_sites(list(older), [locate(call).portable_source for call in roles], messages, context)
+        require_same_roles(new_sites, context)
         if roles:
             messages += map(_position_warning, local_positions(graph, inputs, older, context))
             messages += (_bound_warning(*each) for each in bounds)
@@ -146,48 +142,6 @@ def _reuse_only_with_same_fit(length: sympy.Expr, context: collectives.ContextSh
 
     what = "whether attention has a shard's length under context_parallel"
     frames.reuse_only_while(lambda *sizes: (whole(*sizes) == collectives.context_length()) == fits, symbols, what)
-
-
-def _require_agreement(
-    nodes: list[fx.Node], spanning: list[str], why: list[str], context: collectives.ContextShards
-) -> None:
-    """A rank whose site spans would wait for ever for one whose site does not."""
-    outline = [context.length, *((call_name(node), example_shape(node)) for node in nodes)]
-    name = digest(repr(outline).encode())
-    _compiles[name] += 1
-    ours = {"rank": context.rank, "spanning": spanning, "why": why}
-    theirs = json.loads(collectives.first_to_say(context.group, f"{name}/{_compiles[name]}", json.dumps(ours)))
-    here, there = Counter(spanning), Counter(theirs["spanning"])
-    if differing := (here - there) + (there - here):
-        causes = " ".join(why + theirs["why"])
-        raise InductorExtError(
-            f"under context_parallel, the attention at {', '.join(differing)} would span the sequence on only one of "
-            f"the ranks {theirs['rank']} and {context.rank}. Give all ranks the same `exclude` flag, and build no mask "
-            f"or bias from the rank's number: `arange` counts through the sequence there. {causes}"
-        )
-
-
-def _first_compiles(roles: dict[fx.Node, str], context: collectives.ContextShards) -> list[tuple[str, str, str]]:
-    """The name, source and role of each site that is new to this process. Later, ranks may be at different layers."""
-    found = []
-    for call, role in roles.items():
-        source = locate(call).portable_source
-        name = digest(repr((context.group, context.length, source, example_shape(call))).encode())
-        if name not in _compared:
-            _compared.add(name)
-            found.append((name, source, role))
-    return found
-
-
-def _require_same_roles(sites: list[tuple[str, str, str]], context: collectives.ContextShards) -> None:
-    """For ranks whose graphs differ, as where one of them logs the weights."""
-    for name, source, role in sites:
-        rank, theirs = json.loads(collectives.first_to_say(context.group, name, json.dumps([context.rank, role])))
-        if theirs != role:
-            raise InductorExtError(
-                f"under context_parallel, the attention at {source} would {role} on rank {context.rank}, but {theirs} "
-                f"on rank {rank}, so one would wait for ever. Read its scores and weights on all ranks or on none."
-            )
 
 
 def _suspects(graph: fx.GraphModule, context: collectives.ContextShards | None) -> Iterator[fx.Node]:
@@ -265,6 +219,7 @@ def _position_warning(node: fx.Node) -> str:
 def _bound_warning(call: fx.Node, bound: int) -> str:
     return (
         f"inductor_ext: under context_parallel, the bound {bound} of the slice at {short_path(locate(call).source)} is "
-        "an even share of a shard's length, and counts through the whole sequence. If it is worked out from the "
-        "length, the result will differ from one process's. Select the entries with `torch.where` on their positions."
+        "not written out, and counts through the whole sequence. If it is worked out from the length, which is a "
+        "shard's here, the result will differ from one process's. Write the number, or select the entries with "
+        "`torch.where` on their positions."
     )

@@ -1,0 +1,1 @@
+"""Hand-written attention under torch's `context_parallel`."""
