@@ -1,6 +1,7 @@
 """Values on which a fused kernel can go wrong where eager does not, in every family of kernels."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,9 +9,13 @@ import torch
 
 from inductor_ext import lowerings
 from inductor_ext.ir import PROB, SCORE
+from inductor_ext.lowerings import kernels
 from inductor_ext.lowerings.analysis.score import analyse
 from inductor_ext.lowerings.backends.portable import backward
+from inductor_ext.lowerings.backends.portable.kernels.forward import SCANNED_ROWS
+from inductor_ext.lowerings.backends.portable.kernels.tiles import SCAN
 from inductor_ext.lowerings.codegen.mods import TileCode
+from inductor_ext.lowerings.device import device_of
 from tests.lowerings.harness import BF16, COL, FLOORS, FP16, FP32, ROW, Site, check, error, fused, op, plain
 from tests.lowerings.variants import VARIANTS, neighbourhood
 
@@ -240,6 +245,18 @@ def test_a_bias_under_an_added_mask_spoils_its_row_as_in_eager(device, only, joi
     site.score = op.add(join(site.score, site.read(bias, ROW, COL)), op.where(op.ge(ROW, COL), 0.0, -math.inf))
     assert site.tiles()[1][0] == "+."
     assert check(site, only=only)["out"].isnan().any(-1).nonzero().tolist() == [[0, 5]] * spoils
+
+
+@families
+@pytest.mark.parametrize(("spoils", "processors"), [(False, 2), (True, 9)], ids=["a hard row", "a NaN in another run"])
+def test_a_fix_up_looks_past_its_first_turn(device, only, spoils, processors, monkeypatch):
+    monkeypatch.setattr(kernels, "device_of", lambda device: replace(device_of(device), num_sms=processors))
+    site = Site.random(device, batch=(1,), queries=int(SCAN) + 128, keys=160, dtype=BF16).frozen()
+    is_seen = op.ge(ROW, op.where(op.ge(COL, 128), int(SCAN), 0))
+    site.score = op.where(is_seen, op.where(op.eq(ROW, int(SCANNED_ROWS) + 1), -1e30, site.score), -math.inf)
+    site.value[0, 150, 3] = math.nan if spoils else 1
+    assert site.tiles()[0]["empty"]
+    assert check(site, only=only)["out"][0, :, 3].isnan().all() == spoils
 
 
 def test_the_last_elements_of_a_bias_are_searched(device):

@@ -51,6 +51,10 @@ from inductor_ext.lowerings.device_code.softmax import (
     taint_of,
     with_sink,
 )
+from inductor_ext.lowerings.device_code.static import constant
+
+# In one turn of a fix-up's loop. Most of its time goes into fetching its code, which grows with this.
+SCANNED_ROWS = constant(1024)
 
 
 class Splits(NamedTuple):
@@ -303,21 +307,25 @@ def _has_hard_rows(
     rows, tiles = outputs.rows, tl.cdiv(problem.seqlen_q, config.block)
     low = (first // tiles).to(tl.int64) * problem.seqlen_q + first % tiles * config.block
     count = ((end // tiles).to(tl.int64) * problem.seqlen_q + end % tiles * config.block - low).to(tl.int32)
-    reach = count
+    row_max_at, row_sum_at, steps = rows.max + low, rows.sum + low, tl.cdiv(count, SCANNED_ROWS)
     if rows.taint is not None:
         taint = taint_of(rows, first // tiles, problem.seqlen_q)
         reach = ((end - 1) // tiles - first // tiles + 1) * (problem.seqlen_q + rows.probes)
-    found, nothing = tl.zeros([SCAN], tl.int1), tl.full([SCAN], -INFINITY, tl.float32)
-    logits, depths = nothing, nothing
-    for start in range(0, reach, SCAN):
-        lanes = start + tl.arange(0, SCAN)
-        row_max = tl.load(rows.max + low + lanes, mask=lanes < count, other=0.0)
-        row_sum = tl.load(rows.sum + low + lanes, mask=lanes < count, other=1.0)
+        steps = tl.maximum(steps, tl.cdiv(reach, SCAN))
+    found, nothing = tl.zeros([SCANNED_ROWS], tl.int1), tl.full([SCANNED_ROWS], -INFINITY, tl.float32)
+    lanes, logits, depths = tl.arange(0, SCANNED_ROWS), nothing, nothing
+    for step in range(steps):
+        start = step * SCANNED_ROWS
+        is_row = lanes < count - start
+        row_max = tl.load(row_max_at + start + lanes, mask=is_row, other=0.0)
+        row_sum = tl.load(row_sum_at + start + lanes, mask=is_row, other=1.0)
         if rows.taint is not None:
-            row_sum += tl.load(taint + lanes, mask=lanes < reach, other=0.0) * 0.0 + bias_flag
-        is_easy = _is_easy(config, row_max, row_sum, bounded)
+            for part in tl.static_range(0, SCAN, SCANNED_ROWS):
+                is_taint = part + lanes < reach - step * SCAN
+                row_sum += tl.load(taint + step * SCAN + (part + lanes), mask=is_taint, other=0.0) * 0.0
+        is_easy = _is_easy(config, row_max, row_sum, bounded & (bias_flag == 0))
         found |= is_easy == 0
-        more = logit_range(row_max * LN2, is_easy & (lanes < count))
+        more = logit_range(row_max * LN2, is_easy & is_row)
         logits, depths = tl.maximum(logits, more[0]), tl.maximum(depths, more[1])
     if outputs.peaks is None:
         return tl.max(found.to(tl.int32)) > 0
