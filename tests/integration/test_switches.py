@@ -10,6 +10,7 @@ from inductor_ext import lowerings
 from inductor_ext.lowerings import kernels
 from inductor_ext.runtime import registry
 from tests.attention import DEVICE, assert_fused, check, compiled, evaluate, plain, qkv, sites
+from tests.public import helpers
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("quick")]
 BF16 = torch.bfloat16
@@ -111,3 +112,22 @@ def test_a_step_with_saved_tensors_hooks_disabled():
     with torch.autograd.graph.disable_saved_tensors_hooks("no hooks here"):
         site = check(plain, *qkv(1, 2, 16, 16))
     assert "grad_query" in site.latest
+
+
+INTERPRETED = """
+import torch, inductor_ext
+from tests.attention import assert_agrees, assert_fused, evaluate, plain
+
+function = torch.compile(plain, backend="inductor_ext")
+for _ in range(4):  # past the first, calls take a shorter way
+    args = [torch.randn(1, 2, 20, 16, device="cuda", requires_grad=True) for _ in range(3)]
+    assert_agrees(evaluate(function, args), evaluate(plain, args), evaluate(plain, args, wide=True))
+assert_fused()
+print(inductor_ext.report().sites[0].kernel)
+"""
+
+
+@pytest.mark.gpu
+def test_tensors_on_a_card_under_tritons_interpreter():
+    done = helpers.python("-c", INTERPRETED, env={"TRITON_INTERPRET": "1"})
+    assert done.returncode == 0 and "triton" in done.stdout, done.stdout + done.stderr[-2000:]
