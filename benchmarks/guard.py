@@ -84,17 +84,18 @@ def cost(graphs: bool, tiny: bool) -> Figures:
 
 
 def _share(step: Step, unguarded: Step, tiny: bool) -> Figures:
-    """Mean times under the default schedule and with the guard off, in turns, from just after a round of checks."""
+    """Mean times under the default schedule and with the guard off, in turns, over a whole round of checks."""
     from inductor_ext.flags import Settings
     from inductor_ext.guard import pace
 
     with mock.patch.object(pace, "SHARE", math.inf):  # or the checks so far would be paid for first
         timing.wall_ms(step, 1 if tiny else Settings().check_every + 8)
-    (turns, steps), before = (1, 1) if tiny else (30, 40), pace.PACE.turns
+    times, steps, before = list[list[float]](), 1 if tiny else 40, pace.PACE.turns
     with mock.patch.object(pace, "SHARE", pace.SHARE / 2):  # half of the time is the other side's
-        times = [[timing.wall_ms(each, steps) for each in (step, unguarded)] for _ in range(turns)]
+        while not times or (not tiny and (len(times) < 30 or pace.PACE.turns == before)):
+            times.append([timing.wall_ms(each, steps) for each in (step, unguarded)])
     on, off = map(statistics.mean, zip(*times, strict=True))
-    return {"steps": turns * steps, "checks": pace.PACE.turns - before, "ms": on, "ms_without": off}
+    return {"steps": len(times) * steps, "checks": pace.PACE.turns - before, "ms": on, "ms_without": off}
 
 
 def _work(step: Step) -> Figures:
