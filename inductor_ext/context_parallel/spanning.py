@@ -82,7 +82,7 @@ def span_sequence(graph: fx.GraphModule, inputs: Sequence[Any], settings: Settin
         found = _find_sites(graph, context)
     older = dict.fromkeys(node for body in bodies(graph) for node in body.graph.nodes)
     assigning = [call for aten_graph, _ in found for call in aten_graph.superseded]
-    bounds = computed_bounds(assigning)
+    bounds = computed_bounds(assigning, context.shard_length) if context else []
     lengths, roles = set[sympy.Expr](), dict[fx.Node, str]()
     for aten_graph, groups in found:
         lengthener = Lengthener(aten_graph, context) if context else None
@@ -219,7 +219,7 @@ def _position_warning(node: fx.Node) -> str:
 def _bound_warning(call: fx.Node, bound: int) -> str:
     return (
         f"inductor_ext: under context_parallel, the bound {bound} of the slice at {short_path(locate(call).source)} is "
-        "not written out, and counts through the whole sequence. If it is worked out from the length, which is a "
-        "shard's here, the result will differ from one process's. Write the number, or select the entries with "
-        "`torch.where` on their positions."
+        "not a plain number in that line, and counts through the whole sequence. If it is worked out from the length, "
+        "which is a shard's here, the result will differ from one process's. Write the number there, or select the "
+        "entries with `torch.where` on their positions."
     )

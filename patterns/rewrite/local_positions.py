@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,8 +18,7 @@ from inductor_ext.compat import collectives
 from inductor_ext.patterns.trace.provenance import bodies, call_name, locate
 from inductor_ext.patterns.trace.symints import typical
 
-_FEW_TOKENS = 4  # such as class tokens and sinks, which a model counts out itself
-_WRITTEN_BOUND = re.compile(r"(?<=[\[,:])-?\d+(?=:)|(?<=:)-?\d+(?=[\],:])")
+_WRITTEN_BOUND = re.compile(r"(?<=[\[,:])-?\d+(?=[\],:])")
 
 
 def example_shape(node: object) -> list[int]:
@@ -45,16 +45,28 @@ def local_positions(
             queue += sources
 
 
-def computed_bounds(calls: Iterable[fx.Node]) -> list[tuple[fx.Node, int]]:
-    """The bounds of these calls' slices that their lines do not spell out. Dynamo makes `length // 5` a number too."""
+def computed_bounds(calls: Iterable[fx.Node], shard_length: int) -> list[tuple[fx.Node, int]]:
+    """The places in the sequence that these calls index by, and that their lines do not spell out.
+
+    Dynamo has turned `length // 5` into a number too.
+    """
     found = []
-    for call in (each for each in calls if call_name(each) in ("getitem", "setitem")):
-        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-        cuts = (each for each in index if isinstance(each, slice))
-        bounds = (each for cut in cuts for each in (cut.start, cut.stop) if isinstance(each, int))
-        written = {abs(int(each)) for each in _WRITTEN_BOUND.findall(locate(call).code.replace(" ", ""))}
-        found += [(call, each) for each in bounds if abs(each) > _FEW_TOKENS and abs(each) not in written]
+    for call in (each for each in calls if call_name(each) in ("getitem", "setitem") and example_shape(each.args[0])):
+        code = locate(call).code.partition("#")[0].replace(" ", "")
+        written = Counter(map(int, _WRITTEN_BOUND.findall(code)))
+        unwritten = Counter(_bounds_along(call, shard_length)) - written
+        found += [(call, each) for each in unwritten if each]
     return found
+
+
+def _bounds_along(call: fx.Node, length: int) -> Iterator[int]:
+    """The integers by which it indexes or slices the dimensions of this length."""
+    sizes, index = example_shape(call.args[0]), call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+    entries = [each for each in index if not isinstance(each, bool | None)]  # which add dimensions
+    for place, entry in enumerate(entries):
+        dim = place - len(entries) if any(each is Ellipsis for each in entries[:place]) else place
+        bounds = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
+        yield from (each for each in bounds if type(each) is int and sizes[dim] == length)
 
 
 def _reads_no_values(node: fx.Node) -> bool:

@@ -138,22 +138,37 @@ def test_a_slice_that_holds_for_one_shard_keeps_its_site_local(assign, cause, me
     assert cause in message and spans() == [False]
 
 
-@pytest.mark.parametrize(("bound", "is_named"), [(LENGTH // 2, True), (-3 * LENGTH // 4, True), (7, True), (4, False)])
-def test_a_bound_that_may_come_from_the_length_is_named(bound, is_named, mesh):
+@pytest.mark.parametrize("bound", [LENGTH // 2, -3 * LENGTH // 4, LENGTH // 5])
+def test_a_bound_that_may_come_from_the_length_is_named(bound, mesh):
     def assign(s):
         s[..., :bound] += 1
 
     messages = said(compiled(assigning(assign)), mesh, *shards())
-    assert [f"the bound {bound} of" in each for each in messages] == [True] * is_named and spans() == [True]
+    assert [f"the bound {bound} of" in each for each in messages] == [True] and spans() == [True]
 
 
-def test_only_a_bound_that_is_not_written_out_is_named(mesh):
-    def assign(s):
-        s[..., 6:-5, :8] += 1
-        s[..., : s.shape[-1] - 6] += 1
+def written_out(s):
+    s[..., 6:-5, :8] += 1
 
-    (message,) = said(compiled(assigning(assign)), mesh, *shards())
-    assert "the bound 6 of" in message and spans() == [True]
+
+def half_of_the_heads(s):
+    s[:, : s.shape[1] // 2] += 1
+
+
+def the_middle_key(s):
+    s[..., s.shape[-1] // 2] += 1
+
+
+def beside_the_same_number(s):
+    s[:, :, :6, : s.shape[-1] // 2] += 1  # as in s[..., :6]
+
+
+@pytest.mark.parametrize(
+    ("assign", "count"), [(written_out, 0), (half_of_the_heads, 0), (the_middle_key, 1), (beside_the_same_number, 1)]
+)
+def test_only_computed_places_in_the_sequence_are_named(assign, count, mesh):
+    messages = said(compiled(assigning(assign)), mesh, *qkv(1, 16, LENGTH, 16, grad=False))
+    assert ["the bound 6 of" in each for each in messages] == [True] * count and spans() == [True]
 
 
 def test_the_usual_scale_is_not_taken_for_the_length(mesh):
