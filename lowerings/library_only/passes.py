@@ -190,6 +190,7 @@ def _has_outsized_key(key: Tensor) -> bool:
     least, most = map(float, norms.aminmax())
     if most <= _OUTSIZED * least:
         return False
+    norms = norms.cpu()  # a card's median raises under `use_deterministic_algorithms`
     return bool((norms.amax(-1) > _OUTSIZED * norms.where(norms > 0, math.nan).nanmedian(-1).values).any())
 
 
