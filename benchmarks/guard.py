@@ -48,12 +48,14 @@ def _loss(model: Callable[..., Any], ids: torch.Tensor, dtype: torch.dtype = tor
 def cost(graphs: bool, tiny: bool) -> Figures:
     """A step of GPT-2 (4 layers, 16 x 1024 tokens) with no check, one site's and all, by the host's clock."""
     import inductor_ext
+    from inductor_ext.flags import Settings
     from inductor_ext.runtime import registry
 
     model, ids = _gpt(tiny, vocab_size=8192), torch.randint(8192, (2, 17) if tiny else (16, 1025), device=DEVICE)
 
     def step_under(guard: str) -> Step:
         options: Any = {"inductor_ext.guard": guard, "triton.cudagraphs": graphs}
+        options["inductor_ext.check_every"] = Settings().check_every  # no other is paced
         fn = torch.compile(model, backend="inductor_ext", options=options)
 
         def step() -> None:

@@ -79,7 +79,7 @@ class LayerBench(AttentionBench):
         args = [arg.detach().double().requires_grad_(self.train) for arg in self.args]
         with sdpa_kernel(SDPBackend.MATH):  # the side that is being measured may have chosen one without float64
             out = layer.around(_head_by_head(layer.by_hand) if layer.uniform else layer.by_hand, *args)
-        return [out.detach(), *(torch.autograd.grad(out, args, grad.double()) if self.train else ())]
+            return [out.detach(), *(torch.autograd.grad(out, args, grad.double()) if self.train else ())]
 
     def _errors(self, side: str) -> dict[str, float]:
         """Rewrites answer for the real rows alone, and the other sides for padding rows too."""
