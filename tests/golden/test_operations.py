@@ -25,7 +25,7 @@ def test_operations():
 portable attention_unread_keys: 3 tt.load, 2 tt.store; 91c84fb0800eace6
 portable attention_forward: 4 tt.dot, 14 tt.load, 5 tt.store; ccf255908123c1cf
 portable attention_bias_scan: 2 tt.load, 1 tt.store; 2cf48c40b390be82
-portable attention_forward_fixup: 2 tt.dot, 22 tt.load, 4 tt.store; 3fbde46b79c44f26
+portable attention_forward_fixup: 2 tt.dot, 25 tt.load, 4 tt.store; 008c03dfa324f250
 portable attention_backward_dq: 9 tt.dot, 26 tt.load, 9 tt.store; a8e91403841b76e3
 portable attention_backward_dkdv: 12 tt.dot, 28 tt.load, 2 tt.store; fc6c3848716f33ec
 portable attention_backward_dbias: 4 tt.dot, 18 tt.load, 1 tt.store; b7af2a2be180a042
