@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from inductor_ext.compat import collectives
 from inductor_ext.patterns.trace.provenance import bodies, call_name, locate
+from inductor_ext.patterns.trace.sequence.slices import cuts_of
 from inductor_ext.patterns.trace.symints import typical
 
 _WRITTEN_BOUND = re.compile(r"(?<=[\[,:])-?\d+(?=[\],:])")
@@ -61,12 +62,10 @@ def computed_bounds(calls: Iterable[fx.Node], shard_length: int) -> list[tuple[f
 
 def _bounds_along(call: fx.Node, length: int) -> Iterator[int]:
     """The integers by which it indexes or slices the dimensions of this length."""
-    sizes, index = example_shape(call.args[0]), call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-    entries = [each for each in index if not isinstance(each, bool | None)]  # which add dimensions
-    for place, entry in enumerate(entries):
-        dim = place - len(entries) if any(each is Ellipsis for each in entries[:place]) else place
-        bounds = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
-        yield from (each for each in bounds if type(each) is int and sizes[dim] == length)
+    sizes, index = example_shape(call.args[0]), fx.node.map_arg(call.args[1], lambda x: x.meta.get("example_value"))
+    for cut in cuts_of(index, len(sizes)) or ():
+        bounds = (cut.start,) if cut.drops else (cut.start, cut.end)
+        yield from (each for each in bounds if type(each) is int and sizes[cut.dim] == length)
 
 
 def _reads_no_values(node: fx.Node) -> bool:
