@@ -92,9 +92,10 @@ def _share(step: Step, unguarded: Step, tiny: bool) -> Figures:
 
     with mock.patch.object(pace, "SHARE", math.inf):  # or the checks so far would be paid for first
         timing.wall_ms(step, 1 if tiny else Settings().check_every + 8)
-    times, steps, before = list[list[float]](), 1 if tiny else 40, pace.PACE.turns
+    (turns, steps), before = (1, 1) if tiny else (30, 40), pace.PACE.turns
+    times: list[list[float]] = []
     with mock.patch.object(pace, "SHARE", pace.SHARE / 2):  # half of the time is the other side's
-        while not times or (not tiny and (len(times) < 30 or pace.PACE.turns == before)):
+        while len(times) < turns or (pace.PACE.turns == before and not tiny):
             times.append([timing.wall_ms(each, steps) for each in (step, unguarded)])
     on, off = map(statistics.mean, zip(*times, strict=True))
     return {"steps": len(times) * steps, "checks": pace.PACE.turns - before, "ms": on, "ms_without": off}
