@@ -106,6 +106,7 @@ def _announce(rewrite: Rewrite) -> None:
     notices.after_compile(sites, rewrite.settings)
 
 
+@tracing.keeping_ddps_request()
 def _compile(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, patches: dict[str, Any], name: str | None
 ) -> Any:

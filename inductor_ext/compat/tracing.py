@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 from torch._dynamo import eval_frame, exc, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable
-from torch._guards import CompileContext, active_fake_mode
+from torch._guards import CompileContext, TracingContext, active_fake_mode
 
 from inductor_ext.compat import dynamo
 
@@ -69,6 +70,27 @@ def _backend() -> Any:
 def is_split_by_ddp() -> bool:
     """Whether DDP will cut up the graph that is being traced. It runs the parts on fake tensors, as they were."""
     return hasattr(getattr(_backend(), "__self__", None), "backend_compile_fn")
+
+
+class _CompilingForDdp(TracingContext):
+    fakify_first_call = property(lambda _: True, lambda *_: None)  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def keeping_ddps_request() -> Iterator[None]:
+    """DDP asks that a part's first call give fake results, by a flag that torch 2.11 clears in a finalizer.
+
+    An earlier part's finalizer may wait for the garbage collector. The fake tensors would then reach real kernels.
+    """
+    context: Any = TracingContext.try_get()
+    if type(context) is not TracingContext or not context.fakify_first_call:
+        yield
+        return
+    context.__class__ = _CompilingForDdp
+    try:
+        yield
+    finally:
+        context.__class__ = TracingContext
 
 
 def is_for_us() -> bool:

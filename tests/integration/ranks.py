@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,21 +14,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 import inductor_ext
 from inductor_ext.entry import register
-from tests.attention import DEVICE, assert_agrees, close, compiled, grid, rand
+from inductor_ext.runtime import registry
+from inductor_ext.runtime.launcher import Launcher
+from tests.attention import DEVICE, assert_agrees, close, compiled, grid, rand, sites, statuses
 from tests.integration import dtensors, rings, sequences, sharded_scores  # noqa: F401  (they add to `sequences.CASES`)
 from tests.integration.models import decoder, gradients
 
 LENGTH = 4096
 
 
-def expect(model, fn, batches, own, statuses):
-    reference = decoder()
+def expect(model, fn, batches, own, expected):
+    reference = decoder(device=DEVICE)
     want = [grad / len(batches) for grad in gradients(reference, reference, *batches)]
     for _ in range(2):
         got = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients(model, fn, own)]
         close(got, want)
     found = [(site.status, site.reason) for site in inductor_ext.report().sites]
-    assert [status for status, _ in found] == statuses, found
+    assert [status for status, _ in found] == expected, found
 
 
 def ddp(rank, batches):
@@ -37,7 +40,7 @@ def ddp(rank, batches):
         inductor_ext.config.guard, inductor_ext.config.atol, inductor_ext.config.rtol = "parity", 1e-30, 0.0
     graphs = []
     inductor_ext.backend.observers.append(graphs.append)
-    model = decoder()
+    model = decoder(device=DEVICE)
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
     fn = torch.compile(
         DistributedDataParallel(model, bucket_cap_mb=0.004), backend="inductor" if rank else "inductor_ext"
@@ -47,6 +50,48 @@ def ddp(rank, batches):
     inductor_ext.recheck()  # only rank 0 has anything left to check
     expect(model, fn, batches, batches[rank], ["rejected" if rank else "fused"] * 2)
     assert rank or inductor_ext.report().sites[0].latest["output"].step == 3
+
+
+def ddp_in_mid_run(rank, batches, mode=None):
+    """Rank 1 alone checks, and then alone rejects. Under CUDA graphs, it alone leaves its graph for those steps."""
+    model, reference = (decoder(device=DEVICE) for _ in range(2))
+    inductor_ext.config.on_reject = "ignore"
+    fn = torch.compile(DistributedDataParallel(model), backend="inductor_ext", mode=mode)
+    want = [grad / len(batches) for grad in gradients(reference, reference, *batches)]
+    forward = Launcher.forward
+
+    def faulty(*args, **kwargs):
+        results, *rest = forward(*args, **kwargs)
+        results[0].add_(1)
+        return results, *rest
+
+    def step(rechecks=False):
+        if rechecks:
+            inductor_ext.recheck()
+        torch.compiler.cudagraph_mark_step_begin()
+        model.zero_grad()
+        (out := fn(batches[rank])).square().mean().backward()
+        grads = [parameter.grad.clone() for parameter in model.parameters()]
+        close(grads, want)
+        return out.detach().clone(), grads
+
+    def checked_steps():
+        return {check.step for site in sites() for check in site.history}
+
+    before = [step() for _ in range(4)][-1]
+    torch.testing.assert_close(step(rechecks=rank == 1), before, atol=0, rtol=0)
+    assert statuses() == ["fused"] * 2 and checked_steps() == ({1, 5} if rank else {1})
+    with mock.patch.object(Launcher, "forward", faulty if rank else forward):
+        outputs = [step(rechecks=rank == 1)[0] for _ in range(3)]
+    assert statuses() == ["rejected" if rank else "fused"] * 2
+    if rank == 0:
+        assert checked_steps() == {1} and all(torch.equal(out, before[0]) for out in outputs)
+        in_python = {registry.fused(site.id).forwards for site in sites()}
+        assert in_python == {2 if mode else 8}  # a warm-up and a capture, or every step
+
+
+def ddp_under_cuda_graphs(rank, batches):
+    ddp_in_mid_run(rank, batches, mode="reduce-overhead")
 
 
 def fsdp(rank, batches):
@@ -102,7 +147,8 @@ def run(rank, case, size, folder):
     gc.set_threshold(50_000)  # as in conftest.py
     register()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    globals()[case](rank, torch.randn(2, 2, 12, 32, generator=torch.Generator().manual_seed(1)).unbind())
+    shape = (2, 2, 512 if DEVICE == "cuda" else 12, 32)
+    globals()[case](rank, torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(DEVICE).unbind())
     dist.barrier()
     dist.destroy_process_group()
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
-from inductor_ext.compat import collectives
+from inductor_ext.compat import collectives, inductor
 from inductor_ext.distributed import gather_sequence
 from inductor_ext.ir.dropout import keep_mask, seed_from_row
 from tests.attention import (
@@ -28,13 +30,22 @@ from tests.attention import (
     sites,
     statuses,
 )
+from tests.integration.models import Decoder
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "size"), [("ddp", 2), ("fsdp", 2), ("tensor_parallel", 2), ("on_dtensors", 2), ("on_dtensors", 4)]
+    "case", ["ddp", "ddp_in_mid_run", pytest.param("ddp_under_cuda_graphs", marks=pytest.mark.gpu)]
+)
+def test_ranks_check_and_reject_each_for_itself(case, tmp_path):
+    run_ranks(case, 2, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "size"), [("fsdp", 2), ("tensor_parallel", 2), ("on_dtensors", 2), ("on_dtensors", 4)]
 )
 def test_ranks(case, size, tmp_path, device):
     if device == "cuda":
@@ -123,6 +134,24 @@ def test_how_context_parallel_shows_itself_and_orders_its_shards(balanced, secon
         assert collectives.context() == collectives.ContextShards(8, balanced, rank=1, size=2, group=group)
         assert positions.tolist() == ([2, 3, 4, 5] if balanced else [4, 5, 6, 7])
     assert not collectives.ring_operators() and collectives.context() is None
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_ddps_parts_compile_whenever_the_collector_frees_an_earlier_one(second_of_two_ranks, device, monkeypatch):
+    def compile_graph(*arguments):
+        frames.clear()
+        frames.extend(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "run_node")
+        return usual(*arguments)
+
+    usual, frames = inductor.compile_graph, []  # held as a reference cycle would hold them
+    monkeypatch.setattr(inductor, "compile_graph", compile_graph)
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)
+    model = Decoder(*(torch.nn.Linear(32, 32) for _ in range(3))).to(device)
+    x = rand(4, 32, grad=False)
+    ddp = DistributedDataParallel(model, bucket_cap_mb=0.004, init_sync=False)
+    torch.testing.assert_close(torch.compile(ddp, backend="inductor_ext")(x), model(x))
+    assert frames
 
 
 @pytest.mark.core
