@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--wave", type=float, default=600, help="seconds after which to time what is compiled (default: %(default)s)")
     add("--timeout", type=float, default=600, help="seconds for one side to compile (default: %(default)s)")
     add("--window", type=float, default=40, help="milliseconds to time each side for (default: %(default)s)")
+    add("--profile", action="store_true", help="also time each kernel of a workload, a layer or a form")
     add("--tiny", action="store_true", help="toy sizes that also run on a CPU, to try the benchmark itself")
     return parser
 
@@ -89,7 +90,7 @@ def main() -> int:
     for case in cases:
         results.data["rows"].setdefault(case, {}).update({side: {} for side in sides})
     groups = [(side,) for side in sides] if suite.apart else [tuple(sides)]
-    jobs = [Job(args.suite, case, group, args.tiny, args.window) for case in cases for group in groups]
+    jobs = [Job(args.suite, case, group, args.tiny, args.window, args.profile) for case in cases for group in groups]
     pool.run(jobs, args.jobs, args.wave, args.timeout, results.record)
     print(f"\n{tables.render(results.data)}\nResults are in {results.path}")
     return int(results.failed)

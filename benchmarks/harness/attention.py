@@ -99,4 +99,6 @@ class AttentionBench(ABC):
                 row[f"{name}_host_us"] = timing.host_ms(step, calls) * 1e3
                 if side == "inductor_ext":
                     row[f"{name}_ops_us"] = op_host_us(step, calls)
+            if self.job.profile:
+                row |= {f"{name}_kernels_us": timing.kernels_us(step) for name, step in steps.items()}
         return row

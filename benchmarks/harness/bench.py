@@ -37,6 +37,7 @@ class Job:
     sides: tuple[str, ...]
     tiny: bool
     window_ms: float
+    profile: bool = False
 
 
 class Bench(Protocol):

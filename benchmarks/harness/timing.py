@@ -64,6 +64,20 @@ def replayed_ms(step: Step, window_ms: float) -> float:
     return launched_ms(captured(step), window_ms)
 
 
+def kernels_us(step: Step, replays: int = 20) -> dict[str, float]:
+    """By kernel, in the order of launch, its mean time in a replay with a cold L2 cache. Empty on a CPU."""
+    if not torch.cuda.is_available():
+        return {}
+    replay, larger_than_l2 = captured(step), torch.empty(2**28, dtype=torch.int8, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(replays):
+            larger_than_l2.bitwise_not_()
+            replay()
+        finish()
+    kernels = (each for each in profile.key_averages() if each.device_type == torch.autograd.DeviceType.CUDA)
+    return {each.key: each.device_time_total / replays for each in kernels if "bitwise_not" not in each.key}
+
+
 def peak_mib(step: Step) -> tuple[float, float]:
     """Memory in use before the step, and its peak during the step."""
     if not torch.cuda.is_available():

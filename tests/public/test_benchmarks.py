@@ -52,6 +52,16 @@ def test_eager_is_near_the_float64_reference(name, tmp_path):
     assert all(0 < error < 0.03 for error in errors.values()), errors
 
 
+@pytest.mark.gpu
+def test_a_profile_has_the_steps_own_kernels_and_their_time():
+    x = torch.randn(2**26, device="cuda")
+    step = lambda: x.sin_().cos_()
+    step()
+    sine, cosine = (kernels := timing.kernels_us(step))
+    assert "sin" in sine and "cos" in cosine
+    assert sum(kernels.values()) == pytest.approx(1e3 * timing.replayed_ms(step, 10), rel=0.25)
+
+
 @pytest.mark.slow
 def test_a_run_from_the_command_to_the_page(tmp_path, monkeypatch):
     out, page = tmp_path / "out.json", tmp_path / "performance.md"
