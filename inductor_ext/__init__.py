@@ -82,6 +82,7 @@ def report() -> Report:
     from inductor_ext.reporting import Report
     from inductor_ext.runtime import registry
 
+    registry.catch_up()
     return Report(registry.sites())
 
 

@@ -64,8 +64,8 @@ def replayed_ms(step: Step, window_ms: float) -> float:
     return launched_ms(captured(step), window_ms)
 
 
-def kernels_us(step: Step, replays: int = 20) -> dict[str, float]:
-    """By kernel, in the order of launch, its mean time in a replay with a cold L2 cache. Empty on a CPU."""
+def kernels_us(step: Step, replays: int = 21) -> dict[str, list[float]]:
+    """By kernel, the median time of each of its launches in a replay with a cold L2 cache. Empty on a CPU."""
     if not torch.cuda.is_available():
         return {}
     replay, larger_than_l2 = captured(step), torch.empty(2**28, dtype=torch.int8, device="cuda")
@@ -74,8 +74,14 @@ def kernels_us(step: Step, replays: int = 20) -> dict[str, float]:
             larger_than_l2.bitwise_not_()
             replay()
         finish()
-    kernels = (each for each in profile.key_averages() if each.device_type == torch.autograd.DeviceType.CUDA)
-    return {each.key: each.device_time_total / replays for each in kernels if "bitwise_not" not in each.key}
+    times: dict[str, list[float]] = defaultdict(list)
+    for event in sorted(profile.events() or [], key=lambda event: event.time_range.start):
+        if event.device_type.name == "CUDA" and "bitwise_not" not in event.name:
+            times[event.name].append(event.time_range.elapsed_us())
+    launches = {name: round(len(each) / replays) for name, each in times.items()}
+    return {
+        name: [statistics.median(times[name][at::count]) for at in range(count)] for name, count in launches.items()
+    }
 
 
 def peak_mib(step: Step) -> tuple[float, float]:

@@ -89,6 +89,7 @@ class Interceptor:
         return self._report()
 
     def _report(self) -> Report:
+        registry.catch_up()
         # The graphs still know the sites that the script's own `inductor_ext.reset()` dropped.
         dropped = (each for graph in self.graphs for site in graph.sites for each in registry.by_layer(site))
         return Report({site.id: site for site in [*dropped, *registry.sites(), *self._uncompiled]}.values())

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from inductor_ext.compat.versions import require_torch
-from inductor_ext.flags import OPTION_PREFIX
+from inductor_ext.flags import OPTION_PREFIX, resolve
 
 # Is given what torch.compile returned, and returns what the script gets.
 Watcher = Callable[[Any], Any]
@@ -44,6 +44,12 @@ def _to_us(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs | {"backend": compile_graph}
 
 
+def _inductors_config(kwargs: dict[str, Any]) -> Any:
+    from inductor_ext.compat.dynamo import inductor_config
+
+    return inductor_config(kwargs.get("mode"), resolve(kwargs.get("options"))[1])
+
+
 def redirecting(before: Callable[[], None], watch: Watcher = lambda compiled: compiled) -> Callable[..., Any]:
     """What to put in the place of `torch.compile`. `before` runs ahead of each call that is redirected."""
     original: Callable[..., Any] = torch.compile
@@ -52,7 +58,10 @@ def redirecting(before: Callable[[], None], watch: Watcher = lambda compiled: co
         if kwargs.get("disable"):
             return original(model, **kwargs)
         before()
-        return watch(original(model, **_to_us(kwargs)))
+        compiled = original(model, **_to_us(kwargs))
+        if kwargs.get("backend") in (None, "inductor"):  # only that backend has a config to give
+            compiled.get_compiler_config = functools.partial(_inductors_config, kwargs)
+        return watch(compiled)
 
     @functools.wraps(original)
     def replacement(model: Any = None, **kwargs: Any) -> Any:

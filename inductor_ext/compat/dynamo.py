@@ -73,6 +73,11 @@ def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any
     return dict(_Stock(mode, options, None).config)
 
 
+def inductor_config(mode: str | None, options: dict[str, Any]) -> Any:
+    """All of Inductor's config under them, as the stock backend's `get_compiler_config` gives it."""
+    return _Stock(mode, options, None).get_compiler_config()
+
+
 def without_disable(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo puts `disable` around what a backend returns, and a second one under our wrappers would only take time."""
     return innermost_fn(compiled)

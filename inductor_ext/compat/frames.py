@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import sys
 import threading
@@ -95,6 +96,15 @@ def break_before(in_caller: bool) -> Break | None:
     return None
 
 
+def callers() -> list[CodeType]:
+    """The user's functions that are running around the one that is being compiled, within its `torch.compile`."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = itertools.dropwhile(lambda frame: frame.f_globals is not vars(convert_frame), stack)
+    within = itertools.takewhile(lambda frame: frame.f_code.co_name != "compile_wrapper", outside)
+    codes = (frame.f_code for frame in within if _is_users(frame))
+    return [utils.orig_code_map.get(code, code) for code in codes]  # a compiled one runs as other code
+
+
 def _break_at(code: CodeType, line: int) -> Break | None:
     """The break that keeps a running function's line out of any graph."""
     known = map(_break, reversed(utils.graph_break_reasons))
@@ -108,6 +118,19 @@ def _given_up(code: CodeType) -> Break | None:
             place = each.fail_user_frame_filename or code.co_filename, each.fail_user_frame_lineno or 0
             return Break(each.fail_reason, (place,)) if place[1] else None
     return None
+
+
+def given_up_lines() -> set[str]:
+    """As `file:line`, those of the functions that torch has lately left uncompiled, past a limit or for a break."""
+    starts, latest = set(), {}
+    for each in utils.get_compilation_metrics():
+        frame = str(each.compile_id).partition("/")[0]
+        if each.co_filename:  # which the record of hitting a limit lacks
+            latest[frame] = each.co_filename, each.co_firstlineno
+        if each.fail_reason:
+            starts.add(latest.get(frame))
+    codes = (code for code in _seen_codes() if (code.co_filename, code.co_firstlineno) in starts)
+    return {f"{code.co_filename}:{line or code.co_firstlineno}" for code in codes for *_, line in code.co_lines()}
 
 
 def reuse_only_if(condition: object, attribute: str) -> None:
@@ -165,6 +188,7 @@ class Skipped:
     cause: Limit | Break
     call: tuple[str, int] | None = None  # for one of torch's own attention layers, the user's file and line
     callees: tuple[tuple[str, str], ...] = ()  # for each function that it can reach by a name, that name and its own
+    helpers: tuple[CodeType, ...] = ()  # those of them that are in Python
     backend: Any = None  # of the `torch.compile` around it
 
     @property
@@ -173,14 +197,16 @@ class Skipped:
         return name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")[0] or name
 
 
-def _callees(code: CodeType, outer: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
-    """Among globals, arguments, enclosing variables and the attributes of `self`."""
+def _skipped_function(code: CodeType, cause: Break, outer: Mapping[str, Any], own: Mapping[str, Any]) -> Skipped:
+    """With its callees among globals, arguments, enclosing variables, and the attributes and methods of `self`."""
     attributes = getattr(own.get("self"), "__dict__", {})
-    attributes = {**attributes, **attributes.get("_modules", {})}
-    named = [(name, scope[name]) for scope in (outer, attributes) for name in code.co_names if name in scope]
-    named += own.items()
-    functions = ((name, value.__name__) for name, value in named if type(value) in (FunctionType, BuiltinFunctionType))
-    return *functions, *((name, "softmax") for name, value in named if isinstance(value, torch.nn.Softmax))
+    methods = {name: inspect.getattr_static(type(own.get("self")), name, None) for name in code.co_names}
+    scopes = outer, {**methods, **attributes, **attributes.get("_modules", {})}
+    named = [*((name, scope[name]) for scope in scopes for name in code.co_names if name in scope), *own.items()]
+    callees = [(name, value.__name__) for name, value in named if type(value) in (FunctionType, BuiltinFunctionType)]
+    callees += [(name, "softmax") for name, value in named if isinstance(value, torch.nn.Softmax)]
+    helpers = dict.fromkeys(value.__code__ for _, value in named if type(value) is FunctionType)
+    return Skipped(code, cause, callees=tuple(callees), helpers=tuple(helpers))
 
 
 def _skipped_layer(code: CodeType) -> Skipped | None:
@@ -220,7 +246,7 @@ def watching_skips(notify: Callable[[Skipped], None]) -> Iterator[None]:
             return compile_frame(code, outer, own, *arguments, **named)
         except exc.Unsupported as error:
             if error.skip_frame and (stack := getattr(error, "real_stack", None)):
-                on_skip(Skipped(code, Break(error.msg, _places(stack)), callees=_callees(code, outer, own)))
+                on_skip(_skipped_function(code, Break(error.msg, _places(stack)), outer, own))
             raise
 
     for code in _ATTENTION_LAYERS:

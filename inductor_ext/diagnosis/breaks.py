@@ -43,8 +43,20 @@ def _lines(code: CodeType) -> dict[int, str]:
     return {number: linecache.getline(code.co_filename, number).partition("#")[0] for number in numbers}
 
 
-def _has_products(lines: dict[int, str]) -> bool:
-    return len(_PRODUCT.findall("".join(lines.values()))) >= 2
+def _count_products(code: CodeType) -> int:
+    return len(_PRODUCT.findall("".join(_lines(code).values())))
+
+
+def _holds_one_product(code: CodeType) -> bool:
+    """As a helper for the scores does. One that holds more of an attention is reported for itself."""
+    return _count_products(code) == 1 and not any("softmax" in line for line in _lines(code).values())
+
+
+def _is_among_products() -> bool:
+    """Whether the function that is being compiled has two, or together with the one that calls it."""
+    functions = [code for code in (frames.compiling(), *frames.callers()) if code]
+    whole = [*dict.fromkeys(map(frames.before_breaks, functions))]
+    return sum(map(_count_products, whole[:2])) >= 2
 
 
 def _weighs_an_input(node: fx.Node) -> bool:
@@ -52,8 +64,7 @@ def _weighs_an_input(node: fx.Node) -> bool:
     if not is_softmax(node) or not isinstance(probs := node.meta.get("example_value"), torch.Tensor):
         return False
     # A language model's logits have three dimensions too.
-    code = frames.compiling()
-    if probs.dim() < (3 if code and _has_products(_lines(frames.before_breaks(code))) else 4):
+    if probs.dim() < (3 if _is_among_products() else 4):
         return False
     if node.kwargs.get("dim", node.args[1] if node.args[1:] else None) not in (-1, probs.dim() - 1):
         return False
@@ -70,8 +81,8 @@ def _shape(node: fx.Node) -> object:
 
 
 def stranded_softmaxes(graph: fx.GraphModule, sites: Sequence[Site]) -> list[fx.Node]:
-    """Those between two breaks, which have parted them from both products. The matcher takes them for no attention."""
-    if frames.ending(graph) is None or _cause(graph, Edge.INPUT) is None:
+    """Those that breaks have parted from both products. The matcher takes them for no attention."""
+    if _cause(graph, Edge.OUTPUT) is None or _cause(graph, Edge.INPUT) is None:
         return []
     known = {site.source for site in sites}
     return [node for node in graph.graph.nodes if _weighs_an_input(node) and locate(node).source not in known]
@@ -99,7 +110,7 @@ def _blame(site: Site, cause: frames.Break, effect: str) -> None:
 def _line_of_attention(skipped: frames.Skipped) -> int | None:
     """By its text, since no graph is made of it."""
     lines = _lines(skipped.code)
-    has_products = _has_products(lines)
+    has_products = _count_products(skipped.code) + sum(map(_holds_one_product, skipped.helpers)) >= 2
     functions = (*_LIBRARY_FUNCTIONS, "softmax") if has_products else _LIBRARY_FUNCTIONS
     names = "|".join([*functions, *(alias for alias, name in skipped.callees if name in functions)])
     call = re.compile(rf"\b(?:{names})\(|=\s*(?:\w+\.)*(?:{names})\s*$")  # or given a local name

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from inductor_ext.compat import frames
 from inductor_ext.diagnosis import layers
 from inductor_ext.errors import InductorExtWarning, NothingFusedWarning
 from inductor_ext.flags import Settings, resolve
@@ -107,7 +108,9 @@ def at_end(uncompiled: Sequence[Site] = ()) -> None:
         message += " `inductor-ext dump` shows attention that torch runs uncompiled."
         warnings.warn(message, NothingFusedWarning, stacklevel=1)
     if run.has_sites:
-        warn_of_unmatched(run.unmatched, [*sites, *uncompiled])
+        given_up = frames.given_up_lines() if run.unmatched else ()  # `check` advises to exclude those
+        unmatched = (each for each in run.unmatched if not any(_matches(each, line, "") for line in given_up))
+        warn_of_unmatched(unmatched, [*sites, *uncompiled])
     elif sites and not (run.has_compiled or run.follows_end):  # those of a loaded program
         warn_of_unmatched(resolve(None)[0].exclude, sites)
     _run.cache_clear()

@@ -36,7 +36,7 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _variables(function: FunctionType, owner: object) -> Iterator[object]:
-    """What a function reads from outside. Of a method, `owner` is the object whose other methods it may call."""
+    """What a function reads from outside. Of a method, `owner` is the object whose class's attributes it may use."""
     names = sorted(_names(function.__code__))
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
@@ -47,8 +47,10 @@ def _variables(function: FunctionType, owner: object) -> Iterator[object]:
         if isinstance(found, ModuleType) and _is_users(vars(found).get("__file__")):
             yield from (vars(found)[name] for name in names if name in vars(found))
     for name in names if owner is not None else ():
-        if isinstance(method := inspect.getattr_static(type(owner), name, None), FunctionType):
-            yield MethodType(method, owner)
+        if isinstance(found := inspect.getattr_static(type(owner), name, None), FunctionType):
+            yield MethodType(found, owner)
+        elif isinstance(found, (Tensor, dict, list, deque, set)):
+            yield found
 
 
 def _used_by(fn: Any, is_called: bool = False) -> list[object]:
@@ -84,13 +86,15 @@ def _is_machinery(kind: type) -> bool:
 def _parts(item: Any) -> Iterable[object]:
     if isinstance(item, _CALLABLES):
         return _used_by(item)
+    if nn.parameter.is_lazy(item):
+        return []
     if isinstance(item, Tensor):
         inner = item.__tensor_flatten__()[0] if hasattr(item, "__tensor_flatten__") else ()  # as of a DTensor
         return [*(getattr(item, name) for name in inner), item.grad if item.is_leaf else None]
     if isinstance(item, (dict, list, deque, tuple)):
         return list(stored_items(item).values() if isinstance(item, dict) else item)
     if isinstance(item, nn.Module) and isinstance(item, LazyModuleMixin):  # its first call sets it up for good
-        return item.children()
+        return [*item.children(), *item.parameters(recurse=False), *item.buffers(recurse=False)]
     if _is_machinery(type(item)) and not isinstance(item, _STATEFUL):
         return []
     parts = [*filled_slots(item).values()]

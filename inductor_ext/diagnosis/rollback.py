@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from inductor_ext.compat.torch import base_of
 from inductor_ext.diagnosis.reach import filled_slots, reachable, stored_items
@@ -40,9 +41,11 @@ def _restore_values(tensor: Tensor, saved: Tensor) -> None:
             tensor.copy_(saved)
 
 
-def _restore_tensor(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
+def _restore_tensor(tensor: Tensor, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
     if not tensor.is_set_to(data):
         tensor.data = data
+    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
     if tensor.is_leaf and tensor.grad is not grad:
         tensor.grad = grad
 
@@ -78,11 +81,17 @@ def _restore_items(items: Any, saved: list[Any]) -> None:
         (items.update if isinstance(items, set) else items.extend)(saved)
 
 
+def _reset_statistics(norm: Any) -> None:
+    """A lazy one stays initialised, and had none to save."""
+    if not any(map(nn.parameter.is_lazy, norm.buffers())):
+        norm.reset_running_stats()
+
+
 def _save_tensor(tensor: Tensor, undo: contextlib.ExitStack) -> None:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if is_dense and not (tensor.is_meta or nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__")):
         data = tensor.data
-        undo.callback(_restore_tensor, tensor, data, tensor.grad if tensor.is_leaf else None)
+        undo.callback(_restore_tensor, tensor, data, tensor.grad if tensor.is_leaf else None, tensor.requires_grad)
         if (base := base_of(tensor)).is_leaf:
             undo.callback(_restore_leaf, base)
         if _has_memory(data):  # the copy is on the host, since a model may fill its card
@@ -106,6 +115,9 @@ def _save(item: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
     elif type(item) is random.Random:  # a `SystemRandom` has no state
         undo.callback(item.setstate, item.getstate())
+    elif isinstance(item, LazyModuleMixin) and hasattr(item, "reset_running_stats"):
+        if item.has_uninitialized_params():  # type: ignore[misc]
+            undo.callback(_reset_statistics, item)
     elif slots := filled_slots(item):
         undo.callback(_restore_slots, item, slots)
 

@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 
 import torch
 
 from inductor_ext.flags import Settings
-from inductor_ext.guard.tolerance import Comparison, judge
+from inductor_ext.guard.tolerance import Comparison, judge, parity_unit
 from inductor_ext.records import Check
 
 log = logging.getLogger(__name__)
@@ -54,9 +53,17 @@ class Verdict:
 
 def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step: int) -> Verdict:
     """The verdict on the tensors that `compare` lines up with their references."""
+
+    def judged(found: Comparison) -> Check:
+        result = judge(found, settings, step)
+        if not result.passed:
+            reasons[result.tensor] = _explain(result, found)
+        return result
+
+    reasons: dict[str, str] = {}
     try:
         # `map` lets go of each comparison before the next is made, which a loop's variable would not.
-        checks = tuple(map(partial(judge, settings=settings, step=step), compare()))
+        checks = tuple(map(judged, compare()))
     except Exception as error:
         if _is_out_of_memory(error):
             return Verdict(Outcome.OUT_OF_MEMORY)
@@ -68,7 +75,7 @@ def check(compare: Callable[[], Iterable[Comparison]], settings: Settings, step:
     worst = max(checks, key=Check.severity)
     if worst.passed:
         return Verdict(Outcome.PASSED, checks)
-    return Verdict(Outcome.OUT_OF_TOLERANCE, checks, _explain(worst))
+    return Verdict(Outcome.OUT_OF_TOLERANCE, checks, reasons[worst.tensor])
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -76,11 +83,14 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
 
 
-def _explain(failed: Check) -> str:
+def _explain(failed: Check, found: Comparison) -> str:
     if failed.measure == "non-finite":
         return f"{failed.tensor} has NaN or infinity where eager has none, or the reverse (step {failed.step})"
-    subject = "differs from eager by" if failed.policy == "parity" else "has an error against float64 of"
+    # Under parity the figures are absolute, as `atol` is.
+    subject, unit = "has an error against float64 of", 1.0
+    if failed.policy == "parity":
+        subject, unit = "differs from eager by", parity_unit(found)
     return (
-        f"{failed.tensor} {subject} {failed.error:.3g} ({failed.measure}), where eager's own error is "
-        f"{failed.eager_error:.3g} and the limit is {failed.limit:.3g} (step {failed.step})"
+        f"{failed.tensor} {subject} {unit * failed.error:.3g} ({failed.measure}), where eager's own error is "
+        f"{unit * failed.eager_error:.3g} and the limit is {unit * failed.limit:.3g} (step {failed.step})"
     )

@@ -57,6 +57,11 @@ class Comparison:
         return self.table[2]
 
 
+def parity_unit(found: Comparison) -> float:
+    """What the errors of a check under parity are shares of: eager's largest element."""
+    return float(found.eager.where(found.table[:3].isfinite().all(0), 0).abs().max()) or 1.0
+
+
 def judge(found: Comparison, settings: Settings, step: int) -> Check:
     def checked(measure: str, error: float, eager_error: float, limit: float) -> Check:
         return Check(step, found.tensor, settings.guard, measure, error, eager_error, limit, error <= limit)

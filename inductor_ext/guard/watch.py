@@ -77,6 +77,11 @@ class Watch:
         self._wait -= 1
         return self._wait <= 0 and not (self._sent and math.isnan(self._mailbox.values.item(-1)))
 
+    def end_turns(self) -> None:
+        """For the sites of a CUDA graph. They share a checked step, and readings in a row take half the host time."""
+        if self._sent is None:
+            self._wait = 1
+
     def _steps_until(self, step: int) -> tuple[int, int]:
         first, self._step = min(self._step + 1, step), step
         return first, step
@@ -95,6 +100,14 @@ class Watch:
             _awaited.discard(mailbox)
             steps, self._sent, self._wait = self._sent, None, self._wait + GAP
         return Reading.of(*steps, values)
+
+    def peek(self, step: int) -> Reading:
+        """Of the steps that no reading has brought yet, which stay for the next. Waits for the device."""
+        with self._lock:
+            values, first_step = self.peaks.tolist(), min(self._step + 1, step)
+            if self._sent is not None:  # `max` passes over its second argument if that is a NaN
+                values, first_step = [*map(max, values, self._mailbox.values.tolist())], self._sent[0]
+        return Reading.of(first_step, step, values)
 
     def read_now(self, step: int) -> Reading:
         """Waits for the device."""

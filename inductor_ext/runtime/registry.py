@@ -106,6 +106,11 @@ def reset() -> None:
             runner.reset()
 
 
+def catch_up() -> None:
+    for runner in list(_runners.values()):
+        runner.catch_up()
+
+
 def recheck() -> None:
     for runner in list(_runners.values()):
         runner.schedule.recheck()

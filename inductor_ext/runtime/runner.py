@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 from collections.abc import Callable, Sequence
@@ -207,13 +208,21 @@ class SiteRunner:
         if (launcher := self._launcher) is not None and (watch := self._checker.watch()) and watch.count_call():
             self._checker.attend(watch, launcher)
 
+    def catch_up(self) -> None:
+        """Brings the record up to the latest call."""
+        with contextlib.suppress(RuntimeError):  # a report must outlive the card's context, as after a crash or a fork
+            if self._started and not self._is_capturing():
+                self._checker.note_unread_batches()
+
     def _watched_forward(
         self, launcher: Launcher, arguments: Arguments, watch: Watch | None, capturing: bool
     ) -> tuple[list[Tensor], Pass, list[Tensor]]:
         if watch is None:
             return launcher.forward(arguments, arguments.into)
         found = launcher.forward(arguments, arguments.into, watch.peaks)
-        if not capturing and watch.count_call():
+        if capturing:
+            watch.end_turns()
+        elif watch.count_call():
             self._checker.attend(watch, launcher)
         return found
 

@@ -1,5 +1,6 @@
 """Between scheduled checks: logits that grow, and batches that are not finite."""
 
+import functools
 import itertools
 import math
 import re
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 
 import inductor_ext
 from inductor_ext.guard.watch import GAP, Reading, Watch
-from inductor_ext.ir.peaks import PEAKS, Peaks
+from inductor_ext.ir.peaks import HALF, PEAKS, Peaks
+from inductor_ext.lowerings.analysis import support
 from inductor_ext.records import NoteKind, Site
 from inductor_ext.runtime.guarding import watches
 from inductor_ext.runtime.log import SiteLog
@@ -181,6 +183,33 @@ def test_a_bad_batch_between_checks_gives_eagers_result_and_a_note(operand):
     assert note.kind is NoteKind.BAD_BATCH and f", {operand} held" in note
     assert 1 < steps[0] <= 3 <= steps[-1] < steps[0] + GAP
     assert len(checked_steps()) == 2
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_job_that_stops_at_its_first_nan_is_told_the_operand(has_kernels, monkeypatch):
+    monkeypatch.setattr(support, "_has_triton", lambda: has_kernels)
+    function, (q, k, v) = compiled(plain), qkv(1, 2, 16, 16, grad=False)
+    for _ in range(3):
+        function(q, k, v)
+    assert not sites()[0].notes
+    function(q, k * math.nan, v)
+    assert sites()[0].notes == ["Within steps 2 to 4, key held a NaN or an infinity."]
+    for _ in range(10):  # a report takes nothing from the watch
+        function(q, k, v).sum().item()
+    assert_fused()
+    assert len(checked_steps()) == 2
+
+
+def test_a_look_at_the_peaks_has_those_that_are_on_their_way():
+    def send(peaks, mailbox):
+        on_their_way.append(functools.partial(mailbox.copy_, peaks.clone()))
+        peaks.fill_(-math.inf)
+
+    on_their_way, watch = [], Watch(0, torch.full((2 * HALF,), 3.0), send)
+    assert watch.attend(step=5) is None
+    on_their_way.pop()()
+    assert watch.peek(step=6)[:2] == (1, 6) and watch.peek(step=6).peaks.logit == 3
+    assert watch.attend(step=6).peaks.logit == 3
 
 
 def test_a_fault_that_only_a_bad_batch_shows_gives_that_call_eagers_result(plant):

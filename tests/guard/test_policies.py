@@ -1,12 +1,14 @@
 """What each policy keeps and rejects."""
 
 import math
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import inductor_ext
 from inductor_ext import FusionRejectedWarning
 from inductor_ext.guard import compare, sampling
 from inductor_ext.guard.reference import sampled
@@ -39,6 +41,20 @@ def standard(q, k, v):
 def test_large_inputs_are_kept_by_accuracy_though_far_from_eager():
     site = check(standard, *qkv(1, 2, 128, 64, dtype=BF16, std=5))
     assert site.latest["output"].error < site.latest["output"].eager_error / 4
+
+
+@pytest.mark.parametrize(("factor", "status"), [(0.95, "rejected"), (1.05, "fused")])
+def test_a_rejection_under_parity_gives_the_difference_in_the_units_of_atol(factor, status):
+    args, flags = (
+        qkv(1, 2, 32, 64, dtype=BF16, std=5, grad=False),
+        {"guard": "parity", "rtol": 0, "on_reject": "ignore"},
+    )
+    compiled(standard, atol=1e-3, kernel="template", **flags)(*args)
+    difference, _, limit = map(float, re.findall(r"(?:by|is) ([\d.e+-]+)", inductor_ext.report().sites[0].reason))
+    assert limit == 1e-3
+    inductor_ext.reset()
+    compiled(standard, atol=factor * difference, kernel="template", **flags)(*args)
+    assert statuses() == [status]
 
 
 def test_large_inputs_are_rejected_by_parity():

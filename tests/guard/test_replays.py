@@ -49,6 +49,18 @@ def test_replays_are_counted_and_checked_on_schedule_and_on_request():
     assert (sites()[0].calls, calls_in_python(), sites()[0].notes) == (12, 5, [])
 
 
+def test_the_sites_of_a_graph_are_read_in_one_step():
+    def stack(q, k, v):
+        return plain(plain(q, k, v), k, v) + plain(k, q, v)
+
+    options = {"triton.cudagraphs": True, "inductor_ext.kernel": "template"}
+    function, args = torch.compile(stack, backend="inductor_ext", options=options), qkv(1, 1, 16, 16, grad=False)
+    for _ in range(14):
+        function(*args).sum().item()
+    assert_fused(3)
+    assert [[each.step for each in site.logits] for site in sites()] == [[1, 3, 11]] * 3
+
+
 def test_a_graph_that_a_reentrant_checkpoint_replays_in_the_backward_is_checked():
     function, args = replayed(check_every=4), qkv(1, 1, 16, 16)
     for _ in range(10):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -226,6 +227,15 @@ def test_saving_and_evaluating_between_steps_is_not_timed(monkeypatch, evaluates
                     model(runner, 500)
                 spend(1000)
     assert (recorder.steps_ms["ours"], recorder.shares, recorder.paused_ms) == ([40] * 4, {"a": 0.75}, 3000)
+
+
+@pytest.mark.parametrize(("first_ms", "share"), [(100, 0.2), (5000, 0.5)])
+def test_a_wait_for_another_rank_does_not_shrink_the_share(first_ms, share):
+    recorder = Recorder(steps_per_side=99)
+    for ms in (first_ms, 40, 40):
+        recorder._step = recording._Step(in_sites=Counter(a=20))
+        recorder._count(ms)
+    assert recorder.shares == {"a": share}
 
 
 def measured(module="h.0"):

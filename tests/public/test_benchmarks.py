@@ -55,11 +55,11 @@ def test_eager_is_near_the_float64_reference(name, tmp_path):
 @pytest.mark.gpu
 def test_a_profile_has_the_steps_own_kernels_and_their_time():
     x = torch.randn(2**26, device="cuda")
-    step = lambda: x.sin_().cos_()
+    step = lambda: x.sin_().cos_().sin_()
     step()
     sine, cosine = (kernels := timing.kernels_us(step))
-    assert "sin" in sine and "cos" in cosine
-    assert sum(kernels.values()) == pytest.approx(1e3 * timing.replayed_ms(step, 10), rel=0.25)
+    assert "sin" in sine and "cos" in cosine and [*map(len, kernels.values())] == [2, 1]
+    assert sum(map(sum, kernels.values())) == pytest.approx(1e3 * timing.replayed_ms(step, 10), rel=0.25)
 
 
 @pytest.mark.slow

@@ -74,6 +74,21 @@ def test_an_exclude_pattern_that_matches_nothing_warns():
     assert "'test_diagnosis.py:1' matches no" in at_end
 
 
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_a_pattern_for_a_function_that_torch_gives_up_gets_no_warning():
+    def scaled(x, name):
+        return x * len(name)
+
+    pattern = f"test_diagnosis.py:{scaled.__code__.co_firstlineno}"
+    for names, count in (("a", 1), ("ab", 0)):
+        torch._dynamo.reset(), inductor_ext.reset()
+        compiled(Block(), exclude=pattern)(tokens())
+        function = compiled(scaled, fullgraph=False)
+        for name in names:
+            function(torch.ones(1), name)
+        assert len(messages(notices.at_end)) == count
+
+
 def test_layers_compiled_one_by_one_keep_their_names_and_share_graphs():
     model, x = blocks("first", "second", "third"), tokens()
     for block in model:

@@ -88,6 +88,53 @@ def test_scores_of_three_dimensions_between_two_breaks_are_told_from_a_models_lo
     assert not inductor_ext.explain(predict, x).sites
 
 
+def softmax_after_a_break(logits):
+    log(True)
+    return logits.softmax(-1)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 16), (2, 2, 8, 16)])
+def test_a_break_in_a_helper_for_the_softmax_is_named(shape):
+    def attend(x):
+        return softmax_after_a_break(x @ x.mT) @ x
+
+    (site,) = inductor_ext.explain(attend, rand(*shape)).sites
+    assert (site.status, site.code, site.stopped_code) == ("declined", "return logits.softmax(-1)", 'print(end="")')
+
+
+def test_such_a_helper_for_a_models_logits_is_not_reported():
+    def predict(x):
+        return softmax_after_a_break(x + 1) + 1
+
+    assert not inductor_ext.explain(predict, rand(2, 8, 16)).sites
+
+
+class WithHelpers(nn.Module):
+    def logits(self, x):
+        return x @ x.mT
+
+    def attend(self, x):
+        return (x @ x.mT).softmax(-1) @ x
+
+    def forward(self, x):
+        for _ in range(2):
+            print(end="")
+            x = self.logits(x).softmax(-1) @ x
+        return x
+
+    def sample(self, x):
+        for _ in range(2):
+            print(end="")
+            chances = self.attend(x).softmax(-1)
+        return chances
+
+
+def test_a_helpers_product_counts_for_a_function_that_torch_gives_up_unless_it_has_its_own_attention():
+    (site,) = inductor_ext.explain(WithHelpers(), tokens()).sites
+    assert (site.kind, site.stopped_code) == ("uncompiled", 'print(end="")')
+    assert [site.status for site in inductor_ext.explain(WithHelpers().sample, tokens()).sites] == ["matched"]
+
+
 class WithSoftmaxLayer(nn.Module):
     def __init__(self):
         super().__init__()

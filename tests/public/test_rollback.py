@@ -26,6 +26,33 @@ class Slotted:
         raise KeyError(name)
 
 
+def test_what_needs_gradients():
+    layer, x = nn.Linear(2, 2), torch.zeros(2)
+    undone(lambda: (layer.requires_grad_(False), x.requires_grad_()))
+    assert layer.weight.requires_grad and layer.bias.requires_grad and not x.requires_grad
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_lazy_norms_statistics(is_loaded):
+    norm, wanted = nn.LazyBatchNorm1d(), nn.BatchNorm1d(3)
+    if is_loaded:
+        wanted(torch.randn(4, 3))
+        norm.load_state_dict(wanted.state_dict())
+    undone(lambda: norm(torch.randn(4, 3) + 5))
+    torch.testing.assert_close(norm.state_dict(), wanted.state_dict())
+
+
+def test_the_attributes_of_a_class():
+    class Remembering(nn.Module):
+        seen = []  # noqa: RUF012
+
+        def forward(self, x):
+            self.seen.append(x)
+
+    undone(lambda layer: layer(1), Remembering())
+    assert not Remembering.seen
+
+
 def test_slots():
     def count(item):
         item.calls += 1

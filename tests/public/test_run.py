@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import inductor_ext
+from inductor_ext.cli.redirect import redirecting
 from tests.export.programs import exported, unmasked
 from tests.public.helpers import ROOT, python
 
@@ -129,3 +130,10 @@ def test_a_loaded_program_is_not_told_that_nothing_was_fused(tmp_path):
     done = run(tmp_path, "job.py", INDUCTOR_EXT_EXCLUDE="nope")
     assert done.returncode == 0 and "nothing was fused" not in done.stderr, done.stderr
     assert "'nope' matches no attention site" in done.stderr
+
+
+def test_a_script_still_gets_inductors_config():
+    flags = {"backend": "inductor", "mode": "max-autotune"}
+    for model in (torch.sin, torch.nn.ReLU()):
+        config = redirecting(lambda: None)(model, **flags).get_compiler_config()
+        assert config["max_autotune"] and config == torch.compile(model, **flags).get_compiler_config()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,8 @@ from inductor_ext.flags import Settings
 from inductor_ext.ir.spec import SiteSpec
 from inductor_ext.runtime.guarding.checker import Checker
 from inductor_ext.runtime.runner import SiteRunner
+
+_STALLED = 10  # a step that takes this many usual ones has waited, as for another rank's compile
 
 
 def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -118,7 +121,10 @@ class Recorder:
             return {}
         pause = _pause(step, self._timed["ours"])
         in_step = step.in_sites - step.in_sites_of_lead if pause else step.in_sites
-        return {site: ms / (step.total - pause) for site, ms in in_step.items()}
+        total = step.total - pause
+        if (others := self.steps_ms["ours"]) and total - in_step.total() > _STALLED * statistics.median(others):
+            total = max(statistics.median(others), in_step.total())
+        return {site: ms / total for site, ms in in_step.items()}
 
     def _count(self, step_ms: float) -> None:
         self._step.total = step_ms

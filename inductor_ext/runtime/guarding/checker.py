@@ -74,6 +74,15 @@ class Checker:
     def _record(self, reading: Reading, watch: Watch, launcher: Launcher) -> None:
         if not launcher.latest["forward"].uses_library:  # which gives only the log-sum-exp
             self.log.saw_logit(reading.step, watch.layer, reading.peaks.logit)
+        self._note_bad_batch(reading)
+
+    def note_unread_batches(self) -> None:
+        """A job that stops at its first NaN never gets to the next reading. Waits for the device."""
+        with unseen_by_modes():
+            for watch in list(self._watches.values()):
+                self._note_bad_batch(watch.peek(self.schedule.step))
+
+    def _note_bad_batch(self, reading: Reading) -> None:
         if "output" in reading.spoilt and (operands := [name for name in reading.spoilt if name != "output"]):
             self.log.saw_bad_batch(operands, reading.first_step, reading.step)
 
