@@ -73,7 +73,7 @@ def test_learned_tensors_and_shared_keys(ways, shape):
 
 
 def test_a_misaligned_operand_gets_a_plan_of_its_own(ways):
-    run, args = compiled(plain), qkv(1, HEADS, LENGTH, WIDTH, dtype=BF16, grad=False)
+    run, args = compiled(plain, guard="off"), qkv(1, HEADS, LENGTH, WIDTH, dtype=BF16, grad=False)
     for _ in range(3):
         run(*args)
     odd = rand(args[0].numel() + 1, dtype=BF16, grad=False)[1:].view_as(args[0])
