@@ -75,6 +75,14 @@ def before_breaks(code: CodeType) -> CodeType:
     return known[code].code if code in known else code
 
 
+def _running() -> list[tuple[CodeType, int]]:
+    """The code and line of the user's frames around this compile, from the innermost out to its `torch.compile`."""
+    stack = traceback.walk_stack(sys._getframe())
+    outside = itertools.dropwhile(lambda each: each[0].f_globals is not vars(convert_frame), stack)
+    within = itertools.takewhile(lambda each: each[0].f_code.co_name != "compile_wrapper", outside)
+    return [(frame.f_code, line) for frame, line in within if _is_users(frame)]
+
+
 def break_before(in_caller: bool) -> Break | None:
     """The break after which the frame that is being compiled begins.
 
@@ -82,13 +90,7 @@ def break_before(in_caller: bool) -> Break | None:
     """
     if (callee := compiling()) is None:
         return None
-    stack = traceback.walk_stack(sys._getframe())
-    for frame, line in itertools.dropwhile(lambda each: each[0].f_globals is not vars(convert_frame), stack):
-        code = frame.f_code
-        if code.co_name == "compile_wrapper":
-            break
-        if not _is_users(frame):
-            continue
+    for code, line in _running():
         if not (in_caller and _is_resumed(callee)):
             if found := _break_at(code, line):
                 return found
@@ -98,11 +100,7 @@ def break_before(in_caller: bool) -> Break | None:
 
 def callers() -> list[CodeType]:
     """The user's functions that are running around the one that is being compiled, within its `torch.compile`."""
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    outside = itertools.dropwhile(lambda frame: frame.f_globals is not vars(convert_frame), stack)
-    within = itertools.takewhile(lambda frame: frame.f_code.co_name != "compile_wrapper", outside)
-    codes = (frame.f_code for frame in within if _is_users(frame))
-    return [utils.orig_code_map.get(code, code) for code in codes]  # a compiled one runs as other code
+    return [utils.orig_code_map.get(code, code) for code, _ in _running()]  # a compiled one runs as other code
 
 
 def _break_at(code: CodeType, line: int) -> Break | None:

@@ -77,7 +77,8 @@ def judge(found: Comparison, settings: Settings, step: int) -> Check:
         tolerance = PARITY[found.precision]
         atol = tolerance * peaks[3] + peaks[4] if settings.atol is None else settings.atol
         rtol = tolerance if settings.rtol is None else settings.rtol
-        return checked("max", *_parity(table[0], table[1], table[2], atol, rtol))
+        unit = parity_unit(found)
+        return checked("max", *(each / unit for each in _parity(table[0], table[1], table[2], atol, rtol)))
     # The norm of a few elements is as much a matter of luck as their maximum.
     few = 1 + 4 / math.sqrt(max(1, count))
     smallest = torch.finfo(found.dtype).smallest_normal * torch.finfo(found.dtype).eps
@@ -108,9 +109,8 @@ def _strays(found: Comparison) -> int:
 
 def _parity(fused: Tensor, eager: Tensor, truth: Tensor, atol: float, rtol: float) -> tuple[float, float, float]:
     """The difference, eager's error and the limit, at the element that is furthest over its limit."""
-    size = float(eager.abs().max()) or 1.0
     limits = atol + rtol * eager.abs()
     errors = (fused - eager).abs()
     worst = torch.where(errors > 0, errors / limits, 0).argmax()
     error, eagers, limit = (float(each[worst]) for each in (errors, (eager - truth).abs(), limits))
-    return error / size, eagers / size, limit / size
+    return error, eagers, limit
